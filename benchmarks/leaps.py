@@ -17,7 +17,8 @@ from workloads import Job, workloads
 import gril_jax as gril
 from gril_jax._arrays import count, pick
 from gril_jax._engine import _kernels
-from gril_jax._engine._walks import Walk, _noise
+from gril_jax._engine._walks import Walk
+from gril_jax._random import noise_for
 
 
 def alias_table(probs):
@@ -65,7 +66,7 @@ def by_words(job: Job, length: int) -> type[Walk]:
 
             def leap(i, carry):
                 state, seen = carry
-                high, low = jax.random.key_data(_noise(self.stream, first + i * length))
+                high, low = jax.random.key_data(noise_for(self.stream, first + i * length))
                 cell = (high * jnp.uint64(cuts.shape[-1]) >> 32).astype(jnp.int32)
                 place = policy, state, cell
                 word = jnp.where(
@@ -85,7 +86,7 @@ class Binomial(Walk):
     def __call__(self, state, first, end):
         arm, steps = self.actor.lookup(self.memory, state, first), end - first
         chance = pick(self.truths.probs, self.truth, 0, 0, arm, 1)
-        wins = jax.random.binomial(_noise(self.stream, first), steps, chance).astype(jnp.int32)
+        wins = jax.random.binomial(noise_for(self.stream, first), steps, chance).astype(jnp.int32)
         seen = jnp.zeros(self.truths.evidence.size, jnp.int32)
         return state, count(count(seen, 2 * arm, steps - wins), 2 * arm + 1, wins)
 

@@ -1,13 +1,17 @@
-"""The devices in use, and what XLA must be told to compile small, hot loops well for a CPU."""
+"""The devices in use, and the options that XLA needs to compile rightly and well for a CPU."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Options: TypeAlias = dict[str, str | int]
+
+# In JAX 0.10.2, fusing a reduction into a call of YNNPACK can give wrong numbers (jax issue 39103).
+SAFE: Options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 def devices() -> tuple[Any, ...]:
@@ -18,7 +22,7 @@ def devices() -> tuple[Any, ...]:
     return (chosen,)
 
 
-def cpu_options(*, threads: bool, barriers: bool) -> dict[str, Any]:
+def cpu_options(*, threads: bool, barriers: bool) -> Options:
     """`threads` lets one operation use several cores, and `barriers` keeps fusions apart."""
     passes = [] if threads else ["cpu-parallel-task-assigner"]
     if barriers:
@@ -28,18 +32,34 @@ def cpu_options(*, threads: bool, barriers: bool) -> dict[str, Any]:
     return {
         "xla_disable_hlo_passes": ",".join(passes),
         "xla_cpu_prefer_vector_width": 512,  # where the processor has such vectors
-        # XLA's library for reductions hands them to other threads, and so off their core's cache.
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     }
 
 
-def tuned_jit(function: Callable[P, R]) -> Callable[P, R]:
-    """`jax.jit`, with those options on a CPU. No other jitted function may call the result."""
-    on_cpu = jax.jit(function, compiler_options=cpu_options(threads=True, barriers=True))
-    elsewhere = jax.jit(function)
+def jit(function: Callable[P, R], tuning: Options | None = None, **settings: Any) -> Callable[P, R]:
+    """`jax.jit`, with `SAFE` and `tuning` on a CPU. No jitted function may call the result."""
+
+    @functools.cache
+    def compiled_for(platform: str) -> Callable[P, R]:
+        wanted = SAFE | (tuning or {}) if platform == "cpu" else {}
+        options = {name: value for name, value in wanted.items() if _known(name, value)}
+        return jax.jit(function, compiler_options=options, **settings)  # noqa: TID251
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return (on_cpu if devices()[0].platform == "cpu" else elsewhere)(*args, **kwargs)
+        return compiled_for(devices()[0].platform)(*args, **kwargs)
 
     return call
+
+
+def tuned_jit(function: Callable[P, R]) -> Callable[P, R]:
+    return jit(function, cpu_options(threads=True, barriers=True))
+
+
+@functools.cache
+def _known(name: str, value: str | int) -> bool:
+    """These options are no stable interface. One that XLA has dropped is left out."""
+    try:
+        jax.jit(lambda: None, compiler_options={name: value}).lower().compile()  # noqa: TID251
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

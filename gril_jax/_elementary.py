@@ -30,12 +30,23 @@ def exponential(logs: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
 
 def logarithm(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
     """The log of float64 probabilities: x is 2^e × m with m near 1, and log m is a short series."""
+    if x.dtype != jnp.float64:
+        return jnp.log(x)
     bits = lax.bitcast_convert_type(x, jnp.int64)
     e = (bits - _ROOT_HALF) >> 52
     m = lax.bitcast_convert_type(bits - (e << 52), jnp.float64)
     s = (m - 1) / (m + 1)
     found = e.astype(jnp.int32).astype(x.dtype) * math.log(2) + 2 * s * polynomial(_ATANH, s * s)
     return jnp.where(x >= np.finfo(np.float64).tiny, found, -jnp.inf)
+
+
+def log_prior(prior: Float[Tensor, " M"]) -> Float[Tensor, " M"]:
+    """log, also of weights below 2⁻¹⁰²², which XLA's arithmetic takes for 0."""
+    prior = jnp.asarray(prior, float)
+    about = jnp.finfo(prior.dtype)
+    multiple = lax.bitcast_convert_type(prior, f"int{about.bits}").astype(float)
+    tiny = jnp.log(jnp.maximum(multiple, 0)) + math.log(about.smallest_subnormal)
+    return jnp.where(prior >= about.tiny, jnp.log(prior), tiny)
 
 
 def polynomial(coefficients: list[float], x: Tensor) -> Tensor:

@@ -32,6 +32,8 @@ def needs_extra(extra: str, use: str) -> Iterator[None]:
 
 def shown(value: object) -> str:
     """A value as a message quotes it: escaped, and cut short."""
+    if isinstance(value, int) and value.bit_length() > 1000:  # Python may refuse to print it
+        return "a number of over 300 digits"
     text = repr(value.item() if getattr(value, "shape", None) == () else value)  # type: ignore[attr-defined]
     return text if len(text) <= 80 else f"{text[:77]}..."
 

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,7 +14,7 @@ from jaxtyping import Float, UInt32
 
 from gril_jax._arrays import Tensor, across, runs_last
 from gril_jax._elementary import exponential, polynomial
-from gril_jax._random import Key
+from gril_jax._random import Key, halves
 
 Halves: TypeAlias = UInt32[Tensor, "2 N"]  # of each run's key
 
@@ -25,20 +24,20 @@ _LOG_REMAINDER = [(-1) ** (k + 1) / k for k in range(4, 14)]
 
 def gammas(key: Key, shape: Float[Tensor, " K"]) -> Float[Tensor, " K"]:
     """A Gamma draw of scale 1 for each `shape`, which must be at least 1."""
-    return runs_last(_gammas)(jax.random.key_data(key), shape.astype(jnp.float32))
+    return runs_last(_gammas)(halves(key), shape.astype(jnp.float32))
 
 
 def log_gammas(key: Key, shape: Float[Tensor, "*K"]) -> Float[Tensor, "*K"]:
     """Their logarithms, for any `shape` above 0. The draws of a small one would underflow."""
     flat = shape.astype(jnp.float32).ravel()
-    draws, shrink = runs_last(_boosted)(jax.random.key_data(key), flat)
+    draws, shrink = runs_last(_boosted)(halves(key), flat)
     return (jnp.log(draws) + shrink).reshape(shape.shape)
 
 
 def dirichlet(key: Key, concentration: Float[Tensor, "*rows K"]) -> Float[Tensor, "*rows K"]:
     """A distribution for each row. With K = 2, its entries are Beta draws."""
     rows = concentration.astype(jnp.float32).reshape(-1, concentration.shape[-1])
-    return runs_last(_dirichlet)(jax.random.key_data(key), rows).reshape(concentration.shape)
+    return runs_last(_dirichlet)(halves(key), rows).reshape(concentration.shape)
 
 
 def _dirichlet(key: Halves, rows: Float[Tensor, "R K N"]) -> Float[Tensor, "R K N"]:

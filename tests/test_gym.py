@@ -112,3 +112,12 @@ for extra, use in [
         use()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_random_map_follows_the_seed():
+    def lakes(**seed):
+        return gril.envs.gymnasium("FrozenLake-v1", [{"map_name": None}] * 2, **seed).form.probs
+
+    np.testing.assert_array_equal(lakes(), lakes(seed=0))
+    assert not np.array_equal(lakes(), lakes(seed=1))
+    assert not np.array_equal(*lakes())

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import gril_jax as gril
 from gril_jax import _random
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -44,6 +45,50 @@ def test_draws_follow_their_law_and_skip_zeros(size):
 
 @pytest.mark.parametrize(("word", "outcome"), [(0, 1), (2**64 - 1, 3)])
 def test_extreme_bits_never_draw_an_impossible_outcome(word, outcome):
-    probs, key = np.array([0, 0.1, 0, 0.9, 0, 0]), _random._as_key(jax.numpy.uint64(word))
+    probs, key = np.array([0, 0.1, 0, 0.9, 0, 0]), _random.Hashed(jax.numpy.uint64(word))
     assert _random.draw_outcome(key, _random.thresholds(probs)) == outcome
+    assert _random.draw_outcome(key, _random.cumulative(probs)) == outcome
     assert _random.draw_member(key, jax.numpy.log(probs / 0.9)) == outcome
+
+
+@pytest.mark.parametrize("rare", [1e-10, 1e-14])
+def test_a_rare_outcome_has_its_own_share_of_the_numbers(rare):
+    form = gril.envs.bandits([[rare, 0.5]]).form
+    for share, reward in ((0.8 * rare, 1), (1.2 * rare, 0)):
+        key = _random.Hashed(jax.numpy.uint64(2**64 - int(share * 2**64)))
+        assert form.step(0, 0, 1, 0, key)[1].reward == reward
+    assert gril.envs.bandits([[1e-3, 0.5]]).form.cuts.dtype == np.uint32  # which is quicker
+
+
+KEYS = {
+    "typed": jax.random.key,
+    "raw": jax.random.PRNGKey,
+    "rbg": lambda i: jax.random.key(i, impl="rbg"),
+}
+
+
+@pytest.mark.parametrize("wide", [True, False])
+@pytest.mark.parametrize("make", KEYS.values(), ids=KEYS)
+def test_public_draws_are_right_for_any_key(make, wide):
+    arms = gril.envs.bandits([[0.3, 1e-9]]).form
+    episodes = gril.envs.mdps(
+        np.eye(2)[None, :, None], [[0], [0]], start=[0.8, 0.2], episode_length=1
+    )
+    tiger = gril.envs.tiger(members=1).form
+
+    def events(seed):
+        key, logs = make(seed), jax.numpy.log(jax.numpy.array([0.01, 0.99]))
+        world, _ = tiger.reset(0, key)
+        return [
+            gril.agents.Posterior(logs, 0).draw(key)[1] == 0,
+            arms.step(0, 0, 1, 0, key)[1].reward == 1,
+            episodes.form.step(0, 0, 1, 0, key)[0] == 1,
+            world.state == 1,
+            tiger.step(0, world._replace(state=0), 1, 0, key)[1].observation == 0,
+            tiger.world_of(jax.numpy.array([[0.9, 0.1]]), 0, key).state == 1,
+        ]
+
+    with jax.enable_x64(wide):
+        counts = np.sum(jax.jit(jax.vmap(events))(np.arange(20_000)), axis=1)
+    for count, chance in zip(counts, [0.01, 0.3, 0.2, 0.5, 0.85, 0.1], strict=True):
+        assert stats.binomtest(int(count), 20_000, chance).pvalue > 1e-4

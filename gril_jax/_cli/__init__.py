@@ -63,12 +63,12 @@ def _use_every_core() -> None:
 
 def _keep_compiled_code() -> None:
     """In JAX's own cache, in the user's cache folder. JAX's variables, if set, come first."""
-    defaults = {
-        "JAX_COMPILATION_CACHE_DIR": platformdirs.user_cache_dir("gril_jax"),
-        "JAX_COMPILATION_CACHE_MAX_SIZE": str(2**28),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    os.environ.update(defaults | dict(os.environ))
+    if (
+        "JAX_COMPILATION_CACHE_DIR" not in os.environ
+    ):  # a size limit breaks a cache made without one
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = platformdirs.user_cache_dir("gril_jax")
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**28))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

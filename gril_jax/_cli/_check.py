@@ -59,9 +59,12 @@ def _facts(study: "Study") -> Iterator[tuple[str, str]]:
 
 def _recoverability(study: "Study") -> Iterator[tuple[str, str]]:
     """The largest gap among the truths, at the powers of ten that are quick to reach."""
+    import numpy as np
+
     from gril_jax.discounts._lookahead import plan_lookahead
     from gril_jax.envs._tabular import Tabular
     from gril_jax.measures import recoverability_gaps
+    from gril_jax.planning._units import Units
 
     experiment, form = study.experiment, study.problem.form
     if not isinstance(form, Tabular) or experiment.discount is None or experiment.environments.draw:
@@ -73,6 +76,7 @@ def _recoverability(study: "Study") -> Iterator[tuple[str, str]]:
         yield "recoverability gap", "too slow to print; see gril_jax.measures.recoverability_gaps"
         return
     gaps = recoverability_gaps(experiment.environments, discount=experiment.discount, at=steps)
-    worst = gaps["recoverability_gap"][study.truths].max("member").to_numpy().round(12)
+    worst = gaps["recoverability_gap"][study.truths].max("member").to_numpy()
+    worst = np.where(worst > 1e-12 * Units.of(form).size, worst, 0)
     shown = ", ".join(f"{gap:.3g} at t = {t:,}" for t, gap in zip(steps, worst, strict=True))
     yield "recoverability gap", f"{shown} (the largest among the truths)"

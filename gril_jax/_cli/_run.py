@@ -72,10 +72,12 @@ def _without_distributed() -> Iterator[None]:
 def _run_sweep(source: _options.Source, out: Path, how: "Storing", quiet: bool) -> None:
     from gril_jax._experiments._sweep import described
     from gril_jax._results import _sweeps
-    from gril_jax._results._folder import claim
+    from gril_jax._results._folder import claim, part_mark
 
-    mark = source.sweep.digest + (f" {how.part}" if how.part else "")
+    mark = source.sweep.digest + (f" {part_mark(*how.part)}" if how.part else "")
     with claim(out, mark, overwrite=how.overwrite, names=_sweeps.NAMES) as folder:
+        if not how.overwrite:
+            _sweeps.refuse_changed(out, source.sweep.as_now(out))
         points, summaries = [], []
         for values, study in source.studies():
             points.append(_sweeps.point_of(values, study.experiment.digest))

@@ -7,7 +7,7 @@ from gril_jax._cli._terminal import listed, plain, print_table
 from gril_jax._results._dataset import details_of
 from gril_jax._results._differences import compare
 from gril_jax._results._netcdf import load
-from gril_jax._results._summary import interval
+from gril_jax._results._summary import interval, intervals
 
 
 def print_result(summary: Any, out: Path) -> None:
@@ -25,7 +25,7 @@ def _print_summary(summary: Any) -> None:
     metrics = [metric for metric in shown if (last["metric"] == metric).any()]
     rows = [["agent", "truth", *metrics]]
     for (agent, truth), group in last.groupby(["agent", "truth"], sort=False):
-        cells = {row.metric: interval(row.mean, row.low, row.high) for row in group.itertuples()}
+        cells = intervals(group)
         rows.append([agent, truth, *(cells.get(metric, "") for metric in metrics)])
     print(f"After {last['t'].max():,} steps: means of {last['runs'].max():,} runs [95% interval]")
     print_table(rows, left=2)

@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gril_jax._arrays import Index, Record, Tensor, static
-from gril_jax._compiling import cpu_options
+from gril_jax._compiling import cpu_options, jit
 from gril_jax._engine import _kernels
 
 _CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2 cache
@@ -54,7 +54,7 @@ def compiled(on: tuple[Any, ...], width: int) -> Compiled:
     def over_runs(kernel: Callable[..., Any], steps: int, **options: Any) -> Any:
         """`kernel` takes the setup, what one run has of its own, and so many step numbers."""
 
-        @jax.jit
+        @jax.jit  # noqa: TID251  # it is compiled as a part of `block`
         def turn(flat: Flat, runs: Any, *t: Tensor) -> Any:
             setup = flat.structure.unflatten(flat.leaves)
             return jax.vmap(lambda run: kernel(setup, run, *t))(runs)
@@ -80,9 +80,9 @@ def compiled(on: tuple[Any, ...], width: int) -> Compiled:
 
         specs = (shared, split, shared, *[shared] * steps)
         spread = jax.shard_map(block, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
-        if on[0].platform == "cpu":  # with several, each core has its own work already
-            options["compiler_options"] = cpu_options(threads=len(on) == 1, barriers=width >= 32)
-        return jax.jit(spread, out_shardings=NamedSharding(mesh, split), **options)
+        # With several devices, each core has its own work already.
+        tuning = cpu_options(threads=len(on) == 1, barriers=width >= 32)
+        return jit(spread, tuning, out_shardings=NamedSharding(mesh, split), **options)
 
     return Compiled(
         start=over_runs(_kernels.start, 0),

@@ -13,6 +13,7 @@ from gril_jax._arrays import Tensor, size_of, windows
 from gril_jax._compiling import devices
 from gril_jax._engine import _devices, _kernels
 from gril_jax._engine._kernels import Run, Setup
+from gril_jax._errors import InputError, inside
 
 _PAUSE = 0.3  # seconds between returns to Python, where progress shows and Ctrl-C is heard
 
@@ -28,9 +29,9 @@ class State(NamedTuple):
 class Engine:
     """Runs one agent. `advance` is its one primitive, and stopping never ends an epoch."""
 
-    def __init__(self, setup: Setup, runs: int) -> None:
-        """Get ready for about `runs` runs at a time."""
-        self.setup = setup
+    def __init__(self, setup: Setup, label: str, runs: int) -> None:
+        """Get ready for about `runs` runs at a time of the agent `label`."""
+        self.setup, self.label = setup, label
         self._on = devices()
         self._placed: dict[int, tuple[Any, Any]] = {}
         self._stride = 1
@@ -75,10 +76,11 @@ class Engine:
             setup, window_end = self._window(state.t)
             until = min(stop, window_end, state.t + self._stride)
             began = time.perf_counter()
-            blocks = self._each(
-                self._kernels.advance, setup, state.blocks, state.runs, state.t, until
-            )
-            jax.block_until_ready(blocks)
+            with inside(f"agents.{self.label}"):
+                blocks = self._each(
+                    self._kernels.advance, setup, state.blocks, state.runs, state.t, until
+                )
+                self._check_actions(jax.block_until_ready(blocks), until - 1)
             pace = (until - state.t) / max(time.perf_counter() - began, 1e-6)
             self._stride = int(np.clip(pace * _PAUSE, 1, 16 * self._stride))
             taken, state = (until - state.t) * state.runs, State(until, state.runs, blocks)
@@ -90,6 +92,14 @@ class Engine:
         """The metrics after the steps so far. They stay on the device until `fetch`."""
         setup, _ = self._window(state.t - 1)
         return self._each(self._kernels.read, setup, state.blocks, state.runs, state.t - 1)
+
+    def _check_actions(self, blocks: list[Run], t: int) -> None:
+        for strays in (np.asarray(block.stray) for block in blocks if block.stray is not None):
+            for action in strays[strays != 0][:1]:
+                raise InputError(
+                    f"it took the action {action:.15g} by step {t:,}; an action must be a whole "
+                    f"number from 0 to {self.setup.truths.actions - 1:,}"
+                )
 
     def _rows(self, runs: int) -> Tensor:
         """Which run each place of each block holds."""

@@ -3,13 +3,15 @@
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import UInt64
+from jaxtyping import Float, UInt64
 
 from gril_jax._arrays import Index, Record, Tensor
 from gril_jax._engine._walks import Walk
+from gril_jax._errors import InputError
 from gril_jax._metrics._tally import Count, Step, TableTally, Tally
-from gril_jax._random import Purpose, key_for
+from gril_jax._random import Purpose, key_for, noise_for
 from gril_jax.agents._protocol import Actor, Memory, TableActor
 from gril_jax.envs._form import Form, World
 from gril_jax.envs._mdp_form import Mdps
@@ -37,13 +39,16 @@ class Run(NamedTuple):
     world: World
     memory: Memory
     counts: tuple[Count, ...]  # one for each tally
+    stray: Float[Tensor, ""] | None = None  # of a user's actor: its first impossible action, or 0
 
 
 def start(setup: Setup, origin: tuple[UInt64[Tensor, ""], Index]) -> Run:
     stream, truth = origin
     world, percept = setup.truths.reset(truth, key_for(stream, Purpose.ENVIRONMENT, 0))
     memory = setup.actor._told(setup.actor.start(percept, key_for(stream, Purpose.START, 0)), truth)
-    return Run(stream, truth, world, memory, tuple(tally.start(world) for tally in setup.tallies))
+    counts = tuple(tally.start(world) for tally in setup.tallies)
+    trusted = type(setup.actor).__module__.startswith("gril_jax.")
+    return Run(stream, truth, world, memory, counts, None if trusted else jnp.zeros(()))
 
 
 def read(setup: Setup, run: Run, t: Index) -> dict[str, Tensor]:
@@ -84,24 +89,39 @@ def _walk_steps(
     """The step kernel, for every agent and form. It ends at `stop` or with the epoch."""
     stream, truth, actor = run.stream, run.truth, setup.actor
 
-    def goes_on(carry: tuple[Index, World, Memory, Count]) -> Tensor:
-        t, _, memory, _ = carry
+    def goes_on(carry: tuple[Index, World, Memory, Count, Tensor]) -> Tensor:
+        t, _, memory, *_ = carry
         due = actor.due(memory, jnp.minimum(t, stop - 1))  # a window may end at `stop`
         return (t == first) | (t < stop) & jnp.logical_not(due)
 
-    def step(carry: tuple[Index, World, Memory, Count]) -> tuple[Index, World, Memory, Count]:
-        t, world, memory, counts = carry
+    def step(
+        carry: tuple[Index, World, Memory, Count, Tensor],
+    ) -> tuple[Index, World, Memory, Count, Tensor]:
+        t, world, memory, counts, stray = carry
         memory, action = actor.act(memory, t, key_for(stream, Purpose.ACT, t))
-        noise = key_for(stream, Purpose.ENVIRONMENT, t)
-        after, percept = setup.truths.step(truth, world, t, action, noise)
+        if stray is not None:
+            action, stray = _checked(action, setup.truths.actions, stray)
+        after, percept = setup.truths.step(truth, world, t, action, noise_for(stream, t))
         memory = actor.observe(memory, t, action, percept)
         reward, began = setup.truths.paid(after, percept), resampled & (t == first)
         taken = Step(t, truth, world, action, percept, reward, after, memory, began)
         pairs = zip(setup.tallies, counts, strict=True)
-        return t + 1, after, memory, tuple(tally.update(carried, taken) for tally, carried in pairs)
+        counts = tuple(tally.update(carried, taken) for tally, carried in pairs)
+        return t + 1, after, memory, counts, stray
 
-    t, *carried = lax.while_loop(goes_on, step, (first, run.world, run.memory, run.counts))
-    return t, Run(stream, truth, *carried)
+    t, world, memory, counts, stray = lax.while_loop(goes_on, step, (first, *run[2:]))
+    return t, Run(stream, truth, world, memory, counts, stray)
+
+
+def _checked(action: Index, actions: int, stray: Tensor) -> tuple[Index, Tensor]:
+    """Look-ups are unchecked, so an impossible action is noted, and 0 is taken in its place."""
+    if np.shape(action) != ():
+        raise InputError(f"its action has shape {list(np.shape(action))}; it must be one number")
+    action = jnp.asarray(action)
+    valid = (action >= 0) & (action.astype(float) < actions) & (action == jnp.floor(action))
+    return jnp.where(valid, action, jnp.zeros_like(action)), jnp.where(
+        valid | (stray != 0), stray, action
+    )
 
 
 def _walk_table(setup: Setup, run: Run, first: Index, stop: Index) -> tuple[Index, Run]:

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Int, Shaped, UInt32, UInt64
 
 from gril_jax._arrays import Index, Tensor, count, flat_index, pick, runs_last
-from gril_jax._random import Key, Purpose, key_for, outcome_bits
+from gril_jax._random import noise_for, outcome_number
 from gril_jax.agents._protocol import Memory, TableActor
 from gril_jax.envs._mdp_form import Mdps
 
@@ -60,7 +60,7 @@ class Walk(NamedTuple):
         def step(t: Index, carry: tuple[Index, Counts]) -> tuple[Index, Counts]:
             state, seen = pick(leads_to, carry[0]), carry[1]
             action = self.actor.lookup(self.memory, state, t)
-            _, percept = truths.step(self.truth, state, t, action, _noise(self.stream, t))
+            _, percept = truths.step(self.truth, state, t, action, noise_for(self.stream, t))
             outcome = flat_index(truths.evidence.shape, state, action, percept.outcome)
             return outcome, count(seen, outcome, 1)
 
@@ -84,7 +84,7 @@ def _packed(
     span: tuple[Index, Index],
     stream: UInt64[Tensor, " N"],
     state: Int[Tensor, " N"],
-    cuts: UInt32[Tensor, "S B-1 N"],
+    cuts: Shaped[Tensor, "S B-1 N"],
     arrivals: Int[Tensor, "S B N"],
 ) -> tuple[Int[Tensor, " N"], Int[Tensor, "S B N"]]:
     """A step with no look-up, which a CPU takes for a whole vector of runs at once.
@@ -102,7 +102,7 @@ def _packed(
 
     def step(t: Index, carry: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         state, words = state_after(carry[0]), carry[1]
-        number = jax.vmap(lambda one: outcome_bits(_noise(one, t)))(stream)
+        number = jax.vmap(lambda one: outcome_number(noise_for(one, t), cuts))(stream)
         passed = [number >= _choose(cuts[:, b], state) for b in range(branches - 1)]
         outcome = sum(passed, state * branches)
         shifts = outcome * _COUNT_BITS - 32 * jnp.arange(len(words), dtype=jnp.uint32)[:, None]
@@ -112,10 +112,6 @@ def _packed(
     last, words = lax.fori_loop(*span, step, (jnp.full(runs, outcomes, jnp.uint32), empty))
     counts = _unpack(words, _COUNT_BITS)[:outcomes].reshape(arrivals.shape)
     return state_after(last).astype(jnp.int32), counts
-
-
-def _noise(stream: UInt64[Tensor, ""], t: Index) -> Key:
-    return key_for(stream, Purpose.ENVIRONMENT, t)
 
 
 def _choose(options: Shaped[Tensor, "K N"], index: Tensor) -> Shaped[Tensor, " N"]:

@@ -39,12 +39,14 @@ def build(table: dict[str, Any], folder: Path) -> Experiment:
         if settings.get("kind") != _python.KIND:
             return usual(settings)
         value, factories[place] = _python.make(settings, folder, base)
-        return value
+        return (
+            value | {"kind": value["kind"].lower()} if isinstance(value.get("kind"), str) else value
+        )
 
     parts: dict[str, Any] = {"agents": {}}
     for label in _labels(table["agents"]):
         with inside(f"agents.{label}"):
-            settings = {"kind": label} | _table(table["agents"][label])
+            settings = {"kind": label.lower()} | _table(table["agents"][label])
             usual = partial(_make, AGENTS)
             parts["agents"][label] = made(("agents", label), settings, agents.Agent, usual)
     if "discount" in table:
@@ -64,7 +66,7 @@ def _labels(tables: Any) -> list[str]:
 
 
 def _discount(table: Any) -> Any:
-    if "base" in _table(table):
+    if "base" in (table := _table(table)):
         with inside("base"):
             table = table | {"base": _discount(table["base"])}
     return _make(DISCOUNTS, table)
@@ -141,4 +143,4 @@ def _check_names(allowed: Collection[str], table: Mapping[str, Any], what: str) 
 def _table(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"it is {shown(value)}; it must be a table")
-    return value
+    return value | {"kind": value["kind"].lower()} if isinstance(value.get("kind"), str) else value

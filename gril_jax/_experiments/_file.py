@@ -9,6 +9,7 @@ from typing import Any
 from gril_jax import _limits
 from gril_jax._errors import InputError, shown, unknown
 
+_DEEPEST = 32
 _EXAMPLES = Path(str(resources.files("gril_jax._experiments") / "examples"))
 
 
@@ -29,12 +30,12 @@ def read_table(path: Path, changes: Sequence[str] = ()) -> dict[str, Any]:
             raise InputError(
                 f"it is over {_limits.FILE_BYTES:,} bytes; put large arrays in an .npz"
             )
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = _parsed(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError("it is not UTF-8 text; save it with the encoding UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except tomllib.TOMLDecodeError as error:
         raise InputError(f"it is not valid TOML: {error}") from None
     for change in changes:
         key, equals, value = change.partition("=")
@@ -47,10 +48,12 @@ def read_table(path: Path, changes: Sequence[str] = ()) -> dict[str, Any]:
 def assign(table: dict[str, Any], key: str, value: Any) -> None:
     """Set the dotted `key`, making any tables on the way."""
     try:
-        nested: Any = tomllib.loads(f"{key} = 0")
+        nested: Any = _parsed(f"{key} = 0")
     except tomllib.TOMLDecodeError:
         raise InputError(f"{shown(key)} is not a dotted key, such as discount.gamma") from None
     while True:
+        if len(nested) != 1:
+            raise InputError(f"{shown(key)} is not a dotted key, such as discount.gamma")
         ((part, nested),) = nested.items()
         if not isinstance(nested, dict):
             table[part] = value
@@ -60,10 +63,34 @@ def assign(table: dict[str, Any], key: str, value: Any) -> None:
             raise InputError(f"cannot set {shown(key)}: {part} is {shown(table)}, not a table")
 
 
+def _parsed(text: str) -> dict[str, Any]:
+    too_deep = f"its keys or lists nest more than {_DEEPEST} deep, which is the limit"
+    too_long = "a whole number in it has over 300 digits, which is the limit"
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        raise
+    except RecursionError:
+        raise InputError(too_deep) from None
+    except ValueError:  # Python's own limit on digits
+        raise InputError(too_long) from None
+    level: list[Any] = [table]
+    for _ in range(_DEEPEST + 1):
+        nested = (
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        )
+        level = [item for items in nested for item in items if not isinstance(item, float)]
+        if any(isinstance(item, int) and item.bit_length() > 1000 for item in level):
+            raise InputError(too_long)
+    if level:
+        raise InputError(too_deep)
+    return table
+
+
 def _value(text: str) -> Any:
     """A TOML value, or a bare word as a string."""
     try:
-        return tomllib.loads(f"value = {text}")["value"]
+        return _parsed(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError as error:
         if text.startswith(("[", "{", '"', "'")):
             raise InputError(

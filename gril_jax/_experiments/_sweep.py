@@ -6,13 +6,15 @@ import itertools
 import json
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gril_jax._errors import InputError, inside, shown
 from gril_jax._experiments._build import build
 from gril_jax._experiments._file import assign
-from gril_jax._results._sweeps import as_cell
+from gril_jax._results._netcdf import SWEEP
+from gril_jax._results._sweeps import Point, as_cell, point_of, read_points, read_table
 from gril_jax._study._experiment import Experiment
 
 MOST_POINTS = 10**4
@@ -44,6 +46,16 @@ class Sweep(NamedTuple):
             assign(table, key, copy.deepcopy(point[key]))
         return build(table, self.folder)
 
+    def as_now(self, out: Path) -> list[Point]:
+        """The points of the sweep that `out` holds, as the files that they read now make them."""
+        points = []
+        if (out / SWEEP).exists():
+            held = self._replace(lists=read_table(out)["sweep"]).points
+            for (_, cells), values in zip(read_points(out), held, strict=True):
+                with suppress(InputError):  # its file may be gone, and then it has not changed
+                    points.append(point_of(cells, self.experiment(values).digest))
+        return points
+
     @property
     def digest(self) -> str:
         """Longer lists and more runs leave it as it is. Each point has its own besides."""
@@ -74,6 +86,7 @@ def _lists(table: Any, prefix: str) -> Iterator[tuple[str, list[Any]]]:
         elif len({json.dumps(x, sort_keys=True, default=str) for x in values}) < len(values):
             raise InputError(f"{prefix}{key} lists a value twice")
         else:
+            assign({}, prefix + key, None)  # refuses what is no dotted key
             yield prefix + key, values
 
 

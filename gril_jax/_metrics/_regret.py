@@ -17,7 +17,7 @@ from gril_jax.envs._form import World
 from gril_jax.envs._pomdp_form import Pomdps
 from gril_jax.envs._tabular import Tabular
 from gril_jax.planning._beliefs._comparator import optimum_bounds
-from gril_jax.planning._comparator import Optimum, optimum, undiscounted
+from gril_jax.planning._comparator import Optimum, optimum
 from gril_jax.planning._episodes import solve_episode
 
 
@@ -61,7 +61,9 @@ class CountedRegret(TableTally):
         received = smoothed = jnp.float64(0)
         for phase, counts in enumerate(count.reshape(self.form.probs.shape[1:])):
             dynamics, bias = self.form.dynamics(truth, phase), pick(self.optimum.bias, slot, phase)
-            worth = undiscounted(dynamics, bias)[..., None] - pick(bias, dynamics.next_state)
+            rise = pick(bias, dynamics.next_state) - bias[:, None, None]  # small, where h is not
+            mean = jnp.sum(dynamics.probs * (dynamics.reward + rise), axis=-1, keepdims=True)
+            worth = mean - rise
             received += jnp.sum(counts * dynamics.reward)
             smoothed += jnp.sum(counts * worth)
         return regrets(pick(self.optimum.total, slot), received, smoothed)

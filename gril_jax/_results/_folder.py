@@ -18,17 +18,19 @@ from gril_jax._results._dataset import (
     PLOTTED,
     arrays_of,
     checked,
+    details_of,
     experiment_of,
     is_trace,
     sources_of,
 )
 from gril_jax._results._differences import compare
-from gril_jax._results._netcdf import RESULT, load, write_netcdf
+from gril_jax._results._netcdf import RESULT, SWEEP, load, open_fresh, write_netcdf
 from gril_jax._results._summary import summarise
 from gril_jax._results._text import write_csv, write_experiment
 
 _MANIFEST = "gril.json"  # the folder's experiment, and the files that gril wrote there
 _WORK = "unfinished"
+_READY = f"{_WORK}/ready"  # whole files that are on their way into the folder
 _NAMES = (
     RESULT,
     "summary.csv",
@@ -81,7 +83,7 @@ class Folder:
         """Make the folder's files from the result.nc that `write` writes. Returns the summary."""
         with self.staged() as stage:
             write(stage / RESULT)
-            with load(stage) as result:
+            with open_fresh(stage / RESULT) as result:
                 summary = summarise(result)
                 write_csv(summary, stage / "summary.csv")
                 write_experiment(
@@ -117,29 +119,37 @@ class Folder:
     def staged(self) -> Iterator[Path]:
         """Yields a folder to write to. Its files then take the place of all that gril wrote before.
 
-        result.nc goes first and comes last, so where it exists the other files belong to it.
+        Each file is replaced in one step, so none is ever absent or partly written. Once they are
+        all on the disk the change is sure: if this process dies, the next one completes it.
         """
         stage = self.path / _WORK / "stage"
         shutil.rmtree(stage, ignore_errors=True)
         stage.mkdir(parents=True)
         try:
             yield stage
-            names = sorted((file.name for file in stage.iterdir()), key=lambda name: name == RESULT)
+            names = sorted(file.name for file in stage.iterdir())
             _refuse_strangers(self.path, names, self._written)
-            for name in sorted(self._written, key=lambda name: name != RESULT):
-                if name != _WORK:
-                    (self.path / name).unlink(missing_ok=True)
-            self._record(names)
-            for name in names:
-                _settle(stage / name, self.path / name)
+            (stage / _MANIFEST).write_text(self._listing(names))
+            for file in stage.iterdir():
+                _flush(file)
+            try:
+                stage.rename(self.path / _READY)
+                _move_in(self.path)
+            except KeyboardInterrupt:
+                _move_in(self.path)
+                raise
+            self._written = [*names, _WORK]
         finally:
             shutil.rmtree(stage, ignore_errors=True)
         self.tidy()
 
+    def _listing(self, names: list[str]) -> str:
+        return json.dumps({"digest": self.digest, "files": [*names, _WORK]})
+
     def _record(self, names: list[str]) -> None:
         self._written = [*names, _WORK]
         with atomic(self.path / _MANIFEST) as partial:
-            partial.write_text(json.dumps({"digest": self.digest, "files": self._written}))
+            partial.write_text(self._listing(names))
 
 
 @contextmanager
@@ -159,20 +169,28 @@ def claim(
     except OSError as error:
         raise InputError(f"cannot write to the folder {path}: {error.strerror}") from None
     try:
-        held, written = _manifest(path)
-        present = set(written) - {_WORK} or any((path / _WORK).glob("*"))
+        _move_in(path)
+        held, written = _manifest(path) or _salvaged(path, names)
+        unfinished = any(
+            place != Folder(path, digest, []).shelf for place in (path / _WORK).glob("*")
+        )
+        present = set(written) - {_WORK} or unfinished
         if present and held != digest and not overwrite:
-            raise InputError(
-                f"{path} holds another experiment; choose another folder, or replace that one "
-                "with --overwrite (in Python, overwrite=True)"
-            )
+            raise occupied(path, "another experiment" if held else f"a damaged {_MANIFEST}")
         _refuse_strangers(path, [*names, _WORK], written)
         folder = Folder(path, digest, written)
-        if not present:
-            folder._record([])
+        if not present or (held == digest and not _manifest(path)):
+            folder._record(sorted(set(written) - {_WORK}))
         yield folder
     finally:
         lock.release()
+
+
+def occupied(path: Path, what: str) -> InputError:
+    return InputError(
+        f"{path} holds {what}; choose another folder, or replace what is there with --overwrite "
+        "(in Python, overwrite=True)"
+    )
 
 
 @contextmanager
@@ -181,31 +199,74 @@ def atomic(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.partial")
     try:
         yield partial
-        _settle(partial, path)
+        _flush(partial)
+        partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _settle(whole: Path, path: Path) -> None:
-    with whole.open("rb+") as file:
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
         os.fsync(file.fileno())
-    whole.replace(path)
+
+
+def _move_in(path: Path) -> None:
+    """Put the files that are ready in their places. It can stop anywhere, and be called again."""
+    ready = path / _READY
+    if (ready / _MANIFEST).exists():
+        names = json.loads((ready / _MANIFEST).read_bytes())["files"]
+        for file in sorted(ready.iterdir(), key=lambda file: file.name != RESULT):
+            if file.name != _MANIFEST:
+                file.replace(path / file.name)
+        for name in set((_manifest(path) or (None, []))[1]) - set(names):
+            (path / name).unlink()
+        (ready / _MANIFEST).replace(path / _MANIFEST)
+    with suppress(FileNotFoundError, NotADirectoryError):
+        ready.rmdir()
 
 
 def digest_in(path: Path) -> str | None:
     """What marks the experiment that a folder holds."""
-    return _manifest(path)[0]
+    return (_manifest(path) or _salvaged(path, ()))[0]
 
 
-def _manifest(path: Path) -> tuple[str | None, list[str]]:
+def _manifest(path: Path) -> tuple[str | None, list[str]] | None:
+    """The folder's mark and gril's files in it, or None if the list of them is damaged."""
+    text = b""
     try:
-        manifest = json.loads((path / _MANIFEST).read_bytes())
+        manifest = json.loads(text := (path / _MANIFEST).read_bytes())
         here = {file.name for file in path.iterdir()} | {_WORK}
         return manifest["digest"], [name for name in manifest["files"] if name in here]
     except FileNotFoundError:
         return None, []
-    except (ValueError, KeyError, TypeError, OSError):
+    except (ValueError, KeyError, TypeError, OSError) as error:
+        begins_as_ours = b'{"digest": "'.startswith(text.strip(b"\0")[:12])
+        has_result = (path / RESULT).exists() or (path / SWEEP).exists()
+        if isinstance(error, ValueError) and (begins_as_ours or has_result):
+            return None
         raise InputError(f"{path / _MANIFEST} is not gril's; choose another folder") from None
+
+
+def _salvaged(path: Path, names: Sequence[str]) -> tuple[str | None, list[str]]:
+    """What a damaged list said, from the files themselves. Those with gril's names are its own."""
+    mark, names = None, [*names, "report.html"]
+    with suppress(InputError, OSError, ValueError, KeyError):
+        if (path / SWEEP).exists():
+            mark = json.loads((path / SWEEP).read_bytes())["mark"]
+            names += [file.name for file in path.glob("*_by_[0-9]*.png")]
+        else:
+            with load(path) as result:
+                mark = result.attrs["digest"]
+                if part := details_of(result).get("part"):
+                    mark += f" {part_mark(*part)} of {experiment_of(result)['runs']}"
+                names += [*_NAMES, *sources_of(result)]
+    found = [name for name in dict.fromkeys(names) if (path / name).is_file()]
+    return mark, [*found, _WORK]
+
+
+def part_mark(number: int, of: int) -> str:
+    """What a part adds to its folder's mark."""
+    return f"Part(number={number}, of={of})"
 
 
 def _refuse_strangers(path: Path, names: list[str], written: list[str]) -> None:

@@ -29,6 +29,8 @@ def merge(parts: Sequence[Path], out: Path, *, overwrite: bool, plots: bool = Tr
             raise InputError(f"{path} and {parts[0]} are parts of different sweeps")
     digest = str(digest_in(parts[0])).partition(" ")[0]
     with claim(out, digest, overwrite=overwrite, names=_sweeps.NAMES) as folder:
+        if not overwrite:
+            _sweeps.refuse_changed(out, points)
         summaries = [
             _merge_results([path / name for path in parts], out / name, overwrite, plots)
             for name, _ in points

@@ -13,6 +13,7 @@ import xarray as xr
 from gril_jax._errors import InputError, inside
 from gril_jax._results._dataset import AXES, Shard, arrays_of, checked, metrics_of, runs_of
 from gril_jax._results._findings import with_findings
+from gril_jax._results._seal import cushioned, seal, verify
 
 RESULT, SWEEP = "result.nc", "sweep.json"
 _CHUNK = 2**14  # numbers that are stored, and checked, together
@@ -26,16 +27,29 @@ def load(path: str | os.PathLike[str]) -> xr.Dataset:
     if not file.is_file():
         raise InputError(f"{path} holds no finished result: there is no {file}")
     with inside(file):
-        try:
-            return checked(xr.open_dataset(file, engine="h5netcdf", cache=False))
-        except OSError as error:
-            raise InputError(f"it is damaged, or not a result ({error})") from None
+        verify(file)
+        return open_fresh(file)
+
+
+def open_fresh(file: Path) -> xr.Dataset:
+    """For a file that was written or verified just now."""
+    try:
+        opened = xr.open_dataset(file, engine="h5netcdf", cache=False)
+    except Exception as error:  # what a file with no seal can make HDF5 raise has no one type
+        raise InputError(f"it is damaged, or not a result ({error})") from None
+    return checked(opened)
 
 
 def write_netcdf(result: xr.Dataset, path: Path) -> None:
+    _write_unsealed(result, path)
+    seal(path)
+
+
+def _write_unsealed(result: xr.Dataset, path: Path) -> None:
     packed = {f"environments_{key}": {"zlib": True, "complevel": 1} for key in arrays_of(result)}
     summed = {name: {"fletcher32": True} for name in metrics_of(result)}
-    result.drop_encoding().to_netcdf(path, engine="h5netcdf", encoding=packed | summed)
+    with cushioned(path, "w+") as file:
+        result.drop_encoding().to_netcdf(file, engine="h5netcdf", encoding=packed | summed)
 
 
 def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> list[str]:
@@ -43,23 +57,25 @@ def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> li
 
     A chunk holds many runs at few checkpoints, since a summary reads one checkpoint at a time.
     """
-    write_netcdf(outline, path)
+    _write_unsealed(outline, path)
     runs, room, chunk = runs_of(outline), _CHUNK, {"agent": 1}
     for axis in ("run", "truth", "t"):
         most = room // outline.sizes["truth"] if axis == "run" else room
         chunk[axis] = min(outline.sizes[axis], 2 ** (max(most, 1).bit_length() - 1))
         room //= chunk[axis]
-    with h5netcdf.File(path, "a") as file:
+    with cushioned(path, "r+") as disk, h5netcdf.File(disk, "r+") as file:
         for shard in shards:
+            disk.check()
             start, stop = max(shard.runs.start, runs.start), min(shard.runs.stop, runs.stop)
             kept, place = (slice(start - x.start, stop - x.start) for x in (shard.runs, runs))
             for name, values in shard.metrics.items():
                 _variable(file, name, AXES, np.float64, chunk)[:, :, place] = values[:, :, kept]
             _variable(file, "member", AXES[1:3], np.int32, chunk)[:, place] = shard.member[:, kept]
-    with load(path) as result:
+    with open_fresh(path) as result:
         details, notices = with_findings(result)
-    with h5netcdf.File(path, "a") as file:
+    with cushioned(path, "r+") as disk, h5netcdf.File(disk, "r+") as file:
         file.attrs["details"] = json.dumps(details)
+    seal(path)
     return notices
 
 

@@ -1,5 +1,6 @@
 """One page that shows a result, or a sweep of them."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from gril_jax._results._folder import claim, digest_in
 from gril_jax._results._netcdf import SWEEP, load
 from gril_jax._results._pages import embedded, render
 from gril_jax._results._plots import standard_figures
-from gril_jax._results._summary import interval, summarise
+from gril_jax._results._summary import REGRETS, ROUNDING, intervals, summarise
 
 REPORT = "report.html"
 _QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 1)
@@ -60,6 +61,7 @@ def _section(result: xr.Dataset, summary: pd.DataFrame, *, drawn: bool) -> dict[
         "differences": _wide(compare(end), ["agent", "baseline", "truth"]),
         "quantiles": list(_quantiles(end)),
         "assumptions": details["assumptions"],
+        "recoverable": details.get("recoverable"),
         "bounds": {"error of the members' plans": details["bounds"].get("planning")}
         | details["agents"],
         "provenance": {
@@ -81,16 +83,21 @@ def _wide(rows: pd.DataFrame, keys: list[str]) -> list[list[str]]:
     metrics = rows["metric"].unique().tolist()
     table = [keys + [metric.replace("_", " ") for metric in metrics]]
     for labels, group in rows.groupby(keys, sort=False):
-        cells = {row.metric: interval(row.mean, row.low, row.high) for row in group.itertuples()}
+        cells = intervals(group)
         table.append([*labels, *(cells.get(metric, "") for metric in metrics)])
     return table
 
 
 def _quantiles(end: xr.Dataset) -> Iterator[list[str]]:
-    yield ["agent", "truth", "least", *(f"{q:.0%}" for q in _QUANTILES[1:-1]), "most"]
-    if "realised_regret" in end:
-        for agent in end["agent"].to_numpy():
-            for truth in end["truth"].to_numpy():
-                values = end["realised_regret"].sel(agent=agent, truth=truth).to_numpy()
-                found = np.quantile(values, _QUANTILES).round(9)
-                yield [agent, truth, *(f"{value:z,.5g}" for value in found)]
+    """On bandits papers give those of `regret`, which is there the pseudo-regret."""
+    yield ["agent", "truth", "of", "least", *(f"{q:.0%}" for q in _QUANTILES[1:-1]), "most"]
+    metrics = REGRETS if details_of(end)["class"]["states"] == 1 else ["realised_regret"]
+    for agent, truth in itertools.product(end["agent"].to_numpy(), end["truth"].to_numpy()):
+        runs = end.sel(agent=agent, truth=truth)
+        rounding = (
+            ROUNDING * abs(float(runs["total_reward"].mean())) if "total_reward" in end else 0
+        )
+        for metric in (metric for metric in metrics if metric in end):
+            found = np.quantile(runs[metric].to_numpy(), _QUANTILES)
+            cells = (f"{value * (abs(value) > rounding):z,.5g}" for value in found)
+            yield [agent, truth, metric.replace("_", " "), *cells]

@@ -19,6 +19,7 @@ _DOUBTS = {
     "realised_regret": "optimum_gap",
     "value_gap": "value_gap_bound",
 }
+ROUNDING = 4e-15  # of a regret, as a share of the totals whose difference it is
 _SLAB = 2**23  # the most numbers that are read from a stored result at once
 
 
@@ -115,10 +116,24 @@ def tidy(
     )
 
 
-def interval(mean: float, low: float, high: float) -> str:
+def intervals(rows: pd.DataFrame) -> dict[str, str]:
+    """Each metric's as text, for one agent, truth and step. A regret within rounding is 0."""
+    total = rows.loc[rows["metric"] == "total_reward", "mean"].abs().sum()
+    return {
+        row.metric: interval(
+            row.mean, row.low, row.high, ROUNDING * total * (row.metric in REGRETS)
+        )
+        for row in rows.itertuples()
+    }
+
+
+def interval(mean: float, low: float, high: float, rounding: float = 0) -> str:
     """As text, with the digits that the interval's width warrants."""
     width = high - low
-    if not width > 1e-9 * max(abs(mean), 1):
-        return f"{round(mean, 9) + 0.0:,.10g}"
-    digits = max(1 - math.floor(math.log10(width)), 0)
-    return f"{mean:z,.{digits}f} [{low:z,.{digits}f}, {high:z,.{digits}f}]"
+    if not width > max(1e-9 * abs(mean), rounding):
+        return "0" if abs(mean) <= rounding else f"{mean:,.10g}"
+    digits = 1 - math.floor(math.log10(width))
+    style = f"z,.{max(digits, 0)}f"
+    if not -12 < digits < 9:
+        style = f".{digits + math.floor(math.log10(max(abs(low), abs(high)))) + 1}g"
+    return f"{mean:{style}} [{low:{style}}, {high:{style}}]"

@@ -10,7 +10,7 @@ import tomli_w
 from matplotlib.figure import Figure
 
 from gril_jax._errors import InputError
-from gril_jax._results._folder import Folder
+from gril_jax._results._folder import Folder, occupied
 from gril_jax._results._netcdf import SWEEP
 from gril_jax._results._style import SIZE, curve_with_band, finish, shortened
 from gril_jax._results._text import write_csv
@@ -45,10 +45,22 @@ def read_points(path: Path) -> list[Point]:
         listed = json.loads((path / SWEEP).read_bytes())["points"]
         return [Point(Path(folder).name, values) for folder, values in listed]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path / SWEEP} is damaged ({error}); run the sweep again") from None
+        raise InputError(
+            f"{path / SWEEP} is damaged ({error}); run the sweep again with --overwrite"
+        ) from None
+
+
+def refuse_changed(path: Path, points: list[Point]) -> None:
+    """Refuse if the sweep in `path` had the values of one of `points` for another experiment."""
+    if (path / SWEEP).exists():
+        wanted = {json.dumps(values, sort_keys=True): folder for folder, values in points}
+        for folder, values in read_points(path):
+            if wanted.get(json.dumps(values, sort_keys=True), folder) != folder:
+                raise occupied(path, "this sweep, as it was before a file that it reads changed")
 
 
 def read_table(path: Path) -> dict[str, Any]:
+    read_points(path)  # refuses a damaged file
     return dict(json.loads((path / SWEEP).read_bytes())["experiment"])
 
 
@@ -68,7 +80,8 @@ def publish_sweep(
     with folder.staged() as stage:
         write_csv(pd.concat(frames, ignore_index=True), stage / "summary.csv")
         (stage / "experiment.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
-        (stage / SWEEP).write_text(json.dumps({"points": points, "experiment": table}, default=str))
+        listed = {"points": points, "experiment": table, "mark": folder.digest}
+        (stage / SWEEP).write_text(json.dumps(listed, default=str))
         for name, figure in sweep_figures(points, summaries).items() if plots else ():
             figure.savefig(stage / f"{name}.png", dpi=200)
 

@@ -6,12 +6,14 @@ import pickle
 import threading
 import uuid
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import cloudpickle
 import distributed
@@ -65,6 +67,7 @@ def joined(address: str) -> Iterator[_pool.Pool]:
     with client:
         if not client.nthreads():
             warnings.warn(f"the scheduler at {address} has no workers yet; waiting", stacklevel=2)
+        client.register_plugin(_Threads(), name="gril-threads")
         yield Cluster(client)
 
 
@@ -89,14 +92,20 @@ class Cluster(_pool.Pool):
     ) -> Iterator[Shard]:
         """A task ends after a while with its state, so a lost worker costs little."""
         study.plan_ahead()
-        name, waiting, done = f"gril-{uuid.uuid4().hex}", iter(jobs), {}
+        name, waiting = f"gril-{uuid.uuid4().hex}", iter(jobs)
+        done: dict[Any, int] = {}
         self.client.register_plugin(_Holder(cloudpickle.dumps(study)), name=name)
+        sent: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
         running = distributed.as_completed(loop=self.client.loop)
 
         def submit(job: Job) -> None:
             task = (_compute, name, gril_jax.__version__, _Sealed(job), _pool.SAVE_SECONDS)
-            future = self.client.submit(*task, pure=False)
-            done[future] = steps_done(study, job)
+            # Dask would give a worker a task for each of its threads, while another had none.
+            load = Counter(sent[future] for future in done)
+            worker = min(self.client.nthreads(), key=load.__getitem__, default=None)
+            place = {"workers": [worker], "allow_other_workers": True} if worker else {}
+            future = self.client.submit(*task, pure=False, **place)
+            done[future], sent[future] = steps_done(study, job), worker
             running.add(future)
 
         try:
@@ -121,7 +130,8 @@ class Cluster(_pool.Pool):
                 self.client.unregister_worker_plugin(name)
 
     def _slots(self) -> int:
-        return max(sum(self.client.nthreads().values()), 1)
+        """A worker runs one shard at a time, however many threads it has."""
+        return max(len(self.client.nthreads()), 1)
 
 
 class _Sealed:
@@ -144,6 +154,15 @@ class _Holder(distributed.WorkerPlugin):
     def study(self) -> Study:
         with jax.enable_x64(True):
             return pickle.loads(self.pickled)
+
+
+class _Threads(distributed.WorkerPlugin):
+    """Makes each of a worker's threads a CPU device, so that its one shard uses them all."""
+
+    def setup(self, worker: Any) -> None:
+        if "JAX_NUM_CPU_DEVICES" not in os.environ:
+            with suppress(RuntimeError):  # JAX has started there already
+                jax.config.update("jax_num_cpu_devices", min(worker.state.nthreads, len(cores())))
 
 
 class _Share(distributed.WorkerPlugin):

@@ -24,9 +24,7 @@ def guarantees(experiment: Experiment) -> dict[str, str]:
     else:
         verdicts = zip(_ASSUMPTIONS, discount.assumptions, strict=True)
         shared += [f"assumption {name}" for name, met in verdicts if not met]
-    fixed = _truths.fixed_truths(experiment)
-    truths = np.flatnonzero(experiment.environments.prior) if fixed is None else fixed
-    reason = _recoverable(experiment, truths)
+    truths, reason = _every_truth(experiment), recoverable(experiment)
     if reason is None:
         shared += ["a sufficient condition for recoverability"]
     found = {}
@@ -38,9 +36,9 @@ def guarantees(experiment: Experiment) -> dict[str, str]:
 
 def _optimal_in_mean(agent: Agent, experiment: Experiment, truths: Any) -> list[str]:
     """What the main theorem would still need."""
-    if isinstance(agent, Informed):
+    if type(agent) is Informed:
         return []
-    if not isinstance(agent, Thompson) or agent.epoch_length:
+    if type(agent) is not Thompson or agent.epoch_length:
         return ["a theorem that the agent is optimal in mean"]
     prior = experiment.environments.prior if agent.prior is None else np.array(agent.prior)
     needs = {
@@ -51,8 +49,15 @@ def _optimal_in_mean(agent: Agent, experiment: Experiment, truths: Any) -> list[
     return [need for need, met in needs.items() if not met]
 
 
-def _recoverable(experiment: Experiment, truths: Any) -> str | None:
+def _every_truth(experiment: Experiment) -> Any:
+    fixed = _truths.fixed_truths(experiment)
+    return np.flatnonzero(experiment.environments.prior) if fixed is None else fixed
+
+
+def recoverable(experiment: Experiment) -> str | None:
+    """Why the truths are recoverable, if a sufficient condition holds."""
     form, discount = experiment.environments.form, experiment.discount
+    truths = _every_truth(experiment)
     if form.states == 1:
         return "a class with one state is recoverable"
     if not isinstance(form, Tabular) or discount is None or not discount._horizon_grows:

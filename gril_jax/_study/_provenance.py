@@ -10,10 +10,13 @@ from scipy.special import rel_entr
 import gril_jax
 from gril_jax._results._dataset import Header
 from gril_jax._study._experiment import Experiment
+from gril_jax._study._guarantee import recoverable
+from gril_jax._study._hazards import rare_outcomes
 from gril_jax._study._study import Study
 from gril_jax._study._truths import fixed_truths
 from gril_jax.envs._mdp_form import Mdps
 from gril_jax.planning._planner import Planner
+from gril_jax.planning._units import Units
 
 
 def header(study: Study, seconds: Any, device: str) -> Header:
@@ -22,6 +25,7 @@ def header(study: Study, seconds: Any, device: str) -> Header:
     with jax.enable_x64(True):  # a bound may still have to be planned for
         bounds = {"planning": planner.bound} if planner else {}
         agents = {label: _settled(notes) for label, notes in study.notes.items()}
+        informed = study.informed_totals
     details = {
         "class": {
             "form": form.name,
@@ -29,9 +33,13 @@ def header(study: Study, seconds: Any, device: str) -> Header:
             "states": form.states,
             "actions": form.actions,
             "reward_range": form.reward_range(),
+            "ordinary_reward": float(Units.of(form).size),
             **experiment.environments.facts,
         },
         "assumptions": experiment.discount and experiment.discount.assumptions._asdict(),
+        "recoverable": recoverable(experiment),
+        "informed": informed,
+        "rare": rare_outcomes(experiment, study.truths),
         "bounds": bounds,
         "agents": agents,
         "lai_robbins": _lai_robbins(experiment),

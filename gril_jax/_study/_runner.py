@@ -62,7 +62,7 @@ class Runner:
         for row, (label, setup) in list(enumerate(setups.items()))[begun:]:
             if label not in self._engines:
                 runs = min(study.experiment.runs, study.shard_runs) * len(shard.member)
-                self._engines[label] = Engine(setup, runs)
+                self._engines[label] = Engine(setup, label, runs)
             engine = self._engines[label]
             engine.setup = setup
             together = (
@@ -114,17 +114,17 @@ class Runner:
         if "value_gap" in found:
             state = engine.advance(state, study.last + 1, halts)
             if state.t > study.last:
-                self._finish_gaps(found, fetch(engine.read(state), state.runs)["gap_open"])
+                self._finish_gaps(label, found, fetch(engine.read(state), state.runs)["gap_open"])
         return state
 
-    def _finish_gaps(self, found: dict[str, Tensor], rest: Tensor) -> None:
+    def _finish_gaps(self, label: str, found: dict[str, Tensor], rest: Tensor) -> None:
         """Join the stretches, and add to the bound what stopping at the last step can lose."""
         problem, checkpoints = self.study.problem, self.study.experiment.checkpoints
         stretches = np.column_stack([found["value_gap"][:, 1:], rest])
         found["value_gap"][:] = join_stretches(stretches, problem.discount, checkpoints)
-        low, high = problem.form.reward_range()
+        lost = self.study.experiment.agents[label]._most_lost(problem, self.study.last + 1)
         left = problem.discount.remaining(checkpoints, self.study.last + 1 - checkpoints)
-        found["value_gap_bound"] += (high - low) * left
+        found["value_gap_bound"] += lost * left
 
 
 def steps_done(study: _study.Study, job: Job) -> int:

@@ -18,8 +18,8 @@ import gril_jax
 from gril_jax._errors import InputError, shown
 from gril_jax._limits import in_units
 from gril_jax._results._dataset import Shard, details_of, metrics_of, outline, runs_of, shards_of
-from gril_jax._results._folder import Folder, claim
-from gril_jax._results._netcdf import RESULT, load, write_shards
+from gril_jax._results._folder import Folder, claim, part_mark
+from gril_jax._results._netcdf import RESULT, load, open_fresh, write_shards
 from gril_jax._results._shelf import Shelf
 from gril_jax._study._execute import notify
 from gril_jax._study._pool import Pool
@@ -60,7 +60,7 @@ def store(study: Study, out: Path, how: Storing) -> pd.DataFrame:
     """Returns the summary. Each shard is on the disk before the next is begun."""
     experiment, part = study.experiment, how.part
     wanted = part.runs(experiment.runs) if part else range(experiment.runs)
-    mark = experiment.digest + (f" {part} of {experiment.runs}" if part else "")
+    mark = experiment.digest + (f" {part_mark(*part)} of {experiment.runs}" if part else "")
     _check_disk(out, len(wanted) * study.run_bytes)
     with claim(out, mark, overwrite=how.overwrite) as folder, ExitStack() as stack:
         notify(study.notices)
@@ -127,8 +127,8 @@ def _held(folder: Folder, study: Study, wanted: range, overwrite: bool) -> xr.Da
                 and {*metrics_of(held), "member"} == {*study.metrics, "member"} <= set(held)
             )
             if same and fits:
-                deque(shards_of(held), maxlen=0)  # reading it checks its sums
-                return load(file)
+                deque(shards_of(held), maxlen=0)  # a file with no seal still has these sums
+                return open_fresh(file)
     except (OSError, InputError) as error:
         if isinstance(error, InputError) and "damaged" not in str(error) and not overwrite:
             raise

@@ -16,9 +16,9 @@ from gril_jax._metrics._posterior import PosteriorTally
 from gril_jax._metrics._regret import regret_tally
 from gril_jax._metrics._value_gap import GapTally
 from gril_jax._metrics._visits import VisitTally
-from gril_jax._study import _truths
+from gril_jax._study import _hazards, _truths
 from gril_jax._study._experiment import STANDARD_METRICS, Experiment
-from gril_jax.agents import Actor, Informed, Problem, Thompson
+from gril_jax.agents import Actor, Informed, KnowledgeSeeking, Problem, Thompson
 from gril_jax.agents._thompson import ThompsonActor
 from gril_jax.discounts._lookahead import GAP_MASS
 from gril_jax.envs._class import finite_class
@@ -37,17 +37,21 @@ class Study:
         self.problem = Problem(experiment.environments, experiment.discount, experiment.steps)
         self.actors: dict[str, Actor] = {}
         self.notes: dict[str, dict[str, Any]] = {}
+        self.discounting: list[str] = []  # the agents that learn, and plan under the discount
         for label, agent in experiment.agents.items():
             self.problem._notes = self.notes[label] = {}
+            self.problem._discounts = False
             with inside(f"agents.{label}"):
                 if (form := self.problem.form.name) not in agent.forms:
                     raise InputError(
                         f"it serves {' and '.join(agent.forms)}, and the class is {form}"
                     )
                 self.actors[label] = agent.prepare(self.problem)
+            if self.problem._discounts and not isinstance(agent, Informed | KnowledgeSeeking):
+                self.discounting.append(label)
             if "cut" in experiment.environments.facts:  # its bound is Thompson sampling's
                 bound = experiment.environments.facts["cut"]["bound"]
-                self.problem.note(cut_bound=bound if isinstance(agent, Thompson) else "none")
+                self.problem.note(cut_bound=bound if type(agent) is Thompson else "none")
         self.truths = _truths.possible_truths(experiment)
         self.metrics: tuple[str, ...] = (*STANDARD_METRICS, *experiment.metrics)
         if isinstance(self.problem.form, Pomdps):
@@ -110,6 +114,11 @@ class Study:
         for owner, prior in priors.items():
             if unlisted := [environments.names[m] for m in self.truths if prior[m] == 0][:5]:
                 notices += [f"{owner} is misspecified: the truth {', '.join(unlisted)} has prior 0"]
+        if environments.form.actions == environments.form.states == 1 < len(environments):
+            notices += [
+                f"the class has {len(environments):,} members of one arm each, so there is nothing "
+                "to choose; for one member with several arms, write one row, as in [[0.1, 0.2]]"
+            ]
         discount = self.experiment.discount
         in_files = environments.facts.get("discounts_in_files", [])
         if discount and any(gamma != getattr(discount, "gamma", None) for gamma in in_files):
@@ -142,7 +151,13 @@ class Study:
 
     @cached_property
     def setups(self) -> dict[str, Setup]:
+        _ = self.informed_totals  # now, while the plan's first windows are at hand
         return self._setups(self.problem, self.actors, self.truths)
+
+    @cached_property
+    def informed_totals(self) -> dict[str, Any] | None:
+        found = self.discounting and _hazards.informed_totals(self.experiment, self.problem)
+        return found | {"agents": self.discounting} if found else None
 
     def plan_ahead(self) -> None:
         """Make every plan now, so that copies of this study need not."""

@@ -43,8 +43,8 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
             actors = {label: setup.actor for label, setup in setups.items()}
             form = experiment.environments.draw(streams)
         traces = []
-        for actor in actors.values():
-            engine = Engine(Setup(form, actor, (Recorder(actor, form.members, _PAGE),)), runs=1)
+        for label, actor in actors.items():
+            engine = Engine(Setup(form, actor, (Recorder(actor, form.members, _PAGE),)), label, 1)
             state, pages = engine.start(streams, members), []
             while state.t <= until:
                 state = engine.advance(state, min(state.t + _PAGE, until + 1))

@@ -37,10 +37,11 @@ class Sampler:
         _limits.check_memory(
             "a batch", 64 * size * len(experiment.environments), "use a smaller one"
         )
-        self.actor: Any = next(iter(study.actors.values()))
+        self.actor: Any
+        ((label, self.actor),) = study.actors.items()
         self.truths = study.truths
         self._regret = regret_tally(experiment.environments, study.truths, ends)
-        self._engine = Engine(self._setup(experiment.environments.prior), size)
+        self._engine = Engine(self._setup(experiment.environments.prior), label, size)
 
     def _setup(self, prior: Float[Tensor, " M"]) -> Setup:
         actor = self.actor.replace(prior=prior)._counting()

@@ -12,6 +12,7 @@ import xarray as xr
 from scipy.special import softmax, stdtrit
 
 from gril_jax import _checks, _limits
+from gril_jax._compiling import jit
 from gril_jax._errors import InputError, shown
 from gril_jax._results._summary import summarise
 from gril_jax._study._execute import complete, prepare
@@ -88,7 +89,7 @@ def tune(
             name = experiment.environments.names[member]
             raise InputError(f"member {name} can be the truth, so its prior must start above 0")
         logits = np.log(np.where(start > 0, start, 1))
-        state, update = optimiser.init(logits), jax.jit(optimiser.update)
+        state, update = optimiser.init(logits), jit(optimiser.update)
         for first in range(experiment.runs, experiment.runs + iterations * size, size):
             found = sampler.batch(_prior(logits, start), range(first, first + size))
             regret, gradient = _objective(found, worst=experiment.truth == "each")

@@ -25,7 +25,7 @@ class Bayes(Agent):
 
     Args:
         depth: search to this depth, even if a certified plan is within reach.
-        precision: certified planning stops at this gap, as a share of the rewards' span,
+        precision: certified planning stops at this gap, as a share of an ordinary reward,
         work: or after this multiple of the standard amount of work.
     """
 
@@ -33,6 +33,7 @@ class Bayes(Agent):
     precision: float = 1e-6
     work: float = 1.0
     kind = "bayes"
+    _maximises = True
 
     def __post_init__(self) -> None:
         effort = Effort.of(self.precision, self.work)
@@ -61,7 +62,7 @@ def bayes_policy(
     form = problem.form
     if depth is None and _mixture.within_reach(form):
         model = _mixture.mixture_model(form, problem.prior)
-        planner = BeliefPlanner(model, problem.discount, problem.steps, effort, strays=strays)
+        planner = BeliefPlanner(form, model, problem.discount, problem.steps, effort, strays=strays)
         problem.note(planner="belief planning", bound="none" if strays else planner)
         return Certified(form, _mixture.Clock.of(form), cast(Plan, planner))
     depth = _search.choose_depth(form, depth, leaves=True)

@@ -20,6 +20,7 @@ class Informed(Agent):
     """Follow the truth's own optimal policy. It discounts, so its regret need not be 0."""
 
     kind = "informed"
+    _maximises = True
 
     def prepare(self, problem: Problem) -> "InformedActor":
         return InformedActor(problem.form, problem._plan)
@@ -51,7 +52,7 @@ class InformedActor(Actor):
 
     def _counting(self) -> Actor:
         serves = isinstance(self.form, Mdps) and not self.form.episode_length
-        return _Counting(self.form, self.plan) if serves else self
+        return _Counting(self.form, self.plan) if serves and type(self) is InformedActor else self
 
 
 class _Counting(InformedActor, TableActor):

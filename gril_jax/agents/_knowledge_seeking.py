@@ -18,7 +18,7 @@ from gril_jax.agents._protocol import Agent
 from gril_jax.discounts._epochs import Horizons, Tolerance, as_tolerance
 from gril_jax.envs._form import Form
 from gril_jax.planning import _search
-from gril_jax.planning._plan import first_best
+from gril_jax.planning._units import first_best
 
 _UTILITIES = {
     "information_gain": _search.information,

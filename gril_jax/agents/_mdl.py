@@ -9,11 +9,12 @@ from jaxtyping import Float
 
 from gril_jax import _checks
 from gril_jax._arrays import Index, Tensor, static
-from gril_jax._random import Key, below, draw_outcome, split, thresholds, uniform
+from gril_jax._random import Key, below, cumulative, draw_outcome, split, uniform
 from gril_jax.agents._learner import Learner, Mind
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Agent
-from gril_jax.planning._plan import MEMBER_SLACK, Plan, first_best
+from gril_jax.agents._protocol import Actor, Agent
+from gril_jax.planning._plan import Plan
+from gril_jax.planning._units import MEMBER_SLACK, first_best
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,10 @@ class Mdl(Agent):
 
     bursts: bool = True
     kind = "mdl"
+
+    @property
+    def _maximises(self) -> bool:
+        return not self.bursts
 
     def __post_init__(self) -> None:
         self._store(bursts=_checks.flag("bursts", self.bursts))
@@ -62,8 +67,12 @@ class MdlActor(Learner):
         member = first_best(memory.posterior.log_weights, MEMBER_SLACK)
         return member, self.plan.action(member, memory.posterior.filter, t)
 
+    def rebranch(self, memory: Mind, t: Index, key: Key) -> Mind:
+        return Actor.rebranch(self, memory, t, key) if self.bursts else memory
+
     def _tracking(self) -> Learner:
-        return _Tracking(self.form, self.prior, self) if self.bursts else self
+        tracked = self.bursts and type(self) is MdlActor
+        return _Tracking(self.form, self.prior, self) if tracked else self
 
 
 class _Tracking(Learner):
@@ -84,7 +93,7 @@ class _Tracking(Learner):
 
     def rebranch(self, memory: Mind, t: Index, key: Key) -> Mind:
         choice, law = memory.own
-        return memory._replace(own=choice._replace(burst=draw_outcome(key, thresholds(law))))
+        return memory._replace(own=choice._replace(burst=draw_outcome(key, cumulative(law))))
 
 
 def _burst_length(t: Index) -> Index:

@@ -9,11 +9,13 @@ from jaxtyping import Bool, Float
 
 from gril_jax import _checks
 from gril_jax._arrays import Index, Tensor
+from gril_jax._elementary import log_prior
 from gril_jax._random import Key
 from gril_jax.agents._learner import Learner, Mind
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Agent
-from gril_jax.planning._plan import MEMBER_SLACK, Plan
+from gril_jax.planning._plan import Plan
+from gril_jax.planning._units import MEMBER_SLACK
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class Optimistic(Agent):
 
     threshold: float = 0.01
     kind = "optimistic"
+    _maximises = True
 
     def __post_init__(self) -> None:
         self._store(threshold=_checks.number("threshold", self.threshold, 0, 1, ends="(]"))
@@ -45,11 +48,11 @@ class OptimisticActor(Learner):
     log_threshold: Float[Tensor, ""]
 
     def _own(self) -> Hope:
-        return Hope(jnp.int32(0), self.prior > 0)
+        return Hope(jnp.int32(0), log_prior(self.prior) > -jnp.inf)
 
     def act(self, memory: Mind, t: Index, key: Key) -> tuple[Mind, Index]:
         posterior, kept = memory.posterior, memory.own.kept
-        likelihood = jnp.where(kept, posterior.log_weights - jnp.log(self.prior), -jnp.inf)
+        likelihood = jnp.where(kept, posterior.log_weights - log_prior(self.prior), -jnp.inf)
         kept &= likelihood >= jnp.max(likelihood) + self.log_threshold - MEMBER_SLACK
         member = self.plan.best(jnp.where(kept, self.plan.value(posterior.filter, t), -jnp.inf), t)
         return Mind(posterior, Hope(member, kept)), self.plan.action(member, posterior.filter, t)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from gril_jax._arrays import Index, Record, Tensor
-from gril_jax._elementary import from_top
+from gril_jax._elementary import from_top, log_prior
 from gril_jax._random import Key, draw_member
 from gril_jax.envs._form import Filter, Form, Percept
 
@@ -19,7 +19,7 @@ class Posterior(Record):
 
     @classmethod
     def start(cls, form: Form, prior: Float[Tensor, " M"], percept: Percept) -> Self:
-        return cls(jnp.log(prior), form.start(percept))
+        return cls(log_prior(prior), form.start(percept))
 
     def observe(self, form: Form, t: Index, action: Index, percept: Percept) -> Self:
         """Bayes' rule for the percept of step `t`."""

@@ -23,6 +23,7 @@ class Problem:
         self._environments, self._discount = environments, discount
         self.steps = steps
         self._notes: dict[str, Any] = {}
+        self._discounts = False  # whether the agent that is being prepared has used the discount
 
     @property
     def last(self) -> int:
@@ -46,12 +47,14 @@ class Problem:
                 "it needs a discount, and none was given; add one, such as [discount] with "
                 'kind = "geometric" and gamma = 0.95'
             )
+        self._discounts = True
         return self._discount
 
     @property
     def plan(self) -> Plan:
         """The members' optimal policies. Put it in a field of the actor, and read it there."""
         self._require_members()
+        self._discounts = True
         return self._plan
 
     def note(self, **facts: Any) -> None:

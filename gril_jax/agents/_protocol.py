@@ -11,6 +11,7 @@ from gril_jax._random import Key
 from gril_jax._settings import Settings
 from gril_jax.agents._problem import Problem
 from gril_jax.envs._form import Percept
+from gril_jax.planning._units import most_lost
 
 Memory: TypeAlias = Any  # a pytree of arrays, whose shapes and types stay the same
 
@@ -72,7 +73,10 @@ class Actor(Record, ABC):
         return self
 
     def _counting(self) -> "Actor":
-        """A `TableActor` with the same runs, if one serves this problem and is faster."""
+        """A `TableActor` with the same runs, if one serves this problem and is faster.
+
+        Like `_tracking`, it stands in for one exact type, never for a subclass with overrides.
+        """
         return self
 
 
@@ -100,6 +104,16 @@ class Agent(Settings, ABC):
     """An agent's settings. They stay on the host, and never enter a kernel."""
 
     forms: ClassVar[tuple[str, ...]] = ("mdps", "machines", "pomdps")  # those that it serves
+
+    @property
+    def _maximises(self) -> bool:
+        """Whether each action is the best for the rewards, in some member or in the mixture."""
+        return False
+
+    def _most_lost(self, problem: Problem, t: int) -> float:
+        """A bound on its value gap at step `t`. A user's subclass may do anything."""
+        maximises = self._maximises and type(self).__module__.startswith("gril_jax.")
+        return most_lost(problem.form, problem.discount, t, maximises=maximises)
 
     @abstractmethod
     def prepare(self, problem: Problem) -> Actor:

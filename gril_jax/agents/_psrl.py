@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -13,7 +12,7 @@ from gril_jax import _checks, _limits
 from gril_jax._arrays import Index, Series, Tensor, count, pick, static
 from gril_jax._errors import InputError, shown
 from gril_jax._gamma import dirichlet, log_gammas
-from gril_jax._random import Key, split, uniform
+from gril_jax._random import Key, normal, split, uniform
 from gril_jax.agents._conjugate import require_unit_rewards
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent
@@ -131,7 +130,7 @@ class PsrlActor(Actor):
         weight += visits
         rate += (squares[0] - total**2 / weight) / 2
         precision = jnp.exp(log_gammas(split(key, 1), shape + visits / 2).astype(float)) / rate
-        noise = jax.random.normal(split(key, 2), visits.shape, jnp.float64)
+        noise = normal(split(key, 2), visits.shape)
         spread = jnp.minimum(1 / jnp.sqrt(weight * precision), 1e150)  # a tiny shape underflows
         return probs, mean + total / weight + spread * noise
 

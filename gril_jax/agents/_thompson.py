@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 
 from gril_jax import _checks, _limits
 from gril_jax._arrays import Index, Series, Tensor, pick, static
-from gril_jax._elementary import from_top
+from gril_jax._elementary import from_top, log_prior
 from gril_jax._errors import InputError
 from gril_jax._random import Key, draw_member
 from gril_jax.agents._counting import CountingThompson, counts_pay
@@ -39,6 +39,7 @@ class Thompson(Agent):
     epoch_length: int | None = None
     prior: Sequence[float] | None = None
     kind = "thompson"
+    _maximises = True
 
     def __post_init__(self) -> None:
         if self.prior is not None:
@@ -86,11 +87,13 @@ class ThompsonActor(Learner):
     def drawn(self, memory: Mind) -> Index:
         return memory.own
 
-    def _tracking(self) -> "_Tracking":
-        return _Tracking(self.form, self.prior, self)
+    rebranch = Actor.rebranch  # only `_Tracking` knows the law of the draw
+
+    def _tracking(self) -> Actor:
+        return _Tracking(self.form, self.prior, self) if type(self) is ThompsonActor else self
 
     def _counting(self) -> Actor:
-        if not self.by_counts:
+        if type(self) is not ThompsonActor or not self.by_counts:
             return self
         return CountingThompson.of(cast(Mdps, self.form), self.prior, self.plan, self.epochs)
 
@@ -104,7 +107,7 @@ class _Tracking(Learner):
     actor: ThompsonActor
 
     def _own(self) -> tuple[Index, Float[Tensor, " M"]]:
-        return jnp.int32(0), jnp.log(self.prior)
+        return jnp.int32(0), log_prior(self.prior)
 
     def due(self, memory: Mind, t: Index) -> Bool[Tensor, ""]:
         return self.actor.due(memory, t)

@@ -14,7 +14,7 @@ from gril_jax.agents._conjugate import Units, arms_of
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent
 from gril_jax.envs._form import Percept
-from gril_jax.planning._plan import first_best
+from gril_jax.planning._units import first_best
 
 _NEWTON_STEPS = 6
 

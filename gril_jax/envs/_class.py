@@ -87,7 +87,7 @@ def finite_class(form: Form, prior: ArrayLike | None, names: Sequence[str] | Non
 
 def infinite_truth(truth: Any, largest: int) -> int | None:
     """The index of the truth in an infinite class, or None if each run draws its own."""
-    if not isinstance(truth, str) or truth.isdecimal():
+    if not isinstance(truth, str) or (truth.isdecimal() and len(truth) < 20):
         return _checks.integer("truth", int(truth) if isinstance(truth, str) else truth, 0, largest)
     if truth != "prior":
         raise InputError(f'truth is {shown(truth)}; an infinite class takes "prior" or an index')
@@ -101,8 +101,11 @@ def as_prior(prior: ArrayLike | None, members: int) -> NDArray[np.float64]:
         raise InputError(f"prior has {len(weights):,} weights, but there are {members:,} members")
     if not weights.any():
         raise InputError("prior is 0 for every member; some weight must be above 0")
-    weights = np.ldexp(weights, -np.frexp(weights.max())[1])  # exact, and the sum stays finite
-    return np.asarray(weights / weights.sum())
+    scaled = np.ldexp(weights, -np.frexp(weights.max())[1])  # exact, and the sum stays finite
+    shares = scaled / scaled.sum()
+    rule = "as a share of the sum it would round to 0; make it larger, or 0"
+    _checks.require("prior", weights, (shares > 0) | (weights == 0), rule)
+    return np.asarray(shares)
 
 
 def kind(build: Callable[P, Made]) -> Callable[P, Made]:

@@ -10,8 +10,9 @@ from jaxtyping import Float, UInt64
 
 from gril_jax import _checks, _limits
 from gril_jax._arrays import Tensor
+from gril_jax._compiling import jit
 from gril_jax._gamma import dirichlet
-from gril_jax._random import Purpose, key_for, split, thresholds
+from gril_jax._random import Purpose, cumulative, key_for, split
 from gril_jax.envs._class import EnvironmentClass, finite_class, kind
 from gril_jax.envs._mdp_form import Mdps
 from gril_jax.envs._mdps import in_episodes
@@ -66,10 +67,11 @@ def _family(
 def _draw(layout: Mdps, moves: Tensor, rewards: Tensor, streams: Tensor) -> Mdps:
     probs = np.asarray(_outcome_probs(moves, rewards, streams))
     never = np.zeros((len(streams), 0), np.int32)
-    return layout.replace(probs=probs, cuts=thresholds(probs), switch_at=never)
+    # Some run's truth has a rare outcome, and no run may depend on the others in its shard.
+    return layout.replace(probs=probs, cuts=cumulative(probs), switch_at=never)
 
 
-@jax.jit
+@jit
 @partial(jax.vmap, in_axes=(None, None, 0))
 def _outcome_probs(
     moves: Float[Tensor, "S A S"], rewards: Float[Tensor, "S A 2"], stream: UInt64[Tensor, ""]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
+import numpy as np
 from jaxtyping import Float
 
 from gril_jax._arrays import Index, Record, Tensor
@@ -96,6 +97,15 @@ class Form(Record, ABC):
     @abstractmethod
     def reward_range(self) -> tuple[float, float]:
         """The least and the largest reward that some member can give. For the host."""
+
+    @property
+    def _rewards(self) -> Tensor:
+        """The reward of each outcome."""
+        raise NotImplementedError
+
+    def _mean(self, rewards: Tensor) -> Float[np.ndarray, "M K A"]:
+        """Of a table like `_rewards`, in each of the K states of all phases. For the host."""
+        raise NotImplementedError
 
     @abstractmethod
     def definition(self) -> list[Tensor]:

@@ -7,6 +7,7 @@ from jax.scipy.special import entr
 from jaxtyping import Float, Int, UInt
 
 from gril_jax._arrays import Index, Tensor, pick
+from gril_jax._errors import InputError
 from gril_jax._random import Key, thresholds
 from gril_jax.envs._form import Forecast, Percept
 from gril_jax.envs._tabular import Tabular
@@ -35,7 +36,7 @@ class Machines(Tabular):
 
     def reset(self, member: Index, key: Key) -> tuple[Index, Percept]:
         nothing = jnp.int32(0)
-        return pick(self.first_state, member), Percept(nothing, nothing, jnp.float64(0))
+        return pick(self.first_state, member), Percept(nothing, nothing, jnp.zeros(()))
 
     def start(self, percept: Percept) -> Int[Tensor, " M"]:
         return jnp.asarray(self.first_state)
@@ -47,6 +48,8 @@ class Machines(Tabular):
         place = (action, percept.outcome, self.phase(members, t), filter, members)
         if self.moves.ndim == self.log_probs.ndim:
             return pick(self.moves, *place), pick(self.log_probs, *place)
+        if not jax.enable_x64.value and self.states * _STATE_BITS > 32:
+            raise InputError("these machines are filtered in 64 bits; use `with jax.enable_x64():`")
         words = pick(self.moves, action, percept.outcome)
         moved = words >> _STATE_BITS * filter.astype(words.dtype) & 2**_STATE_BITS - 1
         return moved.astype(jnp.int32), pick(self.log_probs, *place)

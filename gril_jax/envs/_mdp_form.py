@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import entr
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Float, Int, Shaped
 
 from gril_jax import _limits
 from gril_jax._arrays import Index, Tensor, pick
@@ -31,7 +31,7 @@ class Mdps(Tabular):
     Outcomes whose probabilities agree in every member share one of the C rows of `log_probs`.
     """
 
-    initial_cuts: UInt32[Tensor, " S"]
+    initial_cuts: Shaped[Tensor, " S"]
     first_states: Int[Tensor, " F"]  # those of positive probability
     evidence: Int[Tensor, "S A B"]  # the row of `log_probs`
     log_probs: Float[Tensor, "C M"]
@@ -43,7 +43,7 @@ class Mdps(Tabular):
 
     def reset(self, member: Index, key: Key) -> tuple[Index, Percept]:
         state = draw_outcome(key, self.initial_cuts)
-        return state, Percept(jnp.int32(0), state, jnp.float64(0), state)
+        return state, Percept(jnp.int32(0), state, jnp.zeros(()), state)
 
     def step(
         self, member: Index, world: Index, t: Index, action: Index, key: Key

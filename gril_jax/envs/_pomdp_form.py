@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.special import entr
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Float, Int, Shaped
 
 from gril_jax import _limits
 from gril_jax._arrays import Index, Tensor, pick, static
 from gril_jax._elementary import logarithm
-from gril_jax._random import Key, draw_outcome, thresholds
+from gril_jax._random import Key, cumulative, draw_outcome, thresholds
 from gril_jax.envs._form import Forecast, Form, Percept
 
 
@@ -30,14 +30,14 @@ class Pomdps(Form):
     """
 
     joint: Float[Tensor, "M A E S S"]  # P(percept, next state | state, action)
-    cuts: UInt32[Tensor, "M A S E*S"]
+    cuts: Shaped[Tensor, "M A S E*S"]
     transitions: Float[Tensor, "M A S S"]
     observations: Float[Tensor, "M A S O"]
     observation: Int[Tensor, "A E"]  # of each percept
     reward: Float[Tensor, "#M #S #A #S #O"]
     mean_reward: Float[Tensor, "M A S"]
     initial: Float[Tensor, "M S"]
-    initial_cuts: UInt32[Tensor, "M S"]
+    initial_cuts: Shaped[Tensor, "M S"]
     extremes: Float[Tensor, " 2"]  # of the rewards
     rewards_seen: bool = static()
     name = "pomdps"
@@ -64,8 +64,8 @@ class Pomdps(Form):
 
     def reset(self, member: Index, key: Key) -> tuple[Hidden, Percept]:
         state, nothing = draw_outcome(key, self.initial_cuts, member), jnp.int32(0)
-        world = Hidden(state, pick(self.initial, member), jnp.float64(0))
-        return world, Percept(nothing, nothing, jnp.float64(0))
+        world = Hidden(state, pick(self.initial, member), jnp.zeros(()))
+        return world, Percept(nothing, nothing, jnp.zeros(()))
 
     def step(
         self, member: Index, world: Hidden, t: Index, action: Index, key: Key
@@ -76,7 +76,7 @@ class Pomdps(Form):
         reward = pick(self.reward, member, world.state, action, state, observation)
         belief = _times(world.belief, pick(self.joint, member, action, outcome))
         percept = Percept(
-            outcome, observation, reward if self.rewards_seen else jnp.float64(np.nan)
+            outcome, observation, reward if self.rewards_seen else jnp.full((), np.nan)
         )
         return Hidden(state, belief / jnp.sum(belief), reward), percept
 
@@ -110,13 +110,20 @@ class Pomdps(Form):
 
     def world_of(self, filter: Float[Tensor, "M S"], member: Index, key: Key) -> Hidden:
         belief = pick(filter, member)
-        return Hidden(draw_outcome(key, thresholds(belief)), belief, jnp.float64(0))
+        return Hidden(draw_outcome(key, cumulative(belief)), belief, jnp.zeros(()))
 
     def beliefs(self, filter: Float[Tensor, "M S"]) -> Float[Tensor, "M S"]:
         return filter
 
     def reward_range(self) -> tuple[float, float]:
         return float(self.extremes[0]), float(self.extremes[1])
+
+    @property
+    def _rewards(self) -> Tensor:
+        return self.reward
+
+    def _mean(self, rewards: Tensor) -> Float[np.ndarray, "M K A"]:
+        return np.einsum("mast,mato,msato->msa", self.transitions, self.observations, rewards)
 
     def definition(self) -> list[Tensor]:
         return [self.joint, self.observation, self.reward, self.initial]

@@ -41,7 +41,7 @@ def pomdps(
         files: paths of .pomdp or .mdp files, one for each member. Wildcards match in sorted order.
         match: pair the files' actions and observations by "name", or by "position".
         rewards_seen: whether the reward is part of the percept.
-        precision: planning stops when its bounds are this close, as a share of the rewards' span,
+        precision: planning stops when its bounds are this close, as a share of an ordinary reward,
         work: or after this multiple of the standard amount of work, a few seconds on one core.
         prior: `[M]` non-negative weights; uniform by default.
         names: one for each member; by default the files' names, or the indices.
@@ -132,7 +132,7 @@ def _for_each(name: str, table: Any, layout: str, shape: tuple[int, ...]) -> Any
 
 def _identical(form: Pomdps, names: tuple[str, ...]) -> list[list[str]]:
     groups = defaultdict(list)
+    tables = (form.joint, *np.frexp(form.mean_reward), form.initial)  # rewards have any size
     for m, name in enumerate(names):
-        tables = (form.joint, form.mean_reward, form.initial)
         groups[b"".join(table[m].round(12).tobytes() for table in tables)].append(name)
     return [group for group in groups.values() if len(group) > 1]

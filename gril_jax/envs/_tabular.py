@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Float, Int, Shaped
 
 from gril_jax._arrays import Index, Tensor, pick, static
 from gril_jax._random import Key, draw_outcome
@@ -25,7 +25,7 @@ class Tabular(Form):
     """Axes: M members, P phases in time, S states, A actions, B outcomes. `#` may be 1."""
 
     probs: Float[Tensor, "M P S A B"]
-    cuts: UInt32[Tensor, "M P S A B"]  # `thresholds(probs)`
+    cuts: Shaped[Tensor, "M P S A B"]  # `thresholds(probs)`
     next_state: Int[Tensor, "#M P S A B"]
     reward: Float[Tensor, "1 1 #S #A B"]
     initial: Float[Tensor, "#M S"]  # the law of the first state
@@ -93,6 +93,14 @@ class Tabular(Form):
         possible = np.any(self.probs > 0, axis=(0, 1), keepdims=True)
         rewards = np.broadcast_to(self.reward, possible.shape)[possible]
         return float(rewards.min()), float(rewards.max())
+
+    @property
+    def _rewards(self) -> Tensor:
+        return self.reward
+
+    def _mean(self, rewards: Tensor) -> Float[np.ndarray, "M K A"]:
+        means = np.einsum("...b,...b->...", self.probs, rewards)
+        return means.reshape(self.members, -1, self.actions)
 
     def definition(self) -> list[Tensor]:
         return [self.probs, self.next_state, self.reward, self.initial, self.switch_at]

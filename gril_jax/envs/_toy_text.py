@@ -24,6 +24,7 @@ def gymnasium(
     members: Sequence[Mapping[str, Any]] = ({},),
     *,
     on_termination: str = "restart",
+    seed: int = 0,
     prior: ArrayLike | None = None,
     names: Sequence[str] | None = None,
 ) -> FiniteClass:
@@ -34,6 +35,8 @@ def gymnasium(
         members: their states, actions and start must agree.
         on_termination: the terminating step pays its reward, and leads to the start if "restart".
             If "absorb", it leads to its own state, which is then kept for ever at reward 0.
+        seed: fixes whatever making an environment draws, such as FrozenLake's map if it has none.
+            Each member draws its own.
         prior: `[M]` non-negative weights; uniform by default.
         names: one for each member; by default their indices.
     """
@@ -41,10 +44,10 @@ def gymnasium(
     listed = isinstance(members, list | tuple) and all(isinstance(x, Mapping) for x in members)
     if not listed or not members:
         raise InputError(f"members is {shown(members)}; it must list a table of keywords for each")
-    tables = []
+    tables, seed = [], _checks.integer("seed", seed, 0, 2**63 - 1)
     for m, keywords in enumerate(members):
         with inside(f"members[{m}]"):
-            tables.append(_read(_checks.label("id", id), keywords))
+            tables.append(_read(_checks.label("id", id), keywords, [seed, m]))
             if tables[m].actions != tables[0].actions or not np.array_equal(
                 tables[m].initial, tables[0].initial
             ):
@@ -58,12 +61,22 @@ def gymnasium(
     return finite_class(form, prior, names)
 
 
-def _read(id: str, keywords: Mapping[str, Any]) -> _Table:
+def _read(id: str, keywords: Mapping[str, Any], seed: list[int]) -> _Table:
     with needs_extra("gymnasium", "a gymnasium class"):
         import gymnasium as gym
+    from unittest import mock  # slow to import
+
+    # `make` takes no seed, so the function that Gymnasium's generators come from is given one.
+    seeds, usual = np.random.default_rng(seed), gym.utils.seeding.np_random
+
+    def seeded(seed: int | None = None) -> Any:
+        return usual(int(seeds.integers(2**63)) if seed is None else seed)
 
     try:
-        with gym.make(id, disable_env_checker=True, **keywords) as made:
+        with (
+            mock.patch.object(gym.utils.seeding, "np_random", seeded),
+            gym.make(id, disable_env_checker=True, **keywords) as made,
+        ):
             env: Any = made.unwrapped
     except (gym.error.Error, ImportError, TypeError, ValueError, LookupError) as error:
         raise InputError(f"Gymnasium cannot make {id!r}: {error}") from None

@@ -9,6 +9,7 @@ import numpy as np
 
 from gril_jax import _checks
 from gril_jax._arrays import Index, Tensor
+from gril_jax._compiling import jit
 from gril_jax._errors import InputError, shown
 from gril_jax._random import Purpose, key_for
 from gril_jax._study import _truths
@@ -94,11 +95,11 @@ class MemberEnv(gymnasium.Env[Any, Any]):
         return seen, reward, False, over, {}
 
 
-@jax.jit
+@jit
 def _reset(form: Form, stream: Tensor, member: Index) -> Any:
     return form.reset(member, key_for(stream, Purpose.ENVIRONMENT, 0))
 
 
-@jax.jit
+@jit
 def _step(form: Form, stream: Tensor, member: Index, world: Any, t: Index, action: Index) -> Any:
     return form.step(member, world, t, action, key_for(stream, Purpose.ENVIRONMENT, t))

@@ -75,7 +75,7 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
         study.truths = np.unique(members)
         with jax.enable_x64(True), timed() as seconds:
             setups, truths = study.setups_for(streams, members)
-            engine, columns = Engine(setups[label], len(streams)), []
+            engine, columns = Engine(setups[label], label, len(streams)), []
             runs = fetch(engine.start(streams, truths).blocks, len(streams))
             state = engine.resume(runs._replace(memory=np.arange(len(streams), dtype=np.int32)), 1)
             for t in experiment.checkpoints.tolist():

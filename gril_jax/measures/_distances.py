@@ -48,7 +48,7 @@ def distances(
     Returns:
         By (truth, run, t): `distance`, and `noise`, its standard error; `exact`; and with a
         discount `value_difference`, the first value less the second with both cut off after the
-        lookahead and rewards shifted to start at 0, and its `value_noise`.
+        lookahead, and its `value_noise`.
     """
     lookahead = _checks.integer("lookahead", lookahead, 1, 10**5)
     branches = _checks.integer("branches", branches, 2, 2**20)

@@ -9,11 +9,13 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from gril_jax._arrays import Index, Tensor, windows
+from gril_jax._compiling import jit
 from gril_jax._random import Purpose, fold
 from gril_jax.agents import Problem
 from gril_jax.envs._form import Filter, Form
 from gril_jax.measures._histories import mean_and_noise
 from gril_jax.planning import Plan
+from gril_jax.planning._units import Units
 
 _PAGE_NUMBERS = 2**19  # that one compiled call makes
 
@@ -49,7 +51,7 @@ class Tree:
         self, problem: Problem, policies: tuple[Policy, Policy], depth: int, most: int
     ) -> None:
         self.form, self.policies, self.depth, self.most = problem.form, policies, depth, most
-        self.discount, self.low = problem._discount, problem.form.reward_range()[0]
+        self.discount, self.origin = problem._discount, Units.of(problem.form).origin
         self.width = self.form.actions * self.form.outcomes
 
     def compare(self, roots: Nodes, t: int, streams: Tensor) -> dict[str, Tensor]:
@@ -110,18 +112,19 @@ class Tree:
             len(nodes.history),
             max(_PAGE_NUMBERS // self.width // self.form.filter_size, 1),
         )
-        page, shared = min(page, 4096), jax.device_put((self.form, windows(self.policies, t)[0]))
+        page = min(page, 4096)
+        form, policies = jax.device_put((self.form, windows(self.policies, t)[0]))
         pages = [
-            _expand(*shared, nodes.take(np.arange(first, first + page) % size), np.int32(t))
+            _expand(form, policies, nodes.take(np.arange(first, first + page) % size), np.int32(t))
             for first in range(0, size, page)
         ]
         *grown, rewards = (np.concatenate(column)[:size] for column in zip(*pages, strict=True))
         weights, filter = (x.reshape(size * self.width, *x.shape[3:]) for x in grown)
         history, truth = (np.repeat(x, self.width) for x in nodes[:2])
-        return Nodes(history, truth, weights, filter), rewards - self.low * nodes.weights.sum(-1)
+        return Nodes(history, truth, weights, filter), rewards - self.origin * nodes.weights.sum(-1)
 
 
-@jax.jit
+@jit
 @partial(jax.vmap, in_axes=(None, None, 0, None))
 def _expand(form: Form, policies: tuple[Policy, ...], node: Any, t: Index) -> tuple[Tensor, ...]:
     laws = jnp.stack([policy.law(form, node.truth, node.filter, t) for policy in policies], -1)

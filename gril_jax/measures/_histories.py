@@ -11,6 +11,7 @@ import xarray as xr
 
 from gril_jax import _checks, _limits
 from gril_jax._arrays import Index, Tensor, windows
+from gril_jax._compiling import jit
 from gril_jax._engine._driver import Engine, fetch, layout
 from gril_jax._engine._kernels import Run, Setup
 from gril_jax._errors import InputError, inside, shown
@@ -62,7 +63,7 @@ class Histories:
         """Each of `of`'s numbers by (truth, run, t). It may hold `copies` of each run at once."""
         streams, members = _truths.assign(self.experiment, self.numbers)
         size = min(self.batch(copies), streams.size)
-        engine, batches = Engine(self._setup, size), []
+        engine, batches = Engine(self._setup, self.label, size), []
         for first in range(0, streams.size, size):
             rows = np.minimum(np.arange(first, first + size), streams.size - 1)  # one shape for all
             found = list(map(of, self._stops(engine, streams.flat[rows], members.flat[rows])))
@@ -117,13 +118,14 @@ class Brancher:
         past, tally = windows((self._histories._setup, self._setup.tallies[0]), stop.t)[0]
         grown = _branch(past, tally, stop.runs, np.int32(stop.t), np.arange(self.branches))
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.device_get(grown))
-        engine = self._engine = self._engine or Engine(self._setup, runs * self.branches)
+        label, size = self._histories.label, runs * self.branches
+        engine = self._engine = self._engine or Engine(self._setup, label, size)
         state = engine.advance(engine.resume(flat, stop.t), until)
         found = fetch(engine.read(state), state.runs)
         return {name: x.reshape(runs, self.branches, *x.shape[1:]) for name, x in found.items()}
 
 
-@jax.jit
+@jit
 @partial(jax.vmap, in_axes=(None, None, 0, None, None))
 @partial(jax.vmap, in_axes=(None, None, None, None, 0))
 def _branch(past: Setup, tally: Tally, run: Run, t: Index, number: Index) -> Run:
@@ -133,7 +135,8 @@ def _branch(past: Setup, tally: Tally, run: Run, t: Index, number: Index) -> Run
     truth = posterior.draw(split(key, 0))[1] if mixed else run.truth
     world = past.truths.world_of(posterior.filter, truth, split(key, 1))
     memory = past.actor.rebranch(run.memory, t, split(key, 2))
-    return Run(stream, truth, world, memory, (posterior if mixed else tally.start(world),))
+    counts = (posterior if mixed else tally.start(world),)
+    return Run(stream, truth, world, memory, counts, run.stray)
 
 
 def mean_and_noise(values: Tensor) -> tuple[Tensor, Tensor]:

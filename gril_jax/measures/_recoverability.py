@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from gril_jax import _checks, _limits
 from gril_jax._arrays import Index, Tensor, pick
-from gril_jax._compiling import tuned_jit
+from gril_jax._compiling import jit, tuned_jit
 from gril_jax._errors import InputError
 from gril_jax._study._experiment import Experiment
 from gril_jax.agents import Informed, Problem
@@ -62,10 +62,10 @@ def gaps_at(problem: Problem, t: int) -> Float[np.ndarray, " M"]:
         first = max(int(plan.scale.first), t - _STEPS_PER_CALL)
         means, t = _back(plan, means, np.int32(first), np.int32(t)).block_until_ready(), first
     worst, optimal, best = np.sum(np.asarray(plan.form.initial) * np.asarray(means), axis=-1)
-    return planner.span * np.maximum(optimal - worst, best - optimal)
+    return planner.units.size * np.maximum(optimal - worst, best - optimal)
 
 
-@jax.jit
+@jit
 def _optimal_values(plan: TablePlan, t: Index) -> Float[Tensor, "M S"]:
     return best_of(Backups.of(plan.form).q(pick(plan.onward, plan._slot(t)), t, plan._weight(t)))
 

@@ -13,6 +13,7 @@ from scipy.special import betaincinv
 
 from gril_jax import _checks, _limits
 from gril_jax._arrays import Index, Tensor, pick, windows
+from gril_jax._compiling import jit
 from gril_jax._engine._driver import Engine, fetch
 from gril_jax._engine._kernels import Run, Setup
 from gril_jax._errors import InputError
@@ -60,7 +61,7 @@ def value_gaps(
         brancher = Brancher(histories, Future(problem.plan), branches)
 
         def gaps(stop: Stop) -> dict[str, Tensor]:
-            until, lost = _reach(problem, stop.t)
+            until, lost = _reach(problem, agent, stop.t)
             gap, noise = mean_and_noise(brancher.futures(stop, until)["gap"])
             return {"value_gap": gap, "noise": noise, "bound": _optimal(problem, stop)[1] + lost}
 
@@ -158,24 +159,25 @@ def bayes_value(
         for label, agent in labelled(agents).items():
             settings = {"discount": discount, "runs": runs, "seed": seed}
             histories = Histories(environments, agent, at=1, steps=1, **settings)
-            until, lost = _reach(histories.problem, 1)
+            until, lost = _reach(histories.problem, agent, 1)
             values = histories.measure(partial(_values, histories, until))["value"]
             mean, stderr, low, high = (x.item() for x in estimate(values))
             rows.append((label, mean, stderr, low - lost, high, lost, values.sizes["run"]))
     return pd.DataFrame(rows, columns=["agent", "mean", "stderr", "low", "high", "bound", "runs"])
 
 
-def _reach(problem: Problem, t: int) -> tuple[int, float]:
+def _reach(problem: Problem, agent: Agent, t: int) -> tuple[int, float]:
     """The step before which a future from `t` ends, and the most value that lies beyond it."""
     until = min(t + lookahead(problem.discount, t, GAP_MASS), problem.last) + 1
-    low, high = problem.form.reward_range()
-    return until, float((high - low) * problem.discount.remaining(t, until - t))
+    return until, float(agent._most_lost(problem, until) * problem.discount.remaining(t, until - t))
 
 
 def _values(histories: Histories, until: int, stop: Stop) -> dict[str, Tensor]:
     """V* less the gaps, which has the mean of the discounted rewards and less noise."""
     problem, runs = histories.problem, len(stop.runs.stream)
-    engine = Engine(Setup(problem.form, histories.actor, (Future(problem.plan),)), runs)
+    engine = Engine(
+        Setup(problem.form, histories.actor, (Future(problem.plan),)), histories.label, runs
+    )
     state = engine.advance(engine.start(stop.runs.stream, stop.runs.truth), until)
     return {"value": _optimal(problem, stop)[0] - fetch(engine.read(state), runs)["gap"]}
 
@@ -186,7 +188,7 @@ def _optimal(problem: Problem, stop: Stop) -> tuple[Tensor, Tensor]:
     return jax.device_get(_value_and_doubt(plan, stop.runs, np.int32(stop.t)))
 
 
-@jax.jit
+@jit
 @partial(jax.vmap, in_axes=(None, 0, None))
 def _value_and_doubt(plan: Plan, run: Run, t: Index) -> tuple[Tensor, Tensor]:
     values = plan.value(run.counts[0].filter, t)

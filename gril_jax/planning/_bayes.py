@@ -16,8 +16,9 @@ from gril_jax.planning import _search
 from gril_jax.planning._beliefs._interpolation import argmax
 from gril_jax.planning._induction import TablePlan, fixed_point
 from gril_jax.planning._mixture import Clock
-from gril_jax.planning._plan import Plan, first_best, tie_slack
+from gril_jax.planning._plan import Plan
 from gril_jax.planning._planner import Planner
+from gril_jax.planning._units import Units
 
 _LARGEST_CROSS = 2**22  # members² × states × outcomes
 
@@ -58,7 +59,7 @@ class InformedLeaves(Leaves):
 class CommittedLeaves(Leaves):
     """Keep for ever to the most promising member's policy: a lower bound."""
 
-    promise: Float[Tensor, "S M"]  # each member's optimal value, above the least reward
+    promise: Float[Tensor, "S M"]  # each member's optimal value, above that of the worst of the K
     policy: Int[Tensor, " M"]  # its place among the K distinct policies
     values: Float[Tensor, "K S M"]  # of each of those in each member
 
@@ -70,7 +71,7 @@ class CommittedLeaves(Leaves):
 class Searched(BayesPolicy):
     leaves: Leaves
     shares: Series  # γ_{t+k} / Γ_t for each step k of the search, and then the mass that is left
-    span: Float[Tensor, ""]
+    units: Units
     depth: int = static()
 
     def action(self, weights: Float[Tensor, " M"], filter: Filter, t: Index) -> Index:
@@ -80,7 +81,7 @@ class Searched(BayesPolicy):
             return shares[-1] * self.leaves.value(weights, filter, t + self.depth)
 
         q = _search.action_values(self.form, weights, filter, t, shares[:-1], _search.reward, leaf)
-        return first_best(q, self.span * tie_slack(shares[0]))
+        return self.units.best(q, shares[0], weights)
 
 
 def searched(form: Form, planner: Planner, depth: int) -> tuple[Searched, str]:
@@ -91,7 +92,7 @@ def searched(form: Form, planner: Planner, depth: int) -> tuple[Searched, str]:
     if stationary and form.members * cast(Mdps, form).probs.size <= _LARGEST_CROSS * form.actions:
         leaves, name = _Committed(planner), "the most promising member's policy"
     shares = cast(Series, _Shares(planner.discount, depth))
-    return Searched(form, leaves, shares, np.float64(planner.span), depth), name
+    return Searched(form, leaves, shares, planner.units, depth), name
 
 
 class _Ahead(Timeline):
@@ -130,7 +131,7 @@ class _Committed(Timeline):
 
 def _committed(plan: TablePlan) -> CommittedLeaves:
     """Evaluate every distinct policy in every member, as one class of MDPs with one action."""
-    form, (_, weights, low, span) = plan.form, plan.scale
+    form, weights, (origin, size) = plan.form, plan.scale.weights, plan.scale.units
     policies, place = np.unique(plan.policy[0], axis=0, return_inverse=True)
 
     def crossed(table: Tensor) -> Tensor:
@@ -140,5 +141,6 @@ def _committed(plan: TablePlan) -> CommittedLeaves:
 
     tables = {name: crossed(getattr(form, name)) for name in ("probs", "next_state", "reward")}
     values, _ = fixed_point(form.replace(**tables), 1, weights, 2000)
-    values = low[0] + span * values.reshape(len(policies), form.members, -1).swapaxes(1, 2)
-    return CommittedLeaves(plan.onward[0].T.copy(), place.astype(np.int32), values.copy())
+    values = values.reshape(len(policies), form.members, -1).swapaxes(1, 2)
+    promise = plan.onward[0].T - values.min(axis=(0, 2))[:, None]
+    return CommittedLeaves(promise.copy(), place.astype(np.int32), (origin + size * values).copy())

@@ -11,5 +11,5 @@ from gril_jax.planning._tables import TablePlanner
 def planner_for(environments: FiniteClass, discount: Discount, steps: int) -> Planner:
     form = environments.form
     if isinstance(form, Pomdps):
-        return BeliefPlanner(unit_model(form), discount, steps, environments.effort)
+        return BeliefPlanner(form, unit_model(form), discount, steps, environments.effort)
     return TablePlanner(form, discount, steps)

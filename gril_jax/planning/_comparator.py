@@ -8,7 +8,9 @@ import numpy as np
 from jaxtyping import Float
 
 from gril_jax._arrays import Index, Record, Tensor, pick
+from gril_jax._compiling import jit
 from gril_jax.envs._tabular import Dynamics, Tabular
+from gril_jax.planning._induction import in_units
 from gril_jax.planning._recursion import extend, fresh
 
 
@@ -31,8 +33,7 @@ def optimum(form: Tabular, members: Tensor, checkpoints: Tensor) -> Optimum:
     truths = len(members)
     initial = np.broadcast_to(form.initial, (form.members, form.states))[members]
     phase_starts = np.pad(form.switch_at[members], ((0, 0), (1, 0)), constant_values=1)
-    unit = 2.0 ** np.frexp(np.abs(form.reward).max())[1]  # a power of 2, so scaling is exact
-    scaled = form.replace(reward=form.reward / unit)
+    scaled, (origin, size) = in_units(form)
     phases = [_Best(_gather(scaled, members, phase)) for phase in range(form.phases)]
     total = np.zeros((len(checkpoints), truths))
     bias = np.zeros((len(checkpoints), truths, form.phases, form.states))
@@ -49,7 +50,7 @@ def optimum(form: Tabular, members: Tensor, checkpoints: Tensor) -> Optimum:
                 sums = fresh(sums.value, sums.offset)
         total[c] = np.asarray(sums.offset) + np.sum(initial * np.asarray(sums.value), axis=-1)
         covered = t
-    return Optimum(unit * total, unit * bias)
+    return Optimum(origin * checkpoints[:, None] + size * total, size * bias)
 
 
 def undiscounted(dynamics: Dynamics, value: Float[Tensor, " S"]) -> Float[Tensor, "S A"]:
@@ -57,6 +58,6 @@ def undiscounted(dynamics: Dynamics, value: Float[Tensor, " S"]) -> Float[Tensor
     return jnp.sum(dynamics.probs * (dynamics.reward + pick(value, dynamics.next_state)), axis=-1)
 
 
-@jax.jit
+@jit
 def _gather(form: Tabular, members: Tensor, phase: Index) -> Dynamics:
     return jax.vmap(form.dynamics, (0, None))(members, phase)

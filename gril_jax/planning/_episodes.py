@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Float
 
 from gril_jax._arrays import Index, Tensor, pick
+from gril_jax._compiling import jit
 from gril_jax.envs._tabular import Tabular
 from gril_jax.planning._comparator import undiscounted
 
@@ -22,7 +23,7 @@ class Episode(NamedTuple):
     reward: Float[Tensor, "T S A"]  # the mean
 
 
-@jax.jit
+@jit
 @partial(jax.vmap, in_axes=(None, 0))
 def solve_episode(form: Tabular, member: Index) -> Episode:
     dynamics, nothing = form.dynamics(member, 0), jnp.zeros(form.states)

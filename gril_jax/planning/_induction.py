@@ -5,20 +5,22 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from gril_jax._arrays import Index, Tensor, across, pick
 from gril_jax._compiling import tuned_jit
 from gril_jax.envs._form import Filter, Form
 from gril_jax.envs._tabular import Tabular
-from gril_jax.planning._plan import Plan, low_and_span, tie_slack
+from gril_jax.planning._plan import Plan
+from gril_jax.planning._units import EPS, Units, tie_slack
 
 _SWEEPS_PER_CALL = 256  # between returns to Python, where Ctrl-C is heard
 
 
 class TablePlan(Plan):
-    form: Tabular  # with rewards in [0, 1]
+    form: Tabular  # with rewards in the planner's units
     onward: Float[Tensor, "W M S"]  # V_{t+1} of the state that step t arrives in
     policy: Int[Tensor, "W M S"]
     bound: Float[Tensor, ""]
@@ -36,7 +38,7 @@ class TablePlan(Plan):
 
     def _gap(self, member: Index, world: Index, t: Index, action: Index) -> Float[Tensor, ""]:
         q = self._q(member, world, t)
-        return self.scale.span * (jnp.max(q) - pick(q, action))
+        return self.scale.units.size * (jnp.max(q) - pick(q, action))
 
     def _doubt(self, member: Index, world: Index, t: Index) -> Float[Tensor, ""]:
         return self.bound
@@ -50,11 +52,10 @@ class TablePlan(Plan):
         return jnp.sum(probs * (weight * reward + (1 - weight) * later), axis=-1)
 
 
-def in_unit_range(form: Form) -> tuple[Tabular, float, float]:
-    """`form` with its rewards moved into [0, 1], the least of them, and their span."""
+def in_units(form: Form) -> tuple[Tabular, Units]:
     assert isinstance(form, Tabular)
-    low, span = low_and_span(form)
-    return form.replace(reward=(form.reward - low) / span), low, span
+    units = Units.of(form)
+    return form.replace(reward=units(form.reward)), units
 
 
 class Backups(NamedTuple):
@@ -90,7 +91,12 @@ def best_of(q: Float[Tensor, "A S M"]) -> Float[Tensor, "M S"]:
 
 @tuned_jit
 def sweep(
-    form: Tabular, value: Float[Tensor, "M S"], first: Index, steps: Index, weights: Tensor
+    form: Tabular,
+    value: Float[Tensor, "M S"],
+    first: Index,
+    steps: Index,
+    weights: Tensor,
+    grain: Float[Tensor, ""],
 ) -> tuple[Float[Tensor, "M S"], Float[Tensor, "W M S"], Int[Tensor, "W M S"]]:
     """From V at step `first + steps`, V at `first` and the plan's tables for the steps between."""
     backups = Backups.of(form)
@@ -102,7 +108,8 @@ def sweep(
         value = form.onward(value, first + slot)
         q = backups.q(value, first + slot, weights[slot])
         # The rule of `first_best`, whose argmax over a last axis slows the sweep by a third.
-        good = q >= best_of(q).T - tie_slack(weights[slot])
+        best = best_of(q).T
+        good = q >= best - tie_slack(best, weights[slot]) - weights[slot] * grain
         lowest = across(jnp.minimum, jnp.where(good, actions[:, None, None], actions[-1]), 0)
         return (
             best_of(q),
@@ -117,39 +124,48 @@ def sweep(
 
 def fixed_point(
     form: Tabular, first: int, weights: Float[Tensor, " W"], most: int
-) -> tuple[Float[Tensor, "M S"], float]:
-    """V at step `first` if `weights` repeat for ever, in at most `most` rounds, and its error.
+) -> tuple[Float[Tensor, "M S"], Float[Tensor, "M S"]]:
+    """V at step `first` if `weights` repeat for ever, in at most `most` rounds, and its errors.
 
     One round changes V by d and keeps a share β of the mass, so the rest of the change lies
-    between β / (1 − β) times the least and the largest d (MacQueen's bounds).
+    between β / (1 − β) times the least and the largest d that a policy meets (MacQueen's bounds).
+    So a state's V is off by at most the largest error among the states that it leads to.
     """
     value: Tensor = np.zeros((form.members, form.states))
     if not weights.any():
-        return value, 0.0
+        return value, value
     with np.errstate(divide="ignore", over="ignore"):
         reach = 1 / np.expm1(-np.log1p(-weights).sum())  # β / (1 − β)
-    precision = min(1e-12, 1e-10 * weights[weights > 0].min())
-    enough = max(precision / max(reach, 1), 4 * np.finfo(float).eps)
+    precision = min(5e-13, 5e-11 * weights[weights > 0].min())
+    enough = max(precision / max(reach, 1), EPS * (1 + np.sqrt(form.probs.shape[-1]) / 2))
+    most = min(most, int(600 * (reach + 1)))  # by then βⁿ leaves nothing of the largest reward
     done, rounds = 0, max(1, _SWEEPS_PER_CALL // len(weights))
     while True:
-        value, change = _rounds(form, value, np.int32(first), weights, rounds, enough)
-        done += rounds
-        least, largest = np.min(np.asarray(change), axis=-1), np.max(np.asarray(change), axis=-1)
-        width = float(np.max(largest - least))
-        if width <= enough or done >= most:
-            middle = (least + largest)[:, None] / 2
-            return np.asarray(value) + reach * middle, min(1.0, reach * width / 2)
+        found = _rounds(form, value, np.int32(first), weights, rounds, enough)
+        (value, common, own), done = jax.device_get(found), done + rounds
+        settled = np.all(own <= enough * (1 + np.abs(value)), axis=-1, keepdims=True)
+        if settled.all() or done >= most:
+            own = np.where(settled, own, own.max(axis=-1, keepdims=True))
+            rounding = 2 * EPS * (reach + 1) * (np.abs(value) + np.abs(common))
+            return value + reach * common, reach * own + rounding
 
 
 @tuned_jit
 def _rounds(
     form: Tabular, value: Tensor, first: Index, weights: Tensor, most: Index, enough: Tensor
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """V, its last change where it has the least rounding, and how far each change is from that."""
     backups = Backups.of(form)
 
+    def parts(value: Tensor, change: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        finest = abs(value) == jnp.min(abs(value), axis=-1, keepdims=True)
+        common = jnp.max(jnp.where(finest, change, -jnp.inf), axis=-1, keepdims=True)
+        return value, common, abs(change - common)
+
     def unsettled(carry: tuple[Index, Tensor, Tensor]) -> Tensor:
-        done, _, change = carry
-        return (done == 0) | (done < most) & (jnp.max(jnp.ptp(change, axis=-1)) > enough)
+        done, value, change = carry
+        moving = jnp.any(parts(value, change)[2] > enough * (1 + abs(value)))
+        return (done == 0) | (done < most) & moving
 
     def one_round(carry: tuple[Index, Tensor, Tensor]) -> tuple[Index, Tensor, Tensor]:
         def back(value: Tensor, slot: Index) -> tuple[Tensor, None]:
@@ -160,4 +176,17 @@ def _rounds(
         value, _ = lax.scan(back, before, jnp.arange(len(weights)), reverse=True)
         return done + 1, value, value - before
 
-    return lax.while_loop(unsettled, one_round, (0, value, value))[1:]
+    return parts(*lax.while_loop(unsettled, one_round, (0, value, value))[1:])
+
+
+def states_met(form: Tabular, taken: Bool[np.ndarray, "M S A"]) -> Bool[np.ndarray, "M S"]:
+    """Those that each member can reach from its start by the `taken` actions."""
+    size = form.members * form.states
+    member, _, state, _, _ = edges = np.nonzero((form.probs > 0) & taken[:, None, ..., None])
+    after = np.broadcast_to(form.next_state, form.probs.shape)[edges]
+    starts = np.flatnonzero(np.broadcast_to(form.initial, taken.shape[:2]))
+    tails = np.append(member * form.states + state, np.full_like(starts, size))
+    heads = np.append(member * form.states + after, starts)
+    graph = scipy.sparse.csr_array((np.ones(len(heads)), (tails, heads)), shape=(size + 1,) * 2)
+    met = scipy.sparse.csgraph.breadth_first_order(graph, size, return_predecessors=False)
+    return np.isin(np.arange(size), met).reshape(taken.shape[:2])

@@ -9,13 +9,14 @@ import scipy
 from jaxtyping import Float
 
 from gril_jax._arrays import NEVER, Index, Record, Tensor, static
+from gril_jax._compiling import jit
 from gril_jax.envs._form import Filter, Form
 from gril_jax.envs._mdp_form import Mdps
 from gril_jax.envs._pomdp_form import Pomdps
 from gril_jax.envs._tabular import Tabular
 from gril_jax.planning._beliefs._backups import Model
 from gril_jax.planning._beliefs._planner import UnitModel
-from gril_jax.planning._plan import low_and_span
+from gril_jax.planning._units import Units
 
 MOST_STATES = 160  # beyond this, belief planning is too slow and too loose to be worth having
 
@@ -49,20 +50,23 @@ def within_reach(form: Form) -> bool:
 
 
 def mixture_model(form: Form, prior: Tensor) -> UnitModel:
-    clock, (low, span) = Clock.of(form), low_and_span(form)
+    clock, units = Clock.of(form), Units.of(form)
     if isinstance(form, Pomdps):
-        joint, reward = _side_by_side(form.joint), np.concatenate(form.mean_reward, axis=-1)
+        joint, reward = (
+            _side_by_side(form.joint),
+            form._mean(units(form.reward)).reshape(-1, form.actions).T,
+        )
         starts = [prior[:, None] * form.initial]
     else:
         assert isinstance(form, Tabular)
-        joint, reward = _from_tables(form, clock)
+        joint, reward = _from_tables(form.replace(reward=units(form.reward)), clock)
         if not isinstance(form, Mdps):
             starts = [prior[:, None] * form.initial]
         else:  # the agent sees the first state, so each possible one is a start of its own
             starts = [np.outer(prior, x) for x in np.eye(form.states)[form.initial[0] > 0]]
     first, *others = (np.pad(x.ravel(), (0, x.size * (clock.length - 1))) for x in starts)
-    model = Model(joint[None], (reward[None] - low) / span)
-    return UnitModel(model, first[None], low, span, np.array(others))
+    model = Model.of(joint[None], reward[None])
+    return UnitModel(model, first[None], units, np.array(others))
 
 
 def _side_by_side(joint: Float[Tensor, "M A E S S"]) -> Tensor:
@@ -83,7 +87,7 @@ def _from_tables(form: Tabular, clock: Clock) -> tuple[Tensor, Tensor]:
         3, -1
     )
     probs, moved, paid, later = jax.device_get(
-        jax.jit(jax.vmap(tables, (None, 0, 0, 0)))(form, tick, state, action)
+        jit(jax.vmap(tables, (None, 0, 0, 0)))(form, tick, state, action)
     )
     joint, reward = (
         np.zeros((form.actions, form.outcomes, *shape, *shape)),

@@ -1,4 +1,4 @@
-"""What a plan offers inside a kernel, and the rule for ties."""
+"""What a plan offers inside a kernel."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -7,25 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Float, Int
 
 from gril_jax._arrays import Index, Record, Tensor, pick
-from gril_jax.envs._form import Filter, Form, World
-
-MEMBER_SLACK = 1e-9  # nats within which two members tie
-
-
-def low_and_span(form: Form) -> tuple[float, float]:
-    low, high = form.reward_range()
-    return low, (high - low) or 1.0
-
-
-def first_best(values: Float[Tensor, "*rows K"], slack: Tensor) -> Int[Tensor, "*rows"]:
-    """The lowest index whose value is within `slack` of the largest."""
-    good = values >= jnp.max(values, axis=-1, keepdims=True) - slack
-    return jnp.argmax(good, axis=-1).astype(jnp.int32)
-
-
-def tie_slack(weight: Float[Tensor, ""]) -> Float[Tensor, ""]:
-    """How near two normalised values of rewards in [0, 1] must be to tie, where λ_t is `weight`."""
-    return jnp.maximum(1e-9 * weight, 1e-14)
+from gril_jax.envs._form import Filter, World
+from gril_jax.planning._units import Units
 
 
 class Scale(NamedTuple):
@@ -35,12 +18,14 @@ class Scale(NamedTuple):
     weights: Float[Tensor, " W"]  # λ_t
     low: Float[Tensor, " W"]  # the least reward; 0 where Γ_t = 0, since all values are 0 there
     span: Float[Tensor, ""]  # of the rewards
+    units: Units  # that the planner worked in
+    lives: Float[Tensor, " W"]  # 0 where Γ_t = 0, and otherwise 1
 
 
 class Plan(Record, ABC):
     """Every member's discounted optimal policy, over a window of W steps that may repeat.
 
-    Planners work on rewards moved into [0, 1]. What the methods return is in the user's units.
+    What the methods return is in the user's units.
     """
 
     scale: Scale
@@ -71,10 +56,11 @@ class Plan(Record, ABC):
 
     def best(self, values: Float[Tensor, " K"], t: Index) -> Index:
         """The index of the largest of some normalised values. Ties go to the lowest."""
-        return first_best(values, self.scale.span * tie_slack(self._weight(t)))
+        return self.scale.units.best(values, self._weight(t))
 
     def _in_units(self, values: Tensor, t: Index) -> Tensor:
-        return pick(self.scale.low, self._slot(t)) + self.scale.span * values
+        origin, size = self.scale.units
+        return origin * pick(self.scale.lives, self._slot(t)) + size * values
 
     def _slot(self, t: Index) -> Index:
         return jnp.remainder(t - self.scale.first, len(self.scale.weights))

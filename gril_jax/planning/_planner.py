@@ -12,7 +12,9 @@ from gril_jax import _limits
 from gril_jax._arrays import NEVER, Tensor, Timeline
 from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.discounts._lookahead import GAP_MASS, lookahead, plan_lookahead
+from gril_jax.envs._form import Form
 from gril_jax.planning._plan import Plan, Scale
+from gril_jax.planning._units import Units
 
 DEEPEST = 16  # the most steps that a search looks past the present one
 _WINDOW_BYTES = 2**24
@@ -27,8 +29,9 @@ class Planner(Timeline):
     A subclass supplies the backups.
     """
 
-    def __init__(self, discount: Discount, steps: int, low: float, span: float) -> None:
-        self.discount, self.steps, self.low, self.span = discount, steps, low, span
+    def __init__(self, discount: Discount, steps: int, form: Form, units: Units) -> None:
+        self.discount, self.steps, self.units = discount, steps, units
+        self._range = form.reward_range()
         self.last = steps + lookahead(discount, steps, GAP_MASS) + DEEPEST  # that may be asked for
         # The step where the backward sweep starts.
         self.end = max(steps + plan_lookahead(discount, steps), self.last) + 1
@@ -101,5 +104,9 @@ class Planner(Timeline):
         return self.discount.weight(np.arange(first, first + number))
 
     def _scale(self, first: int, width: int) -> Scale:
-        low = self.low * self.discount.remaining(np.arange(first, first + width), 0)
-        return Scale(np.int32(first), self._weights(first, width), low, np.float64(self.span))
+        lives, (low, high) = (
+            self.discount.remaining(np.arange(first, first + width), 0),
+            self._range,
+        )
+        weights, span = self._weights(first, width), np.float64(high - low or 1)
+        return Scale(np.int32(first), weights, low * lives, span, self.units, lives)

@@ -10,20 +10,22 @@ from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._arrays import Index, Tensor, pick
+from gril_jax._compiling import jit
 
 # A pytree that maps the sums of t steps to those of t + 1. It is monotone and convex, passes an
-# added constant through, and has rewards of size about 1.
+# added constant through, and has ordinary rewards of size about 1.
 Backup: TypeAlias = Callable[[Tensor], Tensor]
 
 # Each is a multiple of every period up to 4, 6, 7, 10, 12 and 15.
 _STRIDES = np.array([12, 60, 420, 2520, 27720, 360360])
+_ORDINARY = 2.0**20  # the size up to which values share their rounding, at first
 _TRIES = 8  # strides without a jump before the next longer stride is taken
 
 
 class Recursion(NamedTuple):
     """The sums of one member are `offset + value`."""
 
-    value: Float[Tensor, " S"]  # its largest entry is 0, so rounding does not grow with t
+    value: Float[Tensor, " S"]  # its smallest in size is 0, so rounding does not grow with t
     offset: Float[Tensor, ""]
     slope: Float[Tensor, " S"]  # what one stride added
     proven: Bool[Tensor, ""]  # whether a jump has borne that slope out
@@ -44,7 +46,7 @@ def extend(backup: Backup, sums: Recursion, steps: Tensor) -> Recursion:
     return sums
 
 
-@jax.jit
+@jit
 @jax.vmap
 def _stride(backup: Backup, sums: Recursion, left: Index) -> tuple[Recursion, Index]:
     """Add one stride of the `left` steps, and then jump ahead if the sums have turned linear.
@@ -57,8 +59,13 @@ def _stride(backup: Backup, sums: Recursion, left: Index) -> tuple[Recursion, In
         return lax.fori_loop(0, steps, lambda _, v: backup(v), value)
 
     def agree(first: Tensor, second: Tensor, value: Tensor) -> Tensor:
-        scale = jnp.max(jnp.abs(value)) + 1
-        return jnp.max(jnp.abs(first - second)) <= 4 * np.finfo(float).eps * stride * scale
+        """In each state, to its own rounding and the ordinary states', but not a penalty's."""
+        ordinary = abs(value) < _ORDINARY * 16.0 ** (sums.tries // _TRIES)
+        scale = jnp.maximum(abs(value), jnp.max(jnp.where(ordinary, abs(value), 0))) + 1
+        return abs(first - second) <= 4 * np.finfo(float).eps * stride * scale
+
+    def finest(value: Tensor) -> Index:
+        return jnp.argmin(abs(value))
 
     def stride_at(tries: Index) -> Index:
         return pick(_STRIDES, jnp.minimum(tries // _TRIES, len(_STRIDES) - 1))
@@ -66,24 +73,24 @@ def _stride(backup: Backup, sums: Recursion, left: Index) -> tuple[Recursion, In
     stride = stride_at(sums.tries)
     whole, steps = left >= stride, jnp.minimum(left, stride)
     value = repeat(sums.value, steps)
-    linear = whole & agree(value - sums.value, sums.slope, value)
+    linear = whole & agree(value - sums.value, sums.slope, value).all()
     # A proven slope was measured on smaller values, so it has less rounding than a new one.
     slope = jnp.where(whole & ~(linear & sums.proven), value - sums.value, sums.slope)
 
     strides = jnp.where(linear, jnp.clip(left // stride - 2, 0, sums.reach), 0)
-    gain = jnp.where(linear, jnp.max(slope), 0)
+    gain = jnp.where(linear, slope[finest(value)], 0)
     tilt = jnp.where(linear & ~agree(slope, gain, sums.value * ~sums.proven), slope - gain, 0)
     far = value + strides * tilt
     beyond = repeat(far, jnp.where(strides > 0, stride, 0))
-    jumped = (strides > 0) & agree(beyond - far, slope, far)
+    jumped = (strides > 0) & agree(beyond - far, slope, far).all()
     missed = (strides > 0) & ~jumped
 
     value = jnp.where(jumped, beyond, value)
     tries = sums.tries + (whole & ~linear | missed)
     kept = stride_at(tries) == stride
     extended = Recursion(
-        value=value - jnp.max(value),
-        offset=sums.offset + jnp.max(value) + jnp.where(jumped, strides * gain, 0),
+        value=value - value[finest(value)],
+        offset=sums.offset + value[finest(value)] + jnp.where(jumped, strides * gain, 0),
         slope=jnp.where(kept, slope, jnp.inf),
         proven=kept & (jumped | sums.proven & (linear | ~whole)),
         tries=tries,

@@ -12,7 +12,7 @@ from gril_jax._arrays import NEVER, Index, Tensor, Timeline, runs_last
 from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.discounts._epochs import Epochs
 from gril_jax.discounts._lookahead import PLAN_MASS, lookahead
-from gril_jax.planning._plan import first_best
+from gril_jax.planning._units import first_best
 
 
 class Sweep(NamedTuple):

@@ -16,7 +16,7 @@ from gril_jax.envs._mdps import mdps
 from gril_jax.envs._pomdp_form import stack
 from gril_jax.planning._beliefs._planner import unit_model
 from gril_jax.planning._beliefs._search import Budget, Search
-from gril_jax.planning._induction import fixed_point, in_unit_range, sweep
+from gril_jax.planning._induction import fixed_point, in_units, states_met, sweep
 
 LONGEST_HORIZON = 10**4
 
@@ -79,13 +79,15 @@ def solve(
 
 def _solve_mdp(model: FileModel, weights: NDArray[Any], horizon: int | None) -> tuple[float, float]:
     made = mdps(model.transitions[None], model.rewards[None, ..., 0], start=model.start)
-    form, low, span = in_unit_range(made.form)
+    form, units = in_units(made.form)
     if horizon is None:
-        value, error = fixed_point(form, 1, weights, 10**7)
+        value, errors = fixed_point(form, 1, weights, 10**7)
+        policy = np.asarray(sweep(form, value, 1, 1, weights, 0.0)[2])[0]
+        error = errors[states_met(form, policy[..., None] == np.arange(form.actions))].max()
     else:
-        value, error = sweep(form, np.zeros((1, form.states)), 1, horizon, weights)[0], 0
-    middle = np.asarray(value)[0] @ model.start
-    return low + span * (middle - error), low + span * (middle + error)
+        value, error = sweep(form, np.zeros((1, form.states)), 1, horizon, weights, 0.0)[0], 0
+    middle = units.origin + units.size * (np.asarray(value)[0] @ model.start)
+    return middle - units.size * error, middle + units.size * error
 
 
 def _solve_pomdp(
@@ -93,8 +95,8 @@ def _solve_pomdp(
 ) -> tuple[float, float, str, int]:
     tables = (model.transitions, model.observations, model.rewards, model.start)
     form = stack(*(np.asarray(table)[None] for table in tables), rewards_seen=False)
-    unit, _, low, span, _ = unit_model(form)
-    search, enough = Search(unit, form.initial), 0.999 * precision * weights[0] / span
+    unit, _, (origin, size), _ = unit_model(form)
+    search, enough = Search(unit, form.initial), 0.999 * precision * weights[0] / size
     if horizon is None:
         search.stationary(weights[0], enough, budget)
     else:
@@ -103,4 +105,4 @@ def _solve_pomdp(
     values = bounds.alphas[0] @ model.start
     action = model.actions.labels[bounds.actions[0, values.argmax()]]
     upper = bounds.upper[0, search.start]
-    return low + span * values.max(), low + span * upper, action, int(search.counts[0])
+    return origin + size * values.max(), origin + size * upper, action, int(search.counts[0])

@@ -36,7 +36,9 @@ def test_conformance(kind, form, x64):
         return
     actor = agent.prepare(problem)
     assert all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(windows(actor, 1)[0]))
-    engine = Engine(Setup(problem.form, actor, (Recorder(actor, problem.form.members, 12),)), 8)
+    engine = Engine(
+        Setup(problem.form, actor, (Recorder(actor, problem.form.members, 12),)), "agent", 8
+    )
 
     def steps(streams, stops):
         state = engine.start(streams, (streams % 2).astype(np.int32))

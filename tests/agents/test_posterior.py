@@ -68,3 +68,18 @@ def test_a_misspecified_class_is_reported():
     assert "misspecified" in result.attrs["details"]
     with pytest.warns(UserWarning), pytest.raises(gril.InputError, match="refuted every member"):
         gril.simulate(gril.envs.bandits([[1.0], [0.5]], prior=[1, 0]), Thompson(), **settings)
+
+
+@pytest.mark.parametrize("agent", [Thompson(epoch_length=1), Thompson(), gril.agents.Optimistic()])
+def test_a_prior_below_the_normal_floats_is_not_zero(agent):
+    arms = gril.envs.bandits([[0.001], [0.999]] * np.ones(2), prior=[1, 1e-310])
+    result = gril.simulate(arms, agent, discount=Geometric(0.9), steps=300, runs=4, truth=1)
+    assert result["posterior_truth"].sel(t=300).min() > 0.99
+    with pytest.raises(gril.InputError, match=r"prior\[1\] is 1e-300; .* round to 0"):
+        gril.envs.bandits([[0.1], [0.9]], prior=[1e300, 1e-300])
+
+
+def test_steps_with_plain_keys_are_random(x64):
+    """The test of Bayes' rule above relies on that."""
+    form = gril.envs.mdps(*random_mdps(0, zeros=0)).form
+    assert {int(form.step(0, 0, 1, 0, jax.random.key(i))[0]) for i in range(60)} == {0, 1, 2}

@@ -281,3 +281,36 @@ def test_out_in_python(tmp_path):
             np.testing.assert_array_equal(found["regret"], run(runs=runs)["regret"])
     with pytest.warns(UserWarning, match="keeps them all"), run(runs=4, out=tmp_path) as found:
         np.testing.assert_array_equal(found["regret"], run(runs=4)["regret"])
+
+
+@pytest.mark.parametrize("values", ["[0.5, 0.6]", "[0.7]"])
+def test_a_sweep_whose_input_changed(cli, computed, values):
+    Path("a.toml").write_text(FILE + "[sweep]\ndiscount.gamma = [0.5]\n")
+    assert cli(*RUN).status == 0
+    Path("out/gril.json").write_text('{"dige')
+    assert cli(*RUN).status == 0
+    summary, again = (
+        Path("out/summary.csv").read_text(),
+        ("--set", f"sweep.discount.gamma={values}"),
+    )
+    Path("mine.py").write_text(MINE + "# edited\n")
+    done = cli(*RUN, *again)
+    assert (done.status, "a file that it reads changed" in done.err) == (2, True)
+    assert Path("out/summary.csv").read_text() == summary
+    assert cli(*RUN, *again, "--overwrite").status == 0
+
+
+def test_a_worker_with_threads_is_one_slot(plain, tmp_path, monkeypatch):
+    write(tmp_path)
+    monkeypatch.setattr(_dask, "_SMALLEST_SHARD", 1)
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": True}
+    with (
+        _dask.distributed.LocalCluster(
+            n_workers=1, threads_per_worker=8, worker_dashboard_address="127.0.0.1:0", **local
+        ) as cluster,
+        _pool.open_pool(None, cluster.scheduler_address) as pool,
+    ):
+        study = study_in(tmp_path)
+        assert list(map(len, pool.cut(study, [range(48)]))) == [16] * 3
+        np.testing.assert_allclose(complete(study, pool)["regret"], plain["regret"], atol=1e-12)
+        assert f"on {min(8, len(_dask.cores()))} × cpu" in pool.device

@@ -215,3 +215,36 @@ def test_a_second_command_compiles_nothing(tmp_path):
         assert (done.returncode, done.stderr) == (0, "")
         kept.append({file.name for file in cache.rglob("*-cache")})
     assert kept[0] == kept[1] != set()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (FILE.replace("1e2", "9" * 5000), "over 300 digits"),
+        (FILE.replace("0.2", "0x" + "f" * 5000), "over 300 digits"),
+        (FILE + '[sweep]\n"' + ".".join("a" * 1500) + '" = [1]', "more than 32 deep"),
+        (FILE + "[sweep]\n" + ".".join("a" * 1500) + " = [1]", "more than 32 deep"),
+        (FILE + "x = " + "[" * 2000, "more than 32 deep"),
+    ],
+    ids=range(5),
+)
+def test_absurd_files_are_refused(cli, text, words):
+    Path("a.toml").write_text(text)
+    done = cli("check", "a.toml")
+    assert (done.status, words in done.err) == (2, True), done.err
+
+
+def test_a_kind_in_any_letter_case(cli):
+    Path("a.toml").write_text(
+        FILE.replace("bandits", "Bandits")
+        .replace("geometric", "GEOMETRIC")
+        .replace("thompson", "Thompson")
+    )
+    assert "agents.Thompson" in cli("check", "a.toml").out
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_only_its_own_cache_gets_a_size_limit(cli, own):
+    os.environ.update({"JAX_COMPILATION_CACHE_DIR": "mine"} if own else {})
+    cli("examples")
+    assert ("JAX_COMPILATION_CACHE_MAX_SIZE" in os.environ) != own

@@ -207,3 +207,36 @@ def test_bad_arrays(change, words):
 @pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public files are not part of the project")
 def test_a_public_file_reads():
     assert read(PUBLIC / "hallway2.POMDP").transitions.shape == (92, 5, 92)
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ("start: 1 1 1", "line 5: start sums to 3"),
+        ("start: 0 0 0", "line 5: start sums to 0"),
+        ("start: 1 0", "line 5: start has 2 numbers"),
+        ("horizon: 5", "line 5: unknown keyword 'horizon'"),
+        ("values: reward horizon : 5", "line 5: unknown keyword 'horizon'"),
+        ("T: * identity\nQ: 0 : 0 1", "line 6: unknown keyword 'Q'"),
+        ("start include: cold\n R\n\n warm warm", "line 8: unknown state 'warm'"),
+        ("start include: 0\n 1\n 7", "line 7: the state is 7"),
+        ("T: wait :\n hot : cold 1\nT: wait : hot : R 1", "line 6: unknown state 'hot'"),
+    ],
+)
+def test_an_error_names_the_word_and_its_own_line(tmp_path, more, words):
+    with pytest.raises(InputError, match=words):
+        parsed(tmp_path, f"{HEAD}{more}\nT: * identity O: * uniform")
+
+
+def test_a_bad_name_in_a_long_list(tmp_path):
+    with pytest.raises(InputError, match="line 3: states has 'a' twice"):
+        parsed(tmp_path, "states: a\n b\n a\n c\nactions: 1")
+
+
+def test_an_mdp_file_starts_in_one_state(tmp_path):
+    tables, path = random_mdps(0), tmp_path / "a.mdp"
+    envs.write_pomdp(envs.mdps(*tables, start=2), path)
+    assert "\nstart: 2\n" in path.read_text()
+    with pytest.warns(UserWarning, match="only one state"):
+        envs.write_pomdp(envs.mdps(*tables, start=[0.5, 0, 0.5]), path)
+    assert read(path).start.tolist() == [0.5, 0, 0.5]

@@ -43,7 +43,7 @@ def test_in_a_browser(page, tmp_path):
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     assert "<td>&lt;script&gt;document.write(6 * 7)&lt;/script&gt;</td>" in shown
     assert "<td>=1+$x$&lt;/td&gt;</td>" in shown
-    for title in ("Paired differences", "Quantiles of the realised regret", "Provenance"):
+    for title in ("Paired differences", "Quantiles over the runs", "Provenance"):
         assert f"<h3>{title}</h3>" in shown
 
 

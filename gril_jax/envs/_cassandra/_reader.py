@@ -1,6 +1,8 @@
 """What the statements of a file mean. The last one to mention a cell sets it."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 from gril_jax import _checks, _limits
 from gril_jax._errors import InputError, inside, shown, unknown
 from gril_jax.envs._cassandra._model import FileModel, Space
-from gril_jax.envs._cassandra._syntax import Statement, numbers, parse
+from gril_jax.envs._cassandra._syntax import Statement, numbers, parse, single_words
 
 _TABLES = ("T", "O", "R", "OO")
 
@@ -26,6 +28,23 @@ def read(path: Path) -> FileModel:
         return _Reader(parse(text)).model
 
 
+class _BadWord(InputError):
+    """A fault of one word, which may stand lines after its statement's keyword."""
+
+    def __init__(self, word: Any, error: object) -> None:
+        super().__init__(str(error))
+        self.line: int = word.line
+
+
+@contextmanager
+def _at(statement: Statement) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        line = error.line if isinstance(error, _BadWord) else statement.line
+        raise InputError(f"line {line}: {error}") from None
+
+
 class _Axis:
     """Finds a place along the states, the actions or the observations."""
 
@@ -34,8 +53,12 @@ class _Axis:
         self._places = {name: i for i, name in enumerate(space.names or ())}
 
     def find(self, word: str) -> int | slice:
-        if word == "*":
-            return slice(None)
+        try:
+            return slice(None) if word == "*" else self._place(word)
+        except InputError as error:
+            raise _BadWord(word, error) from None
+
+    def _place(self, word: str) -> int:
         if word.isdecimal():
             return _checks.integer(f"the {self.what}", float(word), 0, self.size - 1)
         if word not in self._places:
@@ -72,7 +95,7 @@ class _Reader:
         self._lines = {name: np.zeros((actions, states), int) for name in "TO"}
         for statement in statements:
             if statement.keyword in _TABLES:
-                with inside(f"line {statement.line}"):
+                with _at(statement):
                     self._apply(statement)
 
     @property
@@ -95,8 +118,8 @@ class _Reader:
         if name not in self._declared:
             return default
         statement = self._declared[name]
-        with inside(f"line {statement.line}"):
-            return meaning(" ".join(statement.words).split())
+        with _at(statement):
+            return meaning(single_words(statement))
 
     def _axis(self, what: str) -> _Axis:
         space = self._setting(f"{what}s", lambda words: _space(f"{what}s", words), None)
@@ -109,11 +132,13 @@ class _Reader:
         if keyword == "start" and words == ["uniform"]:
             return np.full(size, 1 / size)
         if keyword == "start" and not any(word[0].isalpha() for word in words):
-            indices = all(word.isdecimal() for word in words)
             found = numbers(" ".join(words))
-            if not indices or (len(found) == size and found.sum() == 1):
+            if len(found) != 1 or not words[0].isdecimal() or size == found[0] == 1:
                 if len(found) != size:
-                    raise InputError(f"start has {len(found)} numbers; there are {size} states")
+                    raise InputError(
+                        f"start has {len(found)} numbers, which are probabilities, and there are "
+                        f"{size} states; to list states, write start include:"
+                    )
                 return _checks.distributions("start", found, "S")
         listed = np.zeros(size, bool)
         for word in words:
@@ -191,9 +216,11 @@ def _space(name: str, words: list[str]) -> Space:
         raise InputError(f"{name} has nothing; {rule}")
     for word in words:
         if not word[0].isalpha() or word in seen:
-            raise InputError(f"{name} has {shown(word)}{' twice' * (word in seen)}; {rule}")
+            raise _BadWord(
+                word, f"{name} has {shown(str(word))}{' twice' * (word in seen)}; {rule}"
+            )
         seen.add(word)
-    return Space(len(words), tuple(words))
+    return Space(len(words), tuple(map(str, words)))
 
 
 def _discount(words: list[str]) -> float:

@@ -8,7 +8,7 @@ import lark
 import numpy as np
 from numpy.typing import NDArray
 
-from gril_jax._errors import InputError, shown
+from gril_jax._errors import InputError, shown, unknown
 
 # A keyword counts as one only before its colon, so a name may begin with one or equal one.
 # A whole run of numbers is one token, which makes large matrices quick to read.
@@ -26,6 +26,7 @@ STAR: "*"
 NUMBERS: /[-+.0-9](?:[-+.0-9\s]+|(?<=[0-9.])[eE])*+/
 %ignore /\s+/
 """
+_KEYWORDS = ("discount", "values", "states", "actions", "observations", "start", "T", "O", "R")
 _EXPECTED = {
     "DECLARE": "a declaration such as states:",
     "TABLE": "T:, O: or R:",
@@ -48,6 +49,7 @@ def parse(text: str) -> list[Statement]:
     try:
         tree = _parser().parse(text)
     except (lark.UnexpectedToken, lark.UnexpectedCharacters) as error:
+        _refuse_unknown_keyword(text, error.pos_in_stream or 0)
         ended = getattr(getattr(error, "token", None), "type", None) == "$END"
         found = (
             "the end of the file" if ended else shown(text[error.pos_in_stream :].split(None, 1)[0])
@@ -60,6 +62,27 @@ def parse(text: str) -> list[Statement]:
     return [
         Statement(" ".join(keyword.rstrip(":").split()), keyword.line, words)
         for keyword, *words in (statement.children for statement in statements)
+    ]
+
+
+def _refuse_unknown_keyword(text: str, place: int) -> None:
+    """The parser stops at such a word or at its colon, as it may have taken it for a name."""
+    start = text.rfind("\n", 0, place) + 1
+    for found in re.finditer(
+        r"(?:^|(?<=[^:\s])[ \t]+)\s*([^\W\d][\w-]*)\s*:", text[start : place + 200]
+    ):
+        if found.start(1) <= place - start < found.end() and found[1] not in _KEYWORDS:
+            line = text.count("\n", 0, start + found.start(1)) + 1
+            raise InputError(f"line {line}: {unknown('keyword', found[1], _KEYWORDS)}") from None
+
+
+def single_words(statement: Statement) -> list[lark.Token]:
+    """Its words, with each run of numbers taken apart. Each knows its line."""
+    return [
+        lark.Token(token.type, word, line=(token.line or 1) + below)
+        for token in statement.words
+        for below, line in enumerate(token.split("\n"))
+        for word in line.split()
     ]
 
 

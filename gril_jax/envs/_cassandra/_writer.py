@@ -1,6 +1,7 @@
 """Write one member of a class as a .pomdp or .mdp file."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,12 @@ def write_pomdp(
     member = _checks.integer("member", member, 0, form.members - 1)
     tables = _of_pomdp(form, member) if isinstance(form, Pomdps) else _of_mdp(form, member)
     lines = _lines(_checks.number("discount", discount, 0, 1), *tables)
+    if isinstance(form, Mdps) and len(form.first_states) > 1:
+        warnings.warn(
+            "the start is random, so it is written as probabilities; gril_jax reads that, but "
+            "Cassandra's own parser takes only one state as the start of an MDP",
+            stacklevel=2,
+        )
     Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
@@ -60,7 +67,10 @@ def _lines(
     yield from (f"states: {states}", f"actions: {actions}")
     if observations is not None:
         yield f"observations: {observations.shape[-1]}"
-    yield f"start: {_row(start)}"
+    if observations is None and np.count_nonzero(start) == 1:  # an .mdp file starts in one state
+        yield f"start: {np.argmax(start)}"
+    else:
+        yield f"start: {_row(start)}"
     for action in range(actions):
         yield from (f"\nT: {action}", *map(_row, transitions[action]))
         if observations is not None:

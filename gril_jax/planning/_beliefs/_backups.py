@@ -1,4 +1,4 @@
-"""Point-based backups of both bounds for one member, on rewards in [0, 1].
+"""Point-based backups of both bounds for one member, in the planner's units.
 
 The lower bound is the best of some α-vectors, each the value of a plan that can be carried out.
 The upper bound is the less of the fast informed bound and a mixture of bounds at known beliefs.
@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
 from gril_jax._arrays import Tensor
 from gril_jax.planning._beliefs._interpolation import Mixture, argmax, mixture
-from gril_jax.planning._plan import first_best, tie_slack
+from gril_jax.planning._units import first_best, tie_slack
 
 _CHUNK = 2**16  # pairs of beliefs that are compared at once, which stay in the cache
 
@@ -22,6 +23,15 @@ _CHUNK = 2**16  # pairs of beliefs that are compared at once, which stay in the 
 class Model(NamedTuple):
     joint: Float[Tensor, "*members A E S S"]  # P(percept, next state | state, action)
     reward: Float[Tensor, "*members A S"]
+    sure: Float[Tensor, "*members A S"]  # the least reward that repeating the action can meet
+
+    @classmethod
+    def of(cls, joint: Float[np.ndarray, "M A E S S"], reward: np.ndarray) -> "Model":
+        leads, sure, before = joint.any(axis=2), reward, reward + np.inf
+        while np.any(sure < before):
+            before = sure
+            sure = np.minimum(sure, np.where(leads, sure[..., None, :], np.inf).min(axis=-1))
+        return cls(joint, reward, sure)
 
 
 class Graph(NamedTuple):
@@ -70,7 +80,8 @@ def choose(
     """Each belief's best plan that goes on with one of `alphas`, and each outcome's part in it."""
     follow = _where_possible(lambda rows: argmax(rows @ alphas.T), graph.after, len(alphas))
     later = jnp.sum(graph.after * alphas[follow], axis=-1)
-    actions = first_best(action_values(model, graph, later, weight), tie_slack(weight))
+    q = action_values(model, graph, later, weight)
+    actions = first_best(q, tie_slack(q.max(axis=-1, keepdims=True), weight))
     return Controller(actions, follow[jnp.arange(len(actions)), actions]), later
 
 

@@ -8,12 +8,12 @@ recursions, which turn linear as an MDP's does.
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from gril_jax._arrays import Record, Tensor
+from gril_jax._compiling import jit
 from gril_jax.envs._class import Effort
 from gril_jax.envs._pomdp_form import Pomdps
 from gril_jax.planning._beliefs._backups import (
@@ -74,7 +74,9 @@ def optimum_bounds(
         )
         for m in members
     ]
-    lower, upper = unit.low * checkpoints[:, None] + unit.span * np.stack(found, axis=-1)
+    lower, upper = unit.units.origin * checkpoints[:, None] + unit.units.size * np.stack(
+        found, axis=-1
+    )
     return OptimumBounds(lower, np.maximum(lower, upper))
 
 
@@ -115,6 +117,6 @@ def _bounds(
     return found
 
 
-@jax.jit
+@jit
 def _controller(model: Model, graph: Graph, alphas: Tensor, weight: Tensor) -> Controller:
     return over_members(partial(choose, weight=weight), model, graph, alphas)[0]

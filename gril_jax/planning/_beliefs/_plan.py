@@ -8,10 +8,12 @@ from jax import lax
 from jaxtyping import Float
 
 from gril_jax._arrays import Index, Tensor, pick
+from gril_jax._compiling import jit
 from gril_jax.envs._pomdp_form import Hidden
 from gril_jax.planning._beliefs._backups import Bounds, Graph, Model, backup, lower_at, over_members
 from gril_jax.planning._beliefs._interpolation import mixture
-from gril_jax.planning._plan import Plan, tie_slack
+from gril_jax.planning._plan import Plan
+from gril_jax.planning._units import tie_slack
 
 
 class BeliefPlan(Plan):
@@ -25,7 +27,8 @@ class BeliefPlan(Plan):
     def action(self, member: Index, filter: Float[Tensor, "M S"], t: Index) -> Index:
         alphas, actions = (pick(x, self._slot(t), member) for x in self.now[:2])
         values = jnp.sum(alphas * pick(filter, member), axis=-1)
-        good = values >= jnp.max(values) - tie_slack(self._weight(t))
+        best, weight = jnp.max(values), self._weight(t)
+        good = values >= best - tie_slack(best, weight) - weight * self.scale.units.grain
         return jnp.min(jnp.where(good, actions, self.model.reward.shape[1] - 1))
 
     def q(self, filter: Float[Tensor, "M S"], t: Index) -> Float[Tensor, "M A"]:
@@ -44,7 +47,7 @@ class BeliefPlan(Plan):
         """From the lower bound L, so the gaps sum to L less the agent's value."""
         taken = Model(*(pick(table, member, action) for table in self.model))
         q = self._lookahead(taken, pick(self.onward, self._slot(t), member), world.belief, t)
-        return self.scale.span * (self._lower(member, world.belief, t) - q)
+        return self.scale.units.size * (self._lower(member, world.belief, t) - q)
 
     def _doubt(self, member: Index, world: Hidden, t: Index) -> Float[Tensor, ""]:
         return self.width(member, world.belief, t, pivot=True)
@@ -54,7 +57,7 @@ class BeliefPlan(Plan):
         upper, informed = (pick(x, self._slot(t), member) for x in self.now[2:])
         mixed = mixture(pick(self.beliefs, member), upper, belief, pivot=pivot).of(upper)
         width = jnp.minimum(mixed, jnp.max(informed @ belief)) - self._lower(member, belief, t)
-        return self.scale.span * jnp.maximum(width, 0)
+        return self.scale.units.size * jnp.maximum(width, 0)
 
     def _lower(self, member: Index, belief: Tensor, t: Index) -> Float[Tensor, ""]:
         return lower_at(belief, pick(self.now.alphas, self._slot(t), member))
@@ -64,7 +67,7 @@ class BeliefPlan(Plan):
         return self._weight(t) * (model.reward @ belief) + (1 - self._weight(t)) * later
 
 
-@jax.jit
+@jit
 def sweep(
     model: Model, graph: Graph, bounds: Bounds, steps: Index, weights: Float[Tensor, " W"]
 ) -> tuple[Bounds, Bounds, Tensor]:

@@ -10,9 +10,11 @@ import numpy as np
 from jax import lax
 
 from gril_jax._arrays import Index, Tensor
+from gril_jax._compiling import jit
 from gril_jax.discounts._discount import Cycle, Discount
-from gril_jax.discounts._lookahead import PLAN_MASS
+from gril_jax.discounts._lookahead import PLAN_MASS, lookahead
 from gril_jax.envs._class import Effort
+from gril_jax.envs._form import Form
 from gril_jax.envs._pomdp_form import Pomdps
 from gril_jax.planning._beliefs._backups import (
     Bounds,
@@ -26,26 +28,27 @@ from gril_jax.planning._beliefs._foreign import foreign_beliefs
 from gril_jax.planning._beliefs._plan import BeliefPlan, sweep
 from gril_jax.planning._beliefs._rounds import widest
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search
-from gril_jax.planning._plan import Scale, low_and_span
+from gril_jax.planning._plan import Scale
 from gril_jax.planning._planner import Planner
+from gril_jax.planning._units import EPS, Units
 
 _SHORT = 128  # a discount that ends within so many steps is searched as it is
 _MOST_SWEEPS = 10**5  # in search of a periodic solution
 
 
 class UnitModel(NamedTuple):
-    """Members with their rewards moved into [0, 1]."""
+    """Members with their rewards in the planner's units."""
 
     model: Model
     start: Tensor
-    low: float
-    span: float
+    units: Units
     other_starts: Tensor = ()  # of a single member, which the agent can tell from `start`
 
 
 def unit_model(form: Pomdps) -> UnitModel:
-    low, span = low_and_span(form)
-    return UnitModel(Model(form.joint, (form.mean_reward - low) / span), form.initial, low, span)
+    units = Units.of(form)
+    reward = np.ascontiguousarray(form._mean(units(form.reward)).swapaxes(1, 2))
+    return UnitModel(Model.of(form.joint, reward), form.initial, units)
 
 
 class BeliefPlanner(Planner):
@@ -55,6 +58,7 @@ class BeliefPlanner(Planner):
 
     def __init__(
         self,
+        form: Form,
         unit: UnitModel,
         discount: Discount,
         steps: int,
@@ -63,8 +67,11 @@ class BeliefPlanner(Planner):
         strays: bool = False,
     ) -> None:
         """`strays` says that the policy will also meet beliefs that it did not lead to."""
-        super().__init__(discount, steps, unit.low, unit.span)
+        super().__init__(discount, steps, form, unit.units)
         self.model, self.effort = unit.model, effort
+        # Where no action is safe to repeat, the first lower bound is a penalty. It must wash out.
+        self._mass = PLAN_MASS / max(-1e-3 * self.model.sure.max(axis=1).min(), 1)
+        self.end = max(self.end, steps + lookahead(discount, steps, self._mass) + 1)
         cycle = discount._cycle
         sweeps = min(cycle.start, self.end) if cycle else 2 * self.end
         if cycle and cycle.period > 1:
@@ -85,7 +92,7 @@ class BeliefPlanner(Planner):
         assert isinstance(plan, BeliefPlan)
         alphas, _, upper, _ = (np.asarray(table[0]) for table in plan.now)
         lower = (self._search.beliefs[:, self._starts] @ alphas.swapaxes(1, 2)).max(axis=-1)
-        return float(self.span * max(np.max(upper[:, self._starts] - lower), 0))
+        return float(self.units.size * max(np.max(upper[:, self._starts] - lower), 0))
 
     @cached_property
     def _graph(self) -> Graph:
@@ -115,9 +122,9 @@ class BeliefPlanner(Planner):
             return bounds
         weights = self._weights(self.end, self.cycle.period)
         if not weights.any():
-            return bounds._replace(upper=0 * bounds.upper, informed=0 * bounds.informed)
+            return Bounds(*map(np.zeros_like, bounds))
         if len(weights) == 1 and weights[0] == self._search.weight:
-            sweeps = np.int32(self._sweeps_to_settle(self.end))
+            sweeps = np.int32(2 * self._sweeps_to_settle(self.end))
             return _closed(self.model, graph, self._search.round.bounds, weights[0], sweeps)
         for _ in range(math.ceil(self._sweeps_to_settle(self.end) / len(weights))):
             bounds = sweep(self.model, graph, bounds, np.int32(len(weights)), weights)[0]
@@ -137,10 +144,10 @@ class BeliefPlanner(Planner):
         return values, BeliefPlan(scale, self.model, self._graph.beliefs, now, onward)
 
     def _sweeps_to_settle(self, t: int) -> int:
-        return min(int(self.discount.horizon(t, PLAN_MASS)), _MOST_SWEEPS)
+        return min(int(self.discount.horizon(t, self._mass)), _MOST_SWEEPS)
 
 
-@jax.jit
+@jit
 def _closed(model: Model, graph: Graph, bounds: Bounds, weight: Tensor, sweeps: Index) -> Bounds:
     """`bounds` with the α-vectors of one finite controller, whose value the policy is sure to earn.
 
@@ -153,11 +160,15 @@ def _closed(model: Model, graph: Graph, bounds: Bounds, weight: Tensor, sweeps: 
         def again(carry: tuple[Index, Tensor, Tensor]) -> tuple[Index, Tensor, Tensor]:
             return carry[0] + 1, evaluate(model, controller, carry[1], weight, 1 - weight), carry[1]
 
+        def fall(alphas: Tensor, before: Tensor) -> Tensor:
+            """Beyond its rounding, which for a penalty is far more than the others' whole value."""
+            return jnp.where(abs(before - alphas) > 4 * EPS * abs(alphas), before - alphas, 0)
+
         def moving(carry: tuple[Index, Tensor, Tensor]) -> Tensor:
-            return (carry[0] < sweeps) & (jnp.max(jnp.abs(carry[1] - carry[2])) > 1e-12 * weight)
+            return (carry[0] < sweeps) & (jnp.max(abs(fall(*carry[1:]))) > 1e-12 * weight)
 
         _, alphas, before = lax.while_loop(moving, again, again((0, bounds.alphas, bounds.alphas)))
-        still_to_fall = jnp.maximum(jnp.max(before - alphas), 0) * (1 - weight) / weight
+        still_to_fall = jnp.maximum(jnp.max(fall(alphas, before)), 0) * (1 - weight) / weight
         return bounds._replace(alphas=alphas - still_to_fall, actions=controller.actions)
 
     return over_members(member, model, graph, bounds)

@@ -7,12 +7,13 @@ what mixing loses there. Outcomes that add most become new beliefs.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
 from gril_jax._arrays import Index, Tensor
+from gril_jax._compiling import jit
 from gril_jax.planning._beliefs._backups import (
     Bounds,
     Graph,
@@ -47,12 +48,12 @@ class _Loss(NamedTuple):
     mixed: Float[Tensor, "N E"]  # 1 where the mixture gives the bound, 0 where the informed one
 
 
-@jax.jit
+@jit
 def connected(model: Model, beliefs: Tensor, cost: Tensor) -> Graph:
     return over_members(connect, model, beliefs, cost)
 
 
-@jax.jit
+@jit
 def stationary_round(
     model: Model, graph: Graph, bounds: Bounds, roots: Tensor, weight: Tensor, sweeps: Index
 ) -> Round:
@@ -99,7 +100,7 @@ def stationary_round(
     return over_members(member, model, graph, bounds, roots)
 
 
-@jax.jit
+@jit
 def finite_round(
     model: Model, graph: Graph, roots: Tensor, weights: Tensor, restarts: Tensor
 ) -> Round:
@@ -136,10 +137,11 @@ def finite_round(
 
 
 def widest(model: Model, beliefs: Tensor) -> Bounds:
-    """0 and 1, the bounds that always hold."""
-    rows = beliefs.shape[:-1]
-    lower = jnp.zeros(beliefs.shape), jnp.zeros(rows, jnp.int32)
-    return Bounds(*lower, jnp.ones(rows), jnp.ones(model.reward.shape))
+    """Bounds that always hold: what repeating one action is sure of, and the largest reward."""
+    rows, top = beliefs.shape[:-1], model.reward.max(axis=(-2, -1))[..., None]
+    actions = np.arange(rows[-1], dtype=np.int32) % model.reward.shape[-2]
+    lower = model.sure[..., actions, :], np.tile(actions, (*rows[:-1], 1))
+    return Bounds(*lower, top + np.zeros(rows), top[..., None] + np.zeros(model.reward.shape))
 
 
 def _gap(graph: Graph, bounds: Bounds) -> Float[Tensor, " N"]:

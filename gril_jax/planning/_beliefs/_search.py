@@ -20,6 +20,7 @@ from gril_jax.planning._beliefs._rounds import (
     connected,
     finite_round,
     stationary_round,
+    widest,
 )
 
 STANDARD_WORK = 6e10  # multiply-adds, as `Search.sweep_cost` counts them
@@ -59,13 +60,8 @@ class Search:
         self.counts = np.full(members, states + 1)
         self.roots = np.zeros((members, states + 1))
         self.roots[:, self.start] = 1
-        self._guide = np.ones_like(self.roots)
-        self._bounds = Bounds(
-            np.zeros_like(self.beliefs),
-            np.zeros(self.roots.shape, np.int32),
-            self._guide,
-            np.ones_like(model.reward),
-        )
+        self._bounds = widest(model, self.beliefs)
+        self._guide = self._bounds.upper.copy()
         self.weight: float | None = None  # the one for which `_bounds` hold
         self._spread = 1e-3
         self.most = first = max(64, 2 ** (states + 16).bit_length())
@@ -91,10 +87,7 @@ class Search:
     def stationary(self, weight: float, precision: float, budget: Budget) -> None:
         """Refine for a geometric discount with λ = `weight`."""
         if weight != self.weight:
-            old, self.weight = self._bounds, weight
-            self._bounds = Bounds(
-                0 * old.alphas, old.actions, 1 + 0 * old.upper, 1 + 0 * old.informed
-            )
+            self._bounds, self.weight = widest(self.model, self.beliefs), weight
 
         def solve() -> Round:
             # A sweep that keeps its choices is about this much cheaper than one that makes them.
@@ -121,13 +114,9 @@ class Search:
     def add_roots(self, beliefs: list[Tensor], weights: list[Tensor]) -> None:
         """Make the gap at these beliefs of each member matter too, as far as there is room."""
         for member, (points, weight) in enumerate(zip(beliefs, weights, strict=True)):
-            places = self._add(
-                member,
-                points,
-                np.ones(len(points)),
-                np.ones(len(points)),
-                min(self.counts[member] + self.most // 4, self.most),
-            )
+            top = np.full(len(points), self.model.reward[member].max())
+            end = min(self.counts[member] + self.most // 4, self.most)
+            places = self._add(member, points, top, top, end)
             np.add.at(self.roots[member], places[places >= 0], weight[places >= 0])
 
     def _refine(self, solve: Any, sweeps: int, precision: float, budget: Budget) -> None:

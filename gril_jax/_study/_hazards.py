@@ -1,0 +1,58 @@
+"""What can make a study's numbers mislead. A result's findings weigh these against its runs."""
+
+from typing import Any
+
+import numpy as np
+
+from gril_jax._study import _truths
+from gril_jax._study._experiment import Experiment
+from gril_jax.agents import Problem
+from gril_jax.envs._pomdp_form import Pomdps
+from gril_jax.envs._tabular import Tabular
+from gril_jax.planning._following import planned_totals
+from gril_jax.planning._tables import TablePlanner
+
+_MOST_MEMBERS, _MOST_STATES = 256, 2**11  # of the truths that stand for all, and their states
+_FEW = 5  # times that a study can expect to meet an outcome, below which it may well not
+
+
+def informed_totals(experiment: Experiment, problem: Problem) -> dict[str, Any] | None:
+    """What `informed` would earn in some of the truths, for about 3% of the study's cost."""
+    form = problem.form
+    if not isinstance(form, Tabular) or experiment.environments.draw:
+        return None
+    if form.states == 1 and problem.discount.assumptions.positive:
+        return None  # the best action now is the best for every horizon
+    planner: Any = problem._planner or TablePlanner(form, problem.discount, problem.steps)
+    truths = _truths.assign(experiment, range(min(experiment.runs, _MOST_MEMBERS)))[1].ravel()
+    distinct = np.random.default_rng(0).permutation(np.unique(truths))
+    most = _MOST_MEMBERS if planner.end == 1 else _MOST_MEMBERS // 8  # each changes its policy
+    members = np.sort(distinct[: np.clip(_MOST_STATES // form.states, 4, most)])
+    steps = experiment.runs * len(experiment.truth_names) * experiment.steps
+    t, totals = planned_totals(planner, members, experiment.checkpoints, 0.02 * (steps + 4e8))
+    return {"t": t, "members": members.tolist(), "totals": totals.tolist()} if t else None
+
+
+def rare_outcomes(experiment: Experiment, truths: Any) -> dict[str, float] | None:
+    """The least probability of an outcome, if all runs may well miss it once each."""
+    form = experiment.environments.form
+    probs = (form.joint if isinstance(form, Pomdps) else form.probs)[truths]  # type: ignore[attr-defined]
+    least = float(probs.min(where=probs > 0, initial=1))
+    if least >= min(_FEW / experiment.runs, 0.01):
+        return None
+    if not isinstance(form, Pomdps):
+        return {"least": least}
+    return {"least": least, "stake": _hidden_stake(form, truths, experiment.runs, experiment.steps)}
+
+
+def _hidden_stake(form: Pomdps, truths: Any, runs: int, steps: int) -> float:
+    """About the most that moves which no run will make add to a total, were the state seen."""
+    moves, reward = form.transitions[truths], form.mean_reward[truths]
+    rare = np.where(moves * runs * steps < _FEW, moves, 0)
+    values = [np.zeros((len(moves), 1, form.states, 1))]
+    for _ in range(min(steps, 64) if rare.any() else 0):
+        values.append(np.max(reward[..., None] + moves @ values[-1], axis=1, keepdims=True))
+    half = len(values) // 2
+    rate = (values[-1] - values[half]) / max(len(values) - 1 - half, 1)
+    later = values[-1] + rate * (steps - len(values) + 1) / 2
+    return float(steps * np.abs(np.sum(rare * (later.swapaxes(2, 3) - moves @ later), -1)).max())
