@@ -15,10 +15,10 @@ import numpy as np
 from workloads import Job, workloads
 
 import gril_jax as gril
-from gril_jax._arrays import count, pick
-from gril_jax._engine import _kernels
-from gril_jax._engine._walks import Walk
-from gril_jax._random import noise_for
+from gril_jax._kernels import _reference
+from gril_jax._kernels._counts import Walk
+from gril_jax._numerics._records import count, pick
+from gril_jax._numerics._streams import noise_for
 
 
 def alias_table(probs):
@@ -93,7 +93,7 @@ class Binomial(Walk):
 
 def measure(job: Job, walk: type[Walk]) -> tuple[float, str]:
     jax.clear_caches()
-    with mock.patch.object(_kernels, "Walk", walk):
+    with mock.patch.object(_reference, "Walk", walk):
         result = job.simulate(checkpoints=None)
     regret = result["regret"].isel(t=-1)
     return common.rate(result), f"{regret.mean():.2f} ± {regret.std() / job.runs**0.5:.2f}"

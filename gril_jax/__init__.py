@@ -6,15 +6,14 @@ Names are imported on first use, so that the command line starts without JAX.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gril_jax._errors import InputError
+from gril_jax._support._errors import InputError
 
 if TYPE_CHECKING:
-    from gril_jax import agents, discounts, envs, measures, planning
-    from gril_jax._results._differences import compare
-    from gril_jax._results._folder import save
-    from gril_jax._results._netcdf import load
-    from gril_jax._results._plots import plot
-    from gril_jax._results._summary import summarise
+    from gril_jax import agents, discounts, envs, functional, measures, metrics, planning, samplers
+    from gril_jax._results._figures._plots import plot
+    from gril_jax._results._statistics._summary import compare, summarise
+    from gril_jax._results._storage._folder import save
+    from gril_jax._results._storage._netcdf import load
     from gril_jax._simulate import simulate, trace
     from gril_jax._tuning._tune import tune_prior
 
@@ -26,10 +25,13 @@ __all__ = [
     "compare",
     "discounts",
     "envs",
+    "functional",
     "load",
     "measures",
+    "metrics",
     "planning",
     "plot",
+    "samplers",
     "save",
     "simulate",
     "summarise",
@@ -38,12 +40,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compare": "_results._differences",
-    "load": "_results._netcdf",
-    "plot": "_results._plots",
-    "save": "_results._folder",
+    "compare": "_results._statistics._summary",
+    "load": "_results._storage._netcdf",
+    "plot": "_results._figures._plots",
+    "save": "_results._storage._folder",
     "simulate": "_simulate",
-    "summarise": "_results._summary",
+    "summarise": "_results._statistics._summary",
     "trace": "_simulate",
     "tune_prior": "_tuning._tune",
 }

@@ -7,13 +7,13 @@ from pathlib import Path
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from gril_jax._study._execute import complete, prepare
+from gril_jax._study._execute import complete, open_pool, prepare
 from gril_jax._study._experiment import Experiment
-from gril_jax._study._pool import open_pool
 from gril_jax._study._tracing import trace_run
 from gril_jax.agents import Agent
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
+from gril_jax.metrics._protocol import Metric
 
 
 def simulate(
@@ -26,11 +26,12 @@ def simulate(
     seed: int = 0,
     truth: int | str = "prior",
     checkpoints: ArrayLike | None = None,
-    metrics: Sequence[str] = (),
+    metrics: Sequence[str | Metric | type[Metric]] = (),
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
+    kernel: str = "auto",
 ) -> xr.Dataset:
     """Run agents on a class of environments. All of them meet the same truths and noise.
 
@@ -43,12 +44,13 @@ def simulate(
         seed: with a run's number, it fixes all of that run's random numbers.
         truth: "prior" to draw it in each run, a member's index or name, or "each" member in turn.
         checkpoints: the steps at which metrics are read; by default about 50, log-spaced.
-        metrics: those wanted beyond the standard ones.
+        metrics: those wanted beyond the standard ones: names, or from `gril_jax.metrics`.
         out: a folder for the result, which then need not fit in memory. The same call resumes it,
             and one with more `runs` extends it.
         overwrite: whether `out` may lose another experiment that it holds.
         workers: start so many Dask workers on this machine,
         scheduler: or use those of the Dask scheduler at this address.
+        kernel: "auto" for the fastest that serves each agent, or "reference" for the plain one.
 
     Returns:
         A variable for each metric, by (agent, truth, run, t).
@@ -66,13 +68,14 @@ def simulate(
         truth=truth,
         checkpoints=checkpoints,
         metrics=metrics,
+        kernel=kernel,
     )
     study = prepare(experiment)
     with open_pool(workers, scheduler) as pool:
         if out is None:
             return complete(study, pool)
         # The core runs without the libraries that storing needs.
-        from gril_jax._results._netcdf import load
+        from gril_jax._results._storage._netcdf import load
         from gril_jax._study._storing import Storing, store
 
         store(study, Path(out), Storing(pool, overwrite))

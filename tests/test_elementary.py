@@ -1,6 +1,7 @@
 import numpy as np
 
-from gril_jax._elementary import exponential, logarithm
+from gril_jax._kernels._cpu import logarithm
+from gril_jax._numerics._elementary import exponential
 
 
 def test_logarithm_to_the_last_bits(x64):

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from gril_jax import _gamma, _random
+from gril_jax._numerics import _gamma, _streams
 
 DRAWS = 400_000
 
 
 def draws(sampler, shapes, number=DRAWS):
     def one(stream):
-        return sampler(_random.key_for(stream, _random.Purpose.ACT, 1), jnp.array(shapes))
+        return sampler(_streams.key_for(stream, _streams.Purpose.ACT, 1), jnp.array(shapes))
 
-    streams = _random.streams(0, np.zeros(1), np.arange(number))
+    streams = _streams.streams(0, np.zeros(1), np.arange(number))
     return np.asarray(jax.jit(jax.vmap(one))(streams), np.float64)
 
 

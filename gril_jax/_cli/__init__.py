@@ -19,8 +19,8 @@ from gril_jax._cli._solve import solve
 from gril_jax._cli._terminal import say
 from gril_jax._cli._trace import trace
 from gril_jax._cli._tune import tune_prior
-from gril_jax._cores import cores
-from gril_jax._errors import InputError
+from gril_jax._support._errors import InputError
+from gril_jax._support._limits import cores
 
 app = typer.Typer(
     help="Monte Carlo regret of Thompson sampling and its rivals, on classes of environments.",

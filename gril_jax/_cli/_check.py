@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from gril_jax._cli import _options
 from gril_jax._cli._terminal import listed, plain, print_table
-from gril_jax._errors import inside
+from gril_jax._support._errors import inside
 
 if TYPE_CHECKING:
     from gril_jax._study._study import Study
@@ -29,13 +29,12 @@ def check(
 
 
 def _facts(study: "Study") -> Iterator[tuple[str, str]]:
-    from gril_jax._limits import in_units
     from gril_jax._study._guarantee import guarantees
+    from gril_jax._support._limits import in_units
 
-    experiment, form = study.experiment, study.problem.form
-    low, high = form.reward_range()
-    sizes = experiment.environments.sizes
-    yield "class", f"{form.name}: {sizes}, rewards from {low:g} to {high:g}"
+    experiment, about = study.experiment, study.problem.model.describe()
+    rewards = ", rewards from {:g} to {:g}".format(*x) if (x := about.get("reward_range")) else ""
+    yield "class", f"{about['form']}: {experiment.environments.sizes}{rewards}"
     for name, fact in experiment.environments.facts.items():
         yield name.replace("_", " "), listed(fact) if isinstance(fact, dict) else str(fact)
     truths = len(experiment.truth_names)
@@ -45,8 +44,8 @@ def _facts(study: "Study") -> Iterator[tuple[str, str]]:
     yield "work", f"{runs}, {checkpoints}; {experiment.runs * study.run_steps:,} steps in all"
     result = in_units(experiment.runs * study.run_bytes)
     yield "memory", f"about {in_units(study.working_bytes)} to work in; the result is {result}"
-    for label, notes in study.notes.items():
-        yield f"agents.{label}", listed(notes) or "ready"
+    for label, use in study.uses.items():
+        yield f"agents.{label}", listed(use.notes) or "ready"
     if experiment.discount:
         verdicts = zip(_ASSUMPTIONS, experiment.discount.assumptions, strict=True)
         yield "discount", "; ".join(f"{name}: {'yes' if met else 'no'}" for name, met in verdicts)
@@ -61,12 +60,12 @@ def _recoverability(study: "Study") -> Iterator[tuple[str, str]]:
     """The largest gap among the truths, at the powers of ten that are quick to reach."""
     import numpy as np
 
-    from gril_jax.discounts._lookahead import plan_lookahead
-    from gril_jax.envs._tabular import Tabular
+    from gril_jax.discounts._discount import plan_lookahead
+    from gril_jax.envs._forms._tabular import Tabular
     from gril_jax.measures import recoverability_gaps
     from gril_jax.planning._units import Units
 
-    experiment, form = study.experiment, study.problem.form
+    experiment, form = study.experiment, study.problem.model
     if not isinstance(form, Tabular) or experiment.discount is None or experiment.environments.draw:
         return
     planned = plan_lookahead(experiment.discount, 10**4)
@@ -76,7 +75,7 @@ def _recoverability(study: "Study") -> Iterator[tuple[str, str]]:
         yield "recoverability gap", "too slow to print; see gril_jax.measures.recoverability_gaps"
         return
     gaps = recoverability_gaps(experiment.environments, discount=experiment.discount, at=steps)
-    worst = gaps["recoverability_gap"][study.truths].max("member").to_numpy()
+    worst = gaps["recoverability_gap"][study.problem.truths].max("member").to_numpy()
     worst = np.where(worst > 1e-12 * Units.of(form).size, worst, 0)
     shown = ", ".join(f"{gap:.3g} at t = {t:,}" for t, gap in zip(steps, worst, strict=True))
     yield "recoverability gap", f"{shown} (the largest among the truths)"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from gril_jax._errors import InputError, inside, unknown
+from gril_jax._support._errors import InputError, inside, unknown
 
 if TYPE_CHECKING:
     from gril_jax._experiments._sweep import Sweep

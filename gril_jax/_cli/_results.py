@@ -16,7 +16,7 @@ def merge(
     no_plot: _options.NoPlot = False,
 ) -> None:
     """Join the parts of one experiment."""
-    from gril_jax._results import _merge
+    from gril_jax._results._storage import _merge
 
     _merge.merge(parts, out, overwrite=overwrite, plots=not no_plot)
     print(plain(f"Wrote {out}"))

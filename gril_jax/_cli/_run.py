@@ -11,7 +11,7 @@ import typer
 
 from gril_jax._cli import _options
 from gril_jax._cli._terminal import plain, progress_bar, say
-from gril_jax._errors import inside
+from gril_jax._support._errors import inside
 
 if TYPE_CHECKING:
     from gril_jax._study._storing import Storing
@@ -37,7 +37,7 @@ def run(
 ) -> None:
     """Run an experiment, or go on with it, and write its result folder."""
     _options.use_device(device, shared=workers is not None)
-    from gril_jax._study._pool import open_pool
+    from gril_jax._study._execute import open_pool
     from gril_jax._study._storing import Part, Storing
 
     piece = None if part is None else Part.parse(part)
@@ -71,8 +71,8 @@ def _without_distributed() -> Iterator[None]:
 
 def _run_sweep(source: _options.Source, out: Path, how: "Storing", quiet: bool) -> None:
     from gril_jax._experiments._sweep import described
-    from gril_jax._results import _sweeps
-    from gril_jax._results._folder import claim, part_mark
+    from gril_jax._results._storage import _sweeps
+    from gril_jax._results._storage._folder import claim, part_mark
 
     mark = source.sweep.digest + (f" {part_mark(*how.part)}" if how.part else "")
     with claim(out, mark, overwrite=how.overwrite, names=_sweeps.NAMES) as folder:

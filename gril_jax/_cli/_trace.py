@@ -6,7 +6,7 @@ import typer
 
 from gril_jax._cli import _options
 from gril_jax._cli._terminal import plain
-from gril_jax._errors import inside
+from gril_jax._support._errors import inside
 
 
 def trace(
@@ -19,8 +19,7 @@ def trace(
     changes: _options.Changes = None,
 ) -> None:
     """Write one run step by step, as a table and a picture."""
-    from gril_jax._results._folder import claim, trace_digest
-    from gril_jax._results._traces import write_trace
+    from gril_jax._results._storage._folder import claim, trace_digest, write_trace
     from gril_jax._study._tracing import trace_run
 
     source = _options.read(file, example, changes)

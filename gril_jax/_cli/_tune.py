@@ -7,7 +7,7 @@ import typer
 
 from gril_jax._cli import _options
 from gril_jax._cli._terminal import plain, print_table, progress_bar
-from gril_jax._errors import InputError, inside
+from gril_jax._support._errors import InputError, inside
 
 
 def tune_prior(
@@ -29,9 +29,9 @@ def tune_prior(
 ) -> None:
     """Lower Thompson sampling's regret by changing its prior, and write DIR/tuned.toml."""
     _options.use_device(device)
-    from gril_jax import _checks
-    from gril_jax._results._folder import claim
-    from gril_jax._results._summary import interval
+    from gril_jax._results._statistics._summary import interval
+    from gril_jax._results._storage._folder import claim
+    from gril_jax._support import _checks
     from gril_jax._tuning._files import NAMES, write_tuning
     from gril_jax._tuning._tune import OBJECTIVES, tune
     from gril_jax.agents import Thompson

@@ -1,1 +1,1 @@
-"""The driver and the kernels: arrays in, arrays out."""
+"""The driver, which feeds windows of steps and blocks of runs to a kernel on the devices."""

@@ -12,9 +12,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gril_jax._arrays import Index, Record, Tensor, static
-from gril_jax._compiling import cpu_options, jit
-from gril_jax._engine import _kernels
+from gril_jax._kernels._reference import Kernel
+from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._records import Array, Index, Record, static
+from gril_jax._numerics._tunable import substituting
 
 _CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2 cache
 _CPU_WIDTH, _GPU_WIDTH = 1024, 2**18  # the most runs that a device takes at a time
@@ -24,12 +25,12 @@ _CPU_TURNS = 16  # the most such turns in one call, which spread the cost of Pyt
 class Flat(Record):
     """A pytree taken apart once. Doing so at every call would cost as much as a short kernel."""
 
-    leaves: list[Tensor]
+    leaves: list[Array]
     structure: Any = static()
 
 
 class Compiled(NamedTuple):
-    """`_kernels`' functions on a block of runs, whose arrays have the axes (turn, run, ...).
+    """A kernel's methods on a block of runs, whose arrays have the axes (turn, run, ...).
 
     The second is split between the devices. Each function is told how many turns are in use, so
     that another number of runs does not compile again.
@@ -47,32 +48,32 @@ def describe(on: tuple[Any, ...]) -> str:
 
 
 @functools.cache
-def compiled(on: tuple[Any, ...], width: int) -> Compiled:
+def compiled(kernel: Kernel, on: tuple[Any, ...], width: int) -> Compiled:
     mesh = Mesh(np.array(on), ("runs",))
     shared, split = PartitionSpec(), PartitionSpec(None, "runs")
 
-    def over_runs(kernel: Callable[..., Any], steps: int, **options: Any) -> Any:
-        """`kernel` takes the setup, what one run has of its own, and so many step numbers."""
+    def over_runs(method: Callable[..., Any], steps: int, **options: Any) -> Any:
+        """`method` takes the setup, what the runs have of their own, and so many step numbers."""
 
         @jax.jit  # noqa: TID251  # it is compiled as a part of `block`
-        def turn(flat: Flat, runs: Any, *t: Tensor) -> Any:
-            setup = flat.structure.unflatten(flat.leaves)
-            return jax.vmap(lambda run: kernel(setup, run, *t))(runs)
+        def turn(flat: Flat, runs: Any, *t: Array) -> Any:
+            with substituting(kernel.substitutes):
+                return method(flat.structure.unflatten(flat.leaves), runs, *t)
 
-        @functools.wraps(kernel)
-        def block(flat: Flat, runs: Any, used: Tensor, *t: Tensor) -> Any:
+        @functools.wraps(method, assigned=["__name__"])
+        def block(flat: Flat, runs: Any, used: Array, *t: Array) -> Any:
             first, turns = _row(runs, 0), len(jax.tree.leaves(runs)[0])
             if turns == 1:
                 return jax.tree.map(lambda x: x[None], turn(flat, first, *t))
-            in_place = kernel is _kernels.advance
+            in_place = method == kernel.advance
 
-            def take(i: Tensor, done: Any) -> Any:
+            def take(i: Array, done: Any) -> Any:
                 found = turn(flat, _row(done if in_place else runs, i), *t)
                 return jax.tree.map(
                     partial(lax.dynamic_update_index_in_dim, index=i, axis=0), done, found
                 )
 
-            def blank(x: Any) -> Tensor:
+            def blank(x: Any) -> Array:
                 return jnp.zeros((turns, *x.shape), x.dtype)
 
             done = runs if in_place else jax.tree.map(blank, turn.eval_shape(flat, first, *t))
@@ -80,14 +81,13 @@ def compiled(on: tuple[Any, ...], width: int) -> Compiled:
 
         specs = (shared, split, shared, *[shared] * steps)
         spread = jax.shard_map(block, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
-        # With several devices, each core has its own work already.
-        tuning = cpu_options(threads=len(on) == 1, barriers=width >= 32)
+        tuning = kernel.options(len(on), width)
         return jit(spread, tuning, out_shardings=NamedSharding(mesh, split), **options)
 
     return Compiled(
-        start=over_runs(_kernels.start, 0),
-        advance=over_runs(_kernels.advance, 2, donate_argnums=1),
-        read=over_runs(_kernels.read, 1),
+        start=over_runs(kernel.start, 0),
+        advance=over_runs(kernel.advance, 2, donate_argnums=1),
+        read=over_runs(kernel.read, 1),
         shared=NamedSharding(mesh, shared),
         split=NamedSharding(mesh, split),
     )

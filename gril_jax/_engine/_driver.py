@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gril_jax._arrays import Tensor, size_of, windows
-from gril_jax._compiling import devices
-from gril_jax._engine import _devices, _kernels
-from gril_jax._engine._kernels import Run, Setup
-from gril_jax._errors import InputError, inside
+from gril_jax._engine import _devices
+from gril_jax._kernels._choice import choose
+from gril_jax._kernels._reference import Run, Setup, start
+from gril_jax._numerics._compiling import devices
+from gril_jax._numerics._records import Array, size_of
+from gril_jax._numerics._timelines import windows
+from gril_jax._support._errors import InputError, inside
 
 _PAUSE = 0.3  # seconds between returns to Python, where progress shows and Ctrl-C is heard
 
@@ -29,21 +31,35 @@ class State(NamedTuple):
 class Engine:
     """Runs one agent. `advance` is its one primitive, and stopping never ends an epoch."""
 
-    def __init__(self, setup: Setup, label: str, runs: int) -> None:
-        """Get ready for about `runs` runs at a time of the agent `label`."""
-        self.setup, self.label = setup, label
-        self._on = devices()
+    def __init__(
+        self,
+        setup: Setup,
+        label: str,
+        runs: int,
+        kernel: str = "auto",
+        *,
+        keeping_memory: bool = False,
+    ) -> None:
+        """Get ready for about `runs` runs at a time of the agent `label`. See `choose`."""
+        self.label, self._on = label, devices()
+        self.kernel = choose(setup, self._on[0].platform, kernel, keeping_memory=keeping_memory)
+        self._given, self._setup = setup, self.kernel.adapt(setup)
         self._placed: dict[int, tuple[Any, Any]] = {}
         self._stride = 1
-        self.layout = layout(setup)
+        self.layout = layout(self._setup)
         self.run_bytes = size_of(self.layout)
-        size = self.run_bytes + 2 * setup.actor.scratch
+        size = self.run_bytes + 2 * self._setup.actor.scratch
         width, turns = _devices.block_size(self._on, runs, size)
         self._shape = (turns, width * len(self._on))
         self.block = math.prod(self._shape)
-        self._kernels = _devices.compiled(self._on, width)
+        self._kernels = _devices.compiled(self.kernel, self._on, width)
 
-    def start(self, streams: Tensor, truths: Tensor) -> State:
+    def use(self, setup: Setup) -> None:
+        """Go on with other arrays of the same shapes."""
+        if setup is not self._given:
+            self._given, self._setup = setup, self.kernel.adapt(setup)
+
+    def start(self, streams: Array, truths: Array) -> State:
         """One run for each stream, in the member of that place in `truths`."""
         setup, _ = self._window(1)
         blocks = [(streams[rows], truths[rows]) for rows in self._rows(len(streams))]
@@ -55,14 +71,14 @@ class Engine:
         blocks = [jax.tree.map(itemgetter(rows), runs) for rows in self._rows(size)]
         return State(t, size, jax.device_put(blocks, self._kernels.split))
 
-    def freeze(self, state: State) -> list[Tensor]:
+    def freeze(self, state: State) -> list[np.ndarray]:
         """The state as plain arrays, which `thaw` takes on any machine."""
         return jax.tree.leaves(fetch(jax.tree.map(_plain, state.blocks), state.runs))
 
-    def thaw(self, arrays: Sequence[Tensor], t: int) -> State:
+    def thaw(self, arrays: Sequence[Array], t: int) -> State:
         leaves, structure = jax.tree.flatten(self.layout)
         typed = [
-            jax.random.wrap_key_data(x) if _is_key(leaf) else x
+            jax.random.wrap_key_data(jax.numpy.asarray(x)) if _is_key(leaf) else x
             for x, leaf in zip(arrays, leaves, strict=True)
         ]
         return self.resume(jax.tree.unflatten(structure, typed), t)
@@ -88,7 +104,7 @@ class Engine:
                 break
         return state
 
-    def read(self, state: State) -> list[dict[str, Tensor]]:
+    def read(self, state: State) -> list[dict[str, Array]]:
         """The metrics after the steps so far. They stay on the device until `fetch`."""
         setup, _ = self._window(state.t - 1)
         return self._each(self._kernels.read, setup, state.blocks, state.runs, state.t - 1)
@@ -98,10 +114,10 @@ class Engine:
             for action in strays[strays != 0][:1]:
                 raise InputError(
                     f"it took the action {action:.15g} by step {t:,}; an action must be a whole "
-                    f"number from 0 to {self.setup.truths.actions - 1:,}"
+                    f"number from 0 to {self._setup.truths.actions - 1:,}"
                 )
 
-    def _rows(self, runs: int) -> Tensor:
+    def _rows(self, runs: int) -> Array:
         """Which run each place of each block holds."""
         return np.minimum(np.arange(runs + -runs % self.block), runs - 1).reshape(-1, *self._shape)
 
@@ -123,7 +139,7 @@ class Engine:
 
     def _window(self, t: int) -> tuple[_devices.Flat, int]:
         """The setup for step `t` on the devices. Only arrays new to this window are sent."""
-        setup, end = windows(self.setup, t)
+        setup, end = windows(self._setup, t)
         leaves, structure = jax.tree.flatten(setup)
         before, self._placed = self._placed, {}
         for leaf in leaves:
@@ -135,21 +151,21 @@ class Engine:
 
 def layout(setup: Setup) -> Run:
     """The shapes and types of what one run carries."""
-    return jax.eval_shape(_kernels.start, windows(setup, 1)[0], (np.uint64(0), np.int32(0)))
+    return jax.eval_shape(start, windows(setup, 1)[0], np.uint64(0), np.int32(0))
 
 
 def fetch(blocks: list[Any], runs: int) -> Any:
     """One pytree of NumPy arrays, with the first `runs` runs of `blocks`."""
 
-    def join(*parts: Tensor) -> Tensor:
+    def join(*parts: Array) -> Array:
         return np.concatenate([turn for part in parts for turn in part])[:runs]
 
     return jax.tree.map(join, *jax.device_get(blocks))
 
 
-def _is_key(leaf: Tensor) -> bool:
+def _is_key(leaf: Array) -> bool:
     return bool(jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def _plain(leaf: Tensor) -> Tensor:
+def _plain(leaf: Array) -> Array:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf

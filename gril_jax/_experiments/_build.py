@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import inspect
+import json
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Mapping
@@ -12,12 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from gril_jax import _checks, _limits, agents, discounts, envs
-from gril_jax._errors import InputError, inside, shown, unknown
+from gril_jax import agents, discounts, envs
 from gril_jax._experiments import _python
-from gril_jax._settings import PYTHON_OBJECT
 from gril_jax._study._experiment import Experiment
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError, inside, shown, unknown
+from gril_jax._support._settings import PYTHON_OBJECT
+from gril_jax.metrics._protocol import Metric
 
+_WAS_AN_OBJECT = "it was an object in a Python program, and cannot be run from a file"
 Kinds = Mapping[str, Callable[..., Any]]
 
 
@@ -39,9 +43,7 @@ def build(table: dict[str, Any], folder: Path) -> Experiment:
         if settings.get("kind") != _python.KIND:
             return usual(settings)
         value, factories[place] = _python.make(settings, folder, base)
-        return (
-            value | {"kind": value["kind"].lower()} if isinstance(value.get("kind"), str) else value
-        )
+        return value
 
     parts: dict[str, Any] = {"agents": {}}
     for label in _labels(table["agents"]):
@@ -55,6 +57,16 @@ def build(table: dict[str, Any], folder: Path) -> Experiment:
     with inside("environments"):
         settings, usual = _table(table["environments"]), partial(_environments, folder=folder)
         parts["environments"] = made(("environments",), settings, envs.EnvironmentClass, usual)
+    if isinstance(table.get("metrics"), list):
+        parts["metrics"] = list(table["metrics"])
+        for i, given in enumerate(table["metrics"]):
+            with inside("metrics"):
+                if isinstance(given, dict) and PYTHON_OBJECT in json.dumps(given, default=str):
+                    raise InputError(_WAS_AN_OBJECT)
+                if isinstance(given, str) and ".py" in given:
+                    metric, factory = _python.named(given, folder, Metric, {})
+                    parts["metrics"][i] = metric
+                    factories["metrics", str(getattr(metric, "name", None))] = factory
     return dataclasses.replace(Experiment.of(**table | parts), factories=factories)
 
 
@@ -117,8 +129,8 @@ def _read_arrays(path: Path) -> dict[str, Any]:
 
 
 def _make(kinds: Kinds, table: dict[str, Any]) -> Any:
-    if PYTHON_OBJECT in table:
-        raise InputError("it was an object in a Python program, and cannot be run from a file")
+    if PYTHON_OBJECT in table or table.get("kind") == "custom":
+        raise InputError(_WAS_AN_OBJECT)
     settings = dict(table)
     if "kind" not in settings:
         raise InputError(f"kind is missing; it must be one of {', '.join(kinds)}")

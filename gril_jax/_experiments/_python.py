@@ -1,4 +1,4 @@
-"""`kind = "python"`: an agent or a class that a file of the user's makes."""
+"""An agent, a class or a metric that a file of the user's makes."""
 
 import hashlib
 import inspect
@@ -10,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gril_jax._errors import InputError, shown, unknown
-from gril_jax._fingerprint import fingerprint
 from gril_jax._study._experiment import Factory
+from gril_jax._support._errors import InputError, shown, unknown
+from gril_jax._support._fingerprint import fingerprint
 
 KIND = "python"
 
@@ -20,11 +20,17 @@ KIND = "python"
 def make(table: dict[str, Any], folder: Path, base: type) -> tuple[Any, Factory]:
     """Run the file, and call the factory in it with the table's other keys."""
     settings = {key: value for key, value in table.items() if key not in ("kind", "factory")}
-    file, _, name = str(table.get("factory")).rpartition(":")
+    made, factory = named(table.get("factory"), folder, base, settings)
+    return made, factory._replace(table=table | {"factory": factory.table})
+
+
+def named(
+    reference: Any, folder: Path, base: type, settings: dict[str, Any]
+) -> tuple[Any, Factory]:
+    """The object that "mine.py:name" is, or that it makes from `settings`."""
+    file, _, name = str(reference).rpartition(":")
     if not file.endswith(".py"):
-        raise InputError(
-            f'factory is {shown(table.get("factory"))}; it must be as in "mine.py:Mine"'
-        )
+        raise InputError(f'factory is {shown(reference)}; it must be as in "mine.py:Mine"')
     path = folder / Path(file).expanduser()
     try:
         source = path.read_bytes()
@@ -33,25 +39,28 @@ def make(table: dict[str, Any], folder: Path, base: type) -> tuple[Any, Factory]
     mark = hashlib.sha256(source).hexdigest()[:8]
     try:
         names = vars(_module(f"gril_factory_{mark}", source, path))
-        if not callable(names.get(name)):
-            raise unknown(f"name in {file}", name, [x for x in names if callable(names[x])])
-        inspect.signature(names[name]).bind(**settings)
-        made = names[name](**settings)
+        usable = [x for x in names if callable(names[x]) or isinstance(names[x], base)]
+        if name not in usable:
+            raise unknown(f"name in {file}", name, usable)
+        made = names[name]
+        if settings or not isinstance(made, base):
+            inspect.signature(made).bind(**settings)
+            made = made(**settings)
     except InputError:
         raise
     except Exception as error:
         lines = [
             x.lineno for x in traceback.extract_tb(error.__traceback__) if x.filename == str(path)
         ]
-        place = f"{file}, line {lines[-1]}" if lines else table["factory"]
+        place = f"{file}, line {lines[-1]}" if lines else reference
         raise InputError(f"{place}: {type(error).__name__}: {error}") from None
     if not isinstance(made, base):
         raise InputError(
-            f"{table['factory']} returned {shown(made)}; it must make an {base.__name__}"
+            f"{reference} returned {shown(made)}; it must make an object of {base.__name__}"
         )
     stem = re.sub(r"[^\w.-]", "_", path.stem.removesuffix(f"-{mark}"))
     copy = f"{stem}-{mark}.py"
-    return made, Factory(table | {"factory": f"{copy}:{name}"}, copy, source, fingerprint(made))
+    return made, Factory(f"{copy}:{name}", copy, source, fingerprint(made))
 
 
 def _module(name: str, source: bytes, path: Path) -> ModuleType:

@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gril_jax._errors import InputError, inside, shown
 from gril_jax._experiments._build import build
 from gril_jax._experiments._file import assign
-from gril_jax._results._netcdf import SWEEP
-from gril_jax._results._sweeps import Point, as_cell, point_of, read_points, read_table
+from gril_jax._results._storage._netcdf import SWEEP
+from gril_jax._results._storage._sweeps import Point, as_cell, point_of, read_points, read_table
 from gril_jax._study._experiment import Experiment
+from gril_jax._support._errors import InputError, inside, shown
 
 MOST_POINTS = 10**4
 
@@ -96,4 +96,5 @@ def _anchor(value: Any, key: str, folder: Path) -> Any:
     if isinstance(value, list):
         return [_anchor(x, key, folder) for x in value]
     is_path = isinstance(value, str) and key.rpartition(".")[2] in ("path", "files", "factory")
+    is_path |= key == "metrics" and isinstance(value, str) and ".py:" in value
     return str(folder / Path(value).expanduser()) if is_path else value

@@ -1,7 +1,7 @@
 """The layout of a result."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,12 +9,11 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from gril_jax._errors import InputError
+from gril_jax._support._columns import Column, aside
+from gril_jax._support._errors import InputError
 
 FORMAT_VERSION = 1
 AXES = ("agent", "truth", "run", "t")
-# The figures of a result folder.
-PLOTTED = ("regret", "regret_per_step", "posterior_truth", "value_gap", "states_visited")
 _PIECE = 2**22  # the most numbers of one metric that are copied at once
 _ARRAY = "environments_"  # starts the name of a variable that holds one of the class's arrays
 
@@ -37,9 +36,10 @@ class Shard(NamedTuple):
 
     runs: range
     member: NDArray[np.int32]  # each run's truth, by (truth, run)
-    metrics: dict[str, NDArray[np.float64]]  # by (agent, truth, run, t); NaN where there is none
+    metrics: dict[str, NDArray[np.float64]]  # by (agent, truth, run, t), and any own axis
     seconds: Any = (0.0, 0.0)  # of compiling, and of running
     pending: tuple[NDArray[Any], ...] = ()  # where its computation stands, if that is unfinished
+    kernels: tuple[tuple[str, str], ...] = ()  # each agent and the kernel that ran it, in turn
 
 
 def outline(header: Header, runs: range) -> xr.Dataset:
@@ -50,6 +50,7 @@ def outline(header: Header, runs: range) -> xr.Dataset:
     }
     labels = [np.array(names, dtype=object) for names in (header.agents, header.truths)]
     coords = dict(zip(AXES, [*labels, np.asarray(runs), header.checkpoints], strict=True))
+    coords |= {x["dim"]: _labels(x["labels"]) for x in header.details["metrics"] if x["dim"]}
     attrs = {
         "format_version": FORMAT_VERSION,
         "digest": header.digest,
@@ -60,10 +61,18 @@ def outline(header: Header, runs: range) -> xr.Dataset:
     return xr.Dataset(arrays, coords, attrs)
 
 
+def _labels(labels: list[str | int]) -> NDArray[Any]:
+    numbers = all(isinstance(label, int) for label in labels)
+    return np.array(labels) if numbers else np.array(list(map(str, labels)), dtype=object)
+
+
 def assemble(header: Header, shards: Sequence[Shard]) -> xr.Dataset:
     result = outline(header, range(shards[0].runs.start, shards[-1].runs.stop))
     for name in shards[0].metrics:
-        result[name] = AXES, np.concatenate([shard.metrics[name] for shard in shards], axis=2)
+        result[name] = (
+            axes_of(result, name),
+            np.concatenate([shard.metrics[name] for shard in shards], axis=2),
+        )
     result["member"] = AXES[1:3], np.concatenate([shard.member for shard in shards], axis=1)
     return result
 
@@ -71,11 +80,11 @@ def assemble(header: Header, shards: Sequence[Shard]) -> xr.Dataset:
 def shards_of(result: xr.Dataset) -> Iterator[Shard]:
     """A result of consecutive runs, in pieces that fit in memory."""
     runs, names = runs_of(result), metrics_of(result)
-    size = max(_PIECE * len(runs) // result[names[0]].size, 1)
+    size = max(_PIECE * len(runs) // max(result[x].size for x in names), 1)
     size = 2 ** (size.bit_length() - 1)
     for first in range(0, len(runs), size):
         part = result.isel(run=slice(first, first + size))
-        metrics = {name: part[name].transpose(*AXES).to_numpy() for name in names}
+        metrics = {name: part[name].transpose(*AXES, ...).to_numpy() for name in names}
         yield Shard(runs[first : first + size], part["member"].to_numpy(), metrics)
 
 
@@ -111,7 +120,54 @@ def is_trace(result: Any) -> bool:
 
 def metrics_of(result: xr.Dataset) -> list[str]:
     found = result.data_vars.items()
-    return [str(name) for name, x in found if set(x.dims) == set(AXES) and name != "member"]
+    return [str(name) for name, x in found if set(x.dims) >= set(AXES) and name != "member"]
+
+
+def columns_of(result: xr.Dataset) -> dict[str, Column]:
+    """How the study's metrics described themselves. Version 0.1.0 had only built-in ones."""
+    if (listed := details_of(result).get("metrics")) is None:
+        from gril_jax.metrics._registry import COLUMNS  # slow to import
+
+        return COLUMNS
+    return {x["name"]: Column(**x) for x in listed}
+
+
+def axes_of(result: xr.Dataset, name: str) -> tuple[str, ...]:
+    dim = columns_of(result)[name].dim
+    return (*AXES, dim) if dim else AXES
+
+
+class Variable(NamedTuple):
+    values: xr.DataArray  # by the four axes
+    column: Column
+
+
+def series_of(result: xr.Dataset) -> dict[str, Variable]:
+    """Each metric, and of one with an axis of its own each entry, named as in `pulls[0]`."""
+    found, columns = {}, columns_of(result)
+    for name in metrics_of(result):
+        values, column = result[name], columns.get(name, aside(name))
+        if column.dim in values.coords:
+            values = values if column.dim in values.dims else values.expand_dims(column.dim)
+            for i, label in enumerate(values[column.dim].to_numpy()):
+                found[f"{name}[{label}]"] = Variable(values.isel({column.dim: i}), column)
+        elif values.ndim == len(AXES):
+            found[name] = Variable(values, column)
+    return found
+
+
+def kernels_by_agent(pairs: Iterable[Sequence[str]]) -> dict[str, str]:
+    """From (agent, names) pairs. Several kernels serve an agent only across kinds of device."""
+    found: dict[str, set[str]] = {}
+    for agent, names in pairs:
+        found.setdefault(agent, set()).update(names.split(", "))
+    return {agent: ", ".join(sorted(names)) for agent, names in found.items()}
+
+
+def figure_names(columns: Iterable[Column]) -> list[str]:
+    """The figures of a result folder."""
+    names = [column.name for column in columns if column.plotted]
+    return [x for name in names for x in [name, *["regret_per_step"] * (name == "regret")]]
 
 
 def experiment_of(result: xr.Dataset) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """One page that shows a result, or a sweep of them."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,17 @@ import pandas as pd
 import tomli_w
 import xarray as xr
 
-from gril_jax._results import _sweeps
 from gril_jax._results._dataset import details_of, experiment_of
-from gril_jax._results._differences import compare
-from gril_jax._results._folder import claim, digest_in
-from gril_jax._results._netcdf import SWEEP, load
-from gril_jax._results._pages import embedded, render
-from gril_jax._results._plots import standard_figures
-from gril_jax._results._summary import REGRETS, ROUNDING, intervals, summarise
+from gril_jax._results._figures._pages import embedded, render
+from gril_jax._results._figures._plots import standard_figures
+from gril_jax._results._statistics._summary import REGRETS, ROUNDING, compare, intervals, summarise
+from gril_jax._results._storage import _sweeps
+from gril_jax._results._storage._folder import claim, digest_in
+from gril_jax._results._storage._netcdf import SWEEP, load
 
 REPORT = "report.html"
 _QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 1)
-_PROVENANCE = ("part", "versions", "device", "compile_seconds", "run_seconds")
+_PROVENANCE = ("part", "versions", "device", "kernels", "compile_seconds", "run_seconds")
 _MOST_TRUTHS = 8  # in the tables; of more, those with the largest regrets
 _MOST_DRAWN = 24  # points of a sweep that get figures of their own
 
@@ -37,7 +36,7 @@ def write_report(path: Path) -> Path:
                 summaries.append(summarise(result))
                 section = _section(result, summaries[-1], drawn=len(points) <= _MOST_DRAWN)
             sections.append(section | {"point": point.values})
-        overview = _images(_sweeps.sweep_figures(points, summaries))
+        overview = _images(_sweeps.sweep_figures(path, points, summaries))
         values = {"name": path.resolve().name, "overview": overview, "sections": sections}
         folder.add(REPORT, lambda file: render(REPORT, file, **values))
     return path / REPORT
@@ -48,8 +47,10 @@ def _section(result: xr.Dataset, summary: pd.DataFrame, *, drawn: bool) -> dict[
     last = summary[summary["t"] == steps]
     truths = result["truth"].to_numpy().tolist()
     if len(truths) > _MOST_TRUTHS:
-        regrets = last.query("metric == 'regret' and truth != 'worst'").groupby("truth")["mean"]
-        truths = regrets.max().nlargest(_MOST_TRUTHS).index.tolist()
+        metric, sign = ("regret", 1) if "regret" in result else ("total_reward", -1)
+        rows = last[(last["metric"] == metric) & (last["truth"] != "worst")]
+        worst = (sign * rows["mean"]).groupby(rows["truth"]).max()
+        truths = worst.nlargest(_MOST_TRUTHS).index.tolist()
     end = result.sel(truth=truths, t=[steps])
     return {
         "steps": steps,
@@ -91,7 +92,10 @@ def _wide(rows: pd.DataFrame, keys: list[str]) -> list[list[str]]:
 def _quantiles(end: xr.Dataset) -> Iterator[list[str]]:
     """On bandits papers give those of `regret`, which is there the pseudo-regret."""
     yield ["agent", "truth", "of", "least", *(f"{q:.0%}" for q in _QUANTILES[1:-1]), "most"]
-    metrics = REGRETS if details_of(end)["class"]["states"] == 1 else ["realised_regret"]
+    metrics: Sequence[str] = (
+        REGRETS if details_of(end)["class"].get("states") == 1 else ["realised_regret"]
+    )
+    metrics = metrics if "regret" in end else ["total_reward"]
     for agent, truth in itertools.product(end["agent"].to_numpy(), end["truth"].to_numpy()):
         runs = end.sel(agent=agent, truth=truth)
         rounding = (

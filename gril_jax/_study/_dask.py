@@ -21,13 +21,13 @@ import jax
 import numpy as np
 
 import gril_jax
-from gril_jax._compiling import devices
-from gril_jax._cores import cores
-from gril_jax._errors import InputError
+from gril_jax._numerics._compiling import devices
 from gril_jax._results._dataset import Shard
 from gril_jax._study import _pool
 from gril_jax._study._runner import Job, Progress, Runner, steps_done
 from gril_jax._study._study import Study
+from gril_jax._support._errors import InputError
+from gril_jax._support._limits import cores
 
 _HOST = "127.0.0.1"
 _CONNECT_SECONDS = 5

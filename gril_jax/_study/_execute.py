@@ -2,18 +2,21 @@
 
 import json
 import warnings
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
 
-from gril_jax import _limits
 from gril_jax._results._dataset import assemble
-from gril_jax._results._findings import with_findings
+from gril_jax._results._statistics._findings import with_findings
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._pool import Pool
 from gril_jax._study._provenance import header
 from gril_jax._study._study import Study
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError, needs_extra
 
 
 def prepare(experiment: Experiment) -> Study:
@@ -29,7 +32,8 @@ def complete(study: Study, pool: Pool) -> xr.Dataset:
     shards = [x for x in pool.run(study, pool.cut(study, [runs]), lambda _: None) if not x.pending]
     shards.sort(key=lambda shard: shard.runs.start)
     seconds = np.sum([shard.seconds for shard in shards], axis=0)
-    return finished(assemble(header(study, seconds, pool.device), shards))
+    kernels = [pair for shard in shards for pair in shard.kernels]
+    return finished(assemble(header(study, seconds, kernels, pool.device), shards))
 
 
 def finished(result: xr.Dataset) -> xr.Dataset:
@@ -41,3 +45,15 @@ def finished(result: xr.Dataset) -> xr.Dataset:
 def notify(notices: list[str]) -> None:
     for notice in notices:
         warnings.warn(notice, stacklevel=4)
+
+
+def open_pool(workers: Any, scheduler: Any) -> AbstractContextManager[Pool]:
+    if workers is None and scheduler is None:
+        return nullcontext(Pool())
+    if workers is not None and scheduler is not None:
+        raise InputError("workers starts a cluster and scheduler joins one; give one of them")
+    with needs_extra("dask", "workers or a scheduler"):
+        from gril_jax._study import _dask
+    if workers is None:
+        return _dask.joined(_checks.label("scheduler", scheduler))
+    return _dask.local(_checks.integer("workers", workers, 1, 1024))

@@ -10,28 +10,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gril_jax import _checks, _limits
-from gril_jax._errors import InputError, shown, unknown
-from gril_jax._settings import as_table
+from gril_jax._kernels._choice import CHOICES
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError, shown, unknown
+from gril_jax._support._settings import as_table
 from gril_jax.agents import Agent
 from gril_jax.discounts import Discount
-from gril_jax.discounts._lookahead import GAP_MASS, lookahead, plan_lookahead
-from gril_jax.envs._class import EnvironmentClass, FiniteClass, Reach
-
-STANDARD_METRICS = (
-    "regret",
-    "realised_regret",
-    "total_reward",
-    "posterior_truth",
-    "posterior_entropy",
-)
-OPTIONAL_METRICS = ("value_gap", "states_visited")
+from gril_jax.discounts._discount import GAP_MASS, lookahead, plan_lookahead
+from gril_jax.envs._contracts._class import EnvironmentClass, FiniteClass, Reach
+from gril_jax.metrics._protocol import Metric
+from gril_jax.metrics._registry import BUILT_IN, chosen
 
 
 class Factory(NamedTuple):
-    """How a file of the user's made an agent or the class."""
+    """How a file of the user's made an agent, a metric or the class."""
 
-    table: dict[str, Any]  # as an experiment file beside `name` would give it
+    table: dict[str, Any] | str  # as an experiment file beside `name` would give it
     name: str
     source: bytes
     fingerprint: str  # of what it made, which also covers the code that it imports
@@ -47,7 +41,8 @@ class Experiment:
     seed: int
     truth: int | str  # a member's index, "prior" or "each"
     checkpoints: NDArray[np.int64]
-    metrics: tuple[str, ...]  # the optional ones
+    metrics: tuple[Metric, ...]  # beyond the standard ones
+    kernel: str = "auto"
     factories: Mapping[tuple[str, ...], Factory] = field(default_factory=dict)  # by their place
 
     @classmethod
@@ -63,6 +58,7 @@ class Experiment:
         truth: Any = "prior",
         checkpoints: Any = None,
         metrics: Any = (),
+        kernel: Any = "auto",
     ) -> "Experiment":
         """Check what `simulate` or a file was given."""
         _expect("environments", environments, EnvironmentClass, "gril_jax.envs.bandits([[0.5]])")
@@ -70,7 +66,7 @@ class Experiment:
             _expect("discount", discount, Discount, "gril_jax.discounts.Geometric(0.95)")
         steps = _checks.integer("steps", steps, 1, _limits.STEPS)
         last = steps + lookahead(discount, steps, GAP_MASS)
-        environments = environments._for_study(
+        environments = environments.for_study(
             Reach(last, steps + plan_lookahead(discount, steps)), truth
         )
         return cls(
@@ -82,7 +78,8 @@ class Experiment:
             seed=_checks.integer("seed", seed, 0, 2**63 - 1),
             truth=_truth(truth, environments),
             checkpoints=checked_checkpoints(checkpoints, steps),
-            metrics=_metrics(metrics),
+            metrics=chosen(metrics),
+            kernel=_checks.choice("kernel", kernel, CHOICES),
         )
 
     @property
@@ -104,12 +101,13 @@ class Experiment:
         """The experiment as a file would hold it, with every default, and without `arrays`."""
         recipe = {k: x for k, x in self.environments.recipe.items() if k not in self.arrays}
         table = vars(self) | {"checkpoints": self.checkpoints.tolist(), "environments": recipe}
+        table["metrics"] = {x.name: x.name if x in BUILT_IN else x for x in self.metrics}
         order = ("steps", "runs", "seed", "truth", "checkpoints", "metrics")
-        keys = (*order, "environments", "discount", "agents")
+        keys = (*order, *["kernel"] * (self.kernel != "auto"), "environments", "discount", "agents")
         table = dict(as_table({key: table[key] for key in keys}))
         for (*outer, key), factory in self.factories.items():
             (table[outer[0]] if outer else table)[key] = factory.table
-        return table
+        return table | {"metrics": list(table["metrics"].values())}
 
     @property
     def sources(self) -> dict[str, bytes]:
@@ -121,7 +119,7 @@ class Experiment:
         settings = self.table | {"runs": None, "order": list(self.agents)}
         settings |= {str(place): factory.fingerprint for place, factory in self.factories.items()}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-        for tensor in (self.environments.prior, *self.environments.form.definition()):
+        for tensor in (self.environments.prior, *self.environments.model.definition()):
             digest.update(repr(tensor.shape).encode())
             digest.update(np.ascontiguousarray(tensor).data)
         return digest.hexdigest()
@@ -166,11 +164,3 @@ def checked_checkpoints(checkpoints: Any, steps: int) -> NDArray[np.int64]:
     if len(found) > _limits.CHECKPOINTS:
         raise InputError(f"checkpoints has {len(found):,}; the limit is {_limits.CHECKPOINTS:,}")
     return found
-
-
-def _metrics(metrics: Any) -> tuple[str, ...]:
-    if not isinstance(metrics, list | tuple):
-        raise InputError(f"metrics is {shown(metrics)}; it must be a list of names")
-    for metric in metrics:
-        _checks.choice("name in metrics", metric, (*OPTIONAL_METRICS, *STANDARD_METRICS))
-    return tuple(metric for metric in OPTIONAL_METRICS if metric in metrics)

@@ -10,7 +10,7 @@ from gril_jax._study import _truths
 from gril_jax._study._experiment import Experiment
 from gril_jax.agents import Agent, Informed, Thompson
 from gril_jax.discounts import Epsilon
-from gril_jax.envs._tabular import Tabular
+from gril_jax.envs._forms._tabular import Tabular
 
 _ASSUMPTIONS = ("(a), positive weights", "(b), decreasing weights", "(c), a sublinear horizon")
 _MOST_SEARCHED = 2**13  # truths whose graphs are searched
@@ -56,11 +56,11 @@ def _every_truth(experiment: Experiment) -> Any:
 
 def recoverable(experiment: Experiment) -> str | None:
     """Why the truths are recoverable, if a sufficient condition holds."""
-    form, discount = experiment.environments.form, experiment.discount
+    form, discount = experiment.environments.model, experiment.discount
     truths = _every_truth(experiment)
-    if form.states == 1:
+    if getattr(form, "states", 0) == 1:
         return "a class with one state is recoverable"
-    if not isinstance(form, Tabular) or discount is None or not discount._horizon_grows:
+    if not isinstance(form, Tabular) or discount is None or not discount.horizon_grows:
         return None
     if form.episode_length:
         return "episodes start afresh and the horizon grows, so the class is recoverable"

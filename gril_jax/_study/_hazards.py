@@ -7,10 +7,11 @@ import numpy as np
 from gril_jax._study import _truths
 from gril_jax._study._experiment import Experiment
 from gril_jax.agents import Problem
-from gril_jax.envs._pomdp_form import Pomdps
-from gril_jax.envs._tabular import Tabular
-from gril_jax.planning._following import planned_totals
-from gril_jax.planning._tables import TablePlanner
+from gril_jax.agents._problem import planner_of
+from gril_jax.envs._forms._pomdps import Pomdps
+from gril_jax.envs._forms._tabular import Tabular
+from gril_jax.planning._tabular._following import planned_totals
+from gril_jax.planning._tabular._planner import TablePlanner
 
 _MOST_MEMBERS, _MOST_STATES = 256, 2**11  # of the truths that stand for all, and their states
 _FEW = 5  # times that a study can expect to meet an outcome, below which it may well not
@@ -18,12 +19,16 @@ _FEW = 5  # times that a study can expect to meet an outcome, below which it may
 
 def informed_totals(experiment: Experiment, problem: Problem) -> dict[str, Any] | None:
     """What `informed` would earn in some of the truths, for about 3% of the study's cost."""
-    form = problem.form
-    if not isinstance(form, Tabular) or experiment.environments.draw:
+    form = problem.model
+    if (
+        not isinstance(form, Tabular)
+        or experiment.environments.draw
+        or experiment.environments.solver
+    ):
         return None
     if form.states == 1 and problem.discount.assumptions.positive:
         return None  # the best action now is the best for every horizon
-    planner: Any = problem._planner or TablePlanner(form, problem.discount, problem.steps)
+    planner: Any = planner_of(problem) or TablePlanner(form, problem.discount, problem.steps)
     truths = _truths.assign(experiment, range(min(experiment.runs, _MOST_MEMBERS)))[1].ravel()
     distinct = np.random.default_rng(0).permutation(np.unique(truths))
     most = _MOST_MEMBERS if planner.end == 1 else _MOST_MEMBERS // 8  # each changes its policy
@@ -35,9 +40,8 @@ def informed_totals(experiment: Experiment, problem: Problem) -> dict[str, Any] 
 
 def rare_outcomes(experiment: Experiment, truths: Any) -> dict[str, float] | None:
     """The least probability of an outcome, if all runs may well miss it once each."""
-    form = experiment.environments.form
-    probs = (form.joint if isinstance(form, Pomdps) else form.probs)[truths]  # type: ignore[attr-defined]
-    least = float(probs.min(where=probs > 0, initial=1))
+    form = experiment.environments.model
+    least = form.least_probability(truths)
     if least >= min(_FEW / experiment.runs, 0.01):
         return None
     if not isinstance(form, Pomdps):

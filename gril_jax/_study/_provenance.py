@@ -1,6 +1,7 @@
 """What a result records about how it was made."""
 
 import platform
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -8,38 +9,37 @@ import numpy as np
 from scipy.special import rel_entr
 
 import gril_jax
-from gril_jax._results._dataset import Header
+from gril_jax._results._dataset import Header, kernels_by_agent
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._guarantee import recoverable
 from gril_jax._study._hazards import rare_outcomes
 from gril_jax._study._study import Study
 from gril_jax._study._truths import fixed_truths
-from gril_jax.envs._mdp_form import Mdps
+from gril_jax.agents._problem import planner_of
+from gril_jax.envs._contracts._form import Form
+from gril_jax.envs._forms._mdps import Mdps
 from gril_jax.planning._planner import Planner
 from gril_jax.planning._units import Units
 
 
-def header(study: Study, seconds: Any, device: str) -> Header:
-    """`seconds` are those of compiling and of running."""
-    experiment, form, planner = study.experiment, study.problem.form, study.problem._planner
+def header(study: Study, seconds: Any, kernels: Iterable[Sequence[str]], device: str) -> Header:
+    """`seconds` are those of compiling and of running. `kernels` are (agent, name) pairs."""
+    experiment, model, planner = study.experiment, study.problem.model, planner_of(study.problem)
     with jax.enable_x64(True):  # a bound may still have to be planned for
         bounds = {"planning": planner.bound} if planner else {}
-        agents = {label: _settled(notes) for label, notes in study.notes.items()}
+        agents = {label: _settled(use.notes) for label, use in study.uses.items()}
         informed = study.informed_totals
     details = {
         "class": {
-            "form": form.name,
-            "members": None if experiment.environments.draw else form.members,
-            "states": form.states,
-            "actions": form.actions,
-            "reward_range": form.reward_range(),
-            "ordinary_reward": float(Units.of(form).size),
+            **model.describe(),
+            **({"members": None} if experiment.environments.draw else {}),
+            **({"ordinary_reward": Units.of(model).size} if isinstance(model, Form) else {}),
             **experiment.environments.facts,
         },
         "assumptions": experiment.discount and experiment.discount.assumptions._asdict(),
         "recoverable": recoverable(experiment),
         "informed": informed,
-        "rare": rare_outcomes(experiment, study.truths),
+        "rare": rare_outcomes(experiment, study.problem.truths),
         "bounds": bounds,
         "agents": agents,
         "lai_robbins": _lai_robbins(experiment),
@@ -50,6 +50,8 @@ def header(study: Study, seconds: Any, device: str) -> Header:
             "numpy": np.__version__,
             "python": platform.python_version(),
         },
+        "metrics": [column._asdict() for column in study.columns.values()],
+        "kernels": kernels_by_agent(kernels),
         "device": device,
         "compile_seconds": float(seconds[0]),
         "run_seconds": float(seconds[1]),
@@ -73,7 +75,7 @@ def _settled(notes: dict[str, Any]) -> dict[str, Any]:
 
 def _lai_robbins(experiment: Experiment) -> dict[str, float]:
     """Σ gap / KL(arm ‖ best arm) for each truth, in a finite class of Bernoulli bandits."""
-    environments, form = experiment.environments, experiment.environments.form
+    environments, form = experiment.environments, experiment.environments.model
     if not isinstance(form, Mdps) or form.states > 1 or environments.draw:
         return {}
     if not np.isin(form.reward, [0, 1]).all():

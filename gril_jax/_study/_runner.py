@@ -8,13 +8,12 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
-from gril_jax._arrays import Tensor
 from gril_jax._engine._driver import Engine, State, fetch
-from gril_jax._errors import InputError
-from gril_jax._metrics._value_gap import join_stretches
+from gril_jax._numerics._records import Array
 from gril_jax._results._dataset import Shard
 from gril_jax._study import _study, _truths
-from gril_jax._timing import timed
+from gril_jax._support._errors import InputError
+from gril_jax._support._timing import timed
 
 Progress: TypeAlias = Callable[[int], None]  # is told how many more steps, over all runs, are done
 Job: TypeAlias = range | Shard  # runs to start, or a shard to go on with
@@ -49,7 +48,7 @@ class Runner:
         experiment = self.study.experiment
         _, members = _truths.assign(experiment, runs)
         shape = (len(experiment.agents), *members.shape, len(experiment.checkpoints))
-        metrics = {name: np.full(shape, np.nan) for name in self.study.metrics}
+        metrics = {k: np.full(shape + x.shape, np.nan) for k, x in self.study.columns.items()}
         return Shard(runs, members - bool(experiment.environments.draw), metrics)
 
     def _go_on(self, shard: Shard, halts: Callable[[int], bool]) -> Shard:
@@ -62,9 +61,12 @@ class Runner:
         for row, (label, setup) in list(enumerate(setups.items()))[begun:]:
             if label not in self._engines:
                 runs = min(study.experiment.runs, study.shard_runs) * len(shard.member)
-                self._engines[label] = Engine(setup, label, runs)
+                self._engines[label] = Engine(setup, label, runs, study.experiment.kernel)
             engine = self._engines[label]
-            engine.setup = setup
+            engine.use(setup)
+            if shard.kernels[-1:] != (using := ((label, engine.kernel.name),)):
+                # What another kernel saved has another layout, so those runs start again.
+                shard, saved = shard._replace(kernels=shard.kernels + using), []
             together = (
                 max(_study.SHARD_BYTES // (engine.run_bytes * engine.block), 1) * engine.block
             )
@@ -75,7 +77,8 @@ class Runner:
                 )
                 part, saved = slice(first, first + state.runs), []
                 found = {
-                    k: x[row].reshape(len(streams), -1)[part] for k, x in shard.metrics.items()
+                    k: x[row].reshape(len(streams), *x.shape[3:])[part]
+                    for k, x in shard.metrics.items()
                 }
                 state = self._run(label, state, found, members[part], halts)
                 if state.t <= study.last:
@@ -89,8 +92,8 @@ class Runner:
         self,
         label: str,
         state: State,
-        found: dict[str, Tensor],
-        members: Tensor,
+        found: dict[str, Array],
+        members: Array,
         halts: Callable[[int], bool],
     ) -> State:
         """Fill in `found`, the metrics by (run, checkpoint), until the runs end or it halts."""
@@ -101,6 +104,9 @@ class Runner:
             if state.t <= checkpoints[c]:
                 return state
             column = fetch(engine.read(state), state.runs)
+            for name, shape in ((x.name, x.shape) for x in study.due[label]):
+                if np.shape(column.get(name, ())) != (state.runs, *shape):
+                    raise InputError(f"metrics: a tally must read {name}, of shape {list(shape)}")
             for name in found.keys() & column.keys():
                 found[name][:, c] = column[name]
             for run in np.flatnonzero(np.isnan(column.get("posterior_entropy", 0)))[:1]:
@@ -111,20 +117,12 @@ class Runner:
                 )
             if state.t <= study.last and halts(0):
                 return state
-        if "value_gap" in found:
-            state = engine.advance(state, study.last + 1, halts)
-            if state.t > study.last:
-                self._finish_gaps(label, found, fetch(engine.read(state), state.runs)["gap_open"])
+        ahead = [metric for metric in study.built_in if metric.looks_ahead]
+        state = engine.advance(state, study.last + 1, halts)
+        for metric in ahead if state.t > study.last else ():
+            end = fetch(engine.read(state), state.runs)
+            metric.finish(study.problem, study.experiment.agents[label], found, end)
         return state
-
-    def _finish_gaps(self, label: str, found: dict[str, Tensor], rest: Tensor) -> None:
-        """Join the stretches, and add to the bound what stopping at the last step can lose."""
-        problem, checkpoints = self.study.problem, self.study.experiment.checkpoints
-        stretches = np.column_stack([found["value_gap"][:, 1:], rest])
-        found["value_gap"][:] = join_stretches(stretches, problem.discount, checkpoints)
-        lost = self.study.experiment.agents[label]._most_lost(problem, self.study.last + 1)
-        left = problem.discount.remaining(checkpoints, self.study.last + 1 - checkpoints)
-        found["value_gap_bound"] += lost * left
 
 
 def steps_done(study: _study.Study, job: Job) -> int:

@@ -15,17 +15,17 @@ import pandas as pd
 import xarray as xr
 
 import gril_jax
-from gril_jax._errors import InputError, shown
-from gril_jax._limits import in_units
 from gril_jax._results._dataset import Shard, details_of, metrics_of, outline, runs_of, shards_of
-from gril_jax._results._folder import Folder, claim, part_mark
-from gril_jax._results._netcdf import RESULT, load, open_fresh, write_shards
-from gril_jax._results._shelf import Shelf
+from gril_jax._results._storage._folder import Folder, claim, file_names, part_mark
+from gril_jax._results._storage._netcdf import RESULT, load, open_fresh, write_shards
+from gril_jax._results._storage._shelf import Shelf
 from gril_jax._study._execute import notify
 from gril_jax._study._pool import Pool
 from gril_jax._study._provenance import header
 from gril_jax._study._runner import Job, Progress, steps_done
 from gril_jax._study._study import Study
+from gril_jax._support._errors import InputError, shown
+from gril_jax._support._limits import in_units
 
 
 class Part(NamedTuple):
@@ -62,7 +62,8 @@ def store(study: Study, out: Path, how: Storing) -> pd.DataFrame:
     wanted = part.runs(experiment.runs) if part else range(experiment.runs)
     mark = experiment.digest + (f" {part_mark(*part)} of {experiment.runs}" if part else "")
     _check_disk(out, len(wanted) * study.run_bytes)
-    with claim(out, mark, overwrite=how.overwrite) as folder, ExitStack() as stack:
+    names = file_names(study.columns.values())
+    with claim(out, mark, overwrite=how.overwrite, names=names) as folder, ExitStack() as stack:
         notify(study.notices)
         held, shelf = _held(folder, study, wanted, how.overwrite), Shelf(folder.shelf)
         if held is not None and runs_of(stack.enter_context(held)).stop >= wanted.stop:
@@ -71,17 +72,20 @@ def store(study: Study, out: Path, how: Storing) -> pd.DataFrame:
             return folder.publish(lambda path: shutil.copy(out / RESULT, path), plots=how.plots)
 
         rest = wanted if held is None else wanted[held.sizes["run"] :]
-        ranges, seconds = _fill(study, shelf, rest, how)
+        done = _fill(study, shelf, rest, how)
+        seconds = np.sum([shard.seconds for shard in done], axis=0)
+        kernels = [pair for shard in done for pair in shard.kernels]
         if held is not None:
             seconds += [details_of(held)[key] for key in ("compile_seconds", "run_seconds")]
-        head = header(study, seconds, how.pool.device)
+            kernels += details_of(held)["kernels"].items()
+        head = header(study, seconds, kernels, how.pool.device)
         if part:
             head.details["part"] = part
 
         def shards() -> Iterator[Shard]:
             yield from () if held is None else shards_of(held)
             stack.close()
-            yield from map(shelf.get, ranges)
+            yield from (shelf.get(shard.runs) for shard in done)
 
         summary = folder.publish(
             lambda path: notify(write_shards(outline(head, wanted), shards(), path)),
@@ -92,13 +96,13 @@ def store(study: Study, out: Path, how: Storing) -> pd.DataFrame:
         return summary
 
 
-def _fill(study: Study, shelf: Shelf, runs: range, how: Storing) -> tuple[list[range], np.ndarray]:
-    """Make the shelf cover `runs`. Returns the shards that do, and the seconds that they took."""
-    seconds, begun, missing, reached = {}, {}, [], runs.start
+def _fill(study: Study, shelf: Shelf, runs: range, how: Storing) -> list[Shard]:
+    """Make the shelf cover `runs`. Returns the shards that do, without their arrays."""
+    done, begun, missing, reached = {}, {}, [], runs.start
     for shard in shelf.sound(runs):
         if shard.runs.start >= reached and not (shard.pending and shard.runs.stop > runs.stop):
             missing.append(range(reached, shard.runs.start))
-            seconds[shard.runs], reached = shard.seconds, shard.runs.stop
+            done[shard.runs], reached = shard._replace(metrics={}, pending=()), shard.runs.stop
             if shard.pending:
                 begun[shard.runs] = len(shard.runs) * study.run_steps - steps_done(study, shard)
     missing.append(range(reached, runs.stop))
@@ -106,8 +110,8 @@ def _fill(study: Study, shelf: Shelf, runs: range, how: Storing) -> tuple[list[r
     with how.bar(sum(begun.values()) + sum(map(len, missing)) * study.run_steps) as progress:
         for shard in how.pool.run(study, jobs, progress, saving=True):
             shelf.put(shard)
-            seconds[shard.runs] = shard.seconds
-    return sorted(seconds, key=lambda x: x.start), np.sum(list(seconds.values()), axis=0)
+            done[shard.runs] = shard._replace(metrics={}, pending=())
+    return sorted(done.values(), key=lambda shard: shard.runs.start)
 
 
 def _held(folder: Folder, study: Study, wanted: range, overwrite: bool) -> xr.Dataset | None:
@@ -124,7 +128,7 @@ def _held(folder: Folder, study: Study, wanted: range, overwrite: bool) -> xr.Da
                 and held["agent"].to_numpy().tolist() == list(experiment.agents)
                 and held["truth"].to_numpy().tolist() == list(experiment.truth_names)
                 and np.array_equal(held["t"], experiment.checkpoints)
-                and {*metrics_of(held), "member"} == {*study.metrics, "member"} <= set(held)
+                and {*metrics_of(held), "member"} == {*study.columns, "member"} <= set(held)
             )
             if same and fits:
                 deque(shards_of(held), maxlen=0)  # a file with no seal still has these sums

@@ -8,14 +8,15 @@ import jax
 import numpy as np
 import xarray as xr
 
-from gril_jax import _checks, _limits
 from gril_jax._engine._driver import Engine, fetch
-from gril_jax._engine._kernels import Setup
-from gril_jax._errors import InputError
-from gril_jax._metrics._recorder import Recorder
+from gril_jax._kernels._reference import Setup
 from gril_jax._study import _truths
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError
+from gril_jax.envs._contracts._form import Form
+from gril_jax.metrics._recorder import Recorder
 
 LONGEST = 10**6
 _CELLS = 2**25  # steps × members
@@ -24,7 +25,7 @@ _PAGE = 256
 
 def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
     run = _checks.integer("run", run, 0, _limits.RUNS - 1)
-    form, labels = experiment.environments.form, experiment.environments.labels
+    form, labels = experiment.environments.model, experiment.environments.labels
     most = min(experiment.steps, LONGEST, _CELLS // form.members)
     if until is None and most < experiment.steps:
         warnings.warn(f"the trace shows the first {most:,} steps, the most it holds", stacklevel=3)
@@ -36,7 +37,7 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
 
     with jax.enable_x64(True):
         study = Study(experiment)
-        actors = {label: actor._counting() for label, actor in study.actors.items()}
+        actors = study.actors
         if experiment.environments.draw:
             study.shard_runs, truth = 1, "drawn for this run"
             setups, _ = study.setups_for(streams, members)
@@ -44,7 +45,8 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
             form = experiment.environments.draw(streams)
         traces = []
         for label, actor in actors.items():
-            engine = Engine(Setup(form, actor, (Recorder(actor, form.members, _PAGE),)), label, 1)
+            setup = Setup(form, actor, (Recorder(actor, form.members, _PAGE),))
+            engine = Engine(setup, label, 1, experiment.kernel)
             state, pages = engine.start(streams, members), []
             while state.t <= until:
                 state = engine.advance(state, min(state.t + _PAGE, until + 1))
@@ -56,6 +58,8 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
     for t in np.flatnonzero(refuted.any(axis=0))[:1]:
         raise InputError(f"step {t + 1:,} refutes every member: the truth, {truth}, has prior 0")
     columns["resampled"] = columns["resampled"] == 1
+    for name in ("state", "observation") if isinstance(form, Form) else ():
+        columns[name] = columns[name].astype(np.int32)
     order = ("state", "action", "observation", "reward", "resampled", "drawn", "posterior")
     axes = ("agent", "t", "member")
     coords = {

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gril_jax import _random
+from gril_jax._numerics import _streams
 from gril_jax._study._experiment import Experiment
-from gril_jax.envs._pomdp_form import Pomdps
 
 _DRAWN = 2**32  # stands for the truth's index in the streams of runs that draw theirs
 
@@ -17,10 +16,10 @@ def assign(experiment: Experiment, runs: Any) -> tuple[NDArray[np.uint64], NDArr
     fixed = fixed_truths(experiment)
     rows = np.array([_DRAWN]) if fixed is None else fixed
     numbers = np.asarray(runs)
-    streams = _random.streams(experiment.seed, rows[:, None], numbers[None, :])
+    streams = _streams.streams(experiment.seed, rows[:, None], numbers[None, :])
     if fixed is not None:
         return streams, np.repeat(fixed[:, None], len(runs), axis=1).astype(np.int32)
-    word = _random.fold(streams, np.array([_random.Purpose.TRUTH << 32]))
+    word = _streams.fold(streams, np.array([_streams.Purpose.TRUTH << 32]))
     cdf = experiment.environments.prior.cumsum()
     uniform = (word >> np.uint64(11)) * 2.0**-53
     return streams, np.searchsorted(cdf / cdf[-1], uniform, side="right").astype(np.int32)
@@ -39,7 +38,7 @@ def possible_truths(experiment: Experiment) -> NDArray[Any]:
     if fixed is not None:
         return fixed
     # The bounds of POMDPs share one budget of work, so they must not depend on the runs.
-    hidden = isinstance(experiment.environments.form, Pomdps)
+    hidden = experiment.environments.model.name == "pomdps"
     if hidden or experiment.runs >= 4 * len(experiment.environments):
         return np.flatnonzero(experiment.environments.prior)
     return np.unique(assign(experiment, range(experiment.runs))[1])

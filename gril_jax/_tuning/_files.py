@@ -6,8 +6,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from gril_jax._results._style import COLOURS, SIZE, finish
-from gril_jax._results._text import write_csv, write_experiment
+from gril_jax._results._figures._style import COLOURS, SIZE, finish
+from gril_jax._results._storage._text import write_csv, write_experiment
 from gril_jax._study._experiment import Experiment
 from gril_jax._tuning._tune import Tuning
 

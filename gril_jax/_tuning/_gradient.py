@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax import _limits
-from gril_jax._arrays import Tensor
 from gril_jax._engine._driver import Engine, fetch
-from gril_jax._engine._kernels import Setup
-from gril_jax._metrics._regret import regret_tally
-from gril_jax._metrics._score import Score
+from gril_jax._kernels._reference import Setup
+from gril_jax._numerics._records import Array
 from gril_jax._study import _truths
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
+from gril_jax._support import _limits
+from gril_jax.metrics._regret import Regret
+from gril_jax.metrics._score import Score
 
 _STRETCHES = 12  # of a run, each credited only to the draws before its end
 
@@ -22,9 +22,9 @@ _STRETCHES = 12  # of a run, each credited only to the draws before its end
 class Batch(NamedTuple):
     """N runs. The mean of `gradient` over a truth's runs is unbiased for that truth's regret."""
 
-    member: Int[Tensor, " N"]
-    regret: Float[Tensor, " N"]
-    gradient: Float[Tensor, "N M"]
+    member: Int[Array, " N"]
+    regret: Float[Array, " N"]
+    gradient: Float[Array, "N M"]
 
 
 class Sampler:
@@ -39,17 +39,18 @@ class Sampler:
         )
         self.actor: Any
         ((label, self.actor),) = study.actors.items()
-        self.truths = study.truths
-        self._regret = regret_tally(experiment.environments, study.truths, ends)
+        self.truths = study.problem.truths
+        _ = study.problem.optimum  # refuses a class with no solver
+        self._regret = Regret().prepare(study.problem, self.actor)
         self._engine = Engine(self._setup(experiment.environments.prior), label, size)
 
-    def _setup(self, prior: Float[Tensor, " M"]) -> Setup:
-        actor = self.actor.replace(prior=prior)._counting()
-        return Setup(self.actor.form, actor, (self._regret, Score(actor, len(prior))))
+    def _setup(self, prior: Float[Array, " M"]) -> Setup:
+        actor = self.actor.replace(prior=prior)
+        return Setup(self.actor.model, actor, (self._regret, Score(actor, len(prior))))
 
-    def batch(self, prior: Float[Tensor, " M"], runs: range) -> Batch:
+    def batch(self, prior: Float[Array, " M"], runs: range) -> Batch:
         engine = self._engine
-        engine.setup = self._setup(prior)
+        engine.use(self._setup(prior))
         streams, members = (x.ravel() for x in _truths.assign(self.experiment, runs))
         state, regret = engine.start(streams, members), np.zeros(len(members))
         gradient = np.zeros((len(members), len(prior)))
@@ -61,7 +62,7 @@ class Sampler:
         return Batch(members, regret, gradient)
 
 
-def _baseline(values: Float[Tensor, " N"], members: Int[Tensor, " N"]) -> Float[Tensor, " N"]:
+def _baseline(values: Float[Array, " N"], members: Int[Array, " N"]) -> Float[Array, " N"]:
     """The mean of the other runs with the same truth, or else of all the others."""
     others = np.bincount(members)[members] - 1
     alike = (np.bincount(members, values)[members] - values) / np.maximum(others, 1)

@@ -11,13 +11,13 @@ import pandas as pd
 import xarray as xr
 from scipy.special import softmax, stdtrit
 
-from gril_jax import _checks, _limits
-from gril_jax._compiling import jit
-from gril_jax._errors import InputError, shown
-from gril_jax._results._summary import summarise
+from gril_jax._numerics._compiling import jit
+from gril_jax._results._statistics._summary import summarise
 from gril_jax._study._execute import complete, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._pool import Pool
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError, shown
 from gril_jax._tuning._gradient import Batch, Sampler
 from gril_jax.agents import Thompson
 from gril_jax.discounts import Discount
@@ -110,7 +110,7 @@ def _prior(logits: Any, start: Any) -> Any:
     return softmax(np.where(start > 0, np.maximum(logits, logits.max() - 600), -np.inf))
 
 
-def _objective(found: Batch, *, worst: bool) -> tuple[float, Any]:
+def _objective(found: Batch, *, worst: bool) -> tuple[Any, Any]:
     """Its value and gradient. The gradient is of a softened maximum, so that it does not jump."""
     if not worst:
         return found.regret.mean(), found.gradient.mean(axis=0)

@@ -1,5 +1,6 @@
 """The agents, and the protocol for writing another."""
 
+from gril_jax._numerics._records import static
 from gril_jax.agents._bayes import Bayes
 from gril_jax.agents._bayes_exp import BayesExp
 from gril_jax.agents._beta_thompson import BetaThompson
@@ -36,4 +37,5 @@ __all__ = [
     "Thompson",
     "Ucb1",
     "Ucrl2",
+    "static",
 ]

@@ -1,19 +1,18 @@
 """The Bayes agent, AIξ."""
 
 from dataclasses import dataclass
-from typing import cast
 
-from gril_jax._arrays import Index
-from gril_jax._random import Key
-from gril_jax.agents._learner import Learner, Mind
+from gril_jax._numerics._records import Index
+from gril_jax._numerics._streams import Key
+from gril_jax._support._errors import InputError
+from gril_jax.agents._learner import Belief, Learner
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Agent
-from gril_jax.envs._class import Effort
-from gril_jax.planning import _mixture, _search
-from gril_jax.planning._bayes import BayesPolicy, Certified, Searched, searched
+from gril_jax.envs._contracts._class import Effort
 from gril_jax.planning._beliefs._planner import BeliefPlanner
-from gril_jax.planning._plan import Plan
 from gril_jax.planning._planner import Planner
+from gril_jax.planning._search import _expectimax, _mixture
+from gril_jax.planning._search._bayes import BayesPolicy, Certified, searched
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,11 +32,11 @@ class Bayes(Agent):
     precision: float = 1e-6
     work: float = 1.0
     kind = "bayes"
-    _maximises = True
+    maximises_reward = True
 
     def __post_init__(self) -> None:
         effort = Effort.of(self.precision, self.work)
-        self._store(depth=_search.checked_depth(self.depth), **effort._asdict())
+        self._store(depth=_expectimax.checked_depth(self.depth), **effort._asdict())
 
     def prepare(self, problem: Problem) -> "BayesActor":
         policy = bayes_policy(problem, self.depth, Effort(self.precision, self.work))
@@ -49,9 +48,9 @@ class BayesActor(Learner):
 
     @property
     def scratch(self) -> int:
-        return scratch_of(self.policy)
+        return self.policy.scratch
 
-    def act(self, memory: Mind, t: Index, key: Key) -> tuple[Mind, Index]:
+    def act(self, memory: Belief, t: Index, key: Key) -> tuple[Belief, Index]:
         return memory, self.policy.action(memory.posterior.weights, memory.posterior.filter, t)
 
 
@@ -64,12 +63,10 @@ def bayes_policy(
         model = _mixture.mixture_model(form, problem.prior)
         planner = BeliefPlanner(form, model, problem.discount, problem.steps, effort, strays=strays)
         problem.note(planner="belief planning", bound="none" if strays else planner)
-        return Certified(form, _mixture.Clock.of(form), cast(Plan, planner))
-    depth = _search.choose_depth(form, depth, leaves=True)
-    policy, leaves = searched(form, cast(Planner, problem.plan), depth)
+        return Certified(form, _mixture.Clock.of(form), planner)
+    if not isinstance(plan := problem.plan, Planner):
+        raise InputError("its search needs a built-in planner, and the class has its own solver")
+    depth = _expectimax.choose_depth(form, depth, leaves=True)
+    policy, leaves = searched(form, plan, depth)
     problem.note(planner="search, not Bayes-optimal", depth=depth, leaves=leaves, bound="none")
     return policy
-
-
-def scratch_of(policy: BayesPolicy) -> int:
-    return _search.tree_size(policy.form, policy.depth) if isinstance(policy, Searched) else 2**10

@@ -2,21 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from gril_jax._arrays import Index
-from gril_jax._random import Key
-from gril_jax.agents._bayes import bayes_policy, scratch_of
+from gril_jax._numerics._records import Index
+from gril_jax._numerics._streams import Key
+from gril_jax.agents._bayes import bayes_policy
 from gril_jax.agents._knowledge_seeking import Seeker
-from gril_jax.agents._learner import Learner, Mind
+from gril_jax.agents._learner import Learner
+from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Agent
 from gril_jax.discounts._epochs import Tolerance, as_tolerance
-from gril_jax.envs._class import Effort
-from gril_jax.planning import _search
-from gril_jax.planning._bayes import BayesPolicy
-from gril_jax.planning._mixture import within_reach
+from gril_jax.envs._contracts._class import Effort
+from gril_jax.envs._contracts._form import Form
+from gril_jax.envs._contracts._model import Percept
+from gril_jax.planning._search import _expectimax
+from gril_jax.planning._search._bayes import BayesPolicy
+from gril_jax.planning._search._mixture import within_reach
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,34 +39,38 @@ class BayesExp(Agent):
     kind = "bayes_exp"
 
     def __post_init__(self) -> None:
-        self._store(epsilon=as_tolerance(self.epsilon), depth=_search.checked_depth(self.depth))
+        self._store(epsilon=as_tolerance(self.epsilon), depth=_expectimax.checked_depth(self.depth))
 
     def prepare(self, problem: Problem) -> "BayesExpActor":
-        seeker = Seeker.of(problem, "information_gain", as_tolerance(self.epsilon), self.depth)
+        seeker = Seeker.of(problem, "information_gain", self.epsilon, self.depth)
         depth = None if within_reach(problem.form) else self.depth
         policy = bayes_policy(problem, depth, Effort(), strays=True)
         problem.note(information_depth=seeker.depth)
         return BayesExpActor(problem.form, problem.prior, seeker, policy)
 
 
-class BayesExpActor(Learner):
-    """It keeps the number of steps that are left of a spell."""
+class Spell(NamedTuple):
+    posterior: Posterior
+    left: Index  # the steps of knowledge seeking that are still to come
 
+
+class BayesExpActor(Learner):
+    model: Form
     seeker: Seeker
     policy: BayesPolicy
 
     @property
     def scratch(self) -> int:
-        return max(_search.tree_size(self.form, self.seeker.depth), scratch_of(self.policy))
+        return max(_expectimax.tree_size(self.model, self.seeker.depth), self.policy.scratch)
 
-    def _own(self) -> Index:
-        return jnp.int32(0)
+    def start(self, percept: Percept, key: Key) -> Spell:
+        return Spell(self._first(percept), jnp.int32(0))
 
-    def act(self, memory: Mind, t: Index, key: Key) -> tuple[Mind, Index]:
+    def act(self, memory: Spell, t: Index, key: Key) -> tuple[Spell, Index]:
         (posterior, left), (epsilon, horizon) = memory, self.seeker.horizons.at(t)
         steps = jnp.where(left > 0, left, horizon)
-        explore, gain = self.seeker.best(self.form, posterior, t, steps)
+        explore, gain = self.seeker.best(self.model, posterior, t, steps)
         exploit = self.policy.action(posterior.weights, posterior.filter, t)
         exploring = (left > 0) | (gain > epsilon)
         left = jnp.where(exploring, steps - 1, 0)
-        return Mind(posterior, left), jnp.where(exploring, explore, exploit)
+        return Spell(posterior, left), jnp.where(exploring, explore, exploit)

@@ -1,21 +1,20 @@
 """Thompson sampling for bandits, with a Beta prior on each arm."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax import _checks
-from gril_jax._arrays import Index, Tensor, count, static
-from gril_jax._gamma import gammas, log_gammas
-from gril_jax._random import Key, split, uniform
+from gril_jax._numerics._gamma import gammas, log_gammas
+from gril_jax._numerics._records import Array, Index, Real, count, static
+from gril_jax._numerics._streams import Key, split, uniform
+from gril_jax._support import _checks
 from gril_jax.agents._conjugate import arms_of, require_unit_rewards
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent
-from gril_jax.envs._form import Percept
-from gril_jax.envs._mdp_form import Mdps
+from gril_jax.envs._contracts._model import Percept
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,19 +35,21 @@ class BetaThompson(Agent):
     def prepare(self, problem: Problem) -> "BetaActor":
         prior = np.repeat([self.beta, self.alpha], arms_of(problem.form)).astype(np.float32)
         require_unit_rewards(problem.form, "rescale them, or use ucb1")
-        flips = not np.isin(cast(Mdps, problem.form).reward, [0, 1]).all()
+        flips = not np.isin(problem.form.outcome_rewards, [0, 1]).all()
         return BetaActor(prior, small=bool(prior.min() < 1), flips=flips)
 
 
 class Flips(NamedTuple):
-    counts: Int[Tensor, " 2*A"]  # each arm's losses, then each arm's wins
-    coin: Float[Tensor, ""]  # a reward above this wins
+    counts: Int[Array, " AA"]  # each arm's losses, then each arm's wins
+    coin: Real  # a reward above this wins
 
 
 class BetaActor(Actor):
-    prior: Float[Tensor, " 2*A"]
+    prior: Float[Array, " AA"]
     small: bool = static()  # whether a parameter is below 1
     flips: bool = static()  # whether a reward can be other than 0 or 1
+
+    draws_at_each_step = True
 
     def start(self, percept: Percept, key: Key) -> Flips:
         return Flips(jnp.zeros(len(self.prior), jnp.int32), jnp.float64(0.5))

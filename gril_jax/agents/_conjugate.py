@@ -4,18 +4,17 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from gril_jax._arrays import Tensor
-from gril_jax._errors import InputError
-from gril_jax.envs._form import Form
+from gril_jax._numerics._records import Real
+from gril_jax._support._errors import InputError
+from gril_jax.envs._contracts._form import Form
 
 
 class Units(NamedTuple):
     """Rewards as these agents see them: as they are if all lie in [0, 1], else moved into that."""
 
-    low: Float[Tensor, ""]
-    span: Float[Tensor, ""]
+    low: Real
+    span: Real
 
     @classmethod
     def of(cls, form: Form) -> "Units":
@@ -23,7 +22,7 @@ class Units(NamedTuple):
         inside = low >= 0 and high <= 1
         return cls(*np.array([0.0, 1.0] if inside else [low, (high - low) or 1.0]))
 
-    def __call__(self, reward: Tensor) -> Tensor:
+    def __call__(self, reward: Real) -> Real:
         return jnp.clip((reward - self.low) / self.span, 0, 1)
 
 

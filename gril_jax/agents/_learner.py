@@ -1,41 +1,41 @@
 """What the actors that keep a posterior share."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxtyping import Float
 
-from gril_jax._arrays import Index, Tensor
-from gril_jax._random import Key
+from gril_jax._numerics._records import Array, Index
+from gril_jax._numerics._streams import Key
 from gril_jax.agents._posterior import Posterior
-from gril_jax.agents._protocol import Actor
-from gril_jax.envs._form import Form, Percept
+from gril_jax.agents._protocol import Actor, Memory
+from gril_jax.envs._contracts._model import Model, Percept
 
 
-class Mind(NamedTuple):
+class Belief(NamedTuple):
     posterior: Posterior
-    own: Any  # whatever else the actor keeps
 
 
 class Learner(Actor):
-    """Keeps the posterior. A subclass adds `act`, and `_own` if it keeps more.
+    """Its memory is a named tuple with the field `posterior`, which it keeps up to date.
 
-    One that keeps a private draw also adds `_tracking`.
+    A subclass adds `act`, and `start` if it keeps more. One that keeps a private draw also adds
+    `for_branching`.
     """
 
-    form: Form
-    prior: Float[Tensor, " M"]
+    model: Model
+    prior: Float[Array, " M"]
 
-    def _own(self) -> Any:
-        return None
+    def start(self, percept: Percept, key: Key) -> Memory:
+        return Belief(self._first(percept))
 
-    def start(self, percept: Percept, key: Key) -> Mind:
-        return Mind(Posterior.start(self.form, self.prior, percept), self._own())
+    def observe(self, memory: Memory, t: Index, action: Index, percept: Percept) -> Memory:
+        return memory._replace(posterior=memory.posterior.observe(self.model, t, action, percept))
 
-    def observe(self, memory: Mind, t: Index, action: Index, percept: Percept) -> Mind:
-        return memory._replace(posterior=memory.posterior.observe(self.form, t, action, percept))
-
-    def log_posterior(self, memory: Mind) -> Float[Tensor, " M"]:
+    def log_posterior(self, memory: Memory) -> Float[Array, " M"]:
         return memory.posterior.log_weights
 
-    def rebranch(self, memory: Mind, t: Index, key: Key) -> Mind:
+    def rebranch(self, memory: Memory, t: Index, key: Key) -> Memory:
         return memory
+
+    def _first(self, percept: Percept) -> Posterior:
+        return Posterior.start(self.model, self.prior, percept)

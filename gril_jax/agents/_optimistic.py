@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
-from gril_jax import _checks
-from gril_jax._arrays import Index, Tensor
-from gril_jax._elementary import log_prior
-from gril_jax._random import Key
-from gril_jax.agents._learner import Learner, Mind
+from gril_jax._numerics._elementary import log_prior
+from gril_jax._numerics._records import Array, Index, Real
+from gril_jax._numerics._streams import Key
+from gril_jax._support import _checks
+from gril_jax.agents._learner import Learner
+from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Agent
+from gril_jax.envs._contracts._model import Percept
 from gril_jax.planning._plan import Plan
 from gril_jax.planning._units import MEMBER_SLACK
 
@@ -29,33 +31,34 @@ class Optimistic(Agent):
 
     threshold: float = 0.01
     kind = "optimistic"
-    _maximises = True
+    maximises_reward = True
 
     def __post_init__(self) -> None:
         self._store(threshold=_checks.number("threshold", self.threshold, 0, 1, ends="(]"))
 
     def prepare(self, problem: Problem) -> "OptimisticActor":
-        return OptimisticActor(problem.form, problem.prior, problem.plan, np.log(self.threshold))
+        return OptimisticActor(problem.model, problem.prior, problem.plan, np.log(self.threshold))
 
 
 class Hope(NamedTuple):
+    posterior: Posterior
     member: Index
-    kept: Bool[Tensor, " M"]
+    kept: Bool[Array, " M"]
 
 
 class OptimisticActor(Learner):
     plan: Plan
-    log_threshold: Float[Tensor, ""]
+    log_threshold: Real
 
-    def _own(self) -> Hope:
-        return Hope(jnp.int32(0), log_prior(self.prior) > -jnp.inf)
+    def start(self, percept: Percept, key: Key) -> Hope:
+        return Hope(self._first(percept), jnp.int32(0), log_prior(self.prior) > -jnp.inf)
 
-    def act(self, memory: Mind, t: Index, key: Key) -> tuple[Mind, Index]:
-        posterior, kept = memory.posterior, memory.own.kept
+    def act(self, memory: Hope, t: Index, key: Key) -> tuple[Hope, Index]:
+        posterior, kept = memory.posterior, memory.kept
         likelihood = jnp.where(kept, posterior.log_weights - log_prior(self.prior), -jnp.inf)
         kept &= likelihood >= jnp.max(likelihood) + self.log_threshold - MEMBER_SLACK
         member = self.plan.best(jnp.where(kept, self.plan.value(posterior.filter, t), -jnp.inf), t)
-        return Mind(posterior, Hope(member, kept)), self.plan.action(member, posterior.filter, t)
+        return Hope(posterior, member, kept), self.plan.action(member, posterior.filter, t)
 
-    def drawn(self, memory: Mind) -> Index:
-        return memory.own.member
+    def drawn(self, memory: Hope) -> Index:
+        return memory.member

@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, TypeAlias
 
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 
-from gril_jax._arrays import Index, Record, Tensor
-from gril_jax._errors import InputError
-from gril_jax._random import Key
-from gril_jax._settings import Settings
-from gril_jax.agents._problem import Problem
-from gril_jax.envs._form import Percept
+from gril_jax._numerics._records import Array, Flag, Index, Record
+from gril_jax._numerics._streams import Key
+from gril_jax._support._errors import InputError
+from gril_jax._support._settings import Settings, is_ours
+from gril_jax.agents._problem import Problem, Use
+from gril_jax.envs._contracts._model import Percept
 from gril_jax.planning._units import most_lost
 
 Memory: TypeAlias = Any  # a pytree of arrays, whose shapes and types stay the same
@@ -22,11 +22,13 @@ class Actor(Record, ABC):
     Step t calls `resample` if it is `due`, then `act`, then `observe`.
     """
 
+    draws_at_each_step: ClassVar[bool] = False  # in `act`. The metric `draws` counts those too
+
     @abstractmethod
     def start(self, percept: Percept, key: Key) -> Memory:
         """The memory before the first step."""
 
-    def due(self, memory: Memory, t: Index) -> Bool[Tensor, ""] | bool:
+    def due(self, memory: Memory, t: Index) -> Flag:
         """Whether to resample before step `t`."""
         return False
 
@@ -41,7 +43,7 @@ class Actor(Record, ABC):
     def observe(self, memory: Memory, t: Index, action: Index, percept: Percept) -> Memory:
         return memory
 
-    def log_posterior(self, memory: Memory) -> Float[Tensor, " M"] | None:
+    def log_posterior(self, memory: Memory) -> Float[Array, " M"] | None:
         """The log-weights of the members, up to a constant, if the agent has them."""
         return None
 
@@ -61,60 +63,47 @@ class Actor(Record, ABC):
         """About how many numbers a step of one run works on, beyond its memory. It sizes blocks."""
         return 0
 
-    def _told(self, memory: Memory, truth: Index) -> Memory:
-        """Only `informed` listens."""
+    def given_truth(self, memory: Memory, truth: Index) -> Memory:
+        """The first memory, for an agent that `knows_truth`."""
         return memory
 
-    def _tracking(self) -> "Actor":
+    def for_branching(self) -> "Actor":
         """An actor with the same runs, whose `rebranch` gives this one's memory.
 
-        It keeps what that takes, which other runs need not pay for.
+        It keeps what that takes, which other runs need not pay for. It stands in for one exact
+        type, never for a subclass with overrides.
         """
         return self
-
-    def _counting(self) -> "Actor":
-        """A `TableActor` with the same runs, if one serves this problem and is faster.
-
-        Like `_tracking`, it stands in for one exact type, never for a subclass with overrides.
-        """
-        return self
-
-
-class TableActor(Actor):
-    """An actor for the epoch kernel: on MDPs it keeps to a policy, and learns from counts."""
-
-    @abstractmethod
-    def epoch_end(self, t: Index) -> Index:
-        """The first step after `t` at which it is due, which is the same in every run."""
-
-    @abstractmethod
-    def lookup(self, memory: Memory, state: Index, t: Index) -> Index:
-        """The action that `act` would give, had `observe` followed the run to `state`."""
-
-    @abstractmethod
-    def holds(self, t: Index) -> Index | None:
-        """For how many steps from `t` on `lookup` stays the same, or None if that is never long."""
-
-    @abstractmethod
-    def absorb(self, memory: Memory, counts: Int[Tensor, " S*A*B"], state: Index) -> Memory:
-        """The memory that `observe` would give after these outcomes, which end in `state`."""
 
 
 class Agent(Settings, ABC):
     """An agent's settings. They stay on the host, and never enter a kernel."""
 
-    forms: ClassVar[tuple[str, ...]] = ("mdps", "machines", "pomdps")  # those that it serves
+    forms: ClassVar[tuple[str, ...]] = ("mdps", "machines", "pomdps", "models")  # that it serves
+    knows_truth: ClassVar[bool] = False  # if so, it is prepared afresh for a random family's truths
+    seeks_reward: ClassVar[bool] = True
 
     @property
-    def _maximises(self) -> bool:
+    def maximises_reward(self) -> bool:
         """Whether each action is the best for the rewards, in some member or in the mixture."""
         return False
-
-    def _most_lost(self, problem: Problem, t: int) -> float:
-        """A bound on its value gap at step `t`. A user's subclass may do anything."""
-        maximises = self._maximises and type(self).__module__.startswith("gril_jax.")
-        return most_lost(problem.form, problem.discount, t, maximises=maximises)
 
     @abstractmethod
     def prepare(self, problem: Problem) -> Actor:
         """The actor for `problem`. Raises `InputError` if the agent cannot serve it."""
+
+
+def prepared(agent: Agent, problem: Problem) -> tuple[Actor, Use]:
+    if (form := problem.model.name) not in agent.forms:
+        raise InputError(f"it serves {' and '.join(agent.forms)}, and the class is {form}")
+    use = problem._use = Use()
+    if "cut" in problem._environments.facts:
+        problem.note(cut_bound="none")
+    actor, problem._use = agent.prepare(problem), Use()
+    return actor, use
+
+
+def largest_gap(agent: Agent, problem: Problem, t: int) -> float:
+    """A bound on the agent's value gap at step `t`."""
+    maximises = agent.maximises_reward and is_ours(agent)
+    return most_lost(problem.form, problem.discount, t, maximises=maximises)

@@ -6,20 +6,22 @@ from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
-from gril_jax import _checks, _limits
-from gril_jax._arrays import Index, Series, Tensor, count, pick, static
-from gril_jax._errors import InputError, shown
-from gril_jax._gamma import dirichlet, log_gammas
-from gril_jax._random import Key, normal, split, uniform
+from gril_jax._numerics._draws import normal
+from gril_jax._numerics._gamma import dirichlet, log_gammas
+from gril_jax._numerics._records import Array, Flag, Index, Real, count, pick, static
+from gril_jax._numerics._streams import Key, split, uniform
+from gril_jax._numerics._timelines import Fixed, Series
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError, shown
 from gril_jax.agents._conjugate import require_unit_rewards
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent
-from gril_jax.discounts._epochs import Epochs, Tolerance, as_tolerance
-from gril_jax.envs._form import Percept
-from gril_jax.envs._mdp_form import Mdps
-from gril_jax.planning._sampled import DiscountedSweeps, Sweep, optimal_policy
+from gril_jax.discounts._epochs import Epoch, Tolerance, as_tolerance
+from gril_jax.envs._contracts._model import Percept
+from gril_jax.envs._forms._mdps import Mdps
+from gril_jax.planning._tabular._sampled import DiscountedSweeps, Sweep, optimal_policy
 
 _PARAMETERS = {
     "beta": {"alpha": 1.0, "beta": 1.0},
@@ -70,34 +72,35 @@ class Psrl(Agent):
             require_unit_rewards(form, 'use reward_prior = "normal_gamma"')
         if rows := form.episode_length:
             _limits.check_entries("a few hundred runs' policies", 256, rows, form.states)
-            epochs, sweep = Epochs.fixed(rows), Sweep(1 / np.arange(rows, 0, -1), np.int32(rows))
+            epochs = problem.epochs(length=rows)
+            sweep: Series[Sweep] = Fixed(Sweep(1 / np.arange(rows, 0, -1), np.int32(rows)))
         else:
-            epochs = Epochs.of(problem.discount, as_tolerance(self.epsilon), problem.last)
+            epochs = problem.epochs(self.epsilon)
             sweeps = DiscountedSweeps(problem.discount, epochs, problem.last)
             _limits.check_entries("a few hundred runs' policies", 256, sweeps.rows, form.states)
             problem.note(discount_mass_left_out=sweeps.bound)
-            rows, sweep = sweeps.rows, cast(Sweep, sweeps)
+            rows, sweep = sweeps.rows, sweeps
         shape = (form.states, form.actions, form.states)
         _limits.check_entries("a few hundred runs' counts", 256, *shape)
         prior = np.full(shape, self.concentration or 1 / form.states)
         problem.note(epochs=epochs.count(problem.steps))
         parameters = np.array(self.reward_parameters)
-        return PsrlActor(prior, parameters, cast(Series, epochs), sweep, rows, flips)
+        return PsrlActor(prior, parameters, epochs, sweep, rows, flips)
 
 
 class Evidence(NamedTuple):
     state: Index
-    moves: Int[Tensor, " S*A*S"]
-    sums: tuple[Float[Tensor, " S*A"], ...]  # wins; or rewards less the prior mean, and squares
-    coin: Float[Tensor, ""]  # a reward above this wins
-    policy: Int[Tensor, " W*S"]
+    moves: Int[Array, " SAS"]
+    sums: tuple[Float[Array, " SA"], ...]  # wins; or rewards less the prior mean, and squares
+    coin: Real  # a reward above this wins
+    policy: Int[Array, " WS"]
 
 
 class PsrlActor(Actor):
-    prior: Float[Tensor, "S A S"]
-    parameters: Float[Tensor, " K"]
-    epochs: Series
-    sweep: Sweep
+    prior: Float[Array, "S A S"]
+    parameters: Float[Array, " K"]
+    epochs: Series[Epoch]
+    sweep: Series[Sweep]
     rows: int = static()  # W, the steps that a policy tells apart
     flips: bool = static()
 
@@ -111,14 +114,14 @@ class PsrlActor(Actor):
             policy=jnp.zeros(self.rows * states, np.min_scalar_type(actions)),
         )
 
-    def due(self, memory: Evidence, t: Index) -> Bool[Tensor, ""]:
+    def due(self, memory: Evidence, t: Index) -> Flag:
         return self.epochs.at(t).start == t
 
     def resample(self, memory: Evidence, t: Index, key: Key) -> Evidence:
-        policy = optimal_policy(*self.draw(memory, key), self.sweep, self.rows)
+        policy = optimal_policy(*self.draw(memory, key), self.sweep.at(t), self.rows)
         return memory._replace(policy=policy.ravel())
 
-    def draw(self, memory: Evidence, key: Key) -> tuple[Tensor, Tensor]:
+    def draw(self, memory: Evidence, key: Key) -> tuple[Array, Array]:
         """Transitions `[S, A, S]` and mean rewards `[S, A]` from the posterior."""
         moves = memory.moves.reshape(self.prior.shape)
         visits, probs = moves.sum(axis=-1), dirichlet(split(key, 0), self.prior + moves)

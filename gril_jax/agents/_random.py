@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from gril_jax._arrays import Index, static
-from gril_jax._random import Key, below
+from gril_jax._numerics._draws import below
+from gril_jax._numerics._records import Index, static
+from gril_jax._numerics._streams import Key
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent
-from gril_jax.envs._form import Percept
+from gril_jax.envs._contracts._model import Percept
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Random(Agent):
     kind = "random"
 
     def prepare(self, problem: Problem) -> "RandomActor":
-        return RandomActor(problem.form.actions)
+        return RandomActor(problem.model.actions)
 
 
 class RandomActor(Actor):

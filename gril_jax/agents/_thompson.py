@@ -2,24 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Bool, Float
+import numpy as np
+from jaxtyping import Float
 
-from gril_jax import _checks, _limits
-from gril_jax._arrays import Index, Series, Tensor, pick, static
-from gril_jax._elementary import from_top, log_prior
-from gril_jax._errors import InputError
-from gril_jax._random import Key, draw_member
-from gril_jax.agents._counting import CountingThompson, counts_pay
-from gril_jax.agents._learner import Learner, Mind
+from gril_jax._numerics._draws import draw_member
+from gril_jax._numerics._elementary import from_top, log_prior
+from gril_jax._numerics._records import Array, Flag, Index, Real, pick
+from gril_jax._numerics._streams import Key
+from gril_jax._numerics._timelines import Series
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError
+from gril_jax.agents._learner import Learner
+from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent
-from gril_jax.discounts._epochs import Epochs, Tolerance, as_tolerance
-from gril_jax.envs._class import as_prior
-from gril_jax.envs._mdp_form import Mdps
+from gril_jax.discounts._epochs import Epoch, Tolerance, as_tolerance
+from gril_jax.envs._contracts._class import as_prior
+from gril_jax.envs._contracts._model import Percept
 from gril_jax.planning._plan import Plan
 
 
@@ -39,7 +42,7 @@ class Thompson(Agent):
     epoch_length: int | None = None
     prior: Sequence[float] | None = None
     kind = "thompson"
-    _maximises = True
+    maximises_reward = True
 
     def __post_init__(self) -> None:
         if self.prior is not None:
@@ -53,76 +56,78 @@ class Thompson(Agent):
             raise InputError("epsilon and epoch_length both set the epochs; give one of them")
 
     def prepare(self, problem: Problem) -> "ThompsonActor":
-        prior = problem.prior if self.prior is None else as_prior(self.prior, len(problem.prior))
-        plan = problem.plan
-        if self.epoch_length:
-            epochs = Epochs.fixed(self.epoch_length)
-        else:
-            epochs = Epochs.of(problem.discount, as_tolerance(self.epsilon), problem.last)
+        prior, plan = problem.prior, problem.plan
+        if self.prior is not None:
+            prior = problem._use.prior = as_prior(self.prior, len(prior))
+        epochs = problem.epochs(self.epsilon, length=self.epoch_length)
         draws = epochs.count(problem.steps)
         problem.note(epochs=draws, first_epochs=epochs.starts(min(draws, 8)))
-        by_counts = counts_pay(problem.form, problem.steps / draws)
-        return ThompsonActor(problem.form, prior, plan, cast(Series, epochs), by_counts)
+        if type(self) is Thompson and (cut := problem._environments.facts.get("cut")):
+            problem.note(cut_bound=cut["bound"])
+        return ThompsonActor(problem.model, prior, plan, epochs, np.float64(problem.steps / draws))
+
+
+class Sample(NamedTuple):
+    posterior: Posterior  # w(· | æ_{<t})
+    rho: Index  # ρ, the member that was drawn from it
 
 
 class ThompsonActor(Learner):
-    """It keeps the drawn member."""
+    """while true: sample ρ ~ w(· | æ_{<t}), and follow π*_ρ for H_t(ε_t) steps."""
 
-    plan: Plan
-    epochs: Series  # the epoch of each step
-    by_counts: bool = static()
+    plan: Plan  # π*_ν for every member ν
+    epochs: Series[Epoch]
+    mean_epoch: Real  # in steps
 
-    def _own(self) -> Index:
-        return jnp.int32(0)
+    def start(self, percept: Percept, key: Key) -> Sample:
+        return Sample(self._first(percept), rho=jnp.int32(0))
 
-    def due(self, memory: Mind, t: Index) -> Bool[Tensor, ""]:
+    def due(self, memory: Sample, t: Index) -> Flag:
         return self.epochs.at(t).start == t
 
-    def resample(self, memory: Mind, t: Index, key: Key) -> Mind:
-        return Mind(*memory.posterior.draw(key))
+    def resample(self, memory: Sample, t: Index, key: Key) -> Sample:
+        posterior, rho = memory.posterior.draw(key)
+        return Sample(posterior, rho)
 
-    def act(self, memory: Mind, t: Index, key: Key) -> tuple[Mind, Index]:
-        return memory, self.plan.action(memory.own, memory.posterior.filter, t)
+    def act(self, memory: Sample, t: Index, key: Key) -> tuple[Sample, Index]:
+        return memory, self.plan.action(memory.rho, memory.posterior.filter, t)
 
-    def drawn(self, memory: Mind) -> Index:
-        return memory.own
+    def drawn(self, memory: Sample) -> Index:
+        return memory.rho
 
-    rebranch = Actor.rebranch  # only `_Tracking` knows the law of the draw
+    rebranch = Actor.rebranch  # only `_Tracking` knows the law of ρ
 
-    def _tracking(self) -> Actor:
-        return _Tracking(self.form, self.prior, self) if type(self) is ThompsonActor else self
+    def for_branching(self) -> Actor:
+        return _Tracking(self.model, self.prior, self) if type(self) is ThompsonActor else self
 
-    def _counting(self) -> Actor:
-        if type(self) is not ThompsonActor or not self.by_counts:
-            return self
-        return CountingThompson.of(cast(Mdps, self.form), self.prior, self.plan, self.epochs)
+
+class _Tracked(NamedTuple):
+    posterior: Posterior
+    rho: Index
+    law: Float[Array, " M"]  # of ρ given the history, as logarithms
 
 
 class _Tracking(Learner):
-    """Keeps the law of the draw given the history, beside the draw.
-
-    That is the posterior at the epoch's start, among the members that would have acted alike since.
-    """
+    """The law of ρ is the posterior at the epoch's start, among members that acted alike since."""
 
     actor: ThompsonActor
 
-    def _own(self) -> tuple[Index, Float[Tensor, " M"]]:
-        return jnp.int32(0), log_prior(self.prior)
+    def start(self, percept: Percept, key: Key) -> _Tracked:
+        return _Tracked(*self.actor.start(percept, key), log_prior(self.prior))
 
-    def due(self, memory: Mind, t: Index) -> Bool[Tensor, ""]:
-        return self.actor.due(memory, t)
+    def due(self, memory: _Tracked, t: Index) -> Flag:
+        return self.actor.due(Sample(*memory[:2]), t)
 
-    def resample(self, memory: Mind, t: Index, key: Key) -> Mind:
-        posterior, member = self.actor.resample(memory, t, key)
-        return Mind(posterior, (member, posterior.log_weights))
+    def resample(self, memory: _Tracked, t: Index, key: Key) -> _Tracked:
+        posterior, rho = memory.posterior.draw(key)
+        return _Tracked(posterior, rho, posterior.log_weights)
 
-    def act(self, memory: Mind, t: Index, key: Key) -> tuple[Mind, Index]:
-        (member, law), members = memory.own, jnp.arange(self.form.members, dtype=jnp.int32)
+    def act(self, memory: _Tracked, t: Index, key: Key) -> tuple[_Tracked, Index]:
+        members = jnp.arange(self.model.members, dtype=jnp.int32)
         each = jax.vmap(self.actor.plan.action, (0, None, None))
-        actions = each(members, memory.posterior.filter, t)
-        action = pick(actions, member)
-        return memory._replace(own=(member, jnp.where(actions == action, law, -jnp.inf))), action
+        actions = jnp.asarray(each(members, memory.posterior.filter, t))
+        action = pick(actions, memory.rho)
+        return memory._replace(law=jnp.where(actions == action, memory.law, -jnp.inf)), action
 
-    def rebranch(self, memory: Mind, t: Index, key: Key) -> Mind:
-        _, law = memory.own
-        return memory._replace(own=draw_member(key, from_top(law)))
+    def rebranch(self, memory: _Tracked, t: Index, key: Key) -> Sample:
+        return Sample(memory.posterior, draw_member(key, from_top(memory.law)))

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.scipy.special import entr
 from jaxtyping import Float
 
-from gril_jax._arrays import Index, Tensor, count, static
-from gril_jax._random import Key
+from gril_jax._numerics._records import Array, Index, count, static
+from gril_jax._numerics._streams import Key
 from gril_jax.agents._conjugate import Units, arms_of
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent
-from gril_jax.envs._form import Percept
+from gril_jax.envs._contracts._model import Percept
 from gril_jax.planning._units import first_best
 
 _NEWTON_STEPS = 6
@@ -41,11 +41,11 @@ class KlUcb(Agent):
         return UcbActor(Units.of(problem.form), arms_of(problem.form), kl_index)
 
 
-def hoeffding_index(mean: Float[Tensor, " A"], budget: Float[Tensor, " A"]) -> Float[Tensor, " A"]:
+def hoeffding_index(mean: Float[Array, " A"], budget: Float[Array, " A"]) -> Float[Array, " A"]:
     return mean + jnp.sqrt(2 * budget)
 
 
-def kl_index(mean: Float[Tensor, " A"], budget: Float[Tensor, " A"]) -> Float[Tensor, " A"]:
+def kl_index(mean: Float[Array, " A"], budget: Float[Array, " A"]) -> Float[Array, " A"]:
     """The largest q with KL(`mean` ‖ q) ≤ `budget`, between Bernoulli laws.
 
     The divergence is convex in z = −log(1 − q), so Newton's method falls to it from an upper bound.
@@ -61,14 +61,14 @@ def kl_index(mean: Float[Tensor, " A"], budget: Float[Tensor, " A"]) -> Float[Te
 
 
 class Pulls(NamedTuple):
-    number: Float[Tensor, " A"]
-    reward: Float[Tensor, " A"]  # their sum
+    number: Float[Array, " A"]
+    reward: Float[Array, " A"]  # their sum
 
 
 class UcbActor(Actor):
     units: Units
     arms: int = static()
-    index: Callable[[Tensor, Tensor], Tensor] = static()
+    index: Callable[[Array, Array], Array] = static()
 
     def start(self, percept: Percept, key: Key) -> Pulls:
         return Pulls(jnp.zeros(self.arms), jnp.zeros(self.arms))

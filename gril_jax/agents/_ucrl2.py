@@ -5,17 +5,17 @@ from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
-from gril_jax import _checks, _limits
-from gril_jax._arrays import Index, Tensor, count, pick, static
-from gril_jax._random import Key
+from gril_jax._numerics._records import Array, Flag, Index, Real, count, pick, static
+from gril_jax._numerics._streams import Key
+from gril_jax._support import _checks, _limits
 from gril_jax.agents._conjugate import Units
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent
-from gril_jax.envs._form import Percept
-from gril_jax.envs._mdp_form import Mdps
-from gril_jax.planning._sampled import Plausible
+from gril_jax.envs._contracts._model import Percept
+from gril_jax.envs._forms._mdps import Mdps
+from gril_jax.planning._tabular._sampled import Plausible
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,15 +44,15 @@ class Ucrl2(Agent):
 
 class Visits(NamedTuple):
     state: Index
-    moves: Int[Tensor, " S*A*S"]
-    rewards: Float[Tensor, " S*A"]  # their sums
-    allowed: Int[Tensor, " S*A"]  # the visits that are left before the count has doubled
-    policy: Int[Tensor, " W*S"]
+    moves: Int[Array, " SAS"]
+    rewards: Float[Array, " SA"]  # their sums
+    allowed: Int[Array, " SA"]  # the visits that are left before the count has doubled
+    policy: Int[Array, " WS"]
 
 
 class Ucrl2Actor(Actor):
     units: Units
-    delta: Float[Tensor, ""]
+    delta: Real
     states: int = static()
     actions: int = static()
     episode_length: int = static()
@@ -63,7 +63,7 @@ class Ucrl2Actor(Actor):
         policy = jnp.zeros(rows * self.states, np.min_scalar_type(self.actions))
         return Visits(percept.state, moves, jnp.zeros(pairs), allowed, policy)
 
-    def due(self, memory: Visits, t: Index) -> Bool[Tensor, ""]:
+    def due(self, memory: Visits, t: Index) -> Flag:
         return pick(memory.allowed, memory.state * self.actions + self._action(memory, t)) == 0
 
     def resample(self, memory: Visits, t: Index, key: Key) -> Visits:

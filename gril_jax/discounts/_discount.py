@@ -6,13 +6,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gril_jax import _checks
-from gril_jax._settings import Settings
+from gril_jax._support import _checks
+from gril_jax._support._settings import Settings
 
 Reals: TypeAlias = NDArray[np.float64]
 
 FARTHEST = 2**52  # the largest horizon that is reported; a float64 still counts steps there
 SLACK = 1 + 1e-13  # so that rounding does not lengthen a horizon that is met exactly
+GAP_MASS = 1e-5  # the discount mass that the value gap may leave out
+PLAN_MASS = 1e-12
 
 
 class Assumptions(NamedTuple):
@@ -62,12 +64,12 @@ class Discount(Settings, ABC):
         """Whether γ_t is `positive` and `decreasing`, and has a `sublinear_horizon`."""
 
     @property
-    def _cycle(self) -> Cycle | None:
+    def cycle(self) -> Cycle | None:
         """How λ_t repeats, if it ever does."""
         return None
 
     @property
-    def _horizon_grows(self) -> bool:
+    def horizon_grows(self) -> bool:
         """Whether H_t(ε) is known to tend to infinity."""
         return False
 
@@ -98,6 +100,23 @@ class Discount(Settings, ABC):
             holds = self._remaining(t, middle, tail) <= epsilon
             short, enough = np.where(holds, short, middle), np.where(holds, middle, enough)
         return enough
+
+
+def lookahead(discount: Discount | None, steps: int, mass: float) -> int:
+    """The steps after which at most `mass` of Γ_steps remains, or a cap if that is too far.
+
+    Whatever is cut off by the cap shows in the bounds that a result records.
+    """
+    if discount is None:
+        return 0
+    needed, cap = int(discount.horizon(steps, mass)), max(steps, 10**4)
+    within_reach = needed <= 2 * 10**6 and discount.assumptions.sublinear_horizon
+    return needed if needed <= cap or within_reach else cap
+
+
+def plan_lookahead(discount: Discount | None, steps: int) -> int:
+    """At least the value gap's, so that asking for that metric changes no plan."""
+    return max(lookahead(discount, steps, mass) for mass in (PLAN_MASS, GAP_MASS))
 
 
 def _steps(name: str, t: ArrayLike, least: int) -> Reals:

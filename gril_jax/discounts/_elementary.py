@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gril_jax import _checks, _limits
-from gril_jax._errors import InputError
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError
 from gril_jax.discounts._discount import FARTHEST, Assumptions, Cycle, Discount, Reals
 
 LONGEST_TABLE = 10**6
@@ -30,7 +30,7 @@ class Geometric(Discount):
         return Assumptions(positive=True, decreasing=True, sublinear_horizon=True)
 
     @property
-    def _cycle(self) -> Cycle:
+    def cycle(self) -> Cycle:
         return Cycle(start=1, period=1)
 
     def _decay(self, t: Reals, k: Any) -> Reals:
@@ -58,7 +58,7 @@ class Finite(Discount):
         return Assumptions(positive=False, decreasing=True, sublinear_horizon=True)
 
     @property
-    def _cycle(self) -> Cycle:
+    def cycle(self) -> Cycle:
         return Cycle(start=self.lifetime + 1, period=1)
 
     def _head(self, t: Reals) -> Reals:
@@ -94,7 +94,7 @@ class Table(Discount):
         )
 
     @property
-    def _cycle(self) -> Cycle:
+    def cycle(self) -> Cycle:
         return Cycle(start=len(self.values) + 1, period=1)
 
     # The envelope is 1 along the table, and falls with the tail where there is one.

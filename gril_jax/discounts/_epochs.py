@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from jaxtyping import Int
 from numpy.typing import NDArray
 
-from gril_jax import _checks
-from gril_jax._arrays import NEVER, Formula
-from gril_jax._errors import InputError, inside, shown, unknown
-from gril_jax._settings import Settings
+from gril_jax._numerics._records import NEVER, Array
+from gril_jax._numerics._timelines import Formula
+from gril_jax._support import _checks
+from gril_jax._support._errors import InputError, inside, shown, unknown
+from gril_jax._support._settings import Settings
 from gril_jax.discounts._discount import Discount, Reals
 
 Steps: TypeAlias = NDArray[np.int64]
@@ -60,11 +62,11 @@ def tolerances(epsilon: Tolerance, t: Steps) -> Reals:
 
 
 class Epoch(NamedTuple):
-    start: Any
-    end: Any  # the next one's start
+    start: Int[Array, "..."]
+    end: Int[Array, "..."]  # the next one's start
 
 
-class Epochs(Formula):
+class Epochs(Formula[Epoch]):
     """Resampling steps, as stretches of epochs of one length. A kernel reads the `Epoch` of t."""
 
     def __init__(self, firsts: list[int], lengths: list[int]) -> None:
@@ -118,7 +120,7 @@ class Epochs(Formula):
         return steps
 
 
-class Horizons(Formula):
+class Horizons(Formula[tuple[Array, Array]]):
     """ε_t and max(1, H_t(ε_t)), for every step up to `last`."""
 
     def __init__(self, discount: Discount, epsilon: Tolerance, last: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gril_jax._errors import InputError, shown
+from gril_jax._support._errors import InputError, shown
 from gril_jax.discounts._discount import SLACK, Assumptions, Cycle, Discount, Reals
 from gril_jax.discounts._elementary import weights
 
@@ -30,12 +30,12 @@ class Periodic(Discount):
             raise InputError("factors are 0 wherever base is not; some γ_t must be above 0")
 
     @property
-    def _horizon_grows(self) -> bool:
-        return self.base._horizon_grows
+    def horizon_grows(self) -> bool:
+        return self.base.horizon_grows
 
     @property
     def assumptions(self) -> Assumptions:
-        base, cycle = self.base.assumptions, self._cycle
+        base, cycle = self.base.assumptions, self.cycle
         if cycle is None:  # γ_{t+1} / γ_t tends to 1, so any rise of the factors shows in the end
             decreasing = len(set(self.factors)) == 1
         else:  # one period at the start and one in the cycle show all; a table has a long start
@@ -50,8 +50,8 @@ class Periodic(Discount):
         )
 
     @property
-    def _cycle(self) -> Cycle | None:
-        cycle = self.base._cycle
+    def cycle(self) -> Cycle | None:
+        cycle = self.base.cycle
         return cycle and Cycle(cycle.start, len(self.factors))
 
     def _factor(self, t: Reals) -> Reals:

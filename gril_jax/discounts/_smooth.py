@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import poch
 
-from gril_jax import _checks
+from gril_jax._support import _checks
 from gril_jax.discounts._discount import Assumptions, Discount, Reals
 
 _TERMS = 64  # summed one by one where γ_t falls too fast for the series
@@ -18,7 +18,7 @@ class _Smooth(Discount):
     """γ_t is a smooth function, and its own envelope. Tails are right to float64 rounding."""
 
     @property
-    def _horizon_grows(self) -> bool:
+    def horizon_grows(self) -> bool:
         return True
 
     @abstractmethod

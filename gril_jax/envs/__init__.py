@@ -1,28 +1,33 @@
 """Classes of environments. Each `kind` of an experiment file is the function of that name."""
 
-from gril_jax.envs._cassandra._writer import write_pomdp
-from gril_jax.envs._class import EnvironmentClass
-from gril_jax.envs._countable import countable
-from gril_jax.envs._families import random_bandits, random_mdps
-from gril_jax.envs._form import Form, Percept
-from gril_jax.envs._functions import from_function, from_history
-from gril_jax.envs._general_problems import echo, unlocking
-from gril_jax.envs._gridworld import gridworld
-from gril_jax.envs._hidden_problems import heaven_hell, tiger
-from gril_jax.envs._machines import machines
-from gril_jax.envs._mdps import bandits, mdps
-from gril_jax.envs._pomdps import pomdps
-from gril_jax.envs._problems import chain, needle, river_swim, trap
-from gril_jax.envs._standard_problems import deep_sea, standard_river_swim
-from gril_jax.envs._toy_text import gymnasium
+from gril_jax.envs._builders._countable import countable
+from gril_jax.envs._builders._custom import custom
+from gril_jax.envs._builders._families import random_bandits, random_mdps
+from gril_jax.envs._builders._functions import from_function, from_history
+from gril_jax.envs._builders._machines import machines
+from gril_jax.envs._builders._mdps import bandits, mdps
+from gril_jax.envs._builders._pomdps import pomdps
+from gril_jax.envs._contracts._class import EnvironmentClass
+from gril_jax.envs._contracts._form import Forecast, Form
+from gril_jax.envs._contracts._model import Model, Percept
+from gril_jax.envs._problems._gridworld import gridworld
+from gril_jax.envs._problems._machines import echo, unlocking
+from gril_jax.envs._problems._mdps import chain, needle, river_swim, trap
+from gril_jax.envs._problems._pomdps import heaven_hell, tiger
+from gril_jax.envs._problems._standard import deep_sea, standard_river_swim
+from gril_jax.envs._readers._toy_text import gymnasium
+from gril_jax.envs._readers._writer import write_pomdp
 
 __all__ = [
     "EnvironmentClass",
+    "Forecast",
     "Form",
+    "Model",
     "Percept",
     "bandits",
     "chain",
     "countable",
+    "custom",
     "deep_sea",
     "echo",
     "from_function",

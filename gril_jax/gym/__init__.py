@@ -3,7 +3,7 @@
 Importing this registers `gril_jax/Member-v0`.
 """
 
-from gril_jax._errors import needs_extra
+from gril_jax._support._errors import needs_extra
 
 with needs_extra("gymnasium", "gril_jax.gym"):
     import gymnasium

@@ -7,17 +7,17 @@ import gymnasium
 import jax
 import numpy as np
 
-from gril_jax import _checks
-from gril_jax._arrays import Index, Tensor
-from gril_jax._compiling import jit
-from gril_jax._errors import InputError, shown
-from gril_jax._random import Purpose, key_for
+from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._records import Array, Index
+from gril_jax._numerics._streams import Purpose, key_for
 from gril_jax._study import _truths
 from gril_jax._study._experiment import Experiment
+from gril_jax._support import _checks
+from gril_jax._support._errors import InputError, shown
 from gril_jax.agents import Random
 from gril_jax.envs import EnvironmentClass, Form
-from gril_jax.envs._mdp_form import Mdps
-from gril_jax.envs._pomdp_form import Pomdps
+from gril_jax.envs._forms._mdps import Mdps
+from gril_jax.envs._forms._pomdps import Pomdps
 
 
 class MemberEnv(gymnasium.Env[Any, Any]):
@@ -96,10 +96,10 @@ class MemberEnv(gymnasium.Env[Any, Any]):
 
 
 @jit
-def _reset(form: Form, stream: Tensor, member: Index) -> Any:
+def _reset(form: Form, stream: Array, member: Index) -> Any:
     return form.reset(member, key_for(stream, Purpose.ENVIRONMENT, 0))
 
 
 @jit
-def _step(form: Form, stream: Tensor, member: Index, world: Any, t: Index, action: Index) -> Any:
+def _step(form: Form, stream: Array, member: Index, world: Any, t: Index, action: Index) -> Any:
     return form.step(member, world, t, action, key_for(stream, Purpose.ENVIRONMENT, t))

@@ -11,17 +11,17 @@ import xarray as xr
 from jaxtyping import Int
 from numpy.typing import ArrayLike
 
-from gril_jax import _checks
-from gril_jax._arrays import Index, Tensor, pick
 from gril_jax._engine._driver import Engine, fetch
-from gril_jax._errors import InputError
-from gril_jax._random import Key
+from gril_jax._numerics._records import Array, Index, pick
+from gril_jax._numerics._streams import Key
 from gril_jax._results._dataset import Shard, assemble
 from gril_jax._study._execute import finished, prepare
 from gril_jax._study._experiment import checked_checkpoints
 from gril_jax._study._pool import Pool
 from gril_jax._study._provenance import header
-from gril_jax._timing import timed
+from gril_jax._support import _checks
+from gril_jax._support._errors import InputError
+from gril_jax._support._timing import timed
 from gril_jax.agents import Actor, Agent, Problem
 from gril_jax.envs import Percept
 from gril_jax.gym._member import MemberEnv
@@ -72,7 +72,7 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
             checkpoints=checked_checkpoints(checkpoints, actions.shape[1]),
         )
         study = prepare(experiment)
-        study.truths = np.unique(members)
+        study.problem.truths = np.unique(members)
         with jax.enable_x64(True), timed() as seconds:
             setups, truths = study.setups_for(streams, members)
             engine, columns = Engine(setups[label], label, len(streams)), []
@@ -87,12 +87,13 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
         shard = Shard(
             range(len(streams)), members[None] - bool(experiment.environments.draw), metrics
         )
-        head = header(study, (seconds.compiling, seconds.running), Pool().device)
+        kernels = [(label, engine.kernel.name)]
+        head = header(study, (seconds.compiling, seconds.running), kernels, Pool().device)
         return finished(assemble(head, [shard]))
 
 
 class Outside(Agent):
-    def __init__(self, actions: Int[Tensor, "N T"]) -> None:
+    def __init__(self, actions: Int[Array, "N T"]) -> None:
         self.actions = actions
 
     def prepare(self, problem: Problem) -> Actor:
@@ -102,7 +103,7 @@ class Outside(Agent):
 class _Replay(Actor):
     """Its memory is its run's row."""
 
-    actions: Int[Tensor, "N T"]
+    actions: Int[Array, "N T"]
 
     def start(self, percept: Percept, key: Key) -> Index:
         return np.int32(0)

@@ -9,9 +9,9 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from gril_jax import _checks, _limits
-from gril_jax._arrays import Tensor
-from gril_jax._errors import InputError, inside, shown
+from gril_jax._numerics._records import Array
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError, inside, shown
 from gril_jax.agents import Agent, Problem
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
@@ -60,9 +60,9 @@ def distances(
         laws = [_law(problem, given) for given in _pair("between", between)]
         with inside("policies"):
             chosen = [_policy(problem, given) for given in _pair("policies", policies)]
-        tree = Tree(problem, (chosen[0], chosen[1]), lookahead, branches)
+        tree = Tree(problem, discount, (chosen[0], chosen[1]), lookahead, branches)
 
-        def measure(stop: Stop) -> dict[str, Tensor]:
+        def measure(stop: Stop) -> dict[str, Array]:
             (posterior,), truths = stop.runs.counts, stop.runs.truth
             weights = np.stack([_weights(law, truths, posterior.log_weights) for law in laws], 1)
             roots = Nodes(np.arange(len(weights)), truths, weights, posterior.filter)
@@ -84,7 +84,7 @@ def _law(problem: Problem, given: Any) -> int | str:
     return _checks.integer("a member in between", given, 0, problem.form.members - 1)
 
 
-def _weights(law: int | str, truths: Tensor, log_weights: Tensor) -> Tensor:
+def _weights(law: int | str, truths: Array, log_weights: Array) -> Array:
     if law == "mixture":
         return softmax(log_weights, axis=-1)
     members = truths if law == "truth" else np.full_like(truths, law)

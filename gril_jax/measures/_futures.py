@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._arrays import Index, Tensor, windows
-from gril_jax._compiling import jit
-from gril_jax._random import Purpose, fold
+from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._records import Array, Index
+from gril_jax._numerics._streams import Purpose, fold
+from gril_jax._numerics._timelines import windows
 from gril_jax.agents import Problem
-from gril_jax.envs._form import Filter, Form
+from gril_jax.discounts._discount import Discount
+from gril_jax.envs._contracts._form import Form
+from gril_jax.envs._contracts._model import Filter
 from gril_jax.measures._histories import mean_and_noise
 from gril_jax.planning import Plan
 from gril_jax.planning._units import Units
@@ -25,11 +28,11 @@ class Policy(NamedTuple):
 
     plan: Plan | None
     member: Index | None
-    probs: Float[Tensor, " A"] | None
+    probs: Float[Array, " A"] | None
 
-    def law(self, form: Form, truth: Index, filter: Filter, t: Index) -> Float[Tensor, " A"]:
+    def law(self, form: Form, truth: Index, filter: Filter, t: Index) -> Float[Array, " A"]:
         if self.plan is None:
-            return self.probs
+            return jnp.asarray(self.probs)
         action = self.plan.action(truth if self.member is None else self.member, filter, t)
         return jax.nn.one_hot(action, form.actions)
 
@@ -37,24 +40,29 @@ class Policy(NamedTuple):
 class Nodes(NamedTuple):
     """N paths from some histories."""
 
-    history: Int[Tensor, " N"]
-    truth: Int[Tensor, " N"]
-    weights: Float[Tensor, "N 2 M"]  # on each side, the probability of the member and the path
+    history: Int[Array, " N"]
+    truth: Int[Array, " N"]
+    weights: Float[Array, "N 2 M"]  # on each side, the probability of the member and the path
     filter: Filter
 
-    def take(self, rows: Tensor) -> "Nodes":
+    def take(self, rows: Array) -> "Nodes":
         return Nodes(*(column[rows] for column in self))
 
 
 class Tree:
     def __init__(
-        self, problem: Problem, policies: tuple[Policy, Policy], depth: int, most: int
+        self,
+        problem: Problem,
+        discount: Discount | None,
+        policies: tuple[Policy, Policy],
+        depth: int,
+        most: int,
     ) -> None:
         self.form, self.policies, self.depth, self.most = problem.form, policies, depth, most
-        self.discount, self.origin = problem._discount, Units.of(problem.form).origin
+        self.discount, self.origin = discount, Units.of(problem.form).origin
         self.width = self.form.actions * self.form.outcomes
 
-    def compare(self, roots: Nodes, t: int, streams: Tensor) -> dict[str, Tensor]:
+    def compare(self, roots: Nodes, t: int, streams: Array) -> dict[str, Array]:
         """For each history, the distance between the sides and the difference of their values."""
         distance, difference, exact = self._enumerate(roots, t)
         noises = np.zeros((2, len(exact)))
@@ -67,7 +75,7 @@ class Tree:
             return found
         return found | {"value_difference": difference, "value_noise": noises[1]}
 
-    def _enumerate(self, nodes: Nodes, t: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _enumerate(self, nodes: Nodes, t: int) -> tuple[Array, Array, Array]:
         """A history drops out once it has too many futures."""
         total = partial(np.bincount, minlength=len(nodes.history))
         difference, exact = np.zeros(len(nodes.history)), np.ones(len(nodes.history), bool)
@@ -82,7 +90,7 @@ class Tree:
         first, second = nodes.weights.sum(axis=-1).T
         return total(nodes.history, np.abs(first - second) / 2).astype(float), difference, exact
 
-    def _sample(self, roots: Nodes, t: int, streams: Tensor) -> Float[Tensor, "2 N most"]:
+    def _sample(self, roots: Nodes, t: int, streams: Array) -> Float[Array, "2 N most"]:
         """Paths follow the even mixture of the sides, under which both estimates are bounded."""
         nodes = roots.take(np.repeat(np.arange(len(streams)), self.most))
         seeds = fold(streams, np.array([(Purpose.BRANCH << 32) + t]))
@@ -99,14 +107,14 @@ class Tree:
         first, second = nodes.weights.sum(axis=-1).T
         return np.stack([np.abs(first - second) / 2, difference]).reshape(2, -1, self.most)
 
-    def _shares(self, t: int) -> Tensor:
+    def _shares(self, t: int) -> Array:
         """γ_{t+k} / Γ_t for each step of the lookahead."""
         k = np.arange(self.depth)
         if self.discount is None:
             return 0.0 * k
         return self.discount.weight(t + k) * self.discount.remaining(t, k)
 
-    def _children(self, nodes: Nodes, t: int) -> tuple[Nodes, Float[Tensor, "N 2"]]:
+    def _children(self, nodes: Nodes, t: int) -> tuple[Nodes, Float[Array, "N 2"]]:
         """Every action and outcome of each node, and on each side its mass times its reward."""
         size, page = (
             len(nodes.history),
@@ -126,7 +134,7 @@ class Tree:
 
 @jit
 @partial(jax.vmap, in_axes=(None, None, 0, None))
-def _expand(form: Form, policies: tuple[Policy, ...], node: Any, t: Index) -> tuple[Tensor, ...]:
+def _expand(form: Form, policies: tuple[Policy, ...], node: Any, t: Index) -> tuple[Array, ...]:
     laws = jnp.stack([policy.law(form, node.truth, node.filter, t) for policy in policies], -1)
     actions = jnp.arange(form.actions, dtype=jnp.int32)
     forecast = jax.vmap(form.forecast, (None, None, 0))(node.filter, t, actions)

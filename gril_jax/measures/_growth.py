@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from gril_jax import _checks
-from gril_jax._errors import InputError
-from gril_jax._results._dataset import checked, metrics_of
-from gril_jax._results._summary import estimate
+from gril_jax._results._dataset import checked, series_of
+from gril_jax._results._statistics._summary import estimate
+from gril_jax._support import _checks
+from gril_jax._support._errors import InputError
 
 
 def growth_exponent(
@@ -23,7 +23,8 @@ def growth_exponent(
         The columns agent, truth, mean, stderr, low, high and runs.
     """
     result = checked(result)
-    values = result[_checks.choice("metric", metric, metrics_of(result))]
+    series = series_of(result)
+    values = series[_checks.choice("metric", metric, series)].values
     since = float(result["t"].max()) / 10 if since is None else _checks.number("since", since, 0)
     values = values.sel(t=result["t"] >= since)
     if values.sizes["t"] < 2:

@@ -2,26 +2,28 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from gril_jax import _checks, _limits
-from gril_jax._arrays import Index, Tensor, windows
-from gril_jax._compiling import jit
 from gril_jax._engine._driver import Engine, fetch, layout
-from gril_jax._engine._kernels import Run, Setup
-from gril_jax._errors import InputError, inside, shown
-from gril_jax._metrics._posterior import Observer
-from gril_jax._metrics._tally import Tally
-from gril_jax._random import Purpose, fold, key_for, split
+from gril_jax._kernels._reference import Run, Setup
+from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._records import Array, Index
+from gril_jax._numerics._streams import Purpose, fold, key_for, split
+from gril_jax._numerics._timelines import windows
 from gril_jax._study import _truths
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError, inside, shown
 from gril_jax.agents import Agent
+from gril_jax.envs._contracts._form import Form
+from gril_jax.metrics._posterior import Observer
+from gril_jax.metrics._protocol import Tally
 
 _BATCH_BYTES = 2**27
 _MOST_BRANCHES = 2**20
@@ -57,13 +59,13 @@ class Histories:
         self.problem = study.problem
         ((self.label, self.actor),) = study.actors.items()
         self.observer = Observer(self.problem.form, self.problem.prior)
-        self._setup = Setup(self.problem.form, self.actor._tracking(), (self.observer,))
+        self._setup = Setup(self.problem.form, self.actor.for_branching(), (self.observer,))
 
-    def measure(self, of: Callable[[Stop], dict[str, Tensor]], copies: int = 1) -> xr.Dataset:
+    def measure(self, of: Callable[[Stop], dict[str, Array]], copies: int = 1) -> xr.Dataset:
         """Each of `of`'s numbers by (truth, run, t). It may hold `copies` of each run at once."""
         streams, members = _truths.assign(self.experiment, self.numbers)
         size = min(self.batch(copies), streams.size)
-        engine, batches = Engine(self._setup, self.label, size), []
+        engine, batches = Engine(self._setup, self.label, size, keeping_memory=True), []
         for first in range(0, streams.size, size):
             rows = np.minimum(np.arange(first, first + size), streams.size - 1)  # one shape for all
             found = list(map(of, self._stops(engine, streams.flat[rows], members.flat[rows])))
@@ -81,7 +83,7 @@ class Histories:
         size = 64 + 32 * self.problem.form.filter_size
         return max(min(_BATCH_BYTES // size, 2**17) // copies, 1)
 
-    def _stops(self, engine: Engine, streams: Tensor, members: Tensor) -> Iterator[Stop]:
+    def _stops(self, engine: Engine, streams: Array, members: Array) -> Iterator[Stop]:
         state = engine.start(streams, members)
         for t in self.at.tolist():
             state = engine.advance(state, t)
@@ -91,7 +93,7 @@ class Histories:
             yield Stop(t, runs)
 
 
-def _join(batches: list[dict[str, Tensor]], runs: int) -> Iterator[tuple[str, Tensor]]:
+def _join(batches: list[dict[str, np.ndarray]], runs: int) -> Iterator[tuple[str, Array]]:
     for name in batches[0]:
         yield name, np.concatenate([batch[name] for batch in batches])[:runs]
 
@@ -112,14 +114,16 @@ class Brancher:
             run = layout(past)
             jax.eval_shape(past.actor.rebranch, run.memory, 1, jax.random.key(0))
 
-    def futures(self, stop: Stop, until: int) -> dict[str, Tensor]:
+    def futures(self, stop: Stop, until: int) -> dict[str, Array]:
         """What the tally reads before step `until`, by (run, branch)."""
         runs = len(stop.runs.stream)
         past, tally = windows((self._histories._setup, self._setup.tallies[0]), stop.t)[0]
         grown = _branch(past, tally, stop.runs, np.int32(stop.t), np.arange(self.branches))
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.device_get(grown))
         label, size = self._histories.label, runs * self.branches
-        engine = self._engine = self._engine or Engine(self._setup, label, size)
+        engine = self._engine = self._engine or Engine(
+            self._setup, label, size, keeping_memory=True
+        )
         state = engine.advance(engine.resume(flat, stop.t), until)
         found = fetch(engine.read(state), state.runs)
         return {name: x.reshape(runs, self.branches, *x.shape[1:]) for name, x in found.items()}
@@ -133,13 +137,13 @@ def _branch(past: Setup, tally: Tally, run: Run, t: Index, number: Index) -> Run
     key, (posterior,) = key_for(stream, Purpose.BRANCH, t), run.counts
     mixed = isinstance(tally, Observer)
     truth = posterior.draw(split(key, 0))[1] if mixed else run.truth
-    world = past.truths.world_of(posterior.filter, truth, split(key, 1))
+    world = cast(Form, past.truths).world_of(posterior.filter, truth, split(key, 1))
     memory = past.actor.rebranch(run.memory, t, split(key, 2))
     counts = (posterior if mixed else tally.start(world),)
     return Run(stream, truth, world, memory, counts, run.stray)
 
 
-def mean_and_noise(values: Tensor) -> tuple[Tensor, Tensor]:
+def mean_and_noise(values: Array) -> tuple[Array, Array]:
     """Over the last axis: the mean, and its standard error."""
     spread = (values - values[..., :1]).std(axis=-1, ddof=1)
     return values.mean(axis=-1), spread / np.sqrt(values.shape[-1])

@@ -8,8 +8,8 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from gril_jax import _checks, _limits
-from gril_jax._arrays import Tensor
+from gril_jax._numerics._records import Array
+from gril_jax._support import _checks, _limits
 from gril_jax.agents import Agent
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
@@ -43,7 +43,7 @@ def posterior_shifts(
         histories = Histories(environments, agent, at=at, runs=runs, **settings)
         brancher = Brancher(histories, histories.observer, branches)
 
-        def shifts(stop: Stop) -> dict[str, Tensor]:
+        def shifts(stop: Stop) -> dict[str, Array]:
             now = softmax(stop.runs.counts[0].log_weights, axis=-1)
             later = brancher.futures(stop, stop.t + lookahead)["weights"]
             shift, noise = mean_and_noise(np.abs(later - now[:, None]).sum(axis=-1) / 2)

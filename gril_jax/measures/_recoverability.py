@@ -10,16 +10,17 @@ from jax import lax
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from gril_jax import _checks, _limits
-from gril_jax._arrays import Index, Tensor, pick
-from gril_jax._compiling import jit, tuned_jit
-from gril_jax._errors import InputError
+from gril_jax._numerics._compiling import jit, tuned_jit
+from gril_jax._numerics._records import Array, Index
 from gril_jax._study._experiment import Experiment
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError
 from gril_jax.agents import Informed, Problem
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
-from gril_jax.envs._tabular import Tabular
-from gril_jax.planning._induction import Backups, TablePlan, best_of
+from gril_jax.envs._forms._tabular import Tabular
+from gril_jax.planning._tabular._planner import TablePlan
+from gril_jax.planning._tabular._sweeps import Backups, best_of
 
 _STEPS_PER_CALL = 1024  # between returns to Python, where Ctrl-C is heard
 
@@ -60,24 +61,24 @@ def gaps_at(problem: Problem, t: int) -> Float[np.ndarray, " M"]:
     while t > 1:
         plan, _ = planner.window(t - 1)
         first = max(int(plan.scale.first), t - _STEPS_PER_CALL)
-        means, t = _back(plan, means, np.int32(first), np.int32(t)).block_until_ready(), first
+        means, t = jax.block_until_ready(_back(plan, means, np.int32(first), np.int32(t))), first
     worst, optimal, best = np.sum(np.asarray(plan.form.initial) * np.asarray(means), axis=-1)
     return planner.units.size * np.maximum(optimal - worst, best - optimal)
 
 
 @jit
-def _optimal_values(plan: TablePlan, t: Index) -> Float[Tensor, "M S"]:
-    return best_of(Backups.of(plan.form).q(pick(plan.onward, plan._slot(t)), t, plan._weight(t)))
+def _optimal_values(plan: TablePlan, t: Index) -> Float[Array, "M S"]:
+    return jax.vmap(lambda s: plan.values_in(s, t), out_axes=1)(jnp.arange(plan.form.states))
 
 
 @tuned_jit
-def _back(plan: TablePlan, means: Tensor, first: Index, stop: Index) -> Float[Tensor, "3 M S"]:
+def _back(plan: TablePlan, means: Array, first: Index, stop: Index) -> Float[Array, "3 M S"]:
     backups = Backups.of(plan.form)
 
-    def step(done: Index, means: Tensor) -> Tensor:
+    def step(done: Index, means: Array) -> Array:
         t = stop - 1 - done
         worst, optimal, best = (backups.q(plan.form.onward(mean, t), t, 0.0) for mean in means)
-        policy = pick(plan.policy, plan._slot(t)).astype(jnp.int32)
+        policy = plan.policies(t)
         followed = jnp.take_along_axis(optimal.T, policy[..., None], axis=-1)[..., 0]
         return jnp.stack([-best_of(-worst), followed, best_of(best)])
 

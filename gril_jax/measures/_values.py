@@ -11,20 +11,22 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
-from gril_jax import _checks, _limits
-from gril_jax._arrays import Index, Tensor, pick, windows
-from gril_jax._compiling import jit
 from gril_jax._engine._driver import Engine, fetch
-from gril_jax._engine._kernels import Run, Setup
-from gril_jax._errors import InputError
-from gril_jax._metrics._value_gap import Future
-from gril_jax._results._summary import estimate
+from gril_jax._kernels._reference import Run, Setup
+from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._records import Array, Index, Real, pick
+from gril_jax._numerics._timelines import windows
+from gril_jax._results._statistics._summary import estimate
 from gril_jax._study._experiment import labelled
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError
 from gril_jax.agents import Agent, Problem
+from gril_jax.agents._protocol import largest_gap
 from gril_jax.discounts import Discount
-from gril_jax.discounts._lookahead import GAP_MASS, lookahead
+from gril_jax.discounts._discount import GAP_MASS, lookahead
 from gril_jax.envs import EnvironmentClass
 from gril_jax.measures._histories import Brancher, Histories, Stop, mean_and_noise
+from gril_jax.metrics._value_gap import Future, Weights
 from gril_jax.planning import Plan
 
 
@@ -58,9 +60,9 @@ def value_gaps(
     with jax.enable_x64(True):
         histories = Histories(environments, agent, at=at, steps=steps, runs=runs, **settings)
         problem = histories.problem
-        brancher = Brancher(histories, Future(problem.plan), branches)
+        brancher = Brancher(histories, Future(problem.plan, Weights(problem.discount)), branches)
 
-        def gaps(stop: Stop) -> dict[str, Tensor]:
+        def gaps(stop: Stop) -> dict[str, Array]:
             until, lost = _reach(problem, agent, stop.t)
             gap, noise = mean_and_noise(brancher.futures(stop, until)["gap"])
             return {"value_gap": gap, "noise": noise, "bound": _optimal(problem, stop)[1] + lost}
@@ -122,7 +124,7 @@ def cesaro_gaps(
         environments, agent, discount=discount, at=np.hstack(chosen), steps=ends[-1], **settings
     )
 
-    def summed(steps: Tensor, length: int) -> xr.Dataset:
+    def summed(steps: Array, length: int) -> xr.Dataset:
         part, share = gaps.sel(t=steps), len(steps) / length
         # The spread between steps includes their branching noise, which sampling all of them keeps.
         between = part["value_gap"].var("t", ddof=1) if share < 1 else 0
@@ -169,20 +171,24 @@ def bayes_value(
 def _reach(problem: Problem, agent: Agent, t: int) -> tuple[int, float]:
     """The step before which a future from `t` ends, and the most value that lies beyond it."""
     until = min(t + lookahead(problem.discount, t, GAP_MASS), problem.last) + 1
-    return until, float(agent._most_lost(problem, until) * problem.discount.remaining(t, until - t))
+    return until, float(
+        largest_gap(agent, problem, until) * problem.discount.remaining(t, until - t)
+    )
 
 
-def _values(histories: Histories, until: int, stop: Stop) -> dict[str, Tensor]:
+def _values(histories: Histories, until: int, stop: Stop) -> dict[str, Array]:
     """V* less the gaps, which has the mean of the discounted rewards and less noise."""
     problem, runs = histories.problem, len(stop.runs.stream)
     engine = Engine(
-        Setup(problem.form, histories.actor, (Future(problem.plan),)), histories.label, runs
+        Setup(problem.form, histories.actor, (Future(problem.plan, Weights(problem.discount)),)),
+        histories.label,
+        runs,
     )
     state = engine.advance(engine.start(stop.runs.stream, stop.runs.truth), until)
     return {"value": _optimal(problem, stop)[0] - fetch(engine.read(state), runs)["gap"]}
 
 
-def _optimal(problem: Problem, stop: Stop) -> tuple[Tensor, Tensor]:
+def _optimal(problem: Problem, stop: Stop) -> tuple[Array, Array]:
     """Each run's planned V*_t, and how far the true one can be above it."""
     plan, _ = windows(problem.plan, stop.t)
     return jax.device_get(_value_and_doubt(plan, stop.runs, np.int32(stop.t)))
@@ -190,6 +196,6 @@ def _optimal(problem: Problem, stop: Stop) -> tuple[Tensor, Tensor]:
 
 @jit
 @partial(jax.vmap, in_axes=(None, 0, None))
-def _value_and_doubt(plan: Plan, run: Run, t: Index) -> tuple[Tensor, Tensor]:
+def _value_and_doubt(plan: Plan, run: Run, t: Index) -> tuple[Real, Real]:
     values = plan.value(run.counts[0].filter, t)
-    return pick(values, run.truth), plan._doubt(run.truth, run.world, t)
+    return pick(values, run.truth), plan.error_bound(run.truth, run.world, t)

@@ -1,69 +1,88 @@
 """What a plan offers inside a kernel."""
 
 from abc import ABC, abstractmethod
+from dataclasses import field
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Float, Int
+import numpy as np
+from jaxtyping import Float
 
-from gril_jax._arrays import Index, Record, Tensor, pick
-from gril_jax.envs._form import Filter, World
+from gril_jax._numerics._records import Array, Flag, Index, Real, Record, pick
+from gril_jax.envs._contracts._model import Filter, World
 from gril_jax.planning._units import Units
 
 
 class Scale(NamedTuple):
     """A window of W steps, and the units of its values."""
 
-    first: Int[Tensor, ""]
-    weights: Float[Tensor, " W"]  # λ_t
-    low: Float[Tensor, " W"]  # the least reward; 0 where Γ_t = 0, since all values are 0 there
-    span: Float[Tensor, ""]  # of the rewards
+    first: Index
+    weights: Float[Array, " W"]  # λ_t
+    low: Float[Array, " W"]  # the least reward; 0 where Γ_t = 0, since all values are 0 there
+    span: Real  # of the rewards
     units: Units  # that the planner worked in
-    lives: Float[Tensor, " W"]  # 0 where Γ_t = 0, and otherwise 1
+    lives: Float[Array, " W"]  # 0 where Γ_t = 0, and otherwise 1
+
+
+_UNSCALED = Scale(np.int32(1), np.ones(1), np.zeros(1), 1.0, Units(0.0, 1.0), np.ones(1))
 
 
 class Plan(Record, ABC):
-    """Every member's discounted optimal policy, over a window of W steps that may repeat.
+    """Every member's discounted optimal policy. Values are normalised, in the user's units.
 
-    What the methods return is in the user's units.
+    A subclass needs only `q`. A built-in one covers a window of W steps, which may repeat.
     """
 
-    scale: Scale
+    scale: Scale = field(default=_UNSCALED, kw_only=True)
 
     @abstractmethod
+    def q(self, filter: Filter, t: Index) -> Float[Array, "M A"]:
+        """Each member's optimal value of each action at step `t`, after the history in `filter`."""
+
     def action(self, member: Index, filter: Filter, t: Index) -> Index:
-        """The action of `member`'s optimal policy at step `t`, after the history in `filter`."""
+        """The action of `member`'s optimal policy."""
+        return self.best(pick(self.q(filter, t), member), t)
 
-    @abstractmethod
-    def q(self, filter: Filter, t: Index) -> Float[Tensor, "M A"]:
-        """Each member's normalised optimal value of each action at step `t`."""
-
-    def value(self, filter: Filter, t: Index) -> Float[Tensor, " M"]:
-        """Each member's normalised optimal value at step `t`."""
+    def value(self, filter: Filter, t: Index) -> Float[Array, " M"]:
+        """Each member's optimal value."""
         return jnp.max(self.q(filter, t), axis=-1)
 
-    @abstractmethod
-    def _gap(self, member: Index, world: World, t: Index, action: Index) -> Float[Tensor, ""]:
-        """V*_t − Q*_t(`action`) in the truth."""
+    def best(self, values: Float[Array, " K"], t: Index) -> Index:
+        """The index of the largest of some values. Ties go to the lowest."""
+        return self.scale.units.best(values, self._weight(t))
 
-    @abstractmethod
-    def _doubt(self, member: Index, world: World, t: Index) -> Float[Tensor, ""]:
-        """How far V*_t in the truth can be above the planned value."""
+    def gap(self, member: Index, world: World, t: Index, action: Index) -> Real:
+        """V*_t − Q*_t(`action`), where the truth `member` is in `world`."""
+        q = self._q(member, world, t)
+        return self.scale.units.size * (jnp.max(q) - pick(q, action))
 
-    def _holds(self, t: Index) -> Index | None:
+    def is_best(self, member: Index, world: World, t: Index, action: Index) -> Flag:
+        """Whether `action` ties with the best there."""
+        q = self._q(member, world, t)
+        return pick(q, action) >= self.scale.units.least_tied(jnp.max(q), self._weight(t))
+
+    def error_bound(self, member: Index, world: World, t: Index) -> Real:
+        """How far V*_t can be above the planned value there."""
+        return 0.0
+
+    def value_slack(self, member: Index, filter: Filter, t: Index) -> Real:
+        """A quick bound on the error of a member's `value`, if it varies with the history."""
+        return 0.0
+
+    def holds(self, t: Index) -> Index | None:
         """For how many steps from `t` on no policy changes, or None if that is never long."""
         return None
 
-    def best(self, values: Float[Tensor, " K"], t: Index) -> Index:
-        """The index of the largest of some normalised values. Ties go to the lowest."""
-        return self.scale.units.best(values, self._weight(t))
+    def _q(self, member: Index, world: World, t: Index) -> Float[Array, " A"]:
+        """In the planner's units. By default the truth's world must serve as a filter."""
+        return pick(self.q(world, t), member)
 
-    def _in_units(self, values: Tensor, t: Index) -> Tensor:
+    def _in_units(self, values: Array, t: Index) -> Array:
         origin, size = self.scale.units
         return origin * pick(self.scale.lives, self._slot(t)) + size * values
 
     def _slot(self, t: Index) -> Index:
         return jnp.remainder(t - self.scale.first, len(self.scale.weights))
 
-    def _weight(self, t: Index) -> Float[Tensor, ""]:
+    def _weight(self, t: Index) -> Real:
         return pick(self.scale.weights, self._slot(t))

@@ -3,16 +3,18 @@
 import math
 from abc import abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from gril_jax import _limits
-from gril_jax._arrays import NEVER, Tensor, Timeline
-from gril_jax.discounts._discount import Cycle, Discount
-from gril_jax.discounts._lookahead import GAP_MASS, lookahead, plan_lookahead
-from gril_jax.envs._form import Form
+from gril_jax._numerics._records import NEVER, Array, Index
+from gril_jax._numerics._timelines import Timeline
+from gril_jax._support import _limits
+from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount, lookahead, plan_lookahead
+from gril_jax.envs._contracts._form import Form
+from gril_jax.envs._contracts._model import Filter
 from gril_jax.planning._plan import Plan, Scale
 from gril_jax.planning._units import Units
 
@@ -20,13 +22,15 @@ DEEPEST = 16  # the most steps that a search looks past the present one
 _WINDOW_BYTES = 2**24
 _LONGEST_CYCLE = 2**16
 
+Window = TypeVar("Window", bound=Plan)
 
-class Planner(Timeline):
+
+class Planner(Plan, Timeline, Generic[Window]):
     """The optimal policies of a class over a run of `steps` steps, and the value gap's lookahead.
 
     Where the discount and the class come to repeat, one period of that is stored. For the steps
     before, values are stored once a window, and a window is computed again when it is needed.
-    A subclass supplies the backups.
+    A subclass supplies the backups. On the host, it answers for one step at a time.
     """
 
     def __init__(self, discount: Discount, steps: int, form: Form, units: Units) -> None:
@@ -36,11 +40,13 @@ class Planner(Timeline):
         # The step where the backward sweep starts.
         self.end = max(steps + plan_lookahead(discount, steps), self.last) + 1
         self.cycle: Cycle | None = None
-        self._recent: dict[int, Plan] = {}  # the last two windows, by their first steps
+        self._step_bytes = 0
+        self._recent: dict[int, Window] = {}  # the last two windows, by their first steps
 
     def _lay_out(self, step_bytes: int, dynamics: Cycle) -> None:
         """Choose the windows, given the size of one step's tables and how the class repeats."""
-        if cycle := self.discount._cycle:
+        self._step_bytes = step_bytes
+        if cycle := self.discount.cycle:
             start, period = (
                 max(cycle.start, dynamics.start),
                 math.lcm(cycle.period, dynamics.period),
@@ -59,7 +65,7 @@ class Planner(Timeline):
     def bound(self) -> float:
         """How far a planned value can be from the optimal one, in reward units."""
 
-    def window(self, t: int) -> tuple[Plan, int]:
+    def window(self, t: int) -> tuple[Window, int]:
         if t >= self.end:
             return self._repeating, NEVER
         first = t - (t - 1) % self.width
@@ -69,7 +75,32 @@ class Planner(Timeline):
             self._keep(self._sweep(stored, self._scale(first, self.width), stop - first)[1])
         return self._recent[first], stop
 
-    def _keep(self, plan: Plan) -> None:
+    def whole(self, last: int) -> Window:
+        if self.end == 1:
+            return self._repeating
+        if self.cycle and last >= self.end:
+            values, stop = self._terminal, last + 1 + (self.end - last - 1) % self.cycle.period
+        else:
+            first = last - (last - 1) % self.width
+            values, stop = self._stored[first], min(first + self.width, self.end)
+        _limits.check_memory("the whole plan", 4 * self._step_bytes * stop, "use fewer steps")
+        _limits.check_entries("the whole plan", stop, self._step_bytes // 8)
+        return self._sweep(values, self._scale(1, stop - 1), stop - 1)[1]
+
+    def q(self, filter: Filter, t: Index) -> Float[Array, "M A"]:
+        return self._ask("q", t, filter, t)
+
+    def action(self, member: Index, filter: Filter, t: Index) -> Index:
+        return self._ask("action", t, member, filter, t)
+
+    def value(self, filter: Filter, t: Index) -> Float[Array, " M"]:
+        return self._ask("value", t, filter, t)
+
+    def _ask(self, method: str, t: Index, *arguments: Any) -> Any:
+        with jax.enable_x64(True):
+            return getattr(self._serving(t), method)(*arguments)
+
+    def _keep(self, plan: Window) -> None:
         self._recent = dict([*self._recent.items(), (int(plan.scale.first), plan)][-2:])
 
     @property
@@ -78,7 +109,7 @@ class Planner(Timeline):
         """The values at step `end`."""
 
     @abstractmethod
-    def _sweep(self, values: Any, scale: Scale, steps: int) -> tuple[Any, Plan]:
+    def _sweep(self, values: Any, scale: Scale, steps: int) -> tuple[Any, Window]:
         """From the values after the window's first `steps` steps, those before, and its plan."""
 
     @cached_property
@@ -95,12 +126,12 @@ class Planner(Timeline):
         return stored
 
     @cached_property
-    def _repeating(self) -> Plan:
+    def _repeating(self) -> Window:
         assert self.cycle
         period = self.cycle.period
         return self._sweep(self._terminal, self._scale(self.end, period), period)[1]
 
-    def _weights(self, first: int, number: int) -> Tensor:
+    def _weights(self, first: int, number: int) -> Array:
         return self.discount.weight(np.arange(first, first + number))
 
     def _scale(self, first: int, width: int) -> Scale:

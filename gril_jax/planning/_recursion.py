@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from gril_jax._arrays import Index, Tensor, pick
-from gril_jax._compiling import jit
+from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._records import Array, Index, Indices, pick
 
 # A pytree that maps the sums of t steps to those of t + 1. It is monotone and convex, passes an
 # added constant through, and has ordinary rewards of size about 1.
-Backup: TypeAlias = Callable[[Tensor], Tensor]
+Backup: TypeAlias = Callable[[Array], Array]
 
 # Each is a multiple of every period up to 4, 6, 7, 10, 12 and 15.
 _STRIDES = np.array([12, 60, 420, 2520, 27720, 360360])
@@ -25,21 +25,21 @@ _TRIES = 8  # strides without a jump before the next longer stride is taken
 class Recursion(NamedTuple):
     """The sums of one member are `offset + value`."""
 
-    value: Float[Tensor, " S"]  # its smallest in size is 0, so rounding does not grow with t
-    offset: Float[Tensor, ""]
-    slope: Float[Tensor, " S"]  # what one stride added
-    proven: Bool[Tensor, ""]  # whether a jump has borne that slope out
-    tries: Int[Tensor, ""]
-    reach: Int[Tensor, ""]  # the most strides that the next jump tries
+    value: Float[Array, "*T S"]  # its smallest in size is 0, so rounding does not grow with t
+    offset: Float[Array, "*T"]
+    slope: Float[Array, "*T S"]  # what one stride added
+    proven: Bool[Array, "*T"]  # whether a jump has borne that slope out
+    tries: Int[Array, "*T"]
+    reach: Int[Array, "*T"]  # the most strides that the next jump tries
 
 
-def fresh(value: Tensor, offset: Tensor) -> Recursion:
+def fresh(value: Array, offset: Array) -> Recursion:
     truths = len(offset)
     slope, proven = np.full(value.shape, np.inf), np.zeros(truths, bool)
     return Recursion(value, offset, slope, proven, np.zeros(truths, int), np.full(truths, 2**31))
 
 
-def extend(backup: Backup, sums: Recursion, steps: Tensor) -> Recursion:
+def extend(backup: Backup, sums: Recursion, steps: Indices) -> Recursion:
     """Apply each member's `backup` its number of `steps` times. Members are the first axis."""
     while np.asarray(steps).any():
         sums, steps = _stride(backup, sums, steps)
@@ -55,17 +55,17 @@ def _stride(backup: Backup, sums: Recursion, left: Index) -> tuple[Recursion, In
     it does so all along the line: no action can overtake the best one in between.
     """
 
-    def repeat(value: Tensor, steps: Index) -> Tensor:
+    def repeat(value: Array, steps: Index) -> Array:
         return lax.fori_loop(0, steps, lambda _, v: backup(v), value)
 
-    def agree(first: Tensor, second: Tensor, value: Tensor) -> Tensor:
+    def agree(first: Array, second: Array, value: Array) -> Array:
         """In each state, to its own rounding and the ordinary states', but not a penalty's."""
-        ordinary = abs(value) < _ORDINARY * 16.0 ** (sums.tries // _TRIES)
-        scale = jnp.maximum(abs(value), jnp.max(jnp.where(ordinary, abs(value), 0))) + 1
-        return abs(first - second) <= 4 * np.finfo(float).eps * stride * scale
+        ordinary = jnp.abs(value) < _ORDINARY * 16.0 ** (sums.tries // _TRIES)
+        scale = jnp.maximum(jnp.abs(value), jnp.max(jnp.where(ordinary, jnp.abs(value), 0))) + 1
+        return jnp.abs(first - second) <= 4 * np.finfo(float).eps * stride * scale
 
-    def finest(value: Tensor) -> Index:
-        return jnp.argmin(abs(value))
+    def finest(value: Array) -> Index:
+        return jnp.argmin(jnp.abs(value))
 
     def stride_at(tries: Index) -> Index:
         return pick(_STRIDES, jnp.minimum(tries // _TRIES, len(_STRIDES) - 1))

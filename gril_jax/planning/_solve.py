@@ -3,20 +3,23 @@
 import os
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from gril_jax import _checks
-from gril_jax._errors import InputError
-from gril_jax.envs._cassandra._model import FileModel
-from gril_jax.envs._mdps import mdps
-from gril_jax.envs._pomdp_form import stack
+from gril_jax._numerics._records import Real
+from gril_jax._support import _checks
+from gril_jax._support._errors import InputError
+from gril_jax.envs._builders._mdps import mdps
+from gril_jax.envs._forms._pomdps import stack
+from gril_jax.envs._forms._tabular import Tabular
+from gril_jax.envs._readers._model import FileModel
 from gril_jax.planning._beliefs._planner import unit_model
 from gril_jax.planning._beliefs._search import Budget, Search
-from gril_jax.planning._induction import fixed_point, in_units, states_met, sweep
+from gril_jax.planning._tabular._sweeps import fixed_point, in_units, states_met, sweep
+from gril_jax.planning._units import Units
 
 LONGEST_HORIZON = 10**4
 
@@ -48,7 +51,7 @@ def solve(
         precision: stop when the bounds are this close.
         timeout: the seconds after which the search returns the bounds that it has.
     """
-    from gril_jax.envs._cassandra._reader import read  # needs lark
+    from gril_jax.envs._readers._cassandra import read  # needs lark
 
     precision = _checks.number("precision", precision, 0, ends="(]")
     began, budget = (
@@ -77,22 +80,23 @@ def solve(
     return Solution(lower, upper, action, beliefs, time.monotonic() - began)
 
 
-def _solve_mdp(model: FileModel, weights: NDArray[Any], horizon: int | None) -> tuple[float, float]:
+def _solve_mdp(model: FileModel, weights: NDArray[Any], horizon: int | None) -> tuple[Real, Real]:
     made = mdps(model.transitions[None], model.rewards[None, ..., 0], start=model.start)
-    form, units = in_units(made.form)
+    form, units = in_units(cast(Tabular, made.form))
+    exact = Units(0.0, 1.0)
     if horizon is None:
         value, errors = fixed_point(form, 1, weights, 10**7)
-        policy = np.asarray(sweep(form, value, 1, 1, weights, 0.0)[2])[0]
+        policy = np.asarray(sweep(form, value, 1, 1, weights, exact)[2])[0]
         error = errors[states_met(form, policy[..., None] == np.arange(form.actions))].max()
     else:
-        value, error = sweep(form, np.zeros((1, form.states)), 1, horizon, weights, 0.0)[0], 0
+        value, error = sweep(form, np.zeros((1, form.states)), 1, horizon, weights, exact)[0], 0
     middle = units.origin + units.size * (np.asarray(value)[0] @ model.start)
     return middle - units.size * error, middle + units.size * error
 
 
 def _solve_pomdp(
     model: FileModel, weights: NDArray[Any], horizon: int | None, precision: float, budget: Budget
-) -> tuple[float, float, str, int]:
+) -> tuple[Real, Real, str, int]:
     tables = (model.transitions, model.observations, model.rewards, model.start)
     form = stack(*(np.asarray(table)[None] for table in tables), rewards_seen=False)
     unit, _, (origin, size), _ = unit_model(form)

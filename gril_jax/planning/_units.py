@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._arrays import Tensor
+from gril_jax._numerics._records import Array, Real
 from gril_jax.discounts._discount import Discount
-from gril_jax.envs._form import Form
-from gril_jax.envs._mdp_form import Mdps
+from gril_jax.envs._contracts._form import Form
 
 EPS = float(np.finfo(float).eps)
 MEMBER_SLACK = 1e-9  # nats within which two members tie
@@ -23,53 +22,55 @@ _ORDINARY = 1000  # the most times farther from the origin than the nearest othe
 class Units(NamedTuple):
     """A reward r counts as (r − `origin`) / `size`, which is about 1 unless r is extreme."""
 
-    origin: Float[
-        Tensor, ""
-    ]  # a reward that some best action gives, so that a shift costs no digit
-    size: Float[Tensor, ""]  # a power of 2, so that scaling is exact
+    origin: Real  # a reward that some best action gives, so that a shift costs no digit
+    size: Real  # a power of 2, so that scaling is exact
 
     @classmethod
     def of(cls, form: Form) -> "Units":
-        rewards, means = form._rewards, form._mean(form._rewards)
+        rewards, means = np.asarray(form.outcome_rewards), form.mean_of(form.outcome_rewards)
         best = means.max(axis=-1)
         origin = rewards.flat[np.abs(rewards - best.flat[np.abs(best).argmin()]).argmin()]
-        pairs = (rewards, np.abs(rewards)), (means, form._mean(np.abs(rewards)))
+        pairs = (rewards, np.abs(rewards)), (means, form.mean_of(np.abs(rewards)))
         apart = np.hstack([np.abs(x - origin)[np.abs(x - origin) > 8 * EPS * y] for x, y in pairs])
         if not len(apart):
             return cls(origin, np.float64(2.0 ** np.frexp(origin)[1]))
         size = max(apart[apart <= _ORDINARY * apart.min()].max(), 1e-200 * apart.max())
         return cls(origin, np.float64(2.0 ** (np.frexp(size)[1] - 1)))
 
-    def __call__(self, reward: Tensor) -> Tensor:
+    def __call__(self, reward: Array) -> Array:
         return (reward - self.origin) / self.size
 
     @property
-    def grain(self) -> Float[Tensor, ""]:
+    def grain(self) -> Real:
         """The rounding that the rewards came with."""
-        return 4 * EPS * abs(self.origin) / self.size
+        return 4 * EPS * jnp.abs(self.origin) / self.size
+
+    def least_tied(self, best: Array, weight: Real) -> Array:
+        """The least value that ties with `best`, both in these units, where λ_t is `weight`."""
+        return best - tie_slack(best, weight) - weight * self.grain
 
     def best(
-        self, values: Float[Tensor, " K"], weight: Tensor, posterior: Tensor | None = None
-    ) -> Int[Tensor, ""]:
+        self, values: Float[Array, " K"], weight: Real, posterior: Array | None = None
+    ) -> Int[Array, ""]:
         """The first largest of normalised `values` in the user's units, where λ_t is `weight`.
 
         If they are means under a `posterior`, its rounding counts too.
         """
         top = self(jnp.max(values))
         unsure = 0 if posterior is None else MEMBER_SLACK * (1 - jnp.max(posterior))
-        slack = tie_slack(top, weight) + weight * unsure * (1 + abs(top)) + 2 * self.grain
+        slack = tie_slack(top, weight) + weight * unsure * (1 + jnp.abs(top)) + 2 * self.grain
         return first_best(values, self.size * slack)
 
 
-def first_best(values: Float[Tensor, "*rows K"], slack: Tensor) -> Int[Tensor, "*rows"]:
+def first_best(values: Float[Array, "*rows K"], slack: Array | float) -> Int[Array, "*rows"]:
     """The lowest index whose value is within `slack` of the largest."""
     good = values >= jnp.max(values, axis=-1, keepdims=True) - slack
     return jnp.argmax(good, axis=-1).astype(jnp.int32)
 
 
-def tie_slack(best: Tensor, weight: Float[Tensor, ""]) -> Tensor:
+def tie_slack(best: Array, weight: Real) -> Array:
     """The rounding and planning error of normalised values near `best`, where λ_t is `weight`."""
-    return jnp.clip(1e-9 * weight, 1e-14, 2e-12) * (1 + abs(best))
+    return jnp.clip(1e-9 * weight, 1e-14, 2e-12) * (1 + jnp.abs(best))
 
 
 def most_lost(form: Form, discount: Discount, t: int, *, maximises: bool) -> float:
@@ -78,13 +79,13 @@ def most_lost(form: Form, discount: Discount, t: int, *, maximises: bool) -> flo
     An agent that `maximises` reward, in a member or in the mixture, never takes an action that
     costs more at once than all later steps can make up for.
     """
-    means = form._mean(form._rewards)
-    shared = 0 if isinstance(form, Mdps) else (0, 1)  # what the agent does not know
+    means = form.mean_of(form.outcome_rewards)
+    shared = 0 if form.shows_state else (0, 1)  # what the agent does not know
     least, most = np.atleast_2d(means.min(axis=shared), means.max(axis=shared))
     span, sure = float(most.max() - least.min()), least.max(axis=-1, keepdims=True)
     if not maximises or span == 0:
         return span
-    beyond = max(min(1e-9 * Units.of(form).size / span, 1e-9), 1e-300)
+    beyond = max(min(1e-9 * float(Units.of(form).size) / span, 1e-9), 1e-300)
     weight = _least_weight(discount, t, beyond)
     taken = weight * (sure - most) <= 2 * (most.max() - sure.min())
     return min(float(most.max() - least[taken].min() + beyond * span), span)
@@ -92,7 +93,7 @@ def most_lost(form: Form, discount: Discount, t: int, *, maximises: bool) -> flo
 
 def _least_weight(discount: Discount, t: int, mass: float) -> float:
     """The least λ above 0, from step `t` until only `mass` of Γ_t is left."""
-    cycle, period = discount._cycle, 1000
+    cycle, period = discount.cycle, 1000
     steps = t + np.arange(min(max(cycle.start - t, 0), 10**6) + period if cycle else period)
     weights = discount.weight(np.append(steps, steps[:period] + discount.horizon(t, mass)))
     return float(weights[weights > 0].min(initial=1))

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import gril_jax as gril
-from gril_jax._arrays import windows
 from gril_jax._engine._driver import Engine, fetch
-from gril_jax._engine._kernels import Setup
 from gril_jax._experiments._build import AGENTS
-from gril_jax._metrics._recorder import Recorder
+from gril_jax._kernels._reference import Setup
+from gril_jax._numerics._timelines import windows
 from gril_jax.agents import Problem
+from gril_jax.metrics._recorder import Recorder
 from tests.support import random_machines
 
 CLASSES = {

@@ -12,12 +12,12 @@ from scipy import integrate, optimize, special, stats
 
 import gril_jax as gril
 from gril_jax import agents as ag
-from gril_jax._arrays import windows
+from gril_jax._numerics._timelines import windows
 from gril_jax.agents import _ucb
 from gril_jax.discounts import ExpSqrt, Geometric
 from gril_jax.discounts._epochs import Epochs
 from gril_jax.envs import Percept
-from gril_jax.planning import _sampled
+from gril_jax.planning._tabular import _sampled
 from tests import oracle
 from tests.discounts.test_discounts import exp_sqrt
 from tests.support import assert_mean, assert_same_runs, random_mdps

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gril_jax as gril
+from gril_jax._kernels._counts import CountingThompson
 from gril_jax.agents import Posterior, Thompson
-from gril_jax.agents._counting import CountingThompson
 from gril_jax.discounts import Geometric
 from gril_jax.envs import Percept
 from tests.support import random_mdps

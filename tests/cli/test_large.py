@@ -18,8 +18,8 @@ import pytest
 import gril_jax as gril
 from gril_jax._experiments._build import build
 from gril_jax._experiments._file import read_table
-from gril_jax._results._folder import claim
-from gril_jax._results._shelf import Shelf
+from gril_jax._results._storage._folder import claim
+from gril_jax._results._storage._shelf import Shelf
 from gril_jax._study import _dask, _pool, _runner, _study
 from gril_jax._study._execute import complete, prepare
 from gril_jax._study._storing import Storing, store
@@ -135,7 +135,7 @@ def test_a_full_disk_at_every_saved_state(plain, cli, computed, monkeypatch):
 KILLED = """
 import os, signal
 from gril_jax import _cli
-from gril_jax._results._shelf import Shelf
+from gril_jax._results._storage._shelf import Shelf
 from gril_jax._study import _pool, _study
 _study._CPU_SHARD, _pool.SAVE_SECONDS, put = 16, 0, Shelf.put
 def dies(self, shard):

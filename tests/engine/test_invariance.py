@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gril_jax as gril
-from gril_jax._engine import _devices, _kernels
-from gril_jax._engine._walks import Walk
+from gril_jax._engine import _devices
+from gril_jax._kernels import _reference
+from gril_jax._kernels._counts import Walk
 from gril_jax._study import _study
 from gril_jax.agents import Informed, Random, Thompson, _informed, _thompson
 from gril_jax.discounts import ExpSqrt, Geometric, Periodic
@@ -28,7 +29,7 @@ def rivers(agents=None, **changes):
 def walks(monkeypatch, optimised):
     """The inner loops that are compiled from now on, as they are shipped."""
     found = set()
-    for owner, name in ((_kernels, "_walk_steps"), (Walk, "_by_policy"), (Walk, "_by_lookups")):
+    for owner, name in ((_reference, "_walk_steps"), (Walk, "_by_policy"), (Walk, "_by_lookups")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *x, n=name, f=real: found.add(n) or f(*x))
     jax.clear_caches()

@@ -7,8 +7,8 @@ import gril_jax as gril
 from gril_jax import InputError, envs
 from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Finite, Geometric
-from gril_jax.envs._class import Reach
-from gril_jax.envs._form import Percept
+from gril_jax.envs._contracts._class import Reach
+from gril_jax.envs._contracts._model import Percept
 from tests import oracle
 from tests.support import (
     METRICS,
@@ -133,7 +133,7 @@ def law_of_histories(made, truth, steps):
 
 @pytest.mark.parametrize("truth", [0, 1, "prior"])
 def test_two_cuts_differ_in_law_by_no_more_than_the_bound(truth):
-    coarse, fine = (halving(tolerance=x)._for_study(Reach(4, 4), truth) for x in (0.3, 1e-12))
+    coarse, fine = (halving(tolerance=x).for_study(Reach(4, 4), truth) for x in (0.3, 1e-12))
     cut = coarse.facts["cut"]
     draws = 5 if truth == "prior" else 4 / (0.8 * 0.2**truth)
     assert cut["bound"] == pytest.approx(draws * 0.2 ** len(coarse))

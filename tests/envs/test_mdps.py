@@ -3,7 +3,7 @@ import pytest
 
 import gril_jax as gril
 from gril_jax import InputError, envs
-from gril_jax.planning._tables import TablePlanner
+from gril_jax.planning._tabular._planner import TablePlanner
 from tests.support import assert_same_runs, random_mdps
 
 COIN = [[[[0.5, 0.5]], [[0.5, 0.5]]]]

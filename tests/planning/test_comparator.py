@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gril_jax import envs
-from gril_jax.planning._comparator import optimum
+from gril_jax.planning._tabular._comparator import optimum
 from tests import oracle
 from tests.support import random_machines, random_mdps
 

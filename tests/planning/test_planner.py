@@ -4,7 +4,7 @@ import pytest
 import gril_jax as gril
 from gril_jax.discounts import ExpSqrt, Geometric, Power
 from gril_jax.planning import _planner
-from gril_jax.planning._tables import TablePlanner
+from gril_jax.planning._tabular._planner import TablePlanner
 from tests import oracle
 from tests.discounts.test_discounts import TERMS
 from tests.support import random_machines, random_mdps

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import gril_jax as gril
 from gril_jax.agents import Bayes, Greedy, Informed, Mdl, Optimistic, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric, Power
-from gril_jax.planning._comparator import optimum
-from gril_jax.planning._tables import TablePlanner
+from gril_jax.planning._tabular._comparator import optimum
+from gril_jax.planning._tabular._planner import TablePlanner
 from tests.support import as_machines, as_pomdps, random_mdps, random_pomdps
 
 seeds, penalties = st.integers(0, 10**6), st.sampled_from([-1e6, -1e9, -1e15, -1e20, -1e100])
@@ -153,7 +153,7 @@ def test_only_rounding_makes_a_tie(rewards, best):
 def test_a_fair_gamble_ties_with_nothing():
     transitions = np.array([[[[1, 0], [0.3, 0.7]], [[1, 0], [0.3, 0.7]]]])
     made = gril.envs.mdps(transitions, [[[[0, 0], [-0.7 * 3, 0.9]]] * 2])
-    assert made.form._mean(made.form.reward).max() > 0
+    assert made.form.mean_of(made.form.reward).max() > 0
     assert (gril.trace(made, Informed(), discount=Geometric(0.9), steps=3)["action"] == 0).all()
 
 

@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 
 import gril_jax as gril
-from gril_jax._results import _folder, _seal
+from gril_jax._results._storage import _folder, _seal
 from tests.support import command
 
 

@@ -8,11 +8,11 @@ import pytest
 
 import gril_jax as gril
 from gril_jax._results._report import write_report
-from gril_jax._results._summary import interval
+from gril_jax._results._statistics._summary import interval
 from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Finite, Geometric, Periodic
-from gril_jax.planning import _following
-from gril_jax.planning._tables import TablePlanner
+from gril_jax.planning._tabular import _following
+from gril_jax.planning._tabular._planner import TablePlanner
 from tests import oracle
 from tests.support import as_pomdps, random_machines, random_mdps
 

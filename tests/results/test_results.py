@@ -9,7 +9,8 @@ from scipy import stats
 
 import gril_jax as gril
 from gril_jax import InputError
-from gril_jax._results import _folder, _summary
+from gril_jax._results._statistics import _summary
+from gril_jax._results._storage import _folder
 
 AWKWARD = "_=$x^{<b>"
 

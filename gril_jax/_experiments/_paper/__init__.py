@@ -9,8 +9,8 @@ from importlib import import_module, resources
 from pathlib import Path
 from typing import Any
 
-from gril_jax._results._folder import claim
-from gril_jax._results._pages import embedded, render
+from gril_jax._results._figures._pages import embedded, render
+from gril_jax._results._storage._folder import claim
 
 PAGE = "paper.html"
 NAMES = [found.name for found in pkgutil.iter_modules(__path__) if found.name != "claims"]

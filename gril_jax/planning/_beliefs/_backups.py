@@ -13,20 +13,20 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from gril_jax._arrays import Tensor
+from gril_jax._numerics._records import Array, Real
 from gril_jax.planning._beliefs._interpolation import Mixture, argmax, mixture
 from gril_jax.planning._units import first_best, tie_slack
 
 _CHUNK = 2**16  # pairs of beliefs that are compared at once, which stay in the cache
 
 
-class Model(NamedTuple):
-    joint: Float[Tensor, "*members A E S S"]  # P(percept, next state | state, action)
-    reward: Float[Tensor, "*members A S"]
-    sure: Float[Tensor, "*members A S"]  # the least reward that repeating the action can meet
+class Pomdp(NamedTuple):
+    joint: Float[Array, "*members A E S S"]  # P(percept, next state | state, action)
+    reward: Float[Array, "*members A S"]
+    sure: Float[Array, "*members A S"]  # the least reward that repeating the action can meet
 
     @classmethod
-    def of(cls, joint: Float[np.ndarray, "M A E S S"], reward: np.ndarray) -> "Model":
+    def of(cls, joint: Float[Array, "M A E S S"], reward: Float[Array, "M A S"]) -> "Pomdp":
         leads, sure, before = joint.any(axis=2), reward, reward + np.inf
         while np.any(sure < before):
             before = sure
@@ -37,23 +37,23 @@ class Model(NamedTuple):
 class Graph(NamedTuple):
     """N beliefs, and where each action and percept takes them."""
 
-    beliefs: Float[Tensor, "*members N S"]
-    after: Float[Tensor, "*members N A E S"]  # sums to the percept's probability
+    beliefs: Float[Array, "*members N S"]
+    after: Float[Array, "*members N A E S"]  # sums to the percept's probability
     mixture: Mixture  # of `after`
 
 
 class Bounds(NamedTuple):
-    alphas: Float[Tensor, "*members K S"]
-    actions: Int[Tensor, "*members K"]  # the first of each α-vector's plan
-    upper: Float[Tensor, "*members N"]
-    informed: Float[Tensor, "*members A S"]  # the fast informed bound on Q
+    alphas: Float[Array, "*members K S"]
+    actions: Int[Array, "*members K"]  # the first of each α-vector's plan
+    upper: Float[Array, "*members N"]
+    informed: Float[Array, "*members A S"]  # the fast informed bound on Q
 
 
 class Controller(NamedTuple):
     """For each node an action, and for each percept the node to go on with."""
 
-    actions: Int[Tensor, "*members N"]
-    follow: Int[Tensor, "*members N E"]
+    actions: Int[Array, "*members N"]
+    follow: Int[Array, "*members N E"]
 
 
 def over_members(function: Callable[..., Any], *batched: Any) -> Any:
@@ -63,10 +63,10 @@ def over_members(function: Callable[..., Any], *batched: Any) -> Any:
     return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], batched)))
 
 
-def connect(model: Model, beliefs: Float[Tensor, "N S"], cost: Float[Tensor, " N"]) -> Graph:
+def connect(model: Pomdp, beliefs: Float[Array, "N S"], cost: Float[Array, " N"]) -> Graph:
     after = jnp.einsum("ns,aest->naet", beliefs, model.joint)
 
-    def mixed(row: Tensor) -> Mixture:
+    def mixed(row: Array) -> Mixture:
         total = jnp.sum(row)
         nodes, shares = mixture(beliefs, cost, jnp.where(total > 0, row / total, beliefs[0]))
         return Mixture(nodes, shares * total)
@@ -75,8 +75,8 @@ def connect(model: Model, beliefs: Float[Tensor, "N S"], cost: Float[Tensor, " N
 
 
 def choose(
-    model: Model, graph: Graph, alphas: Float[Tensor, "K S"], weight: Tensor
-) -> tuple[Controller, Float[Tensor, "N A E"]]:
+    model: Pomdp, graph: Graph, alphas: Float[Array, "K S"], weight: Real
+) -> tuple[Controller, Float[Array, "N A E"]]:
     """Each belief's best plan that goes on with one of `alphas`, and each outcome's part in it."""
     follow = _where_possible(lambda rows: argmax(rows @ alphas.T), graph.after, len(alphas))
     later = jnp.sum(graph.after * alphas[follow], axis=-1)
@@ -86,8 +86,8 @@ def choose(
 
 
 def evaluate(
-    model: Model, controller: Controller, alphas: Float[Tensor, "K S"], now: Any, later: Any
-) -> Float[Tensor, "N S"]:
+    model: Pomdp, controller: Controller, alphas: Float[Array, "K S"], now: Any, later: Any
+) -> Float[Array, "N S"]:
     """`now` times the first reward, plus `later` times `alphas` where the controller goes on."""
     onward = jnp.einsum("net,aest->nas", alphas[controller.follow], model.joint)
     own = onward[jnp.arange(len(onward)), controller.actions]
@@ -95,22 +95,22 @@ def evaluate(
 
 
 def action_values(
-    model: Model, graph: Graph, later: Float[Tensor, "N A E"], weight: Tensor
-) -> Float[Tensor, "N A"]:
+    model: Pomdp, graph: Graph, later: Float[Array, "N A E"], weight: Real
+) -> Float[Array, "N A"]:
     return weight * graph.beliefs @ model.reward.T + (1 - weight) * jnp.sum(later, axis=-1)
 
 
-def fast_informed(model: Model, informed: Float[Tensor, "A S"], weight: Tensor) -> Tensor:
+def fast_informed(model: Pomdp, informed: Float[Array, "A S"], weight: Real) -> Array:
     """The backup of an agent that is told each state one step late."""
     best = jnp.max(model.joint @ informed.T, axis=-1)
     return weight * model.reward + (1 - weight) * jnp.sum(best, axis=1)
 
 
-def informed_after(graph: Graph, informed: Float[Tensor, "A S"]) -> Float[Tensor, "N A E"]:
+def informed_after(graph: Graph, informed: Float[Array, "A S"]) -> Float[Array, "N A E"]:
     return jnp.max(graph.after @ informed.T, axis=-1)
 
 
-def backup(model: Model, graph: Graph, bounds: Bounds, weight: Tensor) -> tuple[Bounds, Tensor]:
+def backup_bounds(model: Pomdp, graph: Graph, bounds: Bounds, weight: Real) -> tuple[Bounds, Array]:
     """Both bounds at step t from those at t + 1, and the lower bound after each outcome."""
     controller, lower = choose(model, graph, bounds.alphas, weight)
     upper = jnp.minimum(graph.mixture.of(bounds.upper), informed_after(graph, bounds.informed))
@@ -123,11 +123,11 @@ def backup(model: Model, graph: Graph, bounds: Bounds, weight: Tensor) -> tuple[
     return earlier, lower
 
 
-def lower_at(beliefs: Float[Tensor, "*rows S"], alphas: Float[Tensor, "K S"]) -> Tensor:
+def lower_at(beliefs: Float[Array, "*rows S"], alphas: Float[Array, "K S"]) -> Array:
     return jnp.max(beliefs @ alphas.T, axis=-1)
 
 
-def _where_possible(function: Callable[[Tensor], Any], after: Tensor, nodes: int) -> Any:
+def _where_possible(function: Callable[[Array], Any], after: Array, nodes: int) -> Any:
     """`function` of chunks of rows of `after`. A chunk of impossible outcomes gets zeros."""
     rows, size = after.reshape(-1, after.shape[-1]), max(_CHUNK // nodes, 32)
     if len(rows) <= 2 * size:
@@ -137,7 +137,7 @@ def _where_possible(function: Callable[[Tensor], Any], after: Tensor, nodes: int
         place = jnp.where(possible, jnp.cumsum(possible) - 1, len(rows) - jnp.cumsum(~possible))
         packed = jnp.zeros((len(rows) + -len(rows) % size, rows.shape[1])).at[place].set(rows)
 
-        def on(chunk: Tensor) -> Any:
+        def on(chunk: Array) -> Any:
             zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, chunk))
             return lax.cond(jnp.any(chunk > 0), function, lambda _: zeros, chunk)
 

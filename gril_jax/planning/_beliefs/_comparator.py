@@ -6,20 +6,19 @@ recursions, which turn linear as an MDP's does.
 """
 
 from functools import partial
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from gril_jax._arrays import Record, Tensor
-from gril_jax._compiling import jit
-from gril_jax.envs._class import Effort
-from gril_jax.envs._pomdp_form import Pomdps
+from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._records import Array, Real, Record
+from gril_jax.envs._contracts._class import Effort
+from gril_jax.envs._forms._pomdps import Pomdps
 from gril_jax.planning._beliefs._backups import (
     Controller,
     Graph,
-    Model,
+    Pomdp,
     choose,
     evaluate,
     over_members,
@@ -29,44 +28,38 @@ from gril_jax.planning._beliefs._planner import unit_model
 from gril_jax.planning._beliefs._rounds import widest
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search
 from gril_jax.planning._recursion import extend, fresh
+from gril_jax.planning._solver import Optimum
 
 _SEARCHED = 32  # the longest horizon for which beliefs are chosen as it is
 _IN_FULL = 512  # steps
 
 
-class OptimumBounds(NamedTuple):
-    lower: Float[Tensor, "C T"]
-    upper: Float[Tensor, "C T"]
-
-
 class _Follow(Record):
-    model: Model
+    model: Pomdp
     controller: Controller
 
-    def __call__(self, alphas: Float[Tensor, " N*S"]) -> Float[Tensor, " N*S"]:
+    def __call__(self, alphas: Float[Array, " NS"]) -> Float[Array, " NS"]:
         table = alphas.reshape(len(self.controller.actions), -1)
         return evaluate(self.model, self.controller, table, 1.0, 1.0).ravel()
 
 
 class _Mix(Record):
-    model: Model
+    model: Pomdp
     graph: Graph
 
-    def __call__(self, upper: Float[Tensor, " N"]) -> Float[Tensor, " N"]:
+    def __call__(self, upper: Float[Array, " N"]) -> Float[Array, " N"]:
         # Shares sum to 1 only to rounding, so measure from each belief's own value.
         nodes, shares = self.graph.mixture
         change = jnp.sum(shares * (upper[nodes] - upper[:, None, None, None]), axis=(2, 3))
         return upper + jnp.max(self.graph.beliefs @ self.model.reward.T + change, axis=-1)
 
 
-def optimum_bounds(
-    form: Pomdps, members: Tensor, checkpoints: Tensor, effort: Effort
-) -> OptimumBounds:
+def optimum_bounds(form: Pomdps, members: Array, checkpoints: Array, effort: Effort) -> Optimum:
     """Each member is searched alone, so its bounds do not depend on which others are truths."""
     unit, work = unit_model(form), effort.work * STANDARD_WORK / min(form.members, 64)
     found = [
         _bounds(
-            Model(*(x[m : m + 1] for x in unit.model)),
+            Pomdp(*(x[m : m + 1] for x in unit.model)),
             unit.start[m],
             checkpoints,
             effort.precision,
@@ -77,12 +70,10 @@ def optimum_bounds(
     lower, upper = unit.units.origin * checkpoints[:, None] + unit.units.size * np.stack(
         found, axis=-1
     )
-    return OptimumBounds(lower, np.maximum(lower, upper))
+    return Optimum(lower, np.maximum(lower, upper))
 
 
-def _bounds(
-    model: Model, start: Tensor, checkpoints: Tensor, precision: float, work: float
-) -> Tensor:
+def _bounds(model: Pomdp, start: Array, checkpoints: Array, precision: float, work: float) -> Array:
     """With j steps to go, the weight 1 / j makes a normalised value the mean reward of those."""
     steps = int(checkpoints[-1])
     searched, in_full = min(steps, _SEARCHED), min(steps, _IN_FULL)
@@ -109,7 +100,7 @@ def _bounds(
     low, high = (fresh(in_full * x.reshape(1, -1), np.zeros(1)) for x in (alphas[0], upper[0]))
     covered = in_full
     for c in np.flatnonzero(checkpoints > in_full):
-        more, covered = np.array([checkpoints[c] - covered]), checkpoints[c]
+        more, covered = np.array([checkpoints[c] - covered]), int(checkpoints[c])
         low, high = extend(follow, low, more), extend(mix, high, more)
         best = (np.asarray(low.value).reshape(-1, len(start)) @ start).max()
         found[0, c] = np.asarray(low.offset)[0] + best
@@ -118,5 +109,5 @@ def _bounds(
 
 
 @jit
-def _controller(model: Model, graph: Graph, alphas: Tensor, weight: Tensor) -> Controller:
+def _controller(model: Pomdp, graph: Graph, alphas: Array, weight: Real) -> Controller:
     return over_members(partial(choose, weight=weight), model, graph, alphas)[0]

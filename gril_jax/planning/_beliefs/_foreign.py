@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from gril_jax._arrays import Tensor
 from gril_jax.planning._beliefs._search import Search, belief_key
 
 _ROLLOUTS, _STEPS = 64, 48
 _REDRAW, _STRAY = 0.15, 0.2  # the chances, at a step, of a new member and of a random action
 
 
-def foreign_beliefs(search: Search) -> tuple[list[Tensor], list[Tensor]]:
+def foreign_beliefs(search: Search) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """For each member, the beliefs met in short runs, commonest first, and how often each was."""
     joint, (alphas, actions, *_) = search.model.joint, search.round.bounds
     members, choices = joint.shape[:2]

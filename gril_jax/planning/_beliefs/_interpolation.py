@@ -11,27 +11,27 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float, Int
 
-from gril_jax._arrays import Index, Tensor
+from gril_jax._numerics._records import Array, Index, pick
 
 _MOST_STATES_TO_PIVOT = 40  # beyond it, too many pivots are needed to gain much
 _ROUNDING = 1e-11  # the most that a mixture may miss its belief by
 
 
 class Mixture(NamedTuple):
-    nodes: Int[Tensor, "*rows S"]
-    shares: Float[Tensor, "*rows S"]
+    nodes: Int[Array, "*rows S"]
+    shares: Float[Array, "*rows S"]
 
-    def of(self, values: Float[Tensor, " N"]) -> Float[Tensor, "*rows"]:
-        taken = values.at[self.nodes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    def of(self, values: Float[Array, " N"]) -> Float[Array, "*rows"]:
+        taken = pick(values, self.nodes)
         return jnp.sum(self.shares * taken, axis=-1)
 
 
 class _Simplex(NamedTuple):
     mixture: Mixture
-    inverse: Float[Tensor, "S S"]  # of the matrix whose columns are the mixture's beliefs
+    inverse: Float[Array, "S S"]  # of the matrix whose columns are the mixture's beliefs
 
 
-def argmax(values: Float[Tensor, "*rows K"]) -> Int[Tensor, "*rows"]:
+def argmax(values: Float[Array, "*rows K"]) -> Int[Array, "*rows"]:
     """As `jnp.argmax`, by two plain reductions, which XLA vectorises."""
     size = values.shape[-1]
     top = values == jnp.max(values, axis=-1, keepdims=True)
@@ -40,9 +40,9 @@ def argmax(values: Float[Tensor, "*rows K"]) -> Int[Tensor, "*rows"]:
 
 
 def mixture(
-    beliefs: Float[Tensor, "N S"],
-    cost: Float[Tensor, " N"],
-    target: Float[Tensor, " S"],
+    beliefs: Float[Array, "N S"],
+    cost: Float[Array, " N"],
+    target: Float[Array, " S"],
     *,
     pivot: bool = True,
 ) -> Mixture:
@@ -57,7 +57,7 @@ def mixture(
     present = beliefs.T > 1e-200
     reciprocal, absent = jnp.where(present, 1 / beliefs.T, 0), jnp.where(present, 0.0, 2.0)
 
-    def narrow(s: Index, fits: Tensor) -> Tensor:
+    def narrow(s: Index, fits: Array) -> Array:
         return jnp.minimum(fits, target[s] * reciprocal[s] + absent[s])
 
     fits = lax.fori_loop(0, states, narrow, jnp.ones(len(beliefs)), unroll=min(states, 12))
@@ -70,14 +70,14 @@ def mixture(
 
     usable = jnp.where((fits > 0) & ~jnp.any(same), cost, jnp.inf)
 
-    def entering(simplex: _Simplex) -> tuple[Index, Tensor]:
+    def entering(simplex: _Simplex) -> tuple[Index, Array]:
         gains = beliefs @ (cost[simplex.mixture.nodes] @ simplex.inverse) - usable
         node = argmax(gains)
         return node, gains[node]
 
     def exchange(
-        carry: tuple[Index, _Simplex, Index, Tensor],
-    ) -> tuple[Index, _Simplex, Index, Tensor]:
+        carry: tuple[Index, _Simplex, Index, Array],
+    ) -> tuple[Index, _Simplex, Index, Array]:
         done, (mix, inverse), node, _ = carry
         direction = jnp.sum(inverse * beliefs[node], axis=-1)
         mix, leaving = _enter(mix, node, direction)
@@ -85,16 +85,21 @@ def mixture(
         simplex = _Simplex(mix, inverse - jnp.outer(direction - leaving, row))
         return done + 1, simplex, *entering(simplex)
 
-    def goes_on(carry: tuple[Index, _Simplex, Index, Tensor]) -> Tensor:
+    def goes_on(carry: tuple[Index, _Simplex, Index, Array]) -> Array:
         return (carry[0] < 3 * states + 12) & (carry[3] > 1e-13)
 
-    start = (0, _Simplex(corners, jnp.eye(states)), node, jnp.float64(1))
+    start: tuple[Index, _Simplex, Index, Array] = (
+        0,
+        _Simplex(corners, jnp.eye(states)),
+        node,
+        jnp.float64(1),
+    )
     found = lax.while_loop(goes_on, exchange, start)[1].mixture
     exact = jnp.sum(jnp.abs(found.shares @ beliefs[found.nodes] - target)) < _ROUNDING
     return jax.tree.map(lambda new, old: jnp.where(exact, new, old), found, sawtooth)
 
 
-def _enter(mix: Mixture, node: Index, direction: Float[Tensor, " S"]) -> tuple[Mixture, Tensor]:
+def _enter(mix: Mixture, node: Index, direction: Float[Array, " S"]) -> tuple[Mixture, Array]:
     """Take in as much of `node` as keeps all shares ≥ 0. Also marks the place that it takes."""
     room = jnp.where(direction > 1e-13, mix.shares / direction, jnp.inf)
     leaving, amount = jnp.arange(len(room)) == jnp.argmin(room), jnp.min(room)

@@ -7,75 +7,87 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float
 
-from gril_jax._arrays import Index, Tensor, pick
-from gril_jax._compiling import jit
-from gril_jax.envs._pomdp_form import Hidden
-from gril_jax.planning._beliefs._backups import Bounds, Graph, Model, backup, lower_at, over_members
+from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._records import Array, Index, Real, pick
+from gril_jax.envs._forms._pomdps import Hidden
+from gril_jax.planning._beliefs._backups import (
+    Bounds,
+    Graph,
+    Pomdp,
+    backup_bounds,
+    lower_at,
+    over_members,
+)
 from gril_jax.planning._beliefs._interpolation import mixture
 from gril_jax.planning._plan import Plan
-from gril_jax.planning._units import tie_slack
 
 
 class BeliefPlan(Plan):
     """The policy takes the first action of the best α-vector, and so earns the lower bound."""
 
-    model: Model
-    beliefs: Float[Tensor, "M N S"]
+    model: Pomdp
+    beliefs: Float[Array, "M N S"]
     now: Bounds  # with the leading axes W and M
-    onward: Float[Tensor, "W M K S"]  # the α-vectors of the next step
+    onward: Float[Array, "W M K S"]  # the α-vectors of the next step
 
-    def action(self, member: Index, filter: Float[Tensor, "M S"], t: Index) -> Index:
+    def action(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Index:
         alphas, actions = (pick(x, self._slot(t), member) for x in self.now[:2])
         values = jnp.sum(alphas * pick(filter, member), axis=-1)
-        best, weight = jnp.max(values), self._weight(t)
-        good = values >= best - tie_slack(best, weight) - weight * self.scale.units.grain
+        good = values >= self.scale.units.least_tied(jnp.max(values), self._weight(t))
         return jnp.min(jnp.where(good, actions, self.model.reward.shape[1] - 1))
 
-    def q(self, filter: Float[Tensor, "M S"], t: Index) -> Float[Tensor, "M A"]:
+    def q(self, filter: Float[Array, "M S"], t: Index) -> Float[Array, "M A"]:
         """From the lower bound."""
 
-        def of(model: Model, alphas: Tensor, belief: Tensor) -> Float[Tensor, " A"]:
+        def of(model: Pomdp, alphas: Array, belief: Array) -> Float[Array, " A"]:
             return self._lookahead(model, alphas, belief, t)
 
         alphas = pick(self.onward, self._slot(t))
         return self._in_units(jax.vmap(of)(self.model, alphas, filter), t)
 
-    def value(self, filter: Float[Tensor, "M S"], t: Index) -> Float[Tensor, " M"]:
+    def value(self, filter: Float[Array, "M S"], t: Index) -> Float[Array, " M"]:
         return self._in_units(jax.vmap(lower_at)(filter, pick(self.now.alphas, self._slot(t))), t)
 
-    def _gap(self, member: Index, world: Hidden, t: Index, action: Index) -> Float[Tensor, ""]:
+    def gap(self, member: Index, world: Hidden, t: Index, action: Index) -> Real:
         """From the lower bound L, so the gaps sum to L less the agent's value."""
-        taken = Model(*(pick(table, member, action) for table in self.model))
+        taken = Pomdp(*(pick(table, member, action) for table in self.model))
         q = self._lookahead(taken, pick(self.onward, self._slot(t), member), world.belief, t)
         return self.scale.units.size * (self._lower(member, world.belief, t) - q)
 
-    def _doubt(self, member: Index, world: Hidden, t: Index) -> Float[Tensor, ""]:
-        return self.width(member, world.belief, t, pivot=True)
+    def _q(self, member: Index, world: Hidden, t: Index) -> Float[Array, " A"]:
+        model = Pomdp(*(pick(table, member) for table in self.model))
+        return self._lookahead(model, pick(self.onward, self._slot(t), member), world.belief, t)
 
-    def width(self, member: Index, belief: Tensor, t: Index, *, pivot: bool) -> Float[Tensor, ""]:
+    def error_bound(self, member: Index, world: Hidden, t: Index) -> Real:
+        return self._width(member, world.belief, t, pivot=True)
+
+    def value_slack(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Real:
+        return self._width(member, pick(filter, member), t, pivot=False)
+
+    def _width(self, member: Index, belief: Array, t: Index, *, pivot: bool) -> Real:
         """The distance between the bounds on a member's value at `belief`, in reward units."""
         upper, informed = (pick(x, self._slot(t), member) for x in self.now[2:])
         mixed = mixture(pick(self.beliefs, member), upper, belief, pivot=pivot).of(upper)
         width = jnp.minimum(mixed, jnp.max(informed @ belief)) - self._lower(member, belief, t)
         return self.scale.units.size * jnp.maximum(width, 0)
 
-    def _lower(self, member: Index, belief: Tensor, t: Index) -> Float[Tensor, ""]:
+    def _lower(self, member: Index, belief: Array, t: Index) -> Real:
         return lower_at(belief, pick(self.now.alphas, self._slot(t), member))
 
-    def _lookahead(self, model: Model, alphas: Tensor, belief: Tensor, t: Index) -> Tensor:
+    def _lookahead(self, model: Pomdp, alphas: Array, belief: Array, t: Index) -> Array:
         later = jnp.sum(lower_at(jnp.einsum("s,...st->...t", belief, model.joint), alphas), axis=-1)
         return self._weight(t) * (model.reward @ belief) + (1 - self._weight(t)) * later
 
 
 @jit
 def sweep(
-    model: Model, graph: Graph, bounds: Bounds, steps: Index, weights: Float[Tensor, " W"]
-) -> tuple[Bounds, Bounds, Tensor]:
+    model: Pomdp, graph: Graph, bounds: Bounds, steps: Index, weights: Float[Array, " W"]
+) -> tuple[Bounds, Bounds, Array]:
     """From the bounds after `steps` steps: those before, those of each step, and the next α's."""
 
-    def back(done: Index, carry: tuple[Bounds, Bounds, Tensor]) -> tuple[Bounds, Bounds, Tensor]:
+    def back(done: Index, carry: tuple[Bounds, Bounds, Array]) -> tuple[Bounds, Bounds, Array]:
         later, slot = carry[0], steps - 1 - done
-        now = over_members(partial(backup, weight=weights[slot]), model, graph, later)[0]
+        now = over_members(partial(backup_bounds, weight=weights[slot]), model, graph, later)[0]
         written = jax.tree.map(
             lambda table, row: lax.dynamic_update_index_in_dim(table, row, slot, 0),
             carry[1:],

@@ -9,17 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gril_jax._arrays import Index, Tensor
-from gril_jax._compiling import jit
-from gril_jax.discounts._discount import Cycle, Discount
-from gril_jax.discounts._lookahead import PLAN_MASS, lookahead
-from gril_jax.envs._class import Effort
-from gril_jax.envs._form import Form
-from gril_jax.envs._pomdp_form import Pomdps
+from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._records import Array, Index, Real
+from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
+from gril_jax.envs._contracts._class import Effort
+from gril_jax.envs._contracts._form import Form
+from gril_jax.envs._forms._pomdps import Pomdps
 from gril_jax.planning._beliefs._backups import (
     Bounds,
     Graph,
-    Model,
+    Pomdp,
     choose,
     evaluate,
     over_members,
@@ -39,19 +38,19 @@ _MOST_SWEEPS = 10**5  # in search of a periodic solution
 class UnitModel(NamedTuple):
     """Members with their rewards in the planner's units."""
 
-    model: Model
-    start: Tensor
+    model: Pomdp
+    start: Array
     units: Units
-    other_starts: Tensor = ()  # of a single member, which the agent can tell from `start`
+    other_starts: Array = np.empty(0)  # of a single member, which the agent can tell from `start`
 
 
 def unit_model(form: Pomdps) -> UnitModel:
     units = Units.of(form)
-    reward = np.ascontiguousarray(form._mean(units(form.reward)).swapaxes(1, 2))
-    return UnitModel(Model.of(form.joint, reward), form.initial, units)
+    reward = np.ascontiguousarray(form.mean_of(units(form.reward)).swapaxes(1, 2))
+    return UnitModel(Pomdp.of(form.joint, reward), form.initial, units)
 
 
-class BeliefPlanner(Planner):
+class BeliefPlanner(Planner[BeliefPlan]):
     """The bounds hold for any set of beliefs. So where λ_t changes, the set is chosen on the
     geometric discounts that match its start and its end, and then swept under the real one.
     """
@@ -70,9 +69,9 @@ class BeliefPlanner(Planner):
         super().__init__(discount, steps, form, unit.units)
         self.model, self.effort = unit.model, effort
         # Where no action is safe to repeat, the first lower bound is a penalty. It must wash out.
-        self._mass = PLAN_MASS / max(-1e-3 * self.model.sure.max(axis=1).min(), 1)
+        self._mass = PLAN_MASS / max(-1e-3 * float(self.model.sure.max(axis=1).min()), 1)
         self.end = max(self.end, steps + lookahead(discount, steps, self._mass) + 1)
-        cycle = discount._cycle
+        cycle = discount.cycle
         sweeps = min(cycle.start, self.end) if cycle else 2 * self.end
         if cycle and cycle.period > 1:
             sweeps += self._sweeps_to_settle(cycle.start)
@@ -89,7 +88,6 @@ class BeliefPlanner(Planner):
     def bound(self) -> float:
         """The largest gap between a member's bounds at its start."""
         plan, _ = self.window(1)
-        assert isinstance(plan, BeliefPlan)
         alphas, _, upper, _ = (np.asarray(table[0]) for table in plan.now)
         lower = (self._search.beliefs[:, self._starts] @ alphas.swapaxes(1, 2)).max(axis=-1)
         return float(self.units.size * max(np.max(upper[:, self._starts] - lower), 0))
@@ -98,7 +96,7 @@ class BeliefPlanner(Planner):
     def _graph(self) -> Graph:
         search, (precision, work) = self._search, self.effort
         if self.end <= _SHORT and not self._weights(self.end, _SHORT).any():
-            weights = np.trim_zeros(self._weights(1, self.end), "b")
+            weights = np.trim_zeros(np.asarray(self._weights(1, self.end)), "b")
             stages = [partial(search.finite, weights, np.ones(len(weights)))]
         else:
             period = self.cycle.period if self.cycle else 8
@@ -137,35 +135,37 @@ class BeliefPlanner(Planner):
         if self.cycle.period > 1:
             return self._sweep(bounds, scale, self.cycle.period)[1]
         now = jax.tree.map(lambda x: np.asarray(x)[None], _distinct(bounds))
-        return BeliefPlan(scale, self.model, self._graph.beliefs, now, now.alphas)
+        return BeliefPlan(self.model, self._graph.beliefs, now, now.alphas, scale=scale)
 
     def _sweep(self, values: Bounds, scale: Scale, steps: int) -> tuple[Bounds, BeliefPlan]:
         values, now, onward = sweep(self.model, self._graph, values, np.int32(steps), scale.weights)
-        return values, BeliefPlan(scale, self.model, self._graph.beliefs, now, onward)
+        return values, BeliefPlan(self.model, self._graph.beliefs, now, onward, scale=scale)
 
     def _sweeps_to_settle(self, t: int) -> int:
         return min(int(self.discount.horizon(t, self._mass)), _MOST_SWEEPS)
 
 
 @jit
-def _closed(model: Model, graph: Graph, bounds: Bounds, weight: Tensor, sweeps: Index) -> Bounds:
+def _closed(model: Pomdp, graph: Graph, bounds: Bounds, weight: Real, sweeps: Index) -> Bounds:
     """`bounds` with the α-vectors of one finite controller, whose value the policy is sure to earn.
 
     The search keeps each belief's best α-vector, and may drop those that its plan goes on with.
     """
 
-    def member(model: Model, graph: Graph, bounds: Bounds) -> Bounds:
+    def member(model: Pomdp, graph: Graph, bounds: Bounds) -> Bounds:
         controller, _ = choose(model, graph, bounds.alphas, weight)
 
-        def again(carry: tuple[Index, Tensor, Tensor]) -> tuple[Index, Tensor, Tensor]:
+        def again(carry: tuple[Index, Array, Array]) -> tuple[Index, Array, Array]:
             return carry[0] + 1, evaluate(model, controller, carry[1], weight, 1 - weight), carry[1]
 
-        def fall(alphas: Tensor, before: Tensor) -> Tensor:
+        def fall(alphas: Array, before: Array) -> Array:
             """Beyond its rounding, which for a penalty is far more than the others' whole value."""
-            return jnp.where(abs(before - alphas) > 4 * EPS * abs(alphas), before - alphas, 0)
+            return jnp.where(
+                jnp.abs(before - alphas) > 4 * EPS * jnp.abs(alphas), before - alphas, 0
+            )
 
-        def moving(carry: tuple[Index, Tensor, Tensor]) -> Tensor:
-            return (carry[0] < sweeps) & (jnp.max(abs(fall(*carry[1:]))) > 1e-12 * weight)
+        def moving(carry: tuple[Index, Array, Array]) -> Array:
+            return (carry[0] < sweeps) & (jnp.max(jnp.abs(fall(*carry[1:]))) > 1e-12 * weight)
 
         _, alphas, before = lax.while_loop(moving, again, again((0, bounds.alphas, bounds.alphas)))
         still_to_fall = jnp.maximum(jnp.max(fall(alphas, before)), 0) * (1 - weight) / weight

@@ -12,14 +12,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from gril_jax._arrays import Index, Tensor
-from gril_jax._compiling import jit
+from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._records import Array, Index, Real
 from gril_jax.planning._beliefs._backups import (
     Bounds,
     Graph,
-    Model,
+    Pomdp,
     action_values,
-    backup,
+    backup_bounds,
     choose,
     connect,
     evaluate,
@@ -35,36 +35,36 @@ IMPROVEMENTS = 4  # of the controller, in a round on a stationary discount
 
 class Round(NamedTuple):
     bounds: Bounds
-    gap: Float[Tensor, "*members N"]
-    guide: Float[Tensor, "*members N"]  # upper values, which steer the next round's mixtures
-    blame: Float[Tensor, "*members N A E"]
+    gap: Float[Array, "*members N"]
+    guide: Float[Array, "*members N"]  # upper values, which steer the next round's mixtures
+    blame: Float[Array, "*members N A E"]
 
 
 class _Loss(NamedTuple):
     """Under each belief's most hopeful action."""
 
-    action: Int[Tensor, " N"]
-    loss: Float[Tensor, "N E"]
-    mixed: Float[Tensor, "N E"]  # 1 where the mixture gives the bound, 0 where the informed one
+    action: Int[Array, " N"]
+    loss: Float[Array, "N E"]
+    mixed: Float[Array, "N E"]  # 1 where the mixture gives the bound, 0 where the informed one
 
 
 @jit
-def connected(model: Model, beliefs: Tensor, cost: Tensor) -> Graph:
+def connected(model: Pomdp, beliefs: Array, cost: Array) -> Graph:
     return over_members(connect, model, beliefs, cost)
 
 
 @jit
 def stationary_round(
-    model: Model, graph: Graph, bounds: Bounds, roots: Tensor, weight: Tensor, sweeps: Index
+    model: Pomdp, graph: Graph, bounds: Bounds, roots: Array, weight: Real, sweeps: Index
 ) -> Round:
     """Tighten `bounds`, which hold for the constant `weight`. `sweeps` limits each cheap loop."""
 
-    def member(model: Model, graph: Graph, bounds: Bounds, roots: Tensor) -> Round:
-        def improve(_: Index, carry: tuple[Bounds, Tensor]) -> tuple[Bounds, Tensor]:
+    def member(model: Pomdp, graph: Graph, bounds: Bounds, roots: Array) -> Round:
+        def improve(_: Index, carry: tuple[Bounds, Array]) -> tuple[Bounds, Array]:
             best = carry[0]
             controller, lower = choose(model, graph, best.alphas, weight)
 
-            def sweep(_: Index, carry: tuple[Tensor, Bounds]) -> tuple[Tensor, Bounds]:
+            def sweep(_: Index, carry: tuple[Array, Bounds]) -> tuple[Array, Bounds]:
                 alphas, best = evaluate(model, controller, carry[0], weight, 1 - weight), carry[1]
                 better = jnp.sum(graph.beliefs * (alphas - best.alphas), axis=-1) >= 0
                 return alphas, best._replace(
@@ -81,7 +81,7 @@ def stationary_round(
         )
         ceiling = informed_after(graph, informed)
 
-        def tighten(_: Index, upper: Tensor) -> Tensor:
+        def tighten(_: Index, upper: Array) -> Array:
             later = jnp.minimum(graph.mixture.of(upper), ceiling)
             return jnp.minimum(upper, action_values(model, graph, later, weight).max(axis=-1))
 
@@ -102,22 +102,22 @@ def stationary_round(
 
 @jit
 def finite_round(
-    model: Model, graph: Graph, roots: Tensor, weights: Tensor, restarts: Tensor
+    model: Pomdp, graph: Graph, roots: Array, weights: Array, restarts: Array
 ) -> Round:
     """Solve the steps that have these `weights`, the last of them 1.
 
     The roots matter at each step in proportion to `restarts`.
     """
 
-    def member(model: Model, graph: Graph, roots: Tensor) -> Round:
-        def back(later: Bounds, weight: Tensor) -> tuple[Bounds, tuple[_Loss, Tensor, Tensor]]:
-            bounds, lower = backup(model, graph, later, weight)
+    def member(model: Pomdp, graph: Graph, roots: Array) -> Round:
+        def back(later: Bounds, weight: Real) -> tuple[Bounds, tuple[_Loss, Array, Array]]:
+            bounds, lower = backup_bounds(model, graph, later, weight)
             found = _losses(model, graph, later, lower, weight)
             return bounds, (found, bounds.upper, _gap(graph, bounds))
 
         def forth(
-            carry: tuple[Tensor, Tensor], step: tuple[_Loss, Tensor, Tensor]
-        ) -> tuple[tuple[Tensor, Tensor], None]:
+            carry: tuple[Array, Array], step: tuple[_Loss, Array, Array]
+        ) -> tuple[tuple[Array, Array], None]:
             found, weight, restart = step
             visits = (1 - weight) * (carry[0] + restart * roots)
             return (
@@ -127,7 +127,7 @@ def finite_round(
 
         bounds, steps = lax.scan(back, widest(model, graph.beliefs), weights, reverse=True)
         found, upper, gaps = steps
-        nothing = jnp.zeros_like(roots), jnp.zeros(graph.after.shape[:-1])
+        nothing: tuple[Array, Array] = jnp.zeros_like(roots), jnp.zeros(graph.after.shape[:-1])
         (_, blame), _ = lax.scan(forth, nothing, (found, weights, restarts))
         return Round(
             bounds, jnp.max(gaps * (restarts[:, None] > 0), axis=0), upper.mean(axis=0), blame
@@ -136,7 +136,7 @@ def finite_round(
     return over_members(member, model, graph, roots)
 
 
-def widest(model: Model, beliefs: Tensor) -> Bounds:
+def widest(model: Pomdp, beliefs: Array) -> Bounds:
     """Bounds that always hold: what repeating one action is sure of, and the largest reward."""
     rows, top = beliefs.shape[:-1], model.reward.max(axis=(-2, -1))[..., None]
     actions = np.arange(rows[-1], dtype=np.int32) % model.reward.shape[-2]
@@ -144,11 +144,11 @@ def widest(model: Model, beliefs: Tensor) -> Bounds:
     return Bounds(*lower, top + np.zeros(rows), top[..., None] + np.zeros(model.reward.shape))
 
 
-def _gap(graph: Graph, bounds: Bounds) -> Float[Tensor, " N"]:
+def _gap(graph: Graph, bounds: Bounds) -> Float[Array, " N"]:
     return bounds.upper - lower_at(graph.beliefs, bounds.alphas)
 
 
-def _losses(model: Model, graph: Graph, later: Bounds, lower: Tensor, weight: Tensor) -> _Loss:
+def _losses(model: Pomdp, graph: Graph, later: Bounds, lower: Array, weight: Real) -> _Loss:
     mixed, ceiling = graph.mixture.of(later.upper), informed_after(graph, later.informed)
     action = jnp.argmax(action_values(model, graph, jnp.minimum(mixed, ceiling), weight), axis=-1)
     row = jnp.arange(len(action)), action
@@ -163,10 +163,10 @@ def _taken(graph: Graph, found: _Loss) -> Mixture:
     return Mixture(nodes, shares * found.mixed[..., None])
 
 
-def _flow(taken: Mixture, visits: Float[Tensor, " N"]) -> Float[Tensor, " N"]:
+def _flow(taken: Mixture, visits: Float[Array, " N"]) -> Float[Array, " N"]:
     return jnp.zeros_like(visits).at[taken.nodes].add(visits[:, None, None] * taken.shares)
 
 
-def _blame(graph: Graph, found: _Loss, visits: Float[Tensor, " N"]) -> Float[Tensor, "N A E"]:
+def _blame(graph: Graph, found: _Loss, visits: Float[Array, " N"]) -> Float[Array, "N A E"]:
     chosen = jnp.arange(graph.after.shape[1]) == found.action[:, None]
     return chosen[..., None] * (visits[:, None] * found.loss)[:, None]

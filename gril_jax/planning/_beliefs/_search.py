@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from gril_jax import _limits
-from gril_jax._arrays import Tensor
-from gril_jax._timing import timed
-from gril_jax.planning._beliefs._backups import Bounds, Graph, Model
+from gril_jax._numerics._records import Array
+from gril_jax._support import _limits
+from gril_jax._support._timing import timed
+from gril_jax.planning._beliefs._backups import Bounds, Graph, Pomdp
 from gril_jax.planning._beliefs._rounds import (
     IMPROVEMENTS,
     Round,
@@ -51,7 +51,7 @@ class Budget:
 class Search:
     """Each member's beliefs begin with the S corners and its start. Spare rows repeat a corner."""
 
-    def __init__(self, model: Model, start: Float[Tensor, "M S"], most: float = math.inf) -> None:
+    def __init__(self, model: Pomdp, start: Float[Array, "M S"], most: float = math.inf) -> None:
         """`most` limits the cost of one sweep, and so the number of beliefs."""
         self.model = model
         members, states = start.shape
@@ -62,7 +62,7 @@ class Search:
         self.roots[:, self.start] = 1
         self._bounds = widest(model, self.beliefs)
         self._guide = self._bounds.upper.copy()
-        self.weight: float | None = None  # the one for which `_bounds` hold
+        self.weight = math.nan  # the one for which `_bounds` hold
         self._spread = 1e-3
         self.most = first = max(64, 2 ** (states + 16).bit_length())
         _limits.check_memory("planning", self._bytes(first), "use fewer members or states")
@@ -103,7 +103,7 @@ class Search:
 
         self._refine(solve, 2 * IMPROVEMENTS, precision, budget)
 
-    def finite(self, weights: Tensor, restarts: Tensor, precision: float, budget: Budget) -> None:
+    def finite(self, weights: Array, restarts: Array, precision: float, budget: Budget) -> None:
         """Refine for steps with these λ_t. See `finite_round`."""
 
         def solve() -> Round:
@@ -111,7 +111,7 @@ class Search:
 
         self._refine(solve, len(weights), precision, budget)
 
-    def add_roots(self, beliefs: list[Tensor], weights: list[Tensor]) -> None:
+    def add_roots(self, beliefs: Sequence[Array], weights: Sequence[Array]) -> None:
         """Make the gap at these beliefs of each member matter too, as far as there is room."""
         for member, (points, weight) in enumerate(zip(beliefs, weights, strict=True)):
             top = np.full(len(points), self.model.reward[member].max())
@@ -159,7 +159,7 @@ class Search:
             )
         return bool(np.any(self.counts > counts))
 
-    def _add(self, member: int, points: Tensor, guide: Tensor, upper: Tensor, end: int) -> Tensor:
+    def _add(self, member: int, points: Array, guide: Array, upper: Array, end: int) -> Array:
         """Add new points until the member has `end`. Returns the place of each point, or −1."""
         count = int(self.counts[member])
         known = {belief_key(belief): i for i, belief in enumerate(self.beliefs[member, :count])}
@@ -193,7 +193,7 @@ class Search:
         return int(members * beliefs * (80 * actions * percepts * states + 16 * beliefs))
 
 
-def belief_key(belief: Tensor) -> bytes:
+def belief_key(belief: Array) -> bytes:
     """Equal for beliefs that differ by rounding, but not for a 0 and a tiny probability."""
     mantissa, exponent = np.frexp(belief * (1 + 1e-7 / 3))
     return bytes(mantissa.round(11).tobytes() + exponent.tobytes())

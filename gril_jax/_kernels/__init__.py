@@ -1,0 +1,1 @@
+"""How runs are advanced: the plain reference, and faster kernels that take the same steps."""

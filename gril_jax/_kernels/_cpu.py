@@ -1,0 +1,208 @@
+"""What a CPU's kernels put in place of plain functions and forms, for the same numbers sooner.
+
+XLA vectorises only a last axis, so short axes are written out. It also computes a fused value again
+for each of its uses, which barriers prevent.
+"""
+
+import functools
+import itertools
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Float, Int, Shaped, UInt
+
+from gril_jax._kernels._counts import Counts, Lookups
+from gril_jax._kernels._packed import Packed
+from gril_jax._kernels._reference import Kernel, Setup
+from gril_jax._numerics._compiling import Options, cpu_options
+from gril_jax._numerics._draws import draw_member, group_count, unit_pair
+from gril_jax._numerics._elementary import exponential, from_top, polynomial
+from gril_jax._numerics._records import Array, Index, Indices, count, pick
+from gril_jax._numerics._streams import Key
+from gril_jax._numerics._tunable import Substitutes
+from gril_jax._numerics._vectors import for_every_run, runs_last
+from gril_jax.envs._forms._machines import Machines
+from gril_jax.envs._forms._pomdps import filtered, times
+from gril_jax.planning._tabular._sampled import Sweep, optimal_policy
+
+_ATANH = [1 / k for k in range(1, 23, 2)]
+_ROOT_HALF = np.float64(math.sqrt(0.5)).view(np.int64)
+_STATE_BITS = 4
+
+
+@jax.custom_batching.custom_vmap
+def _count(counts: Shaped[Array, " K"], index: Index, by: Array | float) -> Shaped[Array, " K"]:
+    return (
+        jnp.asarray(counts).at[index].add(by, mode="promise_in_bounds", wrap_negative_indices=False)
+    )
+
+
+@_count.def_vmap
+def _count_block(runs: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
+    """One scatter with flat indices for the block, twice as fast as what `vmap` would make."""
+    counts, index, by = for_every_run(runs, batched, args)
+    flat = jnp.arange(runs, dtype=jnp.int32) * counts.shape[1] + index
+    added = (
+        jnp.ravel(counts)
+        .at[flat]
+        .add(by, mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False)
+    )
+    return added.reshape(counts.shape), True
+
+
+def _from_top(logs: Float[Array, " M"]) -> Float[Array, " M"]:
+    tops = logs = lax.optimization_barrier(logs)
+    if len(logs) % 16 == 0 and 16 < len(logs) <= 256:  # rows are compared a vector at a time
+        tops = functools.reduce(lambda a, b: jnp.where(a > b, a, b), logs.reshape(-1, 16))
+    return logs - lax.optimization_barrier(jnp.max(lax.optimization_barrier(tops)))
+
+
+def _draw_member(key: Key, log_weights: Float[Array, " M"]) -> Int[Array, ""]:
+    members = len(log_weights)
+    first, second = unit_pair(key)
+    logs = lax.optimization_barrier(log_weights.astype(jnp.float32))  # so that vectors are long
+    if members <= 16:
+        return _invert(first, exponential(logs))
+    groups = group_count(members)
+    grid = jnp.pad(logs, (0, -members % groups), constant_values=-jnp.inf).reshape(-1, groups)
+    sums = sum(map(exponential, grid)) if len(grid) <= 16 else exponential(grid).sum(axis=0)
+    group = _invert(first, lax.optimization_barrier(sums))
+    column = lax.optimization_barrier(pick(grid, jnp.arange(len(grid)), group))
+    return _invert(second, exponential(column)) * groups + group
+
+
+@runs_last
+def _invert(uniform: Float[Array, " N"], weights: Float[Array, "K N"]) -> Int[Array, " N"]:
+    uniform, weights = lax.optimization_barrier((uniform, weights))
+    size, weights = len(weights), weights.astype(float)
+    if size > 16:
+        before = np.tri(size + 1, size, -1) @ weights
+        reached = (before[:-1] <= uniform * before[-1]) & (weights > 0)
+        return jnp.max(jnp.where(reached, jnp.arange(size, dtype=jnp.int32)[:, None], 0), axis=0)
+    (*sums, total), found = itertools.accumulate(weights), jnp.zeros_like(uniform)
+    for i, before in enumerate(sums, 1):  # written out, it is vectorised over the runs
+        found = jnp.where((before <= uniform * total) & (weights[i] > 0), i, found)
+    return lax.optimization_barrier(found.astype(jnp.int32))
+
+
+def logarithm(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The log of float64 probabilities: x is 2^e × m with m near 1, and log m is a short series."""
+    if x.dtype != jnp.float64:
+        return jnp.log(x)
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    e = (bits - _ROOT_HALF) >> 52
+    m = lax.bitcast_convert_type(bits - (e << 52), jnp.float64)
+    s = (m - 1) / (m + 1)
+    found = e.astype(jnp.int32).astype(x.dtype) * math.log(2) + 2 * s * polynomial(_ATANH, s * s)
+    return jnp.where(x >= np.finfo(np.float64).tiny, found, -jnp.inf)
+
+
+def _times(belief: Float[Array, "... S"], matrix: Float[Array, "... S S"]) -> Array:
+    states = belief.shape[-1]
+    if states > 16:
+        return jnp.einsum("...s,...st->...t", belief, matrix)
+    terms = [belief[..., s, None] * matrix[..., s, :] for s in range(states)]
+    return sum(terms[1:], terms[0])
+
+
+def _filtered(
+    beliefs: Float[Array, "M S"], joint: Float[Array, "M S S"], moves: Float[Array, "M S S"]
+) -> tuple[Float[Array, "M S"], Float[Array, " M"]]:
+    after = lax.optimization_barrier(_times(beliefs, joint))
+    likelihood = lax.optimization_barrier(jnp.sum(after, axis=-1, keepdims=True))
+    moved = jnp.where(likelihood > 0, after / likelihood, _times(beliefs, moves))
+    return moved, logarithm(likelihood[:, 0])
+
+
+def _optimal_policy(
+    probs: Float[Array, "S A S"], reward: Float[Array, "S A"], sweep: Sweep, rows: int
+) -> Shaped[Array, "W S"]:
+    return runs_last(partial(_induct, rows))(probs, reward, *sweep)
+
+
+def _induct(rows: int, probs: Array, reward: Array, weights: Array, depth: Array) -> Array:
+    states, actions, runs = reward.shape
+
+    def back(done: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (value, policy), k = carry, depth[0] - 1 - done
+        if states <= 16:  # written out, the sum is vectorised over the runs
+            later = sum(probs[:, :, s] * value[s] for s in range(states))
+        else:
+            later = jnp.sum(probs * value, axis=2)
+        q = lax.optimization_barrier(weights[k, 0] * reward + (1 - weights[k, 0]) * later)
+        value, best = q[:, 0], jnp.zeros((states, runs), jnp.int32)
+        for a in range(1, actions):
+            value, best = jnp.maximum(value, q[:, a]), jnp.where(q[:, a] > value, a, best)
+        best = lax.optimization_barrier(best).astype(policy.dtype)
+        return value, lax.dynamic_update_index_in_dim(policy, best, jnp.minimum(k, rows - 1), 0)
+
+    empty = jnp.zeros((states, runs)), jnp.zeros((rows, states, runs), np.min_scalar_type(actions))
+    return lax.fori_loop(0, depth[0], back, empty)[1]
+
+
+SUBSTITUTES: Substitutes = {
+    count: _count,
+    from_top: _from_top,
+    draw_member: _draw_member,
+    times: _times,
+    filtered: _filtered,
+    optimal_policy: _optimal_policy,
+}
+
+
+class PackedMachines(Machines):
+    """A member's next states are one word, and a shift is vectorised where a look-up is not."""
+
+    words: UInt[Array, "A E M"]
+
+    def moved(self, filter: Int[Array, " M"], place: tuple[Indices, ...]) -> Int[Array, " M"]:
+        words = pick(self.words, *place[:2])
+        moved = words >> _STATE_BITS * filter.astype(words.dtype) & 2**_STATE_BITS - 1
+        return moved.astype(jnp.int32)
+
+
+def with_packed_machines(setup: Setup) -> Setup:
+    """In the actor's fields, wherever they have one phase and few states."""
+
+    def packed(form: Any) -> Any:
+        if type(form) is not Machines or form.phases > 1 or form.states > 2**_STATE_BITS:
+            return form
+        word: type = np.uint32 if form.states * _STATE_BITS <= 32 else np.uint64
+        shifts: np.ndarray = _STATE_BITS * np.arange(form.states, dtype=word)[:, None]
+        words = np.bitwise_or.reduce(form.moves[:, :, 0].astype(word) << shifts, axis=2)
+        return PackedMachines(**vars(form), words=words)
+
+    actor = jax.tree.map(packed, setup.actor, is_leaf=lambda x: type(x) is Machines)
+    return setup.replace(actor=actor)
+
+
+class CpuSteps(Kernel):
+    """The reference's loops, with the substitutes and the compiler's options."""
+
+    name = "cpu-steps"
+    platforms = ("cpu",)
+    substitutes = SUBSTITUTES
+
+    def adapt(self, setup: Setup) -> Setup:
+        return with_packed_machines(super().adapt(setup))
+
+    def options(self, devices: int, width: int) -> Options:
+        # With several devices, each core has its own work already.
+        return cpu_options(threads=devices == 1, barriers=width >= 32)
+
+
+class CpuCounts(CpuSteps, Counts):
+    name = "cpu-counts"
+
+
+class CpuLookups(CpuSteps, Lookups):
+    name = "cpu-lookups"
+
+
+class CpuPacked(CpuSteps, Packed):
+    name = "cpu-packed"

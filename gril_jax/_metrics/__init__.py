@@ -1,1 +1,0 @@
-"""The tallies that kernels carry, from which the metrics are read."""

@@ -1,0 +1,1 @@
+"""Records of arrays, timelines, random streams and samplers."""

@@ -1,0 +1,123 @@
+"""Gamma, Beta and Dirichlet draws, by Marsaglia and Tsang's rejection method (2000).
+
+The law is exact but for float32 rounding, and for tails of probability below 2⁻³².
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Float, UInt32
+
+from gril_jax._numerics._elementary import exponential, polynomial
+from gril_jax._numerics._records import Array
+from gril_jax._numerics._streams import Key, halves
+from gril_jax._numerics._vectors import across, runs_last
+
+Halves: TypeAlias = UInt32[Array, "2 N"]  # of each run's key
+
+_SINE = [(-1) ** k * (math.pi / 2) ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(7)]
+_LOG_REMAINDER = [(-1) ** (k + 1) / k for k in range(4, 14)]
+
+
+def gammas(key: Key, shape: Float[Array, " K"]) -> Float[Array, " K"]:
+    """A Gamma draw of scale 1 for each `shape`, which must be at least 1."""
+    return runs_last(_gammas)(halves(key), shape.astype(jnp.float32))
+
+
+def log_gammas(key: Key, shape: Float[Array, "*K"]) -> Float[Array, "*K"]:
+    """Their logarithms, for any `shape` above 0. The draws of a small one would underflow."""
+    flat = shape.astype(jnp.float32).ravel()
+    draws, shrink = runs_last(_boosted)(halves(key), flat)
+    return (jnp.log(draws) + shrink).reshape(shape.shape)
+
+
+def dirichlet(key: Key, concentration: Float[Array, "*rows K"]) -> Float[Array, "*rows K"]:
+    """A distribution for each row. With K = 2, its entries are Beta draws."""
+    rows = concentration.astype(jnp.float32).reshape(-1, concentration.shape[-1])
+    return runs_last(_dirichlet)(halves(key), rows).reshape(concentration.shape)
+
+
+def _dirichlet(key: Halves, rows: Float[Array, "R K N"]) -> Float[Array, "R K N"]:
+    draws, shrink = (x.reshape(rows.shape) for x in _boosted(key, rows.reshape(-1, rows.shape[-1])))
+    top = lax.optimization_barrier(across(jnp.maximum, shrink, 1))
+    weights = lax.optimization_barrier(draws * exponential(shrink - top)).astype(float)
+    return weights * lax.optimization_barrier(1 / across(jnp.add, weights, 1))
+
+
+def _boosted(key: Halves, shape: Float[Array, "K N"]) -> tuple[Array, Array]:
+    """Gamma(a) = Gamma(a + 1) × U^(1/a). For a below 1: the first factor, and the second's log."""
+    key, shape = lax.optimization_barrier((key, shape))
+    unit = next(_units(key, ~np.arange(len(shape), dtype=np.uint32)[:, None]))
+    shrink = jnp.where(shape < 1, jnp.log(unit) / shape, 0)
+    return _gammas(key, shape + (shape < 1)), lax.optimization_barrier(shrink)
+
+
+def _gammas(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
+    """Try all once, by a quick test. Few fail, so each later round takes just one of each run."""
+    key, shape = lax.optimization_barrier((key, shape))
+    size, runs = shape.shape
+    place = np.arange(size, dtype=np.int32)[:, None]
+
+    def last_failure(draws: Array) -> Array:
+        failed = jnp.where(draws.reshape(size, runs) < 0, place, -1)
+        return across(jnp.maximum, failed, 0)[0]
+
+    def again(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        tried, draws, failed = carry
+        at = jnp.where(failed < 0, size, failed) * runs + np.arange(runs, dtype=np.int32)
+        numbers = jnp.stack([failed, jnp.full(runs, tried)]).astype(jnp.uint32)
+        numbers, wanted = lax.optimization_barrier((numbers, shape.ravel().take(at, mode="clip")))
+        first, fresh = lax.optimization_barrier(_attempt(_units(key, numbers), wanted, _accepts))
+        draws = jnp.asarray(draws).at[at].set(jnp.where(first < 0, fresh, first), mode="drop")
+        return tried + 1, draws, last_failure(draws)
+
+    draws = _attempt(_units(key, place.astype(np.uint32)), shape, _surely_accepts)
+    draws = lax.optimization_barrier(draws).ravel()
+    start = (jnp.int32(size), draws, last_failure(draws))
+    draws = lax.while_loop(lambda carry: jnp.any(carry[2] >= 0), again, start)[1]
+    return draws.reshape(size, runs)
+
+
+def _attempt(units: Iterator[Array], shape: Array, accepts: Callable[..., Array]) -> Array:
+    """d (1 + y)³ for a normal y, or −1 if that is rejected."""
+    d = shape - 1 / 3
+    radius, angle = jnp.sqrt(jnp.log(next(units)) / (-4.5 * d)), 2 * next(units) - 1
+    y = radius * angle * polynomial(_SINE, angle**2)
+    return jnp.where(accepts(d, y, next(units)), d * (1 + y) ** 3, -1)
+
+
+def _accepts(d: Array, y: Array, unit: Array) -> Array:
+    """With chance exp(3d × what is left of log(1 + y) after three terms of its series).
+
+    Near 0 that is summed, since the usual formula cancels badly for a large shape.
+    """
+    far = jnp.log(1 + y) - y * (1 - y * (1 / 2 - y / 3))
+    left = jnp.where(jnp.abs(y) < 0.25, y**4 * polynomial(_LOG_REMAINDER, y), far)
+    return (y > -1) & (unit <= jnp.exp(3 * d * left))
+
+
+def _surely_accepts(d: Array, y: Array, unit: Array) -> Array:
+    """What is left is at least −y⁴ / (4 min(1, 1 + y)), and exp(z) is at least 1 + z."""
+    return (1 - unit) * jnp.where(y < 0, 1 + y, 1) > 0.75 * d * y**4
+
+
+def _units(key: Halves, number: UInt32[Array, "*K"]) -> Iterator[Float[Array, "*K N"]]:
+    """Uniform numbers in (0, 1], fresh for each `number`: the later rounds of a Feistel network.
+
+    It works in 32 bits, since one 64-bit number would halve the vectors of all that follows.
+    """
+    left, right = key[1], _mix(key[0] + _mix(number + np.uint32(0x9E3779B9)))
+    while True:
+        left, right = right, _mix(left + right)
+        yield (right.astype(jnp.float32) + 0.5) * 2.0**-32
+
+
+def _mix(word: UInt32[Array, "*K"]) -> UInt32[Array, "*K"]:
+    """MurmurHash3's final mix."""
+    word = (word ^ word >> 16) * np.uint32(0x85EBCA6B)
+    word = (word ^ word >> 13) * np.uint32(0xC2B2AE35)
+    return word ^ word >> 16

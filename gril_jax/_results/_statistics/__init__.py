@@ -1,0 +1,1 @@
+"""Means, intervals and differences, and what they show about a result."""

@@ -1,0 +1,88 @@
+"""What only the finished runs can tell about a result's accuracy."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import stdtrit
+
+from gril_jax._results._dataset import details_of
+from gril_jax._results._statistics._summary import estimate
+
+_LOOSE = "the optimum is known only to within"
+_RARE = "too rare for this study to meet"
+_OWN = "is the discount's own"
+
+
+def with_findings(result: xr.Dataset) -> tuple[dict[str, Any], list[str]]:
+    """The result's details with the findings added, and the notices that are new."""
+    details, notices = details_of(result), []
+    for agent, notes in details["agents"].items():
+        last = result.sel(agent=agent).isel(t=[-1])
+        if "draw_gap" in last and last["draw_gap"].notnull().any():
+            notes["mean_draw_gap"] = float(last["draw_gap"].mean())
+            notes["largest_draw_gap"] = float(last["largest_draw_gap"].max())
+        found = [*_loose_optimum(last, details), *_missed_outcomes(last, details)]
+        if (informed := details.get("informed")) and agent in informed["agents"]:
+            found += _own_regret(result.sel(agent=agent, t=informed["t"]), details)
+        notices += [f"agents.{agent}: {notice}" for notice in found]
+    earlier = [  # without those of a part
+        notice
+        for notice in details["notices"]
+        if not any(words in notice for words in (_LOOSE, _RARE, _OWN))
+    ]
+    return details | {"notices": earlier + notices}, notices
+
+
+def _rounding(runs: xr.Dataset, details: dict[str, Any]) -> float:
+    """A size of total that rounding stays far below."""
+    low, high = details["class"].get("reward_range", (0, 0))
+    ordinary = runs["t"].max() * details["class"].get("ordinary_reward", high - low)
+    return float(1e-9 * ordinary + 1e-13 * abs(runs["total_reward"].compute()).mean())
+
+
+def _loose_optimum(last: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
+    if "optimum_gap" in last:
+        gap, regret = (abs(estimate(last[name]).mean.ravel()) for name in ("optimum_gap", "regret"))
+        loose = (gap > regret / 10) & (gap > _rounding(last, details))
+        if loose.any():
+            truth = np.argmax(gap * loose)
+            yield (
+                f"{_LOOSE} {gap[truth]:.3g}, over a tenth of the regret, {regret[truth]:.3g}; "
+                "for a class made by pomdps, more work narrows that"
+            )
+
+
+def _missed_outcomes(last: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
+    """The two regrets have one mean. So if they part, the runs lack outcomes that it counts."""
+    if not (rare := details.get("rare")):
+        return
+    apart, regret = estimate(last["regret"], last["realised_regret"]), estimate(last["regret"])
+    chance = stdtrit(max(last.sizes["run"] - 1, 1), 1 - 1e-5 / last.sizes["truth"])
+    width = np.nan_to_num(regret.high - regret.mean) + _rounding(last, details)
+    missed = abs(apart.mean)[abs(apart.mean) > chance * np.nan_to_num(apart.stderr) + width]
+    if len(missed) or rare.get("stake", 0) > width.max():
+        size = f"move a total by about {missed.max():.3g}" if len(missed) else "may move the totals"
+        yield (
+            f"outcomes of probability down to {rare['least']:.2g} are {_RARE}, yet they {size}. "
+            "The intervals leave them out, and cannot be trusted"
+        )
+
+
+def _own_regret(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
+    """On the runs whose truths are among those for which `informed`'s total was worked out."""
+    members, totals = (np.array(details["informed"][key]) for key in ("members", "totals"))
+    truths = runs["member"].to_numpy()
+    known = np.isin(truths, members)
+    if known.any():
+        best = (runs["realised_regret"] + runs["total_reward"]).to_numpy()[known]
+        own = np.mean(best - totals[np.searchsorted(members, truths[known])])
+        regret = runs["regret"].to_numpy()[known].mean()
+        if own > max(regret / 2, _rounding(runs, details)):
+            some = "" if known.all() else f", on {len(members):,} of the truths"
+            yield (
+                f"much of its regret {_OWN}. By step {int(runs['t']):,} it has {regret:.3g}{some}, "
+                f"and an agent that knew the truth would have about {own:.3g}; a discount with a "
+                "longer horizon lowers that"
+            )

@@ -1,0 +1,136 @@
+"""A sweep's folder: a result folder for each point, under a joint summary."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import tomli_w
+from matplotlib.figure import Figure
+
+from gril_jax._results._dataset import columns_of
+from gril_jax._results._figures._style import SIZE, curve_with_band, finish, shortened
+from gril_jax._results._storage._folder import Folder, occupied
+from gril_jax._results._storage._netcdf import RESULT, SWEEP, open_fresh
+from gril_jax._results._storage._text import write_csv
+from gril_jax._support._columns import Column
+from gril_jax._support._errors import InputError
+
+NAMES = (SWEEP, "summary.csv", "experiment.toml")
+
+
+class Point(NamedTuple):
+    folder: str
+    values: dict[str, Any]  # by swept key, each `as_cell`
+
+
+def as_cell(value: Any) -> Any:
+    """A number or a word as it is, and a list or a table as text."""
+    if isinstance(value, int | float | str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def point_of(values: dict[str, Any], digest: str) -> Point:
+    """Its folder's name shows the values, in characters that every file system takes."""
+    cells = {key: as_cell(value) for key, value in values.items()}
+    words = " ".join(f"{key.rpartition('.')[2]} {cell}" for key, cell in cells.items())
+    slug = re.sub(r"[^A-Za-z0-9_.]+", "-", words).strip("-.")[:60]
+    runs = f"-{values['runs']}" if "runs" in values and len(slug) >= 60 else ""
+    return Point(f"{slug}{runs}-{digest[:8]}", cells)
+
+
+def read_points(path: Path) -> list[Point]:
+    try:
+        listed = json.loads((path / SWEEP).read_bytes())["points"]
+        return [Point(Path(folder).name, values) for folder, values in listed]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path / SWEEP} is damaged ({error}); run the sweep again with --overwrite"
+        ) from None
+
+
+def refuse_changed(path: Path, points: list[Point]) -> None:
+    """Refuse if the sweep in `path` had the values of one of `points` for another experiment."""
+    if (path / SWEEP).exists():
+        wanted = {json.dumps(values, sort_keys=True): folder for folder, values in points}
+        for folder, values in read_points(path):
+            if wanted.get(json.dumps(values, sort_keys=True), folder) != folder:
+                raise occupied(path, "this sweep, as it was before a file that it reads changed")
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    read_points(path)  # refuses a damaged file
+    return dict(json.loads((path / SWEEP).read_bytes())["experiment"])
+
+
+def publish_sweep(
+    folder: Folder,
+    table: dict[str, Any],
+    points: list[Point],
+    summaries: list[pd.DataFrame],
+    *,
+    plots: bool,
+) -> None:
+    """A swept `runs` or `truth` has its column already."""
+    frames = [
+        summary.assign(**{key: x for key, x in point.values.items() if key not in summary})
+        for point, summary in zip(points, summaries, strict=True)
+    ]
+    with folder.staged() as stage:
+        write_csv(pd.concat(frames, ignore_index=True), stage / "summary.csv")
+        (stage / "experiment.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
+        listed = {"points": points, "experiment": table, "mark": folder.digest}
+        (stage / SWEEP).write_text(json.dumps(listed, default=str))
+        for name, figure in sweep_figures(folder.path, points, summaries).items() if plots else ():
+            figure.savefig(stage / f"{name}.png", dpi=200)
+
+
+def sweep_figures(
+    path: Path, points: list[Point], summaries: list[pd.DataFrame]
+) -> dict[str, Figure]:
+    """The last checkpoint against each swept key, with a line for each agent and other value."""
+    figures, columns = {}, dict[str, Column]()
+    for point in points:
+        with open_fresh(path / point.folder / RESULT) as result:
+            columns |= columns_of(result)
+    for metric in (k for k, x in columns.items() if x.plotted and x.compared and not x.dim):
+        frames = [_last(x, metric).assign(point=i) for i, x in enumerate(summaries)]
+        rows = pd.concat(frames, ignore_index=True)
+        for number, key in enumerate(points[0].values if len(rows) else (), 1):
+            name = f"{metric}_by_{number}_{re.sub(r'[^A-Za-z0-9_]+', '_', key)[:60]}"
+            figures[name] = _against(key, rows, points, metric)
+    return figures
+
+
+def _last(summary: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """A row for each agent. Of several truths, that with the largest mean."""
+    rows = summary[(summary["metric"] == metric) & (summary["t"] == summary["t"].max())]
+    rows = rows[rows["truth"] == "worst"] if (rows["truth"] == "worst").any() else rows
+    return rows.loc[rows.groupby("agent", sort=False)["mean"].idxmax()]
+
+
+def _against(key: str, rows: pd.DataFrame, points: list[Point], metric: str) -> Figure:
+    figure = Figure(figsize=SIZE, layout="constrained")
+    ax, values = figure.subplots(), [point.values[key] for point in points]
+    if any(isinstance(value, str | bool) for value in values):
+        ticks = list(dict.fromkeys(map(str, values)))
+        values = [ticks.index(str(value)) for value in values]
+        labels = [shortened(tick, 36) for tick in ticks]
+        ax.set_xticks(range(len(ticks)), labels, parse_math=False, rotation=15, ha="right")
+    elif max(values) > 30 * min(values) > 0:
+        ax.set_xscale("log")
+    others = [
+        "".join(f", {name.rpartition('.')[2]} {x}" for name, x in p.values.items() if name != key)
+        for p in points
+    ]
+    labels = [agent + others[i] for agent, i in zip(rows["agent"], rows["point"], strict=True)]
+    rows, lines = rows.assign(x=[values[i] for i in rows["point"]], label=labels), {}
+    for style, (label, curve) in enumerate(rows.groupby("label", sort=False)):
+        curve = curve.sort_values("x")
+        lines[str(label)] = curve_with_band(ax, curve["x"], curve, style)
+    title = f"{metric.replace('_', ' ').capitalize()} at the last step"
+    finish(ax, "", title, lines if len(lines) <= 12 else {})
+    ax.set_xlabel(shortened(key, 60), parse_math=False)
+    return figure

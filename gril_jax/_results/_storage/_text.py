@@ -1,0 +1,42 @@
+"""The text files of a result folder: tables as CSV, and the resolved experiment."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tomli_w
+
+from gril_jax._support._settings import PYTHON_OBJECT
+
+_INLINE = 256  # the most entries of an array that is written into the experiment file itself
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    table = table.copy()
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        text = table[name].astype(str)
+        risky = text.str.match(r"\s*[-+=@]") & ~text.str.fullmatch(_NUMBER)
+        table[name] = text.mask(risky, "'" + text)
+    table.to_csv(path, index=False, encoding="utf-8", lineterminator="\n")
+
+
+def write_experiment(
+    experiment: dict[str, Any], arrays: dict[str, Any], path: Path, comment: str = ""
+) -> None:
+    """Write a file that runs as it stands, with any large arrays in an .npz beside it."""
+    inline = {key: array.tolist() for key, array in arrays.items() if array.size <= _INLINE}
+    environments = experiment["environments"] | inline
+    if large := {key: array for key, array in arrays.items() if key not in inline}:
+        environments["path"] = "environments.npz"
+        np.savez_compressed(path.with_name("environments.npz"), **large)
+    if f'"{PYTHON_OBJECT}":' in json.dumps(experiment):
+        comment += (
+            f"# This experiment cannot be run again from this folder: each {PYTHON_OBJECT} below\n"
+            "# was an object in a Python program.\n"
+        )
+    text = tomli_w.dumps(experiment | {"environments": environments})
+    path.write_text(comment + text, encoding="utf-8")

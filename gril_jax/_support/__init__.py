@@ -1,0 +1,1 @@
+"""Checks, errors, limits, fingerprints and timing."""

@@ -1,0 +1,73 @@
+"""The largest input that is accepted, and the check that a job fits in memory."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from gril_jax._support._errors import InputError
+
+STEPS = 10**9
+RUNS = 10**8
+CHECKPOINTS = 10**4
+ENTRIES = 2**28  # of one tensor, so that a flat index fits 32 bits
+FILE_BYTES = 2**28
+REWARD = 1e100  # in size, so that the variance of a total stays finite
+
+# For cgroups of versions 2 and 1: the mount, the limit, the use, and the file cache within that.
+_CGROUP_FILES = {
+    "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+def check_entries(what: str, *shape: int) -> None:
+    """Refuse a tensor of this shape before it is made."""
+    entries = math.prod(map(int, shape))
+    if entries > ENTRIES:
+        axes = " × ".join(f"{n:,}" for n in shape)
+        raise InputError(f"{what} would have {axes} entries; the limit is {ENTRIES:,}")
+
+
+def check_memory(what: str, size: float, advice: str) -> None:
+    """Refuse work that needs `size` bytes if the machine does not have them free."""
+    free = min([psutil.virtual_memory().available, *_room_in_cgroups(Path("/"))])
+    if size > free:
+        raise InputError(
+            f"{what} would need {in_units(size)} of memory, and {in_units(free)} is free; {advice}"
+        )
+
+
+def _room_in_cgroups(root: Path) -> Iterator[int]:
+    """What each control group around this process has left. Slurm and containers set these."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, place = line.split(":", 2)
+            if controllers in _CGROUP_FILES:
+                mount, limit, used, cached = _CGROUP_FILES[controllers]
+                for group in (Path(place), *Path(place).parents):
+                    folder = root / "sys/fs/cgroup" / mount / group.relative_to("/")
+                    with suppress(OSError, ValueError):  # no such group here, or "max"
+                        room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                        stat = dict(
+                            map(str.split, (folder / "memory.stat").read_text().splitlines())
+                        )
+                        yield max(room + sum(int(stat.get(name, 0)) for name in cached), 0)
+
+
+def in_units(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+def cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))

@@ -1,0 +1,43 @@
+"""Frozen, validated settings that can be written back as a table of an experiment file."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from gril_jax._support._fingerprint import fingerprint
+
+PYTHON_OBJECT = "python_object"  # the key that stands for what a file cannot hold
+
+
+class Settings:
+    """The base of agents, discounts and metrics. `kind` is the name that a file uses."""
+
+    kind: ClassVar[str]
+
+    def _store(self, **values: Any) -> None:
+        """Replace fields of a frozen dataclass with their validated values."""
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+
+def is_ours(value: object) -> bool:
+    """Whether its very class is one of gril_jax's. A user's subclass may do anything."""
+    return type(value).__module__.startswith("gril_jax.")
+
+
+def as_table(value: Any) -> Any:
+    """`value` as plain numbers, text, lists and tables."""
+    if isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [as_table(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: as_table(item) for key, item in value.items() if item is not None}
+    owner = type(value)
+    if is_ours(value) and dataclasses.is_dataclass(value) and isinstance(value, Settings):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return as_table({"kind": getattr(value, "kind", None), **fields})
+    return {
+        PYTHON_OBJECT: getattr(value, "__qualname__", owner.__qualname__),
+        "fingerprint": fingerprint(value),
+    }

@@ -1,0 +1,1 @@
+"""Classes from a user's arrays and functions."""

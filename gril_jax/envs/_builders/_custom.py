@@ -1,0 +1,68 @@
+"""A class from a user's own `Model`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError, shown
+from gril_jax.envs._contracts._class import FiniteClass, finite_class, with_recipe
+from gril_jax.envs._contracts._model import Model, Percept
+
+if TYPE_CHECKING:
+    from gril_jax.planning import Solver
+
+
+def custom(
+    model: Model,
+    solver: "Solver | None" = None,
+    *,
+    prior: ArrayLike | None = None,
+    names: Sequence[str] | None = None,
+) -> FiniteClass:
+    """The members of `model`, which need not list their outcomes.
+
+    Args:
+        model: how each member steps.
+        solver: their optimal policies and totals. Without one a study reports rewards, no regret.
+        prior: `[M]` non-negative weights; uniform by default.
+        names: one for each member; by default their indices.
+    """
+    if not isinstance(model, Model):
+        raise InputError(f"model is {shown(model)}; it must be an object of a subclass of Model")
+    if solver is not None and (isinstance(solver, type) or not hasattr(solver, "optimum")):
+        raise InputError(f"solver is {shown(solver)}; it must be an object of a subclass of Solver")
+    _checks.integer("the model's members", model.members, 1, _limits.ENTRIES)
+    _checks.integer("the model's actions", model.actions, 1, _limits.ENTRIES)
+    with jax.enable_x64(True):
+        _check_steps(model)
+    made = with_recipe(
+        finite_class(model, prior, names), "custom", {"prior": prior, "names": names}
+    )
+    parts = {"model": model} | ({} if solver is None else {"solver": solver})
+    return dataclasses.replace(made, recipe={**made.recipe, **parts}, solver=solver)
+
+
+def _check_steps(model: Model) -> None:
+    """Trace one step, so that a fault shows here and not from deep within a compiled loop."""
+    key, one = jax.random.key(0), np.int32(1)
+    first = jax.eval_shape(type(model).reset, model, one, key)
+    _check_pair("reset", first)
+    later = jax.eval_shape(type(model).step, model, one, first[0], one, one, key)
+    _check_pair("step", later)
+    before, after = (jax.tree.map(lambda x: list(x.shape), x[0]) for x in (first, later))
+    if before != after:
+        raise InputError(
+            f"the world's shapes are {before} after reset, and {after} after step; they must agree"
+        )
+    if (shape := jax.eval_shape(model.paid, *later).shape) != ():
+        raise InputError(f"step gives a reward of shape {list(shape)}; it must be one number")
+
+
+def _check_pair(method: str, found: Any) -> None:
+    if not (isinstance(found, tuple) and len(found) == 2 and isinstance(found[1], Percept)):
+        raise InputError(f"the model's {method} must return a world and a Percept")

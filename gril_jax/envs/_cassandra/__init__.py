@@ -1,1 +1,0 @@
-"""Cassandra's .pomdp and .mdp files."""

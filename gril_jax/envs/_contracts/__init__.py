@@ -1,0 +1,1 @@
+"""What a class of environments is, to the rest of the package and to users."""

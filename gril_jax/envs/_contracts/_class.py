@@ -1,0 +1,169 @@
+"""A class of environments as users hold it: a form, a prior, names, and how it was made."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, cast
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from gril_jax._support import _checks
+from gril_jax._support._errors import InputError, shown
+from gril_jax.envs._contracts._form import Form
+from gril_jax.envs._contracts._model import Model
+
+if TYPE_CHECKING:
+    from gril_jax.planning import Solver
+
+P = ParamSpec("P")
+Made = TypeVar("Made", bound="EnvironmentClass")
+
+RESERVED_NAMES = ("prior", "each", "worst")
+
+
+class Reach(NamedTuple):
+    """How far a study looks, whatever its agents and metrics."""
+
+    last: int  # the run's steps and the value gap's lookahead
+    planned: int  # the run's steps and the plans' lookahead
+
+
+class Effort(NamedTuple):
+    """When belief planning stops. See `pomdps`."""
+
+    precision: float = 1e-6
+    work: float = 1.0
+
+    @classmethod
+    def of(cls, precision: Any, work: Any) -> "Effort":
+        return cls(
+            _checks.number("precision", precision, 1e-12, 1), _checks.number("work", work, 0, 1e6)
+        )
+
+
+class EnvironmentClass(ABC):
+    """A class of environments. The functions of `gril_jax.envs` make these.
+
+    A finite one has a `len`, the members' `names`, their `prior`, and their tensors as `form`.
+    """
+
+    @abstractmethod
+    def for_study(self, reach: Reach, truth: Any) -> "FiniteClass":
+        """The members that a study needs."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FiniteClass(EnvironmentClass):
+    model: Model
+    prior: NDArray[np.float64]  # [M], sums to 1
+    names: tuple[str, ...]  # by default the members' indices
+    recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its kind and arguments
+    labels: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what traces show
+    facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what results record
+    effort: Effort = dataclasses.field(default_factory=Effort)
+    # For a random family: the truths of runs, from their streams. `model` shows only the layout.
+    draw: Callable[[NDArray[np.uint64]], Form] | None = None
+    solver: "Solver | None" = None  # the user's. Each built-in form has its own
+
+    @property
+    def form(self) -> Form:
+        if not isinstance(self.model, Form):
+            raise InputError(
+                f"it needs a model that lists outcomes, and {type(self.model).__name__} does not"
+            )
+        return self.model
+
+    def for_study(self, reach: Reach, truth: Any) -> "FiniteClass":
+        if self.draw and not (isinstance(truth, str) and truth == "prior"):
+            raise InputError(f'truth is {shown(truth)}; a random family takes only "prior"')
+        return self
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def sizes(self) -> str:
+        members = "a new member in each run" if self.draw else f"{len(self):,} members"
+        states = f"{self.model.states:,} states, " if isinstance(self.model, Form) else ""
+        return f"{members}, {states}{self.model.actions:,} actions"
+
+    def __repr__(self) -> str:
+        return f"<{self.recipe['kind']}: {self.sizes}>"
+
+
+def finite_class(model: Model, prior: ArrayLike | None, names: Sequence[str] | None) -> FiniteClass:
+    return FiniteClass(model, as_prior(prior, model.members), _as_names(names, model.members))
+
+
+def infinite_truth(truth: Any, largest: int) -> int | None:
+    """The index of the truth in an infinite class, or None if each run draws its own."""
+    if not isinstance(truth, str) or (truth.isdecimal() and len(truth) < 20):
+        return _checks.integer("truth", int(truth) if isinstance(truth, str) else truth, 0, largest)
+    if truth != "prior":
+        raise InputError(f'truth is {shown(truth)}; an infinite class takes "prior" or an index')
+    return None
+
+
+def as_prior(prior: ArrayLike | None, members: int) -> NDArray[np.float64]:
+    """Any non-negative weights, normalised."""
+    weights = np.ones(members) if prior is None else _checks.array("prior", prior, "M", low=0)
+    if len(weights) != members:
+        raise InputError(f"prior has {len(weights):,} weights, but there are {members:,} members")
+    if not weights.any():
+        raise InputError("prior is 0 for every member; some weight must be above 0")
+    scaled = np.ldexp(weights, -np.frexp(weights.max())[1])  # exact, and the sum stays finite
+    shares = scaled / scaled.sum()
+    rule = "as a share of the sum it would round to 0; make it larger, or 0"
+    _checks.require("prior", weights, (shares > 0) | (weights == 0), rule)
+    return np.asarray(shares)
+
+
+def kind(build: Callable[P, Made]) -> Callable[P, Made]:
+    """Make `build` record its name and arguments, so that a result can be run again."""
+
+    @functools.wraps(build)
+    def recorded(*args: P.args, **kwargs: P.kwargs) -> Made:
+        built = build(*args, **kwargs)
+        if not isinstance(built, FiniteClass):
+            return built
+        given = inspect.signature(build).bind(*args, **kwargs)
+        given.apply_defaults()
+        return cast(Made, with_recipe(built, build.__name__, given.arguments))
+
+    recorded.kind = build.__name__  # type: ignore[attr-defined]
+    return recorded
+
+
+def with_recipe(built: FiniteClass, name: str, settings: Mapping[str, Any]) -> FiniteClass:
+    kept = {key: _copy(value) for key, value in settings.items() if value is not None}
+    return dataclasses.replace(built, recipe={"kind": name, **kept})
+
+
+def _copy(value: Any) -> Any:
+    """A setting that has passed its checks, as a float64 array or as plain Python."""
+    found = np.asarray(value)
+    if found.ndim and found.dtype.kind in "biuf":
+        return found.astype(np.float64)
+    return copy.deepcopy(found.tolist())
+
+
+def _as_names(names: Sequence[str] | None, members: int) -> tuple[str, ...]:
+    if names is None:
+        return tuple(map(str, range(members)))
+    if not isinstance(names, list | tuple | np.ndarray) or np.shape(names) != (members,):
+        raise InputError(f"names is {shown(names)}; it must list {members:,}, one for each member")
+    found: dict[str, int] = {}
+    for i, given in enumerate(names):
+        name = _checks.label(f"names[{i}]", given)
+        if name in RESERVED_NAMES or name.isdigit():
+            reserved = ", ".join(RESERVED_NAMES)
+            raise InputError(f"names[{i}] is {name!r}; a name cannot be all digits, or {reserved}")
+        if found.setdefault(name, i) != i:
+            raise InputError(
+                f"names[{i}] is {name!r}, as is names[{found[name]}]; they must differ"
+            )
+    return tuple(found)

@@ -1,0 +1,68 @@
+"""A model that lists its outcomes, so that agents can look ahead and planners can solve it."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from gril_jax._numerics._records import Array, Index
+from gril_jax._numerics._streams import Key
+from gril_jax.envs._contracts._model import Filter, Model, World
+
+
+class Forecast(NamedTuple):
+    """What each member expects of one action. E is the number of outcomes."""
+
+    probs: Float[Array, "E M"]
+    filter: Filter  # after each outcome, along a first axis
+    reward: Float[Array, " M"]  # the mean
+    entropy: Float[Array, " M"]  # of `probs`
+
+
+class Form(Model):
+    """The members of a class as stacked tensors. One random number picks a step's outcome."""
+
+    shows_state: ClassVar[bool] = False  # whether the agent sees one state that all members share
+
+    @property
+    @abstractmethod
+    def states(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def outcomes(self) -> int:
+        """How many a forecast has."""
+
+    @property
+    def filter_size(self) -> int:
+        """About how many numbers a posterior and its filter hold."""
+        return self.members
+
+    @abstractmethod
+    def forecast(self, filter: Filter, t: Index, action: Index) -> Forecast:
+        """Every outcome of taking `action` at step `t`."""
+
+    @abstractmethod
+    def world_of(self, filter: Filter, member: Index, key: Key) -> World:
+        """Where `member` is after the history in `filter`. A hidden state is drawn."""
+
+    @abstractmethod
+    def beliefs(self, filter: Filter) -> Float[Array, "M S"]:
+        """Each member's law of its state."""
+
+    @abstractmethod
+    def reward_range(self) -> tuple[float, float]:
+        """The least and the largest reward that some member can give. For the host."""
+
+    @property
+    def outcome_rewards(self) -> Array:
+        """The reward of each outcome."""
+        return np.array(self.reward_range())
+
+    def mean_of(self, rewards: Array) -> Float[np.ndarray, "M K A"]:
+        """Of a table like `outcome_rewards`, in the K states of all phases. For the host."""
+        return np.reshape(rewards, (1, -1, 1))
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"states": self.states, "reward_range": self.reward_range()}

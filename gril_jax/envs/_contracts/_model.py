@@ -1,0 +1,86 @@
+"""The least that a study needs of a class: how its truths step."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from jaxtyping import Float
+
+from gril_jax._numerics._records import Array, Index, Real, Record
+from gril_jax._numerics._streams import Key
+from gril_jax._support._errors import InputError
+
+World: TypeAlias = Any  # where one truth is, as a pytree; agents never see it
+Filter: TypeAlias = Any  # where every member is, given the history, as a pytree
+
+
+class Percept(NamedTuple):
+    """What an agent receives after an action, and once before the first."""
+
+    outcome: Index = 0  # which of the step's outcomes occurred, in a class that lists them
+    observation: Any = 0  # in an MDP, the state arrived in
+    reward: Real = math.nan  # NaN if the class hides it
+    state: Any = None  # in an MDP, the state in which the next action is taken
+
+
+class Model(Record, ABC):
+    """The members of a class: arrays in its fields, and pure methods for one run.
+
+    A subclass needs `members`, `actions`, `reset` and `step`. Agents that keep a posterior also
+    need `update`, and `start` if the members must remember anything but `percept.state`.
+    """
+
+    name: ClassVar[str] = "models"  # as an agent's `forms` lists it
+
+    @property
+    @abstractmethod
+    def members(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def actions(self) -> int: ...
+
+    @abstractmethod
+    def reset(self, member: Index, key: Key) -> tuple[World, Percept]:
+        """Start a run whose truth is `member`."""
+
+    @abstractmethod
+    def step(
+        self, member: Index, world: World, t: Index, action: Index, key: Key
+    ) -> tuple[World, Percept]:
+        """Take step `t` in `member`."""
+
+    def paid(self, world: World, percept: Percept) -> Real:
+        """The reward of the step that gave these, even if the percept hides it."""
+        return percept.reward
+
+    def expected_reward(self, member: Index, world: World, t: Index, action: Index) -> Real | None:
+        """The mean reward of step `t`, if it is known. It makes `regret` less noisy."""
+        return None
+
+    def start(self, percept: Percept) -> Filter:
+        """The filter before the first action."""
+        return percept.state
+
+    def update(
+        self, filter: Filter, t: Index, action: Index, percept: Percept
+    ) -> tuple[Filter, Float[Array, " M"]]:
+        """The filter after step `t`, and each member's log-likelihood of its percept."""
+        raise InputError(f"it keeps a posterior, and {type(self).__name__} has no method update")
+
+    def least_probability(self, members: Array) -> float:
+        """Of any outcome that one of these `members` allows, as far as it is known."""
+        return 1.0
+
+    def describe(self) -> dict[str, Any]:
+        """Plain numbers and text about the class, which a result records."""
+        return {"form": self.name, "members": self.members, "actions": self.actions}
+
+    def definition(self) -> list[Array]:
+        """The tensors from which the others follow. They enter an experiment's digest."""
+        return []  # a model of the user's enters by its fingerprint
+
+
+def state_in(world: World) -> Any:
+    """The truth's state, hidden or not."""
+    return getattr(world, "state", world)

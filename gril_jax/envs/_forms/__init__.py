@@ -1,0 +1,1 @@
+"""Members as stacked tensors: MDPs, machines and POMDPs."""

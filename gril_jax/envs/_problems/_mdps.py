@@ -1,0 +1,111 @@
+"""Named classes of MDPs. In each, the members call for different policies."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gril_jax._support import _checks, _limits
+from gril_jax.envs._contracts._class import FiniteClass, finite_class, kind
+from gril_jax.envs._forms._mdps import Outcomes, from_branches, stack
+
+
+@kind
+def river_swim(
+    *,
+    members: int = 256,
+    states: int = 6,
+    prior: ArrayLike | None = None,
+    names: Sequence[str] | None = None,
+) -> FiniteClass:
+    """A river of unknown current. The run starts at its mouth, state 0.
+
+    Action 0 drifts one state down, and pays 0.05 at the mouth. Action 1 swims, and pays 1 at the
+    source. The members form a grid: swimming gains a state with probability 0.05 to 0.5 (slow
+    index), and loses one with probability 0.02 to 0.47 (fast index).
+    """
+    members, states = _sizes(members, states, outcomes=6)
+    losses = max(n for n in range(1, math.isqrt(members) + 1) if members % n == 0)
+    grid = np.meshgrid(spread(0.02, 0.47, losses), spread(0.05, 0.5, members // losses))
+    down, up = (axis.ravel() for axis in grid)
+    probs = np.zeros((members, 1, 2, 3))
+    probs[:, 0, 0, 0] = 1
+    probs[:, 0, 1] = np.stack([down, 1 - down - up, up], axis=-1)
+    next_state = np.clip(np.arange(states)[:, None, None] + [-1, 0, 1], 0, states - 1)
+    reward = np.zeros((states, 2, 1))
+    reward[0, 0], reward[-1, 1] = 0.05, 1
+    return finite_class(from_branches(probs, next_state, reward), prior, names)
+
+
+@kind
+def chain(
+    *,
+    members: int = 16,
+    states: int = 5,
+    prior: ArrayLike | None = None,
+    names: Sequence[str] | None = None,
+) -> FiniteClass:
+    """A chain whose actions slip. The run starts in state 0.
+
+    Action 0 advances, and pays 1 for staying in the last state. Action 1 returns to state 0 and
+    pays 0.2. Each has the other's effect with the member's probability, from 0.1 to 0.9.
+    """
+    members, states = _sizes(members, states, outcomes=4)
+    slip = spread(0.1, 0.9, members)[:, None, None, None]
+    probs = np.where(np.eye(2), 1 - slip, slip)
+    onward = np.minimum(np.arange(states) + 1, states - 1)
+    next_state = onward[:, None, None] * [1, 0]
+    reward = np.tile([0.0, 0.2], (states, 1, 1))
+    reward[-1, 0, 0] = 1
+    return finite_class(from_branches(probs, next_state, reward), prior, names)
+
+
+@kind
+def needle(
+    *,
+    members: int = 10,
+    epsilon: float = 0.05,
+    prior: ArrayLike | None = None,
+    names: Sequence[str] | None = None,
+) -> FiniteClass:
+    """The paper's needle bandits. Arm 0 pays 1 − `epsilon`; in member i, arm i + 1 pays 1.
+
+    The other arms pay 0, and nothing is random.
+    """
+    members = _checks.integer("members", members, 1, 4096)
+    safe = 1 - _checks.number("epsilon", epsilon, 0, 1, ends="()")
+    member, arm = np.ogrid[:members, : members + 1]
+    outcomes = Outcomes(member, 0, arm, 0, np.where(arm == 0, safe, arm == member + 1), 1.0)
+    return finite_class(stack(outcomes, (members, 1, members + 1), np.ones(1)), prior, names)
+
+
+@kind
+def trap(
+    *, members: int = 2, prior: ArrayLike | None = None, names: Sequence[str] | None = None
+) -> FiniteClass:
+    """A gamble that cannot be undone. In state 0, action 0 pays 0.5 and stays.
+
+    Action 1 pays 0, and leads to state 1 with the member's probability, from 0.1 to 0.9, or else
+    to state 2. Neither can be left; state 1 pays 1 at every step, and state 2 pays 0.
+    """
+    members, _ = _sizes(members, 3, outcomes=4)
+    lucky = spread(0.1, 0.9, members)
+    probs = np.tile([1.0, 0.0], (members, 3, 2, 1))
+    probs[:, 0, 1] = np.stack([lucky, 1 - lucky], axis=-1)
+    next_state = np.array([[[0, 0], [1, 2]], [[1, 1], [1, 1]], [[2, 2], [2, 2]]])
+    reward = np.array([[0.5, 0], [1, 1], [0, 0]])[..., None]
+    return finite_class(from_branches(probs, next_state, reward), prior, names)
+
+
+def _sizes(members: Any, states: Any, *, outcomes: int) -> tuple[int, int]:
+    members = _checks.integer("members", members, 1, _limits.ENTRIES)
+    states = _checks.integer("states", states, 2, _limits.ENTRIES)
+    _limits.check_entries("with these members and states, the class", members, states, outcomes)
+    _limits.check_memory("the class", 200 * members * states * outcomes, "use a smaller one")
+    return members, states
+
+
+def spread(low: float, high: float, number: int) -> Any:
+    return np.linspace(low, high, number) if number > 1 else np.array([(low + high) / 2])

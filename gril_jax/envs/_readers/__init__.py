@@ -1,0 +1,1 @@
+"""Other tools' formats: Cassandra's .pomdp and .mdp files, and Gymnasium's tables."""

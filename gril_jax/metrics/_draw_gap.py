@@ -1,0 +1,50 @@
+"""On POMDPs: how far apart the bounds on the drawn member's value are, at each draw."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from gril_jax._numerics._records import Index, Real
+from gril_jax._support._columns import Column, aside
+from gril_jax.agents._problem import Problem
+from gril_jax.agents._protocol import Actor, Memory
+from gril_jax.agents._thompson import ThompsonActor
+from gril_jax.envs._contracts._model import World
+from gril_jax.metrics._protocol import BuiltIn, Tally
+from gril_jax.planning._beliefs._planner import BeliefPlanner
+from gril_jax.planning._plan import Plan
+
+
+class DrawGap(BuiltIn):
+    COLUMNS = (aside("draw_gap"), aside("largest_draw_gap"))
+    standard = True
+
+    def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
+        return self.COLUMNS if any(self.prepare(problem, actor) for actor in actors) else ()
+
+    def prepare(self, problem: Problem, actor: Actor) -> Tally | None:
+        if isinstance(actor, ThompsonActor) and isinstance(actor.plan, BeliefPlanner):
+            return _DrawGaps(actor.plan)
+        return None
+
+
+class Gaps(NamedTuple):
+    draws: Real
+    total: Real
+    largest: Real
+
+
+class _DrawGaps(Tally):
+    plan: Plan
+
+    def start(self, world: World) -> Gaps:
+        return Gaps(*jnp.zeros(3))
+
+    def resampled(self, count: Gaps, t: Index, memory: Memory) -> Gaps:
+        posterior, member = memory
+        gap = self.plan.value_slack(member, posterior.filter, t)
+        return Gaps(count.draws + 1, count.total + gap, jnp.maximum(count.largest, gap))
+
+    def read(self, count: Gaps, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        return {"draw_gap": count.total / count.draws, "largest_draw_gap": count.largest}

@@ -1,0 +1,165 @@
+"""Metrics from a user's function of one step."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gril_jax._numerics._records import NEVER, Index, Record, static
+from gril_jax._numerics._streams import Key
+from gril_jax._support import _checks
+from gril_jax._support._columns import Column
+from gril_jax._support._errors import InputError, shown
+from gril_jax._support._fingerprint import fingerprint
+from gril_jax.agents._problem import Problem
+from gril_jax.agents._protocol import Actor, Memory
+from gril_jax.envs._contracts._model import Model, World
+from gril_jax.envs._forms._mdps import plain_mdps
+from gril_jax.envs._forms._tabular import Tabular
+from gril_jax.metrics._protocol import Absorbing, Metric, Step, Stretch, Tally
+from gril_jax.metrics._sums import on_every_outcome, summed
+
+
+@dataclass(frozen=True, eq=False)
+class _OfSteps(Metric):
+    name: str
+    function: Callable[[Step], Any]
+    title: str = field(default="", kw_only=True)
+
+    def __post_init__(self) -> None:
+        _checks.label("name", self.name)
+        _checks.label("title", self.title or self.name)
+        if not callable(self.function):
+            raise InputError(
+                f"{self.name} has {shown(self.function)}; it needs a function of a step"
+            )
+
+    def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
+        for actor in actors:
+            self._by_outcome(problem, actor)
+        return [Column(self.name, self.title)]
+
+    @property
+    def _term(self) -> "_Function":
+        return _Function(self.function, fingerprint(self.function))
+
+    def _by_outcome(self, problem: Problem, actor: Actor) -> bool:
+        """Trace the function, to find its faults and whether it reads the time or the agent."""
+        step = _example(problem.model, actor)
+        try:
+            traced, found = jax.make_jaxpr(lambda x: self.function(x), return_shape=True)(step)
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise InputError(
+                f"its function raised {type(error).__name__}: {reason}. It gets traced arrays, so "
+                "use jax.numpy, with where, & and | for if, and and or"
+            ) from error
+        if getattr(found, "shape", None) != ():
+            raise InputError(f"its function gave {shown(found)}; it must give one number")
+        jaxpr = traced.jaxpr
+        used = {id(x) for x in (*jaxpr.outvars, *(y for eqn in jaxpr.eqns for y in eqn.invars))}
+        read = jax.tree.unflatten(jax.tree.structure(step), [id(x) in used for x in jaxpr.invars])
+        return not any(jax.tree.leaves((read.t, read.memory, read.resampled)))
+
+
+class Sum(_OfSteps):
+    """At checkpoint t, the sum of `function(step)` over the first t steps."""
+
+    kind = "sum"
+
+    def prepare(self, problem: Problem, actor: Actor) -> Tally:
+        by_outcome = self._by_outcome(problem, actor)
+        return summed(self.name, self._term, problem.model, by_outcome=by_outcome)
+
+
+class Last(_OfSteps):
+    """At checkpoint t, `function(step)` of step t."""
+
+    kind = "last"
+
+    def prepare(self, problem: Problem, actor: Actor) -> Tally:
+        shapes = _example(problem.model, actor)._replace(memory=None)
+        return _Latest(
+            self._term, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), self.name
+        )
+
+
+class Until(_OfSteps):
+    """At checkpoint t, the steps taken before `condition(step)` first held, so at most t."""
+
+    kind = "until"
+
+    def __init__(self, name: str, condition: Callable[[Step], Any], *, title: str = "") -> None:
+        super().__init__(name, condition, title=title)
+
+    def prepare(self, problem: Problem, actor: Actor) -> Tally:
+        if self._by_outcome(problem, actor) and (form := plain_mdps(problem.model)):
+            return _CountedWait(self._term, self.name, form)
+        return _Wait(self._term, self.name)
+
+
+class _Function(Record):
+    function: Callable[[Step], Any] = static()
+    mark: str = static()  # its fingerprint, so that it is compiled again if a global of its changes
+
+    def __call__(self, step: Step) -> jax.Array:
+        return jnp.asarray(self.function(step))
+
+
+class _Latest(Absorbing):
+    term: _Function
+    blank: Step
+    name: str = static()
+
+    def start(self, world: World) -> Step:
+        return self.blank
+
+    def update(self, last: Step, step: Step) -> Step:
+        return jax.tree.map(lambda x, y: jnp.asarray(y, x.dtype), last, step._replace(memory=None))
+
+    def absorb(self, last: Step, stretch: Stretch) -> Step:
+        return self.update(last, stretch.last)
+
+    def read(self, last: Step, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        return {self.name: self.term(last._replace(memory=memory)).astype(float)}
+
+
+class _Wait(Tally):
+    """Carries the first step at which the condition held."""
+
+    term: _Function
+    name: str = static()
+
+    def start(self, world: World) -> Index:
+        return jnp.int32(NEVER)
+
+    def update(self, first: Index, step: Step) -> Index:
+        return jnp.minimum(first, jnp.where(self.term(step), step.t, NEVER))
+
+    def read(self, first: Index, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        return {self.name: jnp.minimum(first - 1, t).astype(float)}
+
+
+class _CountedWait(_Wait, Absorbing):
+    form: Tabular
+
+    def absorb(self, first: Index, stretch: Stretch) -> Index:
+        holds = on_every_outcome(self.term, self.form, stretch.last.truth, stretch.last.t)
+        return jnp.minimum(first, stretch.first(holds.astype(bool) & (first == NEVER)))
+
+
+def _example(model: Model, actor: Actor) -> Step:
+    """The shapes and types of a step."""
+
+    def first(model: Model, key: Key) -> Step:
+        one = jnp.int32(1)
+        world, percept = model.reset(one, key)
+        memory = actor.start(percept, key)
+        after, percept = model.step(one, world, one, one, key)
+        reward = model.paid(after, percept)
+        return Step(one, one, after, one, percept, reward, after, memory, jnp.bool_(True))
+
+    return jax.eval_shape(first, model, jax.random.key(0))

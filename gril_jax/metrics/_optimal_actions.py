@@ -1,0 +1,49 @@
+"""The share of steps whose action was among the best for the truth."""
+
+from collections.abc import Collection, Sequence
+
+from jax.tree_util import Partial
+from jaxtyping import Bool
+
+from gril_jax._numerics._records import Array, Flag, pick
+from gril_jax._support._columns import Column
+from gril_jax.agents._problem import Problem, planner_of
+from gril_jax.agents._protocol import Actor
+from gril_jax.discounts._discount import Cycle
+from gril_jax.envs._forms._tabular import Tabular
+from gril_jax.metrics._protocol import BuiltIn, Step, Tally
+from gril_jax.metrics._sums import summed
+from gril_jax.planning._plan import Plan
+from gril_jax.planning._units import Units
+
+
+class OptimalActions(BuiltIn):
+    COLUMNS = (Column("optimal_actions", "share of optimal actions", is_share=True),)
+
+    def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
+        _ = _bandit(problem) or problem.truth_plan
+        return self.COLUMNS
+
+    def prepare(self, problem: Problem, actor: Actor) -> Tally:
+        if form := _bandit(problem):
+            units = Units.of(form)
+            means = form.mean_of(units(form.reward))
+            best = means >= units.least_tied(means.max(axis=-1, keepdims=True), 1.0)
+            term, steady = Partial(_by_mean, form, best), True
+        else:
+            term, planner = Partial(_by_value, problem.truth_plan), planner_of(problem)
+            steady = planner is not None and planner.cycle == Cycle(1, 1)
+        return summed(self.name, term, problem.model, by_outcome=steady, per_step=True)
+
+
+def _bandit(problem: Problem) -> Tabular | None:
+    model = problem.model
+    return model if isinstance(model, Tabular) and model.states == 1 else None
+
+
+def _by_mean(form: Tabular, best: Bool[Array, "M P A"], step: Step) -> Flag:
+    return pick(best, step.truth, form.phase(step.truth, step.t), step.action)
+
+
+def _by_value(plan: Plan, step: Step) -> Flag:
+    return plan.is_best(step.truth, step.world, step.t, step.action)

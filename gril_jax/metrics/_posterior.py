@@ -1,0 +1,62 @@
+"""How much an agent has learnt: the truth's posterior, and the posterior's entropy."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Float
+
+from gril_jax._numerics._elementary import exponential, from_top
+from gril_jax._numerics._records import Array, Index, pick
+from gril_jax._support._columns import Column, aside
+from gril_jax.agents._posterior import Posterior
+from gril_jax.agents._problem import Problem
+from gril_jax.agents._protocol import Actor, Memory
+from gril_jax.envs._contracts._form import Form
+from gril_jax.envs._contracts._model import Percept, World, state_in
+from gril_jax.metrics._protocol import Absorbing, BuiltIn, Step, Tally
+
+
+class Learning(BuiltIn):
+    COLUMNS = (
+        Column("posterior_truth", "posterior of the truth", compared=False, is_share=True),
+        aside("posterior_entropy", "posterior entropy (nats)"),
+    )
+    standard = True
+
+    def prepare(self, problem: Problem, actor: Actor) -> Tally:
+        return PosteriorTally(actor)
+
+
+class PosteriorTally(Absorbing):
+    """Both metrics are NaN once every member is refuted."""
+
+    actor: Actor
+
+    def read(self, count: None, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        log_weights = self.actor.log_posterior(memory)
+        if log_weights is None:
+            return {}
+        logs = from_top(log_weights)
+        weights = exponential(logs)
+        total = jnp.sum(weights)
+        surprise = -jnp.sum(weights * jnp.maximum(logs, -1000))  # a weight is 0 long before that
+        return {
+            "posterior_truth": pick(weights, truth) / total,
+            "posterior_entropy": jnp.log(total) + surprise / total,
+        }
+
+
+class Observer(Tally):
+    """Keeps the class's posterior, whether or not the agent does."""
+
+    form: Form
+    prior: Float[Array, " M"]
+
+    def start(self, world: World) -> Posterior:
+        return Posterior.start(self.form, self.prior, Percept(0, 0, 0.0, state_in(world)))
+
+    def update(self, count: Posterior, step: Step) -> Posterior:
+        return count.observe(self.form, step.t, step.action, step.percept)
+
+    def read(self, count: Posterior, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        return {"weights": count.weights}

@@ -1,0 +1,1 @@
+"""Planning from one run's posterior."""

@@ -1,0 +1,161 @@
+"""The Bayes agent's action: from a certified plan where the class allows one, else by search."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from gril_jax._numerics._records import Array, Index, Real, Record, pick, static
+from gril_jax._numerics._timelines import Fixed, Formula, Piecewise, Series
+from gril_jax.discounts._discount import Cycle, Discount
+from gril_jax.envs._contracts._form import Form
+from gril_jax.envs._contracts._model import Filter
+from gril_jax.envs._forms._mdps import plain_mdps
+from gril_jax.planning._beliefs._interpolation import argmax
+from gril_jax.planning._plan import Plan
+from gril_jax.planning._planner import Planner
+from gril_jax.planning._search import _expectimax
+from gril_jax.planning._search._mixture import Clock
+from gril_jax.planning._tabular._planner import TablePlan
+from gril_jax.planning._tabular._sweeps import fixed_point
+from gril_jax.planning._units import Units
+
+_LARGEST_CROSS = 2**22  # members² × states × outcomes
+
+
+class BayesPolicy(Record, ABC):
+    form: Form
+
+    @abstractmethod
+    def action(self, weights: Float[Array, " M"], filter: Filter, t: Index) -> Index: ...
+
+    @property
+    def scratch(self) -> int:
+        return 2**10
+
+
+class Certified(BayesPolicy):
+    clock: Clock
+    plan: Plan  # of the mixture
+
+    def action(self, weights: Float[Array, " M"], filter: Filter, t: Index) -> Index:
+        return self.plan.action(0, self.clock.belief(self.form, weights, filter, t)[None], t)
+
+
+class Leaves(Record, ABC):
+    """An estimate of ξ's normalised value where the search ends."""
+
+    @abstractmethod
+    def value(self, weights: Float[Array, " M"], filter: Filter, t: Index) -> Real: ...
+
+
+class InformedLeaves(Leaves):
+    """As if the truth were revealed there: an upper bound, which puts no value on exploring."""
+
+    plan: Plan
+
+    def value(self, weights: Float[Array, " M"], filter: Filter, t: Index) -> Real:
+        return jnp.sum(weights * self.plan.value(filter, t))
+
+
+class CommittedLeaves(Leaves):
+    """Keep for ever to the most promising member's policy: a lower bound."""
+
+    promise: Float[Array, "S M"]  # each member's optimal value, above that of the worst of the K
+    policy: Int[Array, " M"]  # its place among the K distinct policies
+    values: Float[Array, "K S M"]  # of each of those in each member
+
+    def value(self, weights: Float[Array, " M"], filter: Index, t: Index) -> Real:
+        member = argmax(weights * pick(self.promise, filter))
+        return jnp.sum(weights * pick(self.values, pick(self.policy, member), filter))
+
+
+class Searched(BayesPolicy):
+    leaves: Series[Leaves]
+    shares: Series[
+        Array
+    ]  # γ_{t+k} / Γ_t for each step k of the search, and then the mass that is left
+    units: Units
+    depth: int = static()
+
+    @property
+    def scratch(self) -> int:
+        return _expectimax.tree_size(self.form, self.depth)
+
+    def action(self, weights: Float[Array, " M"], filter: Filter, t: Index) -> Index:
+        shares = self.shares.at(t)
+
+        def leaf(weights: Array, filter: Filter) -> Real:
+            return shares[-1] * self.leaves.at(t).value(weights, filter, t + self.depth)
+
+        q = _expectimax.action_values(
+            self.form, weights, filter, t, shares[:-1], _expectimax.reward, leaf
+        )
+        return self.units.best(q, shares[0], weights)
+
+
+def searched(form: Form, planner: Planner[Any], depth: int) -> tuple[Searched, str]:
+    """The policy, and the name of its estimate at the leaves."""
+    leaves: Series[Leaves] = _Informed(planner, depth)
+    name = "the members' optimal values"
+    crossed = form.members**2 * form.states * form.outcomes
+    if plain_mdps(form) and planner.cycle == Cycle(1, 1) and crossed <= _LARGEST_CROSS:
+        leaves, name = _Committed(planner), "the most promising member's policy"
+    return Searched(form, leaves, _Shares(planner.discount, depth), planner.units, depth), name
+
+
+class _Informed(Piecewise[Leaves]):
+    """With the plan for so many `steps` later."""
+
+    def __init__(self, planner: Planner[Any], steps: int) -> None:
+        self.planner, self.steps = planner, steps
+
+    def piece(self, t: int) -> tuple[Leaves, int]:
+        plan, end = self.planner.window(t + self.steps)
+        return InformedLeaves(plan), end - self.steps
+
+    def whole(self, last: int) -> Series[Leaves]:
+        return Fixed(InformedLeaves(self.planner.whole(last + self.steps)))
+
+
+class _Shares(Formula[Array]):
+    def __init__(self, discount: Discount, depth: int) -> None:
+        self.discount, self.depth = discount, depth
+
+    def evaluate(self, t: Array) -> Array:
+        k = np.arange(self.depth + 1)
+        weights = np.where(k < self.depth, self.discount.weight(t[:, None] + k), 1)
+        return weights * self.discount.remaining(t[:, None], k)
+
+
+class _Committed(Piecewise[Leaves]):
+    """`CommittedLeaves`, made when first needed."""
+
+    def __init__(self, planner: Planner[TablePlan]) -> None:
+        self.planner = planner
+        self._leaves: CommittedLeaves | None = None
+
+    def piece(self, t: int) -> tuple[CommittedLeaves, int]:
+        plan, end = self.planner.window(1)
+        self._leaves = self._leaves or _committed(jax.device_get(plan))
+        return self._leaves, end
+
+
+def _committed(plan: TablePlan) -> CommittedLeaves:
+    """Evaluate every distinct policy in every member, as one class of MDPs with one action."""
+    form, weights, (origin, size) = plan.form, plan.scale.weights, plan.scale.units
+    policies, place = np.unique(plan.policy[0], axis=0, return_inverse=True)
+
+    def crossed(table: Array) -> Array:
+        whole = np.broadcast_to(table, form.probs.shape)[:, 0]
+        taken = whole[:, np.arange(form.states), policies].swapaxes(0, 1)
+        return taken.reshape(-1, 1, form.states, 1, taken.shape[-1])
+
+    tables = {name: crossed(getattr(form, name)) for name in ("probs", "next_state", "reward")}
+    values, _ = fixed_point(form.replace(**tables), 1, weights, 2000)
+    values = values.reshape(len(policies), form.members, -1).swapaxes(1, 2)
+    promise = plan.onward[0].T - values.min(axis=(0, 2))[:, None]
+    return CommittedLeaves(promise.copy(), place.astype(np.int32), (origin + size * values).copy())

@@ -1,0 +1,54 @@
+"""The solvers of the built-in forms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gril_jax.discounts._discount import Discount
+from gril_jax.envs._contracts._class import Effort, FiniteClass
+from gril_jax.envs._forms._pomdps import Pomdps
+from gril_jax.envs._forms._tabular import Tabular
+from gril_jax.planning._beliefs._comparator import optimum_bounds
+from gril_jax.planning._beliefs._planner import BeliefPlanner, unit_model
+from gril_jax.planning._solver import Optimum, Solver
+from gril_jax.planning._tabular._comparator import episodic_optimum, optimum
+from gril_jax.planning._tabular._planner import TablePlanner
+
+
+class TableSolver(Solver):
+    exact = True
+
+    def __init__(self, form: Tabular, effort: Effort) -> None:
+        self.form = form
+
+    def plan(self, discount: Discount, steps: int) -> TablePlanner:
+        return TablePlanner(self.form, discount, steps)
+
+    def optimum(self, truths: np.ndarray, checkpoints: np.ndarray) -> Optimum:
+        in_episodes = 0 < self.form.episode_length < checkpoints[-1]
+        return (episodic_optimum if in_episodes else optimum)(self.form, truths, checkpoints)
+
+
+class BeliefSolver(Solver):
+    def __init__(self, form: Pomdps, effort: Effort) -> None:
+        self.form, self.effort = form, effort
+
+    def plan(self, discount: Discount, steps: int) -> BeliefPlanner:
+        return BeliefPlanner(self.form, unit_model(self.form), discount, steps, self.effort)
+
+    def optimum(self, truths: np.ndarray, checkpoints: np.ndarray) -> Optimum:
+        return optimum_bounds(self.form, truths, checkpoints, self.effort)
+
+
+_BY_FORM: dict[str, Callable[[Any, Effort], Solver]] = {
+    "mdps": TableSolver,
+    "machines": TableSolver,
+    "pomdps": BeliefSolver,
+}
+
+
+def solver_of(environments: FiniteClass) -> Solver | None:
+    if environments.solver is None and environments.model.name in _BY_FORM:
+        return _BY_FORM[environments.model.name](environments.model, environments.effort)
+    return environments.solver

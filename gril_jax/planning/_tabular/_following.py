@@ -1,0 +1,132 @@
+"""The undiscounted sum of rewards that a member's own plan earns in it: what `informed` gets.
+
+It follows the law of the state, on the host, and takes a stretch under one policy at once.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from gril_jax._numerics._records import NEVER, Array
+from gril_jax.planning._tabular._planner import TablePlanner
+
+_MOST_DENSE = 2**24  # members × states³, up to which a chain's matrix is squared
+_OVERHEAD = 4000  # of one step in Python, in outcomes
+
+
+class _Chain(NamedTuple):
+    """One step of N members under a policy."""
+
+    probs: Float[np.ndarray, "N S B"]
+    after: Int[np.ndarray, "N S B"]
+    reward: Float[np.ndarray, "N S"]
+    afresh: Float[np.ndarray, "N S"] | None  # the law that follows, if the step ends an episode
+
+    def move(self, law: Float[np.ndarray, "N S"]) -> Float[np.ndarray, "N S"]:
+        if self.afresh is not None:
+            return self.afresh
+        places = self.after + law.shape[1] * np.arange(len(law))[:, None, None]
+        moved = np.bincount(places.ravel(), (law[..., None] * self.probs).ravel(), law.size)
+        return moved.reshape(law.shape)
+
+    def matrix(self) -> Float[np.ndarray, "N S S"]:
+        members, states, _ = self.probs.shape
+        if self.afresh is not None:
+            return np.repeat(self.afresh[:, None], states, axis=1)
+        places = self.after + states * np.arange(members * states).reshape(members, states, 1)
+        flat = np.bincount(places.ravel(), self.probs.ravel(), members * states**2)
+        return flat.reshape(members, states, states)
+
+
+def planned_totals(
+    planner: TablePlanner, members: Int[np.ndarray, " N"], checkpoints: np.ndarray, work: float
+) -> tuple[int, Float[Array, " N"]]:
+    """The last checkpoint that about `work` outcomes reach, or 0, and each member's sum by then."""
+    form, last = planner.form, int(checkpoints[-1])
+    steps = int(work / (_OVERHEAD + len(members) * form.states * form.probs.shape[-1]))
+    starts, policies = [], []
+    for t, policy in _changes(planner, members, last):
+        starts.append(t)
+        policies.append(policy)
+        if len(starts) > max(steps // 4, 2):
+            break
+    reached = int(checkpoints[checkpoints < starts[-1]].max(initial=0))
+    law = np.broadcast_to(form.initial, (form.members, form.states))[members]
+    totals = np.zeros(len(members))
+    for t, stop, period in zip(starts, np.minimum(starts[1:], reached + 1), policies, strict=False):
+        if t < stop:
+            chains = [_chain(planner, members, policy, t + k) for k, policy in enumerate(period)]
+            rounds, rest = divmod(int(stop) - t, len(chains))
+            law, more = _repeat(chains, law, rounds, steps // len(starts) + 1)
+            law, further = _once(chains[:rest], law)
+            totals += more + further
+    return reached, planner.units.origin * reached + planner.units.size * totals
+
+
+def _changes(
+    planner: TablePlanner, members: np.ndarray, last: int
+) -> Iterator[tuple[int, Int[np.ndarray, "K N S"]]]:
+    """The steps from which the next K policies repeat, and then the step where that is not known.
+
+    A window that is computed again costs as much as planning it did, so few are.
+    """
+    t, form = 1, planner.form
+    for _ in range(2 + last // planner.width // 50):
+        if t > last or t >= planner.end:
+            break
+        plan, stop = planner.window(t)
+        policy, steps = np.asarray(plan.policy)[: stop - t, members], np.arange(t, stop)
+        fresh = np.append(True, (policy[1:] != policy[:-1]).any(axis=(1, 2)))
+        fresh |= np.isin(steps, form.switch_at[members])
+        fresh |= steps % (form.episode_length or NEVER) <= 1
+        yield from ((t + k, policy[k : k + 1]) for k in np.flatnonzero(fresh).tolist())
+        t = stop
+    if t <= last and t >= planner.end:
+        yield t, np.asarray(planner.window(t)[0].policy)[:, members]
+        t = last + 1
+    yield t, np.empty((0, 0, 0), int)
+
+
+def _chain(planner: TablePlanner, members: np.ndarray, policy: np.ndarray, t: int) -> _Chain:
+    form, phases = planner.form, np.sum(planner.form.switch_at[members] <= t, axis=-1)
+    row = members[:, None], phases[:, None], np.arange(form.states), policy
+    tables = (form.probs, form.next_state, form.reward)
+    probs, after, reward = (np.broadcast_to(x, form.probs.shape)[row] for x in tables)
+    ends = form.episode_length and t % form.episode_length == 0
+    afresh = np.broadcast_to(form.initial, policy.shape) if ends else None
+    return _Chain(probs, after, np.sum(probs * reward, axis=-1), afresh)
+
+
+def _once(chains: list[_Chain], law: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    total = np.zeros(len(law))
+    for chain in chains:
+        law, total = chain.move(law), total + np.sum(law * chain.reward, axis=-1)
+    return law, total
+
+
+def _repeat(
+    chains: list[_Chain], law: np.ndarray, rounds: int, steps: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """With many states only about so many `steps` are taken, and the rest go at their last rate."""
+    total = np.zeros(len(law))
+    if rounds > 8 and law.size * law.shape[1] ** 2 * len(chains) <= _MOST_DENSE:
+        matrix, reward = chains[-1].matrix(), chains[-1].reward[..., None]
+        for chain in reversed(chains[:-1]):
+            first = chain.matrix()
+            matrix, reward = first @ matrix, chain.reward[..., None] + first @ reward
+        while rounds:
+            if rounds % 2:
+                total += np.sum(law * reward[..., 0], axis=-1)
+                law = (law[:, None] @ matrix)[:, 0]
+            matrix, reward, rounds = matrix @ matrix, reward + matrix @ reward, rounds // 2
+        return law, total
+    gains = []
+    for _ in range(min(rounds, max(math.ceil(steps / len(chains)), 8))):
+        law, gain = _once(chains, law)
+        gains.append(gain)
+    if gains:
+        total = np.sum(gains, 0) + (rounds - len(gains)) * np.mean(gains[len(gains) // 2 :], 0)
+    return law, total

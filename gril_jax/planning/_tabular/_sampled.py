@@ -1,0 +1,96 @@
+"""Planning in an MDP that one run has drawn or estimated for itself."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Float, Int, Shaped
+
+from gril_jax._numerics._records import NEVER, Array, Index, Real, pick
+from gril_jax._numerics._timelines import Piecewise
+from gril_jax._numerics._tunable import tunable
+from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
+from gril_jax.discounts._epochs import Epochs
+from gril_jax.functional._bellman import Mdp, backup
+from gril_jax.planning._units import first_best
+
+
+class Sweep(NamedTuple):
+    """λ for each step from an epoch's start, of which a plan uses the first `depth`."""
+
+    weights: Float[Array, " D"]
+    depth: Index
+
+
+class DiscountedSweeps(Piecewise[Sweep]):
+    """The `Sweep` of each epoch, which goes on past its end until little of the mass is left."""
+
+    def __init__(self, discount: Discount, epochs: Epochs, last: int) -> None:
+        self.discount, self.epochs, self.last = discount, epochs, last
+        self.stationary = discount.cycle == Cycle(1, 1)
+        self.rows = 1 if self.stationary else int(min(epochs.lengths.max(), last))  # of a policy
+        self.beyond = lookahead(discount, last, PLAN_MASS)
+        self.bound = float(discount.remaining(last, self.beyond))
+
+    def piece(self, t: int) -> tuple[Sweep, int]:
+        start, end = map(int, self.epochs.evaluate(np.array(t)))
+        weights = self.discount.weight(start + np.arange(self.rows + self.beyond))
+        steps = min(end - start, self.rows)
+        depth = steps + min(lookahead(self.discount, start + steps, PLAN_MASS), self.beyond)
+        return Sweep(weights, np.int32(depth)), NEVER if self.stationary else end
+
+
+@tunable
+def optimal_policy(
+    probs: Float[Array, "S A S"], reward: Float[Array, "S A"], sweep: Sweep, rows: int
+) -> Shaped[Array, "W S"]:
+    """Backward induction. Row k of the `rows` is the policy k steps into the sweep."""
+    states, actions = reward.shape
+    mdp = Mdp(*jnp.broadcast_arrays(probs, jnp.arange(states), reward[..., None]))
+
+    def back(done: Index, carry: tuple[Array, jax.Array]) -> tuple[Array, Array]:
+        (value, policy), k = carry, sweep.depth - 1 - done
+        q = backup(mdp, value, pick(sweep.weights, k))
+        best = q.argmax(axis=-1).astype(policy.dtype)
+        return q.max(axis=-1), policy.at[jnp.minimum(k, rows - 1)].set(best)
+
+    empty = jnp.zeros(states), jnp.zeros((rows, states), np.min_scalar_type(actions))
+    return lax.fori_loop(0, sweep.depth, back, empty)[1]
+
+
+class Plausible(NamedTuple):
+    """The MDPs whose rows are within `radius` of `probs` in the 1-norm, at their best rewards."""
+
+    probs: Float[Array, "S A S"]
+    radius: Float[Array, "S A"]
+    reward: Float[Array, "S A"]
+
+    def q(self, value: Float[Array, " S"]) -> Float[Array, "S A"]:
+        """The best of them moves up to half the radius from the worst states to the best one."""
+        levels = jnp.sort(value)
+        at_most = jnp.sum(self.probs[..., None, :] * (value <= levels[:-1, None]), axis=-1)
+        kept = jnp.maximum(at_most - self.radius[..., None] / 2, 0)
+        return self.reward + levels[-1] - jnp.sum(kept * jnp.diff(levels), axis=-1)
+
+    def gain_policy(self, tolerance: Real) -> Int[Array, "1 S"]:
+        """Extended value iteration, until a round's changes span less than `tolerance`."""
+
+        def once(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            value = carry[1].max(axis=-1)
+            return value - value.min(), self.q(value - value.min())
+
+        def unsettled(carry: tuple[Array, Array]) -> Array:
+            return jnp.ptp(carry[1].max(axis=-1) - carry[0]) >= tolerance
+
+        start: tuple[Array, Array] = jnp.zeros(len(self.reward)), self.reward
+        _, q = lax.while_loop(unsettled, once, start)
+        return first_best(q, 1e-9)[None]
+
+    def episode_policy(self, length: int) -> Int[Array, "length S"]:
+        def back(value: jax.Array, _: None) -> tuple[jax.Array, Array]:
+            q = self.q(value)
+            return jnp.max(q, axis=-1), first_best(q, 1e-9)
+
+        return lax.scan(back, jnp.zeros(len(self.reward)), length=length, reverse=True)[1]

@@ -1,0 +1,161 @@
+"""Backward induction for all members at once, laid out for speed.
+
+It is tested against `functional.backward_induction`, which says the same plainly.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy
+from jax import lax
+from jaxtyping import Bool, Float, Int
+
+from gril_jax._numerics._compiling import tuned_jit
+from gril_jax._numerics._records import Array, Index, Real, pick
+from gril_jax._numerics._vectors import across
+from gril_jax.envs._forms._tabular import Tabular
+from gril_jax.planning._units import EPS, Units
+
+_SWEEPS_PER_CALL = 256  # between returns to Python, where Ctrl-C is heard
+
+
+def in_units(form: Tabular) -> tuple[Tabular, Units]:
+    units = Units.of(form)
+    return form.replace(reward=units(form.reward)), units
+
+
+class Backups(NamedTuple):
+    """A class with its members last, so that a CPU backs up a whole vector of them at once."""
+
+    form: Tabular
+    probs: Float[Array, "P B A S M"]
+    next_state: Int[Array, "P B A S #M"]
+    reward: Float[Array, "1 B #A #S 1"]
+
+    @classmethod
+    def of(cls, form: Tabular) -> "Backups":
+        tables = (x.transpose(1, 4, 3, 2, 0) for x in (form.probs, form.next_state, form.reward))
+        return cls(form, *lax.optimization_barrier(tuple(tables)))
+
+    def q(self, onward: Float[Array, "M S"], t: Index, weight: Real) -> Float[Array, "A S M"]:
+        """Normalised Q_t from the values of the states arrived in, where `weight` is γ_t / Γ_t."""
+        members = jnp.arange(self.form.members, dtype=jnp.int32)
+        phases = jnp.reshape(self.form.phase(members, t), (1, 1, 1, 1, -1))
+        probs, next_state, reward = (
+            (x if len(x) == 1 else jnp.take_along_axis(x, phases, 0, mode="promise_in_bounds"))[0]
+            for x in self[1:]
+        )
+        values, shared = lax.optimization_barrier(onward.T), next_state.shape[-1] == 1
+        later = pick(values, next_state[..., 0]) if shared else pick(values, next_state, members)
+        terms = probs * (weight * reward + (1 - weight) * later)
+        return lax.optimization_barrier(across(jnp.add, terms, 0)[0])
+
+
+def best_of(q: Float[Array, "A S M"]) -> Float[Array, "M S"]:
+    return across(jnp.maximum, q, 0)[0].T
+
+
+@tuned_jit
+def sweep(
+    form: Tabular,
+    value: Float[Array, "M S"],
+    first: Index,
+    steps: Index,
+    weights: Array,
+    units: Units,
+) -> tuple[Float[Array, "M S"], Float[Array, "W M S"], Int[Array, "W M S"]]:
+    """From V at step `first + steps`, V at `first` and the plan's tables for the steps between."""
+    backups = Backups.of(form)
+    actions = np.arange(form.actions, dtype=np.min_scalar_type(form.actions))
+
+    def back(done: Index, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        value, onward, policy = carry
+        slot = steps - 1 - done
+        value = form.onward(value, first + slot)
+        q = backups.q(value, first + slot, weights[slot])
+        # The rule of `first_best`, whose argmax over a last axis slows the sweep by a third.
+        best = best_of(q).T
+        good = q >= units.least_tied(best, weights[slot])
+        lowest = across(jnp.minimum, jnp.where(good, actions[:, None, None], actions[-1]), 0)
+        return (
+            best_of(q),
+            lax.dynamic_update_index_in_dim(onward, value, slot, 0),
+            lax.dynamic_update_index_in_dim(policy, lowest[0].T, slot, 0),
+        )
+
+    shape = (len(weights), *value.shape)
+    empty = jnp.zeros(shape), jnp.zeros(shape, actions.dtype)
+    return lax.fori_loop(0, steps, back, (value, *empty))
+
+
+def fixed_point(
+    form: Tabular, first: int, weights: Float[Array, " W"], most: int
+) -> tuple[Float[Array, "M S"], Float[Array, "M S"]]:
+    """V at step `first` if `weights` repeat for ever, in at most `most` rounds, and its errors.
+
+    One round changes V by d and keeps a share β of the mass, so the rest of the change lies
+    between β / (1 − β) times the least and the largest d that a policy meets (MacQueen's bounds).
+    So a state's V is off by at most the largest error among the states that it leads to.
+    """
+    value: Array = np.zeros((form.members, form.states))
+    if not weights.any():
+        return value, value
+    with np.errstate(divide="ignore", over="ignore"):
+        reach = 1 / np.expm1(-np.log1p(-weights).sum())  # β / (1 − β)
+    precision = min(5e-13, 5e-11 * weights[weights > 0].min())
+    enough = max(precision / max(reach, 1), EPS * (1 + np.sqrt(form.probs.shape[-1]) / 2))
+    most = min(most, int(600 * (reach + 1)))  # by then βⁿ leaves nothing of the largest reward
+    done, rounds = 0, max(1, _SWEEPS_PER_CALL // len(weights))
+    while True:
+        found = _rounds(form, value, np.int32(first), weights, rounds, enough)
+        (value, common, own), done = jax.device_get(found), done + rounds
+        settled = np.all(own <= enough * (1 + np.abs(value)), axis=-1, keepdims=True)
+        if settled.all() or done >= most:
+            own = np.where(settled, own, own.max(axis=-1, keepdims=True))
+            rounding = 2 * EPS * (reach + 1) * (np.abs(value) + np.abs(common))
+            return value + reach * common, reach * own + rounding
+
+
+@tuned_jit
+def _rounds(
+    form: Tabular, value: Array, first: Index, weights: Array, most: Index, enough: Real
+) -> tuple[Array, Array, Array]:
+    """V, its last change where it has the least rounding, and how far each change is from that."""
+    backups = Backups.of(form)
+
+    def parts(value: Array, change: Array) -> tuple[Array, Array, Array]:
+        finest = jnp.abs(value) == jnp.min(jnp.abs(value), axis=-1, keepdims=True)
+        common = jnp.max(jnp.where(finest, change, -jnp.inf), axis=-1, keepdims=True)
+        return value, common, jnp.abs(change - common)
+
+    def unsettled(carry: tuple[Index, Array, Array]) -> Array:
+        done, value, change = carry
+        moving = jnp.any(parts(value, change)[2] > enough * (1 + jnp.abs(value)))
+        return (done == 0) | (done < most) & moving
+
+    def one_round(carry: tuple[Index, Array, Array]) -> tuple[Index, Array, Array]:
+        def back(value: Array, slot: Index) -> tuple[Array, None]:
+            t = first + slot
+            return best_of(backups.q(form.onward(value, t), t, weights[slot])), None
+
+        done, before, _ = carry
+        value, _ = lax.scan(back, before, jnp.arange(len(weights)), reverse=True)
+        return done + 1, value, value - before
+
+    start: tuple[Index, Array, Array] = 0, value, value
+    return parts(*lax.while_loop(unsettled, one_round, start)[1:])
+
+
+def states_met(form: Tabular, taken: Bool[np.ndarray, "M S A"]) -> Bool[np.ndarray, "M S"]:
+    """Those that each member can reach from its start by the `taken` actions."""
+    size = form.members * form.states
+    member, _, state, _, _ = edges = np.nonzero((form.probs > 0) & taken[:, None, ..., None])
+    after = np.broadcast_to(form.next_state, form.probs.shape)[edges]
+    starts = np.flatnonzero(np.broadcast_to(form.initial, taken.shape[:2]))
+    tails = np.append(member * form.states + state, np.full_like(starts, size))
+    heads = np.append(member * form.states + after, starts)
+    graph = scipy.sparse.csr_array((np.ones(len(heads)), (tails, heads)), shape=(size + 1,) * 2)
+    met = scipy.sparse.csgraph.breadth_first_order(graph, size, return_predecessors=False)
+    return np.isin(np.arange(size), met).reshape(taken.shape[:2])

@@ -1,0 +1,30 @@
+"""Draws for agents. Each takes any JAX key, and is made to be mapped over many runs."""
+
+import jax.numpy as jnp
+from jaxtyping import Float, Int
+
+from gril_jax._numerics import _gamma
+from gril_jax._numerics._draws import draw_member
+from gril_jax._numerics._elementary import from_top
+from gril_jax._numerics._records import Array
+from gril_jax._numerics._streams import Key
+from gril_jax._support._checks import check_shape
+
+__all__ = ["categorical", "dirichlet", "gamma"]
+
+
+def categorical(key: Key, log_weights: Float[Array, " K"]) -> Int[Array, ""]:
+    """An index, in proportion to exp(`log_weights`). One of weight 0 is never drawn."""
+    check_shape("log_weights", logs := jnp.asarray(log_weights, float), (None,))
+    return draw_member(key, from_top(logs))
+
+
+def gamma(key: Key, shape: Float[Array, "*K"]) -> Float[Array, "*K"]:
+    """A Gamma draw of scale 1 for each entry of `shape`, to float32's precision."""
+    return jnp.exp(_gamma.log_gammas(key, jnp.asarray(shape)).astype(float))
+
+
+def dirichlet(key: Key, concentration: Float[Array, "*rows K"]) -> Float[Array, "*rows K"]:
+    """A distribution for each row. With K = 2, its entries are Beta draws."""
+    check_shape("concentration", rows := jnp.asarray(concentration), (..., None))
+    return _gamma.dirichlet(key, rows)
