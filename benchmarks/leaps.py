@@ -15,10 +15,11 @@ import numpy as np
 from workloads import Job, workloads
 
 import gril_jax as gril
-from gril_jax._kernels import _reference
-from gril_jax._kernels._counts import Walk
+from gril_jax._kernels import _choice
+from gril_jax._kernels._cpu import CpuPacked
+from gril_jax._kernels._reference import Kernel
 from gril_jax._numerics._records import count, pick
-from gril_jax._numerics._streams import noise_for
+from gril_jax._numerics._streams import Purpose, halves, key_for, noise_for
 
 
 def alias_table(probs):
@@ -50,23 +51,21 @@ def words(job: Job, policy, start: int, length: int):
     return *alias_table(chance), state, counts.reshape(len(word), -1)
 
 
-def by_words(job: Job, length: int) -> type[Walk]:
+def by_words(job: Job, length: int) -> Kernel:
     policies, policy_of = np.unique(loops.policies(job)[:, 0], axis=0, return_inverse=True)
     states = range(policies.shape[1])
     rows = [[words(job, policy, s, length) for s in states] for policy in policies]
     keep, other, after, counts = (np.array([[x[i] for x in row] for row in rows]) for i in range(4))
     cuts = np.minimum(keep * 2.0**32, 2**32 - 1).astype(np.uint32)
 
-    class Leaping(Walk):
-        def _by_policy(self, state, first, end):
-            policy, leaps = (
-                pick(policy_of.astype(np.int32), self.memory.member),
-                (end - first) // length,
-            )
+    class Leaping(CpuPacked):
+        def under_one_policy(self, walk, state, first, end):
+            policy = pick(policy_of.astype(np.int32), walk.member)
+            leaps = (end - first - 1) // length  # the usual walk takes at least the last step
 
             def leap(i, carry):
                 state, seen = carry
-                high, low = jax.random.key_data(noise_for(self.stream, first + i * length))
+                high, low = halves(noise_for(walk.stream, first + i * length))
                 cell = (high * jnp.uint64(cuts.shape[-1]) >> 32).astype(jnp.int32)
                 place = policy, state, cell
                 word = jnp.where(
@@ -76,24 +75,24 @@ def by_words(job: Job, length: int) -> type[Walk]:
                 return pick(after.astype(np.int32), *place), seen + pick(counts, *place)
 
             state, seen = jax.lax.fori_loop(0, leaps, leap, (state, counts[0, 0, 0] * 0))
-            state, rest = super()._by_policy(state, first + leaps * length, end)
-            return state, seen + rest
+            last, rest = super().under_one_policy(walk, state, first + leaps * length, end)
+            return last, seen + rest
 
-    return Leaping
-
-
-class Binomial(Walk):
-    def __call__(self, state, first, end):
-        arm, steps = self.actor.lookup(self.memory, state, first), end - first
-        chance = pick(self.truths.probs, self.truth, 0, 0, arm, 1)
-        wins = jax.random.binomial(noise_for(self.stream, first), steps, chance).astype(jnp.int32)
-        seen = jnp.zeros(self.truths.evidence.size, jnp.int32)
-        return state, count(count(seen, 2 * arm, steps - wins), 2 * arm + 1, wins)
+    return Leaping()
 
 
-def measure(job: Job, walk: type[Walk]) -> tuple[float, str]:
-    jax.clear_caches()
-    with mock.patch.object(_reference, "Walk", walk):
+class Binomial(CpuPacked):
+    def count(self, walk, state, first, end):
+        arm, steps = walk.plan.action(walk.member, state, first), end - first
+        chance = pick(walk.form.probs, walk.truth, 0, 0, arm, 1)
+        key = key_for(walk.stream, Purpose.ENVIRONMENT, first)
+        wins = jax.random.binomial(key, steps, chance).astype(jnp.int32)
+        seen = jnp.zeros(walk.form.evidence.size, jnp.int32)
+        return 2 * arm, count(count(seen, 2 * arm, steps - wins), 2 * arm + 1, wins)
+
+
+def measure(job: Job, kernel: Kernel) -> tuple[float, str]:
+    with mock.patch.object(_choice, "KERNELS", [kernel]):
         result = job.simulate(checkpoints=None)
     regret = result["regret"].isel(t=-1)
     return common.rate(result), f"{regret.mean():.2f} ± {regret.std() / job.runs**0.5:.2f}"
@@ -108,14 +107,14 @@ if __name__ == "__main__":
     trials = {
         "256 rivers, γ = 0.95": (main, [by_words(main, 4), by_words(main, 6)]),
         "16 rivers, γ = 0.99": (few, [by_words(few, 4), by_words(few, 6)]),
-        "256 bandits, γ = 0.95": (arms, [Binomial]),
+        "256 bandits, γ = 0.95": (arms, [Binomial()]),
         "16 bandits, γ = 0.99": (
             few._replace(environments=gril.envs.bandits(means[:16])),
-            [Binomial],
+            [Binomial()],
         ),
     }
     for name, (job, walks) in trials.items():
-        usual, regret = measure(job, Walk)
+        usual, regret = measure(job, CpuPacked())
         print(f"{name}: {usual / 1e6:.0f} M steps/s, regret {regret}")
         for speed, regret in (measure(job, walk) for walk in walks):
             print(f"  leaping: {speed / usual:.2f} times as fast, regret {regret}", flush=True)

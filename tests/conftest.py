@@ -13,12 +13,12 @@ if version("jaxlib").startswith("0.10."):  # its older code generator compiles t
     )
 
 import jax
-import jaxtyping
 import pytest
+import shapes
 from hypothesis import settings
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jaxtyping.install_import_hook("gril_jax", "tests.shapes.checked")
+shapes.install()
 gc.set_threshold(100_000, 20, 100)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=15)
 settings.load_profile("seeded")

@@ -11,24 +11,35 @@ import typing
 import jaxtyping
 import numpy as np
 
+JAXTYPED = jaxtyping.jaxtyped
 SCALARS = (bool, int, float, np.generic)
 
 
+def install():
+    """jaxtyping's hook, with a leaner decorator: its own doubles the time that tracing takes."""
+    jaxtyping.jaxtyped = lambda typechecker: checked
+    jaxtyping.install_import_hook("gril_jax", None)
+
+
 def checked(function):
-    """A type checker, as `jaxtyping.install_import_hook` takes one."""
-    signature = inspect.signature(function)
+    if isinstance(function, type):
+        if "__dataclass_fields__" in vars(function):
+            function.__init__ = checked(function.__init__)
+        return function
     hints = {name: x for name, x in function.__annotations__.items() if has_shape(x)}
     if not hints:
         return function
+    signature = inspect.signature(function)
 
     @functools.wraps(function)
     def call(*args, **kwargs):
-        for name, value in signature.bind(*args, **kwargs).arguments.items():
-            many = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
-            for one in value if many else [value]:
-                require(one, hints.get(name), f"{function.__qualname__}: {name}")
-        found = function(*args, **kwargs)
-        require(found, hints.get("return"), f"{function.__qualname__}: the result")
+        with JAXTYPED("context"):  # within which an axis's name stands for one size
+            for name, value in signature.bind(*args, **kwargs).arguments.items():
+                many = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+                for one in value if many else [value]:
+                    require(one, hints.get(name), f"{function.__qualname__}: {name}")
+            found = function(*args, **kwargs)
+            require(found, hints.get("return"), f"{function.__qualname__}: the result")
         return found
 
     return call

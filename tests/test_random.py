@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import gril_jax as gril
-from gril_jax._numerics import _streams
+from gril_jax._numerics import _draws, _streams
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -33,8 +33,8 @@ def test_draws_follow_their_law_and_skip_zeros(size):
     probs /= probs.sum()
     logs = np.log(probs / probs.max(), out=np.full(size, -np.inf), where=probs > 0)
     draws = (
-        lambda key: _streams.draw_outcome(key, _streams.thresholds(probs)),
-        lambda key: _streams.draw_member(key, jax.numpy.asarray(logs)),
+        lambda key: _draws.draw_outcome(key, _draws.thresholds(probs)),
+        lambda key: _draws.draw_member(key, jax.numpy.asarray(logs)),
     )
     for draw in draws:
         counts = np.bincount(jax.jit(jax.vmap(draw))(keys(40_000)), minlength=size)
@@ -46,9 +46,9 @@ def test_draws_follow_their_law_and_skip_zeros(size):
 @pytest.mark.parametrize(("word", "outcome"), [(0, 1), (2**64 - 1, 3)])
 def test_extreme_bits_never_draw_an_impossible_outcome(word, outcome):
     probs, key = np.array([0, 0.1, 0, 0.9, 0, 0]), _streams.Hashed(jax.numpy.uint64(word))
-    assert _streams.draw_outcome(key, _streams.thresholds(probs)) == outcome
-    assert _streams.draw_outcome(key, _streams.cumulative(probs)) == outcome
-    assert _streams.draw_member(key, jax.numpy.log(probs / 0.9)) == outcome
+    assert _draws.draw_outcome(key, _draws.thresholds(probs)) == outcome
+    assert _draws.draw_outcome(key, _draws.cumulative(probs)) == outcome
+    assert _draws.draw_member(key, jax.numpy.log(probs / 0.9)) == outcome
 
 
 @pytest.mark.parametrize("rare", [1e-10, 1e-14])

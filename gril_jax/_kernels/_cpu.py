@@ -82,7 +82,7 @@ def _invert(uniform: Float[Array, " N"], weights: Float[Array, "K N"]) -> Int[Ar
     size, weights = len(weights), weights.astype(float)
     if size > 16:
         before = np.tri(size + 1, size, -1) @ weights
-        reached = (before[:-1] <= uniform * before[-1]) & (weights > 0)
+        reached = (before[:-1] <= uniform[None] * before[-1:]) & (weights > 0)
         return jnp.max(jnp.where(reached, jnp.arange(size, dtype=jnp.int32)[:, None], 0), axis=0)
     (*sums, total), found = itertools.accumulate(weights), jnp.zeros_like(uniform)
     for i, before in enumerate(sums, 1):  # written out, it is vectorised over the runs
@@ -104,6 +104,7 @@ def logarithm(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 def _times(belief: Float[Array, "... S"], matrix: Float[Array, "... S S"]) -> Array:
     states = belief.shape[-1]
+    belief = jnp.expand_dims(belief, range(matrix.ndim - 1 - belief.ndim))
     if states > 16:
         return jnp.einsum("...s,...st->...t", belief, matrix)
     terms = [belief[..., s, None] * matrix[..., s, :] for s in range(states)]
@@ -131,9 +132,9 @@ def _induct(rows: int, probs: Array, reward: Array, weights: Array, depth: Array
     def back(done: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         (value, policy), k = carry, depth[0] - 1 - done
         if states <= 16:  # written out, the sum is vectorised over the runs
-            later = sum(probs[:, :, s] * value[s] for s in range(states))
+            later = sum(probs[:, :, s] * value[None, None, s] for s in range(states))
         else:
-            later = jnp.sum(probs * value, axis=2)
+            later = jnp.sum(probs * value[None, None], axis=2)
         q = lax.optimization_barrier(weights[k, 0] * reward + (1 - weights[k, 0]) * later)
         value, best = q[:, 0], jnp.zeros((states, runs), jnp.int32)
         for a in range(1, actions):

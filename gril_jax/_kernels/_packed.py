@@ -65,7 +65,7 @@ def _packed(
     span: tuple[Index, Index],
     stream: UInt64[Array, " N"],
     state: Int[Array, " N"],
-    cuts: Shaped[Array, "S B-1 N"],
+    cuts: Shaped[Array, "S cuts N"],
     arrivals: Int[Array, "S B N"],
 ) -> tuple[Int[Array, " N"], Int[Array, "S B N"]]:
     """The last outcome, and the counts.
@@ -86,7 +86,9 @@ def _packed(
         number = jax.vmap(lambda one: outcome_number(noise_for(one, t), cuts))(stream)
         passed = [number >= _choose(cuts[:, b], state) for b in range(branches - 1)]
         outcome = sum(passed, state * branches)
-        shifts = outcome * _COUNT_BITS - 32 * jnp.arange(len(words), dtype=jnp.uint32)[:, None]
+        shifts = (
+            outcome[None] * _COUNT_BITS - 32 * jnp.arange(len(words), dtype=jnp.uint32)[:, None]
+        )
         return outcome, words + (np.uint32(1) << shifts)  # a shift out of the word gives 0
 
     empty = _pack(jnp.zeros((outcomes, runs), jnp.int32), _COUNT_BITS)
@@ -110,5 +112,7 @@ def _pack(numbers: Int[Array, "K N"], width: int) -> UInt32[Array, "W N"]:
 
 
 def _unpack(words: UInt32[Array, "W N"], width: int) -> Int[Array, "K N"]:
-    fields = words[:, None] >> jnp.arange(0, 32, width, dtype=jnp.uint32)[:, None] & 2**width - 1
+    fields = (
+        words[:, None] >> jnp.arange(0, 32, width, dtype=jnp.uint32)[None, :, None] & 2**width - 1
+    )
     return fields.reshape(-1, words.shape[1]).astype(jnp.int32)

@@ -155,7 +155,7 @@ class Kernel:
         return lax.while_loop(goes_on, take, (first, run))
 
 
-def _checked(action: Index, actions: int, stray: Array) -> tuple[Index, Array]:
+def _checked(action: Any, actions: int, stray: Array) -> tuple[Index, Array]:
     """Look-ups are unchecked, so an impossible action is noted, and 0 is taken in its place."""
     if np.shape(action) != ():
         raise InputError(f"its action has shape {list(np.shape(action))}; it must be one number")

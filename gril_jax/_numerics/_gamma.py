@@ -70,7 +70,9 @@ def _gammas(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
         tried, draws, failed = carry
         at = jnp.where(failed < 0, size, failed) * runs + np.arange(runs, dtype=np.int32)
         numbers = jnp.stack([failed, jnp.full(runs, tried)]).astype(jnp.uint32)
-        numbers, wanted = lax.optimization_barrier((numbers, shape.ravel().take(at, mode="clip")))
+        numbers, wanted = lax.optimization_barrier(
+            (numbers, shape.ravel().take(at[None], mode="clip"))
+        )
         first, fresh = lax.optimization_barrier(_attempt(_units(key, numbers), wanted, _accepts))
         draws = jnp.asarray(draws).at[at].set(jnp.where(first < 0, fresh, first), mode="drop")
         return tried + 1, draws, last_failure(draws)
@@ -110,7 +112,7 @@ def _units(key: Halves, number: UInt32[Array, "*K"]) -> Iterator[Float[Array, "*
 
     It works in 32 bits, since one 64-bit number would halve the vectors of all that follows.
     """
-    left, right = key[1], _mix(key[0] + _mix(number + np.uint32(0x9E3779B9)))
+    left, right = key[1:], _mix(key[:1] + _mix(number + np.uint32(0x9E3779B9)))
     while True:
         left, right = right, _mix(left + right)
         yield (right.astype(jnp.float32) + 0.5) * 2.0**-32

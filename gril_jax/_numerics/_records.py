@@ -8,13 +8,13 @@ from typing import Any, Self, TypeAlias, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Integer, Shaped
 
 from gril_jax._numerics._tunable import tunable
 
 Array: TypeAlias = jax.Array | np.ndarray  # NumPy's on the host, and JAX's in a kernel
-Index: TypeAlias = Int[Array, ""] | np.integer | int  # a step, member, state or action
-Indices: TypeAlias = Int[Array, "..."] | Index  # any number of them
+Index: TypeAlias = Integer[Array, ""] | np.integer | int  # a step, member, state or action
+Indices: TypeAlias = Integer[Array, "..."] | Index  # any number of them
 Real: TypeAlias = Float[Array, ""] | float
 Flag: TypeAlias = Bool[Array, ""] | bool
 NEVER = 2**31 - 1  # a step that no run reaches
@@ -77,7 +77,8 @@ def flat_index(shape: tuple[int, ...], *index: Indices) -> Int[jax.Array, "..."]
     flat = jnp.int32(0)
     for size, i in zip(shape, index, strict=True):
         if size > 1:
-            flat = flat * size + jnp.asarray(i, jnp.int32)
+            before, i = jnp.broadcast_arrays(flat, jnp.asarray(i, jnp.int32))
+            flat = before * size + i
     return flat
 
 

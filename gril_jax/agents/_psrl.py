@@ -128,7 +128,7 @@ class PsrlActor(Actor):
         total, *squares = (x.reshape(visits.shape) for x in memory.sums)
         if self.flips:
             seen = jnp.stack([total, visits - total], axis=-1)
-            return probs, dirichlet(split(key, 1), self.parameters + seen)[..., 0]
+            return probs, dirichlet(split(key, 1), self.parameters[None, None] + seen)[..., 0]
         mean, weight, shape, rate = self.parameters
         weight += visits
         rate += (squares[0] - total**2 / weight) / 2

@@ -41,11 +41,11 @@ class KlUcb(Agent):
         return UcbActor(Units.of(problem.form), arms_of(problem.form), kl_index)
 
 
-def hoeffding_index(mean: Float[Array, " A"], budget: Float[Array, " A"]) -> Float[Array, " A"]:
+def hoeffding_index(mean: Float[Array, "*A"], budget: Float[Array, "*A"]) -> Float[Array, "*A"]:
     return mean + jnp.sqrt(2 * budget)
 
 
-def kl_index(mean: Float[Array, " A"], budget: Float[Array, " A"]) -> Float[Array, " A"]:
+def kl_index(mean: Float[Array, "*A"], budget: Float[Array, "*A"]) -> Float[Array, "*A"]:
     """The largest q with KL(`mean` ‖ q) ≤ `budget`, between Bernoulli laws.
 
     The divergence is convex in z = −log(1 − q), so Newton's method falls to it from an upper bound.

@@ -73,7 +73,7 @@ def test_machines_with_phases(discount):
 
 
 @pytest.mark.parametrize("seen", [True, False])
-def test_pomdps(seen):
+def test_pomdps(seen, optimised):
     arrays, members = random_pomdps(4, members=3, states=2, seen=seen)
     compare(gril.envs.pomdps(**arrays, prior=PRIOR), members, "table", runs=2000)
 

@@ -7,9 +7,14 @@ from hypothesis import strategies as st
 import gril_jax as gril
 from gril_jax._kernels._counts import CountingThompson
 from gril_jax.agents import Posterior, Thompson
+from gril_jax.agents._thompson import ThompsonActor
 from gril_jax.discounts import Geometric
 from gril_jax.envs import Percept
 from tests.support import random_mdps
+
+
+def counting(form, prior):
+    return CountingThompson.of(ThompsonActor(form, prior, None, None, 1.0))
 
 
 @given(st.integers(0, 10**6))
@@ -35,7 +40,7 @@ def test_steps_and_counts_both_follow_bayes_rule(seed):
             exact = exact * transitions[:, state, action, after] * paid
             counts[state, action, percept.outcome] += 1
             state = after
-        actor = CountingThompson.of(form, environments.prior, None, None)
+        actor = counting(form, environments.prior)
         memory = actor.absorb(actor.start(percept, None), counts.ravel(), state)
         at_once = Posterior(actor.log_posterior(memory), state)
         for found in (posterior, at_once):
@@ -44,7 +49,7 @@ def test_steps_and_counts_both_follow_bayes_rule(seed):
 
 def test_a_member_far_behind_comes_back(x64):
     form = gril.envs.bandits([[0.01], [0.99]]).form
-    actor, losses = CountingThompson.of(form, np.ones(2), None, None), np.array([3000, 0])
+    actor, losses = counting(form, np.ones(2)), np.array([3000, 0])
     memory = actor.absorb(actor.start(Percept(0, 0, 0.0, 0), None), losses, 0)
     posterior, member = Posterior(actor.log_posterior(memory), 0).draw(jax.random.key(0))
     assert member == 0
@@ -62,12 +67,14 @@ def test_a_misspecified_class_is_reported():
     settings = {"discount": Geometric(0.9), "steps": 50, "runs": 8, "truth": 1}
     with pytest.warns(UserWarning, match="misspecified"):
         result = gril.simulate(
-            gril.envs.bandits([[0.5], [0.6]], prior=[1, 0]), Thompson(), **settings
+            gril.envs.bandits([[0.5] * 2, [0.6] * 2], prior=[1, 0]), Thompson(), **settings
         )
     assert (result["posterior_truth"] == 0).all()
     assert "misspecified" in result.attrs["details"]
     with pytest.warns(UserWarning), pytest.raises(gril.InputError, match="refuted every member"):
-        gril.simulate(gril.envs.bandits([[1.0], [0.5]], prior=[1, 0]), Thompson(), **settings)
+        gril.simulate(
+            gril.envs.bandits([[1.0] * 2, [0.5] * 2], prior=[1, 0]), Thompson(), **settings
+        )
 
 
 @pytest.mark.parametrize("agent", [Thompson(epoch_length=1), Thompson(), gril.agents.Optimistic()])
@@ -81,5 +88,5 @@ def test_a_prior_below_the_normal_floats_is_not_zero(agent):
 
 def test_steps_with_plain_keys_are_random(x64):
     """The test of Bayes' rule above relies on that."""
-    form = gril.envs.mdps(*random_mdps(0, zeros=0)).form
+    form = gril.envs.mdps(np.full((1, 3, 1, 3), 1 / 3), np.zeros((3, 1))).form
     assert {int(form.step(0, 0, 1, 0, jax.random.key(i))[0]) for i in range(60)} == {0, 1, 2}

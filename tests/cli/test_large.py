@@ -21,7 +21,7 @@ from gril_jax._experiments._file import read_table
 from gril_jax._results._storage._folder import claim
 from gril_jax._results._storage._shelf import Shelf
 from gril_jax._study import _dask, _pool, _runner, _study
-from gril_jax._study._execute import complete, prepare
+from gril_jax._study._execute import complete, open_pool, prepare
 from gril_jax._study._storing import Storing, store
 
 FILE = """\
@@ -256,7 +256,7 @@ def test_two_workers_of_which_one_is_killed(plain, tmp_path, monkeypatch):
             os.kill(victims.pop(), signal.SIGKILL)
 
     monkeypatch.setattr(Shelf, "put", kills)
-    with _pool.open_pool(2, None) as pool:
+    with open_pool(2, None) as pool:
         pids = list(pool.client.run(os.getpid).values())
         sockets = [x for pid in (os.getpid(), *pids) for x in psutil.Process(pid).net_connections()]
         assert {x.laddr.ip for x in sockets if x.status == "LISTEN"} == {"127.0.0.1"}
@@ -308,7 +308,7 @@ def test_a_worker_with_threads_is_one_slot(plain, tmp_path, monkeypatch):
         _dask.distributed.LocalCluster(
             n_workers=1, threads_per_worker=8, worker_dashboard_address="127.0.0.1:0", **local
         ) as cluster,
-        _pool.open_pool(None, cluster.scheduler_address) as pool,
+        open_pool(None, cluster.scheduler_address) as pool,
     ):
         study = study_in(tmp_path)
         assert list(map(len, pool.cut(study, [range(48)]))) == [16] * 3

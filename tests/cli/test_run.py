@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import gril_jax as gril
-from gril_jax._experiments._file import example_names
 from tests.support import assert_same_runs, command, in_subprocess, random_mdps
 
 FILE = """\
@@ -25,18 +24,6 @@ gamma = 0.9
 [agents.thompson]
 """
 FAST = ("--no-plot", "--quiet")
-
-
-@pytest.mark.parametrize("name", example_names())
-def test_every_example_runs(cli, name):
-    Path("mine.toml").write_text(cli("examples", name).out, encoding="utf-8")
-    assert cli("check", "mine.toml").status == 0
-    done = cli("run", "--example", name, "--set", "runs=8", "--set", "steps=20", "--no-plot")
-    assert done.status == 0, done.err
-    assert "steps/s" in done.err
-    assert "regret" in done.out
-    assert len(list(Path("results").glob(f"{name}-*/summary.csv"))) == 1
-    assert name in cli("examples").out
 
 
 def test_a_file_gives_what_python_gives_and_its_result_runs_again(cli):

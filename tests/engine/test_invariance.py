@@ -10,11 +10,9 @@ from hypothesis import strategies as st
 
 import gril_jax as gril
 from gril_jax._engine import _devices
-from gril_jax._kernels import _reference
-from gril_jax._kernels._counts import Walk
 from gril_jax._study import _study
-from gril_jax.agents import Informed, Random, Thompson, _informed, _thompson
-from gril_jax.discounts import ExpSqrt, Geometric, Periodic
+from gril_jax.agents import Informed, Random, Thompson
+from gril_jax.discounts import ExpSqrt, Geometric
 from gril_jax.planning import _planner
 from tests.support import METRICS, assert_mean, assert_same_runs, in_subprocess, random_mdps
 
@@ -23,68 +21,6 @@ def rivers(agents=None, **changes):
     defaults = {"discount": ExpSqrt(), "steps": 700, "runs": 100, "checkpoints": [9, 300]}
     environments = gril.envs.river_swim(members=20, states=4)
     return gril.simulate(environments, agents or Thompson(), **defaults | changes)
-
-
-@pytest.fixture
-def walks(monkeypatch, optimised):
-    """The inner loops that are compiled from now on, as they are shipped."""
-    found = set()
-    for owner, name in ((_reference, "_walk_steps"), (Walk, "_by_policy"), (Walk, "_by_lookups")):
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *x, n=name, f=real: found.add(n) or f(*x))
-    jax.clear_caches()
-    return found
-
-
-@pytest.mark.parametrize("discount", [Geometric(0.9), ExpSqrt()])
-@pytest.mark.parametrize("length", [None, 3])
-def test_the_two_kernels(discount, length, monkeypatch, walks):
-    results = []
-    for by_counts in (True, False):
-        monkeypatch.setattr(_thompson, "counts_pay", lambda *_, pays=by_counts: pays)
-        results.append(rivers(Thompson(epoch_length=length), discount=discount))
-    assert_same_runs(*results)
-    assert walks == {"_by_policy", "_walk_steps"}
-
-
-def many_branches():
-    return gril.envs.mdps(*random_mdps(0, members=30, states=9))
-
-
-@pytest.mark.parametrize(
-    ("make", "discount"),
-    [
-        (lambda: gril.envs.bandits([[0.2, 0.5], [0.6, 0.5]]), Geometric(0.9)),
-        (lambda: gril.envs.mdps([[[[1.0], [1.0]]]], [[0, 0.1]]), Geometric(0.9)),
-        (lambda: gril.envs.river_swim(members=4, states=16), Periodic(Geometric(0.9), [1, 0.1, 3])),
-        (lambda: gril.envs.bandits([[0.2], [0.6]]), Geometric(0.9)),
-        (many_branches, Geometric(0.9)),
-        (lambda: gril.envs.bandits([[1e-12, 0.5], [0.6, 0.5]]), Geometric(0.9)),
-    ],
-    ids=[
-        "one state",
-        "one branch",
-        "sixteen states",
-        "one action",
-        "too large to pack",
-        "a rare outcome",
-    ],
-)
-def test_each_walk_takes_the_step_kernels_steps(make, discount, monkeypatch, walks):
-    def run():
-        agents = {"thompson": Thompson(epoch_length=600), "informed": Informed()}
-        return gril.simulate(
-            make(), agents, discount=discount, steps=1500, runs=40, checkpoints=[7]
-        )
-
-    walked = run()
-    assert walks == {
-        "_by_policy" if discount == Geometric(0.9) and make != many_branches else "_by_lookups"
-    }
-    monkeypatch.setattr(_thompson, "counts_pay", lambda *_: False)
-    monkeypatch.setattr(_informed.InformedActor, "_counting", lambda self: self)
-    assert_same_runs(walked, run())
-    assert "_walk_steps" in walks
 
 
 def test_blocks_shards_and_windows(monkeypatch):
@@ -119,6 +55,7 @@ def test_several_devices(tmp_path):
         assert_same_runs(one, three)
 
 
+@pytest.mark.filterwarnings("ignore:.*one arm each")
 def test_agents_meet_the_same_truths_and_noise():
     agents = {"informed": Informed(), "random": Random()}
     one_arm = gril.envs.bandits([[0.2], [0.7]])

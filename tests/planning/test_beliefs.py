@@ -78,7 +78,7 @@ def test_the_comparator_is_tight_at_any_length(x64):
 
 
 @pytest.mark.parametrize("discount", [ExpSqrt(), Periodic(Geometric(0.6), [1, 0, 3])])
-def test_one_class_in_all_three_forms(discount):
+def test_one_class_in_all_three_forms(discount, optimised):
     transitions, rewards = random_mdps(7, zeros=0)  # once refuted, a POMDP ignores what it sees
     agents = {"thompson": Thompson(), "informed": Informed(), "random": Random()}
     run = {

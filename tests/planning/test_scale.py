@@ -131,7 +131,7 @@ def test_an_agent_that_may_take_the_penalty_keeps_it_in_its_bound():
     result = gril.simulate(made, agents, discount=Geometric(0.5), metrics=["value_gap"], **run)
     left = 0.5 ** (1 + 17)  # 17 steps take the mass below 1e-5
     bounds = result["value_gap_bound"].sel(t=9, run=0).squeeze()
-    np.testing.assert_allclose(bounds, [1e9 * left, 0.1 * left], rtol=1e-4)
+    np.testing.assert_allclose(bounds, [1e9 * left, 0], rtol=1e-4, atol=1e-15)  # greedy takes the 1
 
 
 @pytest.mark.parametrize(

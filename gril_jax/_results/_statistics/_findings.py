@@ -63,7 +63,7 @@ def _missed_outcomes(last: xr.Dataset, details: dict[str, Any]) -> Iterator[str]
     width = np.nan_to_num(regret.high - regret.mean) + _rounding(last, details)
     missed = abs(apart.mean)[abs(apart.mean) > chance * np.nan_to_num(apart.stderr) + width]
     if len(missed) or rare.get("stake", 0) > width.max():
-        size = f"move a total by about {missed.max():.3g}" if len(missed) else "may move the totals"
+        size = f"move a total by about {missed.max():.4g}" if len(missed) else "may move the totals"
         yield (
             f"outcomes of probability down to {rare['least']:.2g} are {_RARE}, yet they {size}. "
             "The intervals leave them out, and cannot be trusted"

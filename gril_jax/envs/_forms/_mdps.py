@@ -85,7 +85,7 @@ class Mdps(Tabular):
             return Forecast(probs, after, reward, entropy)
         ends, first = t % self.episode_length == 0, self.first_states
         fresh = jnp.where(ends, self.initial[0, first], jnp.arange(len(first)) == 0)
-        probs = (probs[:, None] * fresh[:, None]).reshape(self.outcomes, -1)
+        probs = (probs[:, None] * fresh[None, :, None]).reshape(self.outcomes, -1)
         after = jnp.where(ends, first, after[:, None]).ravel()
         return Forecast(probs, after, reward, entropy + jnp.sum(entr(fresh)))
 

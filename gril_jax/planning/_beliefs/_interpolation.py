@@ -79,7 +79,7 @@ def mixture(
         carry: tuple[Index, _Simplex, Index, Array],
     ) -> tuple[Index, _Simplex, Index, Array]:
         done, (mix, inverse), node, _ = carry
-        direction = jnp.sum(inverse * beliefs[node], axis=-1)
+        direction = jnp.sum(inverse * beliefs[None, node], axis=-1)
         mix, leaving = _enter(mix, node, direction)
         row = jnp.sum(inverse * leaving[:, None], axis=0) / jnp.sum(direction * leaving)
         simplex = _Simplex(mix, inverse - jnp.outer(direction - leaving, row))

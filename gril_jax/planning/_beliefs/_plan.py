@@ -32,7 +32,7 @@ class BeliefPlan(Plan):
 
     def action(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Index:
         alphas, actions = (pick(x, self._slot(t), member) for x in self.now[:2])
-        values = jnp.sum(alphas * pick(filter, member), axis=-1)
+        values = jnp.sum(alphas * pick(filter, member)[None], axis=-1)
         good = values >= self.scale.units.least_tied(jnp.max(values), self._weight(t))
         return jnp.min(jnp.where(good, actions, self.model.reward.shape[1] - 1))
 

@@ -168,5 +168,5 @@ def _flow(taken: Mixture, visits: Float[Array, " N"]) -> Float[Array, " N"]:
 
 
 def _blame(graph: Graph, found: _Loss, visits: Float[Array, " N"]) -> Float[Array, "N A E"]:
-    chosen = jnp.arange(graph.after.shape[1]) == found.action[:, None]
+    chosen = jnp.arange(graph.after.shape[1])[None] == found.action[:, None]
     return chosen[..., None] * (visits[:, None] * found.loss)[:, None]

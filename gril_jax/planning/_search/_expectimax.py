@@ -46,7 +46,7 @@ def action_values(
                 return leaf(weights, filter)
             return jnp.max(action_values(form, weights, filter, t + 1, shares[1:], utility, leaf))
 
-        return now + jnp.sum(jax.vmap(after)(weights * forecast.probs, forecast.filter))
+        return now + jnp.sum(jax.vmap(after)(weights[None] * forecast.probs, forecast.filter))
 
     return jnp.asarray(jax.vmap(of)(jnp.arange(form.actions, dtype=jnp.int32)))
 

@@ -41,7 +41,7 @@ class Clock(Record):
     def belief(self, form: Form, weights: Array, filter: Filter, t: Index) -> Float[Array, " K"]:
         """ξ's belief, given the posterior `weights`."""
         joint = weights[:, None] * form.beliefs(filter)
-        return (jax.nn.one_hot(self.at(t), self.length)[:, None, None] * joint).ravel()
+        return (jax.nn.one_hot(self.at(t), self.length)[:, None, None] * joint[None]).ravel()
 
 
 def within_reach(form: Form) -> bool:

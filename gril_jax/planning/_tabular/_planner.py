@@ -5,7 +5,7 @@ from functools import cached_property
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._numerics._records import NEVER, Array, Index, Real, flat_index, pick
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount
@@ -22,7 +22,7 @@ _WORK = 10**11  # outcomes visited in search of a fixed point, before a plan set
 class TablePlan(Plan):
     form: Tabular  # with rewards in the planner's units
     onward: Float[Array, "W M S"]  # V_{t+1} of the state that step t arrives in
-    policy: Int[Array, "W M S"]
+    policy: Integer[Array, "W M S"]
     bound: Real
     steady: Int[Array, " W"] | None  # what `holds` gives
 
@@ -121,11 +121,11 @@ class TablePlanner(Planner[TablePlan]):
         return values, TablePlan(self.form, onward, policy, np.nan, holds, scale=scale)
 
 
-def _changes(policy: Int[Array, "W M S"]) -> Bool[Array, " W-1"]:
+def _changes(policy: Integer[Array, "W M S"]) -> Bool[Array, " later"]:
     return (policy[1:] != policy[:-1]).any(axis=(1, 2))
 
 
-def _holding(policy: Int[Array, "W M S"]) -> Int[Array, " W"]:
+def _holding(policy: Integer[Array, "W M S"]) -> Int[Array, " W"]:
     """The steps from each one of a window to the next change of any member's policy."""
     changes = np.append(1 + np.flatnonzero(_changes(policy)), NEVER)
     slots = np.arange(len(policy))

@@ -70,9 +70,11 @@ class Plausible(NamedTuple):
     def q(self, value: Float[Array, " S"]) -> Float[Array, "S A"]:
         """The best of them moves up to half the radius from the worst states to the best one."""
         levels = jnp.sort(value)
-        at_most = jnp.sum(self.probs[..., None, :] * (value <= levels[:-1, None]), axis=-1)
+        at_most = jnp.sum(
+            self.probs[..., None, :] * (value[None] <= levels[:-1, None])[None, None], axis=-1
+        )
         kept = jnp.maximum(at_most - self.radius[..., None] / 2, 0)
-        return self.reward + levels[-1] - jnp.sum(kept * jnp.diff(levels), axis=-1)
+        return self.reward + levels[-1] - jnp.sum(kept * jnp.diff(levels)[None, None], axis=-1)
 
     def gain_policy(self, tolerance: Real) -> Int[Array, "1 S"]:
         """Extended value iteration, until a round's changes span less than `tolerance`."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax import lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._numerics._compiling import tuned_jit
 from gril_jax._numerics._records import Array, Index, Real, pick
@@ -65,7 +65,7 @@ def sweep(
     steps: Index,
     weights: Array,
     units: Units,
-) -> tuple[Float[Array, "M S"], Float[Array, "W M S"], Int[Array, "W M S"]]:
+) -> tuple[Float[Array, "M S"], Float[Array, "W M S"], Integer[Array, "W M S"]]:
     """From V at step `first + steps`, V at `first` and the plan's tables for the steps between."""
     backups = Backups.of(form)
     actions = np.arange(form.actions, dtype=np.min_scalar_type(form.actions))
@@ -76,7 +76,7 @@ def sweep(
         value = form.onward(value, first + slot)
         q = backups.q(value, first + slot, weights[slot])
         # The rule of `first_best`, whose argmax over a last axis slows the sweep by a third.
-        best = best_of(q).T
+        best = best_of(q).T[None]
         good = q >= units.least_tied(best, weights[slot])
         lowest = across(jnp.minimum, jnp.where(good, actions[:, None, None], actions[-1]), 0)
         return (

@@ -1,0 +1,36 @@
+"""The examples take the very steps that version 0.1.0 took.
+
+A change that moves one of these numbers alters trajectories, and must raise `__version__`.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gril_jax as gril
+from gril_jax._experiments._file import example_names
+
+PINNED = json.loads(Path(__file__).with_name("pinned.json").read_text())
+
+
+@pytest.mark.filterwarnings("default::UserWarning")
+@pytest.mark.parametrize("name", example_names())
+def test_an_example_runs_and_takes_the_same_steps(name, cli, request):
+    """Pinned is each agent's total reward in six runs of 150 steps, summed over the truths."""
+    if name in ("rivals", "gridworld", "heaven_hell"):  # whose time goes on searching
+        request.getfixturevalue("optimised")
+    assert name in cli("examples").out
+    Path("mine.toml").write_text(cli("examples", name).out, encoding="utf-8")
+    assert cli("check", "mine.toml").status == 0
+    sizes = ["--set", "runs=6", "--set", "steps=150", "--set", "checkpoints=[]"]
+    done = cli("run", "--example", name, *sizes, "--no-plot")
+    assert done.status == 0, done.err
+    assert "steps/s" in done.err
+    assert "regret" in done.out
+    (summary,), pinned = Path("results").glob(f"{name}-*/summary.csv"), PINNED[name]
+    with gril.load(summary.parent) as result:
+        assert result["agent"].values.tolist() == list(pinned)
+        totals = result["total_reward"].sel(t=150).sum("truth")
+        np.testing.assert_allclose(totals, list(pinned.values()), atol=1e-7)
