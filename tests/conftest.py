@@ -3,6 +3,7 @@ import os
 from importlib.metadata import version
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "1"  # since the tests themselves run on every core
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # so no test writes outside its folder
 os.environ["MPLBACKEND"] = "Agg"
 # The tests are short, so compiling takes most of their time. Workers must round as this does.

@@ -13,9 +13,9 @@ DRAWS = 400_000
 
 def draws(sampler, shapes, number=DRAWS):
     def one(stream):
-        return sampler(_streams.key_for(stream, _streams.Purpose.ACT, 1), jnp.array(shapes))
+        return sampler(_streams.key_for(stream, _streams.Purpose.ACT, 1), jnp.array(shapes, float))
 
-    streams = _streams.streams(0, np.zeros(1), np.arange(number))
+    streams = _streams.streams(0, np.zeros(1, int), np.arange(number))
     return np.asarray(jax.jit(jax.vmap(one))(streams), np.float64)
 
 
@@ -66,3 +66,11 @@ def test_no_row_underflows(concentration, x64):
     found = draws(_gamma.dirichlet, [concentration] * 4, 20_000)
     np.testing.assert_allclose(found.sum(axis=-1), 1)
     np.testing.assert_allclose(found.mean(axis=0), 0.25, atol=0.013)
+
+
+def test_a_long_row_is_drawn_in_independent_groups(x64, optimised):
+    shapes = np.resize([1, 2.5, 30], 1001)
+    levels = stats.gamma(shapes).cdf(draws(_gamma.gammas, shapes, 2000))
+    assert_uniform(levels.ravel())
+    assert_uniform(stats.gamma(1001).cdf(-np.log(levels).sum(axis=1)))
+    assert np.abs(np.corrcoef(levels.T) - np.eye(1001)).max() < 5.7 / np.sqrt(2000)

@@ -20,7 +20,6 @@ from gril_jax._cli._terminal import say
 from gril_jax._cli._trace import trace
 from gril_jax._cli._tune import tune_prior
 from gril_jax._support._errors import InputError
-from gril_jax._support._limits import cores
 
 app = typer.Typer(
     help="Monte Carlo regret of Thompson sampling and its rivals, on classes of environments.",
@@ -37,7 +36,6 @@ def main() -> None:
     """Exit with 0 on success, 2 for bad input, and 1 otherwise."""
     gc.set_threshold(200_000)  # importing and tracing make many objects, and little garbage
     atexit.register(gc.freeze)
-    _use_every_core()
     _keep_compiled_code()
     warnings.showwarning = _show_warning
     try:
@@ -53,12 +51,6 @@ def main() -> None:
             raise
         say("interrupted")
         sys.exit(1)
-
-
-def _use_every_core() -> None:
-    """Make each core a device, which is faster than letting XLA split the work of one."""
-    if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
-        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(len(cores())))
 
 
 def _keep_compiled_code() -> None:

@@ -1,25 +1,48 @@
 """The devices in use, and the options that XLA needs to compile rightly and well for a CPU."""
 
 import functools
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
+
+from gril_jax._support._limits import cores
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Options: TypeAlias = dict[str, str | int]
 
+_COUNT_FLAG = "xla_force_host_platform_device_count"
 # In JAX 0.10.2, fusing a reduction into a call of YNNPACK can give wrong numbers (jax issue 39103).
 SAFE: Options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 def devices() -> tuple[Any, ...]:
-    """The device of `jax.default_device` if one is set, else all of the default backend's."""
+    """The device of `jax.default_device` if one is set, else all of the default backend's.
+
+    Unless the user has said how many CPU devices there are, each core is one, which is faster than
+    letting XLA split the work of one.
+    """
     chosen = jax.default_device.value
-    if chosen is None or isinstance(chosen, str):
-        return tuple(jax.local_devices(backend=chosen))
-    return (chosen,)
+    if chosen is not None and not isinstance(chosen, str):
+        return (chosen,)
+    found = tuple(jax.local_devices(backend=chosen))
+    unsaid = jax.config.jax_num_cpu_devices < 0 and _COUNT_FLAG not in os.environ.get(
+        "XLA_FLAGS", ""
+    )
+    return _cores_as_devices(len(cores())) if unsaid and found[0].platform == "cpu" else found
+
+
+@functools.cache
+def _cores_as_devices(number: int) -> tuple[Any, ...]:
+    """On a client of our own, since JAX's fixes its number once, for the whole program."""
+    with suppress(ImportError, TypeError):  # it is no stable interface, and only speed needs it
+        from jaxlib.xla_client import make_cpu_client
+
+        return tuple(make_cpu_client(num_devices=number).local_devices())
+    return tuple(jax.local_devices(backend="cpu"))
 
 
 def cpu_options(*, threads: bool, barriers: bool) -> Options:

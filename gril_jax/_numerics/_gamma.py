@@ -19,6 +19,7 @@ from gril_jax._numerics._vectors import across, runs_last
 
 Halves: TypeAlias = UInt32[Array, "2 N"]  # of each run's key
 
+_MOST_TOGETHER, _GROUP = 128, 16  # draws of one run that share their rounds
 _SINE = [(-1) ** k * (math.pi / 2) ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(7)]
 _LOG_REMAINDER = [(-1) ** (k + 1) / k for k in range(4, 14)]
 
@@ -58,8 +59,10 @@ def _boosted(key: Halves, shape: Float[Array, "K N"]) -> tuple[Array, Array]:
 
 def _gammas(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
     """Try all once, by a quick test. Few fail, so each later round takes just one of each run."""
-    key, shape = lax.optimization_barrier((key, shape))
     size, runs = shape.shape
+    if size > _MOST_TOGETHER:
+        return _in_groups(key, shape)
+    key, shape = lax.optimization_barrier((key, shape))
     place = np.arange(size, dtype=np.int32)[:, None]
 
     def last_failure(draws: Array) -> Array:
@@ -82,6 +85,15 @@ def _gammas(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
     start = (jnp.int32(size), draws, last_failure(draws))
     draws = lax.while_loop(lambda carry: jnp.any(carry[2] >= 0), again, start)[1]
     return draws.reshape(size, runs)
+
+
+def _in_groups(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
+    """Each group of a run's draws gets a key of its own, so that rounds do not grow with K."""
+    size, runs = shape.shape
+    padded = jnp.pad(shape, ((0, -size % _GROUP), (0, 0)), constant_values=1)
+    words = _words(key, np.arange(len(padded) // _GROUP, dtype=np.uint32)[:, None])
+    keys = jnp.stack([next(words), next(words)]).reshape(2, -1)
+    return _gammas(keys, padded.reshape(_GROUP, -1)).reshape(-1, runs)[:size]
 
 
 def _attempt(units: Iterator[Array], shape: Array, accepts: Callable[..., Array]) -> Array:
@@ -108,14 +120,19 @@ def _surely_accepts(d: Array, y: Array, unit: Array) -> Array:
 
 
 def _units(key: Halves, number: UInt32[Array, "*K"]) -> Iterator[Float[Array, "*K N"]]:
-    """Uniform numbers in (0, 1], fresh for each `number`: the later rounds of a Feistel network.
+    """Uniform numbers in (0, 1]."""
+    return ((word.astype(jnp.float32) + 0.5) * 2.0**-32 for word in _words(key, number))
+
+
+def _words(key: Halves, number: UInt32[Array, "*K"]) -> Iterator[UInt32[Array, "*K N"]]:
+    """Fresh for each `number`: the later rounds of a Feistel network.
 
     It works in 32 bits, since one 64-bit number would halve the vectors of all that follows.
     """
     left, right = key[1:], _mix(key[:1] + _mix(number + np.uint32(0x9E3779B9)))
     while True:
         left, right = right, _mix(left + right)
-        yield (right.astype(jnp.float32) + 0.5) * 2.0**-32
+        yield right
 
 
 def _mix(word: UInt32[Array, "*K"]) -> UInt32[Array, "*K"]:

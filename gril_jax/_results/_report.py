@@ -36,7 +36,7 @@ def write_report(path: Path) -> Path:
                 summaries.append(summarise(result))
                 section = _section(result, summaries[-1], drawn=len(points) <= _MOST_DRAWN)
             sections.append(section | {"point": point.values})
-        overview = _images(_sweeps.sweep_figures(path, points, summaries))
+        overview = _images(_sweeps.figures_of_sweep(path, points, summaries))
         values = {"name": path.resolve().name, "overview": overview, "sections": sections}
         folder.add(REPORT, lambda file: render(REPORT, file, **values))
     return path / REPORT

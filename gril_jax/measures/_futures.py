@@ -138,6 +138,6 @@ def _expand(form: Form, policies: tuple[Policy, ...], node: Any, t: Index) -> tu
     laws = jnp.stack([policy.law(form, node.truth, node.filter, t) for policy in policies], -1)
     actions = jnp.arange(form.actions, dtype=jnp.int32)
     forecast = jax.vmap(form.forecast, (None, None, 0))(node.filter, t, actions)
-    taken = laws[..., None] * node.weights  # by action, side and member
+    taken = laws[..., None] * node.weights[None]  # by action, side and member
     rewards = jnp.sum(taken * forecast.reward[:, None], axis=(0, 2))
     return taken[:, None] * forecast.probs[:, :, None], forecast.filter, rewards

@@ -104,7 +104,7 @@ def test_psrl_draws_from_the_conjugate_posterior(prior, x64):
 def test_a_drawn_mdp_gets_its_discounted_optimal_policy(discount, x64):
     transitions, rewards = random_mdps(7, members=8, states=4, actions=3)
     sweeps = _sampled.DiscountedSweeps(discount[0], Epochs.fixed(4), 8)
-    sweep, _ = windows(sweeps, 6)
+    sweep = sweeps.at(6)
     means = np.sum(transitions * rewards, axis=-1)
     found = jax.vmap(lambda *mdp: _sampled.optimal_policy(*mdp, sweep, sweeps.rows))(
         transitions, means

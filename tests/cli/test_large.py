@@ -303,6 +303,7 @@ def test_a_sweep_whose_input_changed(cli, computed, values):
 def test_a_worker_with_threads_is_one_slot(plain, tmp_path, monkeypatch):
     write(tmp_path)
     monkeypatch.setattr(_dask, "_SMALLEST_SHARD", 1)
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": True}
     with (
         _dask.distributed.LocalCluster(

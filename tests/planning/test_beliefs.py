@@ -65,15 +65,19 @@ def test_tiger_has_its_published_value(tmp_path):
     assert ten.lower == pytest.approx(9.438168, abs=1e-5)  # pomdp-solve's
 
 
+def bounds(*arguments):
+    return vars(optimum_bounds(*arguments)).values()
+
+
 def test_the_comparator_is_tight_at_any_length(x64):
     transitions, rewards = random_mdps(2, members=2)
     t, members = np.array([1, 7, 512, 513, 10**4, 10**9]), np.arange(2)
     exact = optimum(gril.envs.mdps(transitions, rewards).form, members, t).total
-    for bound in optimum_bounds(as_pomdps(transitions, rewards).form, members, t, Effort()):
+    for bound in bounds(as_pomdps(transitions, rewards).form, members, t, Effort()):
         np.testing.assert_allclose(bound, exact, rtol=1e-9)
     # An honest priest two steps away: a cycle of five steps pays 1, and waiting is often free.
     form = gril.envs.heaven_hell(members=2).form
-    for bound in optimum_bounds(form, np.array([1]), t, Effort()):
+    for bound in bounds(form, np.array([1]), t, Effort()):
         np.testing.assert_allclose(bound[:, 0], t // 5, rtol=1e-9, atol=1e-9)
 
 

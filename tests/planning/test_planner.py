@@ -78,3 +78,14 @@ def test_phases_and_episodes_match_the_oracle(discount, gamma):
         for t in (1, 3, 4, 5, 12, 29, 30, 40):
             exact = [q(2, t) for q in qs]
             np.testing.assert_allclose(planner.window(t)[0].q(filter, t), exact, atol=1e-9)
+
+
+@pytest.mark.parametrize("states", [20, 300])
+def test_a_patient_agent_on_a_cycle(states, x64):
+    """The value is a geometric series over the cycle's best rewards."""
+    gamma, rewards = 0.99999, np.random.default_rng(0).integers(3, size=(2, states, 2)) / 2
+    onward = np.tile(np.roll(np.eye(states), 1, axis=1)[:, None], (2, 1, 2, 1))
+    planner = TablePlanner(gril.envs.mdps(onward, rewards).form, gril.discounts.Geometric(gamma), 9)
+    shares = gamma ** np.arange(states)
+    exact = rewards.max(axis=-1) @ shares / shares.sum()
+    assert np.abs(planner.value(0, 1) - exact).max() < 1e-14 < planner.bound < 1e-10

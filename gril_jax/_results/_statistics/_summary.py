@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,18 +11,25 @@ import xarray as xr
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from gril_jax._results._dataset import checked, details_of, experiment_of, metrics_of, series_of
+from gril_jax._results._dataset import (
+    AXES,
+    checked,
+    details_of,
+    experiment_of,
+    metrics_of,
+    series_of,
+)
 from gril_jax._support import _checks
 from gril_jax._support._columns import Column
 
 COLUMNS = ["agent", "truth", "metric", "t", "mean", "stderr", "low", "high", "runs"]
 REGRETS = ("regret", "realised_regret")
 ROUNDING = 4e-15  # of a regret, as a share of the totals whose difference it is
-_SLAB = 2**23  # the most numbers that are read from a stored result at once
+_SLAB = 2**20  # the most numbers that are read from a stored result at once
 
 
 class Estimate(NamedTuple):
-    """Each by (truth, t)."""
+    """Each by (truth, t), and perhaps first by agent."""
 
     mean: NDArray[np.float64]
     stderr: NDArray[np.float64]
@@ -36,23 +44,21 @@ def summarise(result: xr.Dataset) -> pd.DataFrame:
     the regrets also have rows for the truth `worst`.
     """
     result = checked(result)
-    truths, runs = result["truth"].to_numpy().tolist(), result.sizes["run"]
+    agents, truths = (result[axis].to_numpy().tolist() for axis in ("agent", "truth"))
     has_worst = experiment_of(result)["truth"] == "each" and (
         len(truths) > 1 or _members(result) == 1
     )
     frames, series = [], series_of(result)
-    for agent in result["agent"].to_numpy().tolist():
-        for metric, (values, column) in series.items():
-            found = estimate(values.sel(agent=agent))
-            if np.isnan(found.mean).all():
-                continue
-            if column.slack in result:
-                slack = estimate(result[column.slack].sel(agent=agent)).mean
-                found = found._replace(high=found.high + slack)
-            frames.append(tidy(result, agent, truths, metric, found))
-            if has_worst and column.is_regret:
-                frames.append(tidy(result, agent, ["worst"], metric, _worst(found, runs)))
-    return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=COLUMNS)
+    estimates = {metric: _estimates(x.values) for metric, x in series.items()}
+    for metric, (_, column) in series.items():
+        found = estimates[metric]
+        if column.slack in estimates:
+            found = found._replace(high=found.high + estimates[column.slack].mean)
+        frames.append(_tidy(result, {"agent": agents}, truths, metric, found))
+        if has_worst and column.is_regret:
+            worst = _worst(found, result.sizes["run"])
+            frames.append(_tidy(result, {"agent": agents}, ["worst"], metric, worst))
+    return _joined(frames, COLUMNS)
 
 
 def compare(result: xr.Dataset, baseline: str | None = None) -> pd.DataFrame:
@@ -67,20 +73,19 @@ def compare(result: xr.Dataset, baseline: str | None = None) -> pd.DataFrame:
     """
     result = checked(result)
     agents, truths = (result[axis].to_numpy().tolist() for axis in ("agent", "truth"))
-    pairs = list(itertools.combinations(agents, 2))
+    pairs = list(itertools.combinations(range(len(agents)), 2))
     if baseline is not None:
-        _checks.choice("baseline", baseline, agents)
-        pairs = [(baseline, agent) for agent in agents if agent != baseline]
-    frames, series = [], series_of(result)
-    for base, agent in pairs:
-        for metric, values in ((k, x.values) for k, x in series.items() if x.column.compared):
-            found = estimate(values.sel(agent=agent), values.sel(agent=base))
-            if not np.isnan(found.mean).all():
-                frames.append(tidy(result, agent, truths, metric, found).assign(baseline=base))
-    columns = [COLUMNS[0], "baseline", *COLUMNS[1:]]
-    return (
-        pd.concat(frames, ignore_index=True)[columns] if frames else pd.DataFrame(columns=columns)
-    )
+        base = agents.index(_checks.choice("baseline", baseline, agents))
+        pairs = [(base, other) for other in range(len(agents)) if other != base]
+    labels = {
+        key: [agents[pair[i]] for pair in pairs] for i, key in enumerate(["baseline", "agent"])
+    }
+    frames = [
+        _tidy(result, labels, truths, metric, _estimates(values, pairs))
+        for metric, (values, column) in series_of(result).items()
+        if column.compared and pairs
+    ]
+    return _joined(frames, [COLUMNS[0], "baseline", *COLUMNS[1:]])
 
 
 def only(result: xr.Dataset, column: Column) -> xr.Dataset:
@@ -88,20 +93,39 @@ def only(result: xr.Dataset, column: Column) -> xr.Dataset:
     return result.drop_vars(set(metrics_of(result)) - {column.name, column.slack})
 
 
-@np.errstate(invalid="ignore")  # a metric may be infinite
 def estimate(values: xr.DataArray, less: xr.DataArray | None = None) -> Estimate:
-    """The mean over runs of `values`, or of its difference from `less`, run by run."""
-    truths, runs, checkpoints = (values.sizes[axis] for axis in ("truth", "run", "t"))
-    mean, stderr = np.full((2, truths, checkpoints), np.nan)
-    rows = max(_SLAB // runs, 1)
-    columns = max(rows // truths, 1)
-    for row in range(0, truths, rows):
-        for column in range(0, checkpoints, columns):
-            cells = slice(row, row + rows), slice(column, column + columns)
-            slab = _slab(values, *cells) - (0 if less is None else _slab(less, *cells))
-            mean[cells] = slab.mean(axis=-1)
-            if runs > 1:  # measured from the first run, so that equal runs give exactly 0
-                stderr[cells] = (slab - slab[..., :1]).std(axis=-1, ddof=1) / np.sqrt(runs)
+    """For one agent: the mean over runs of `values`, or of its difference from `less`."""
+    return Estimate(*(x[0] for x in _estimates(values, less=less)))
+
+
+@np.errstate(invalid="ignore")  # a metric may be infinite
+def _estimates(
+    values: xr.DataArray,
+    pairs: Sequence[tuple[int, int]] | None = None,
+    less: xr.DataArray | None = None,
+) -> Estimate:
+    """For each agent, or for each of the `pairs` the second less the first, in one pass.
+
+    Sums are measured from the first run, so that equal runs give a standard error of exactly 0.
+    """
+    agents, truths, runs, checkpoints = (values.sizes.get(axis, 1) for axis in AXES)
+    first, sums, squares = np.zeros((3, len(pairs or range(agents)), truths, checkpoints))
+    size = min(runs, 2 ** (max(_SLAB // (agents * checkpoints), 1).bit_length() - 1))
+    rows = max(_SLAB // (agents * checkpoints * size), 1)
+    for row, run in itertools.product(range(0, truths, rows), range(0, runs, size)):
+        place = {"truth": slice(row, row + rows), "run": slice(run, run + size)}
+        slab = _slab(values, place) if less is None else _slab(values, place) - _slab(less, place)
+        for start in range(0, len(first), agents):
+            cells = slice(start, start + agents), place["truth"]
+            bases, others = np.transpose(pairs[cells[0]]) if pairs else (0, 0)
+            part = slab[others] - slab[bases] if pairs else slab
+            if run == 0:
+                first[cells] = np.where(np.isfinite(part[:, :, 0]), part[:, :, 0], 0)
+            apart = part - first[cells][:, :, None]
+            sums[cells] += apart.sum(axis=2)
+            squares[cells] += np.einsum("atrc,atrc->atc", apart, apart)
+    mean = first + sums / runs
+    stderr = np.sqrt(np.maximum(squares - sums**2 / runs, 0) / (runs * (runs - 1) or np.nan))
     margin = _quantile(runs, 0.05) * stderr
     return Estimate(mean, stderr, mean - margin, mean + margin)
 
@@ -110,9 +134,10 @@ def _members(result: xr.Dataset) -> int:
     return int(details_of(result)["class"]["members"] or 0)
 
 
-def _slab(values: xr.DataArray, truths: slice, checkpoints: slice) -> NDArray[np.float64]:
-    part = values.isel(truth=truths, t=checkpoints).compute()
-    return np.ascontiguousarray(part.transpose("truth", "t", "run").to_numpy())
+def _slab(values: xr.DataArray, place: dict[str, slice]) -> NDArray[np.float64]:
+    part = values.variable.isel(place).compute()
+    part = part if "agent" in part.dims else part.set_dims(["agent", *part.dims])
+    return np.ascontiguousarray(part.transpose(*AXES).to_numpy(), float)
 
 
 def _quantile(runs: int, alpha: float) -> Any:
@@ -121,25 +146,36 @@ def _quantile(runs: int, alpha: float) -> Any:
 
 def _worst(each: Estimate, runs: int) -> Estimate:
     """The largest mean is biased upward, so its interval comes from Bonferroni intervals."""
-    extra = (_quantile(runs, 0.05 / len(each.mean)) - _quantile(runs, 0.05)) * each.stderr
-    worst = each.mean.argmax(axis=0, keepdims=True)
+    extra = (_quantile(runs, 0.05 / each.mean.shape[1]) - _quantile(runs, 0.05)) * each.stderr
+    worst = each.mean.argmax(axis=1, keepdims=True)
     return Estimate(
-        mean=np.take_along_axis(each.mean, worst, axis=0),
-        stderr=np.take_along_axis(each.stderr, worst, axis=0),
-        low=(each.low - extra).max(axis=0, keepdims=True),
-        high=(each.high + extra).max(axis=0, keepdims=True),
+        mean=np.take_along_axis(each.mean, worst, axis=1),
+        stderr=np.take_along_axis(each.stderr, worst, axis=1),
+        low=(each.low - extra).max(axis=1, keepdims=True),
+        high=(each.high + extra).max(axis=1, keepdims=True),
     )
 
 
-def tidy(
-    result: xr.Dataset, agent: str, truths: list[str], metric: str, found: Estimate
+def _tidy(
+    result: xr.Dataset,
+    labels: dict[str, list[str]],
+    truths: list[str],
+    metric: str,
+    found: Estimate,
 ) -> pd.DataFrame:
-    t = result["t"].to_numpy()
-    labels = {"agent": agent, "truth": np.repeat(truths, len(t)), "metric": metric}
+    """Its index is the place along `found`'s first axis. One that is all NaN gets no rows."""
+    place, truth, c = np.indices(found.mean.shape).reshape(3, -1)
+    named = {key: np.array(names, dtype=object)[place] for key, names in labels.items()}
+    named |= {"truth": np.array(truths, dtype=object)[truth], "t": result["t"].to_numpy()[c]}
     figures = {name: column.ravel() for name, column in found._asdict().items()}
-    return pd.DataFrame(
-        labels | {"t": np.tile(t, len(truths))} | figures | {"runs": len(result.run)}
-    )
+    frame = pd.DataFrame(named | figures | {"metric": metric, "runs": result.sizes["run"]}, place)
+    return frame[~np.isnan(found.mean).all(axis=(1, 2))[place]]
+
+
+def _joined(frames: list[pd.DataFrame], columns: list[str]) -> pd.DataFrame:
+    if not frames:
+        return pd.DataFrame(columns=columns)
+    return pd.concat(frames).sort_index(kind="stable", ignore_index=True)[columns]
 
 
 def intervals(rows: pd.DataFrame) -> dict[str, str]:

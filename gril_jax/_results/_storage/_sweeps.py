@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import tomli_w
-from matplotlib.figure import Figure
 
 from gril_jax._results._dataset import columns_of
-from gril_jax._results._figures._style import SIZE, curve_with_band, finish, shortened
 from gril_jax._results._storage._folder import Folder, occupied
 from gril_jax._results._storage._netcdf import RESULT, SWEEP, open_fresh
 from gril_jax._results._storage._text import write_csv
@@ -83,54 +81,19 @@ def publish_sweep(
         (stage / "experiment.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
         listed = {"points": points, "experiment": table, "mark": folder.digest}
         (stage / SWEEP).write_text(json.dumps(listed, default=str))
-        for name, figure in sweep_figures(folder.path, points, summaries).items() if plots else ():
+        for name, figure in (
+            figures_of_sweep(folder.path, points, summaries).items() if plots else ()
+        ):
             figure.savefig(stage / f"{name}.png", dpi=200)
 
 
-def sweep_figures(
+def figures_of_sweep(
     path: Path, points: list[Point], summaries: list[pd.DataFrame]
-) -> dict[str, Figure]:
-    """The last checkpoint against each swept key, with a line for each agent and other value."""
-    figures, columns = {}, dict[str, Column]()
+) -> dict[str, Any]:
+    from gril_jax._results._figures._sweeps import sweep_figures  # slow to import
+
+    columns = dict[str, Column]()
     for point in points:
         with open_fresh(path / point.folder / RESULT) as result:
             columns |= columns_of(result)
-    for metric in (k for k, x in columns.items() if x.plotted and x.compared and not x.dim):
-        frames = [_last(x, metric).assign(point=i) for i, x in enumerate(summaries)]
-        rows = pd.concat(frames, ignore_index=True)
-        for number, key in enumerate(points[0].values if len(rows) else (), 1):
-            name = f"{metric}_by_{number}_{re.sub(r'[^A-Za-z0-9_]+', '_', key)[:60]}"
-            figures[name] = _against(key, rows, points, metric)
-    return figures
-
-
-def _last(summary: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """A row for each agent. Of several truths, that with the largest mean."""
-    rows = summary[(summary["metric"] == metric) & (summary["t"] == summary["t"].max())]
-    rows = rows[rows["truth"] == "worst"] if (rows["truth"] == "worst").any() else rows
-    return rows.loc[rows.groupby("agent", sort=False)["mean"].idxmax()]
-
-
-def _against(key: str, rows: pd.DataFrame, points: list[Point], metric: str) -> Figure:
-    figure = Figure(figsize=SIZE, layout="constrained")
-    ax, values = figure.subplots(), [point.values[key] for point in points]
-    if any(isinstance(value, str | bool) for value in values):
-        ticks = list(dict.fromkeys(map(str, values)))
-        values = [ticks.index(str(value)) for value in values]
-        labels = [shortened(tick, 36) for tick in ticks]
-        ax.set_xticks(range(len(ticks)), labels, parse_math=False, rotation=15, ha="right")
-    elif max(values) > 30 * min(values) > 0:
-        ax.set_xscale("log")
-    others = [
-        "".join(f", {name.rpartition('.')[2]} {x}" for name, x in p.values.items() if name != key)
-        for p in points
-    ]
-    labels = [agent + others[i] for agent, i in zip(rows["agent"], rows["point"], strict=True)]
-    rows, lines = rows.assign(x=[values[i] for i in rows["point"]], label=labels), {}
-    for style, (label, curve) in enumerate(rows.groupby("label", sort=False)):
-        curve = curve.sort_values("x")
-        lines[str(label)] = curve_with_band(ax, curve["x"], curve, style)
-    title = f"{metric.replace('_', ' ').capitalize()} at the last step"
-    finish(ax, "", title, lines if len(lines) <= 12 else {})
-    ax.set_xlabel(shortened(key, 60), parse_math=False)
-    return figure
+    return sweep_figures([point.values for point in points], summaries, columns.values())

@@ -18,9 +18,10 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
     table = table.copy()
     for name in table.select_dtypes(exclude=["number", "bool"]):
-        text = table[name].astype(str)
+        places, distinct = pd.factorize(table[name].astype(str), use_na_sentinel=False)
+        text = pd.Series(distinct)
         risky = text.str.match(r"\s*[-+=@]") & ~text.str.fullmatch(_NUMBER)
-        table[name] = text.mask(risky, "'" + text)
+        table[name] = text.mask(risky, "'" + text).to_numpy()[places]
     table.to_csv(path, index=False, encoding="utf-8", lineterminator="\n")
 
 

@@ -8,20 +8,20 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from gril_jax._numerics._draws import draw_outcome
-from gril_jax._numerics._records import Array, Index, Indices, pick, static
+from gril_jax._numerics._records import Array, Index, Indices, Record, pick, static
 from gril_jax._numerics._streams import Key
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Filter, Percept
 from gril_jax.functional._bellman import Mdp
 
 
-class Tabular(Form):
+class Tables(Record):
     """Axes: M members, P phases in time, S states, A actions, B outcomes. `#` may be 1."""
 
     probs: Float[Array, "M P S A B"]
     cuts: Shaped[Array, "M P S A B"]  # `thresholds(probs)`
     next_state: Int[Array, "#M P S A B"]
-    reward: Float[Array, "1 1 #S #A B"]
+    reward: Float[Array, "#M 1 #S #A B"]
     initial: Float[Array, "#M S"]  # the law of the first state
     switch_at: Int[Array, "M P-1"]  # the first step of each later phase
     episode_length: int = static()  # the state is drawn afresh after so many steps; 0 for never
@@ -42,21 +42,6 @@ class Tabular(Form):
     def actions(self) -> int:
         return int(self.probs.shape[3])
 
-    @abstractmethod
-    def state_of(self, filter: Filter, member: Index) -> Index:
-        """The state that the history has led `member` to."""
-
-    @abstractmethod
-    def all_in(self, state: Index) -> Filter:
-        """The filter that has every member in `state`."""
-
-    def world_of(self, filter: Filter, member: Index, key: Key) -> Index:
-        return self.state_of(filter, member)
-
-    def beliefs(self, filter: Filter) -> Float[Array, "M S"]:
-        states = jax.vmap(self.state_of, (None, 0))(filter, jnp.arange(self.members))
-        return jax.nn.one_hot(states, self.states)
-
     def phase(self, member: Indices, t: Index) -> Indices:
         """Of one member, or of each in a vector of them."""
         if self.phases == 1:
@@ -74,6 +59,23 @@ class Tabular(Form):
             return value
         afresh = jnp.sum(self.initial * value, axis=-1, keepdims=True)
         return jnp.where(t % self.episode_length == 0, afresh, value)
+
+
+class Tabular(Tables, Form):
+    @abstractmethod
+    def state_of(self, filter: Filter, member: Index) -> Index:
+        """The state that the history has led `member` to."""
+
+    @abstractmethod
+    def all_in(self, state: Index) -> Filter:
+        """The filter that has every member in `state`."""
+
+    def world_of(self, filter: Filter, member: Index, key: Key) -> Index:
+        return self.state_of(filter, member)
+
+    def beliefs(self, filter: Filter) -> Float[Array, "M S"]:
+        states = jax.vmap(self.state_of, (None, 0))(filter, jnp.arange(self.members))
+        return jax.nn.one_hot(states, self.states)
 
     def step(
         self, member: Index, world: Index, t: Index, action: Index, key: Key

@@ -14,6 +14,7 @@ from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Filter
 from gril_jax.envs._forms._mdps import plain_mdps
+from gril_jax.envs._forms._tabular import Tables
 from gril_jax.planning._beliefs._interpolation import argmax
 from gril_jax.planning._plan import Plan
 from gril_jax.planning._planner import Planner
@@ -154,8 +155,11 @@ def _committed(plan: TablePlan) -> CommittedLeaves:
         taken = whole[:, np.arange(form.states), policies].swapaxes(0, 1)
         return taken.reshape(-1, 1, form.states, 1, taken.shape[-1])
 
-    tables = {name: crossed(getattr(form, name)) for name in ("probs", "next_state", "reward")}
-    values, _ = fixed_point(form.replace(**tables), 1, weights, 2000)
+    probs, after, reward = map(crossed, (form.probs, form.next_state, form.reward))
+    never = np.zeros((len(probs), 0), np.int32)
+    values, _ = fixed_point(
+        Tables(probs, probs, after, reward, form.initial, never, 0), 1, weights, 2000
+    )
     values = values.reshape(len(policies), form.members, -1).swapaxes(1, 2)
     promise = plan.onward[0].T - values.min(axis=(0, 2))[:, None]
     return CommittedLeaves(promise.copy(), place.astype(np.int32), (origin + size * values).copy())

@@ -15,9 +15,11 @@ from jaxtyping import Bool, Float, Int, Integer
 from gril_jax._numerics._compiling import tuned_jit
 from gril_jax._numerics._records import Array, Index, Real, pick
 from gril_jax._numerics._vectors import across
-from gril_jax.envs._forms._tabular import Tabular
+from gril_jax.envs._forms._tabular import Tables, Tabular
+from gril_jax.planning._tabular._policies import iterate_policies
 from gril_jax.planning._units import EPS, Units
 
+_SMALL, _MOST_PATIENCE = 1000, 4096  # sweeps: what compiling them costs, and the most to wait for
 _SWEEPS_PER_CALL = 256  # between returns to Python, where Ctrl-C is heard
 
 
@@ -29,13 +31,13 @@ def in_units(form: Tabular) -> tuple[Tabular, Units]:
 class Backups(NamedTuple):
     """A class with its members last, so that a CPU backs up a whole vector of them at once."""
 
-    form: Tabular
+    form: Tables
     probs: Float[Array, "P B A S M"]
     next_state: Int[Array, "P B A S #M"]
     reward: Float[Array, "1 B #A #S 1"]
 
     @classmethod
-    def of(cls, form: Tabular) -> "Backups":
+    def of(cls, form: Tables) -> "Backups":
         tables = (x.transpose(1, 4, 3, 2, 0) for x in (form.probs, form.next_state, form.reward))
         return cls(form, *lax.optimization_barrier(tuple(tables)))
 
@@ -59,7 +61,7 @@ def best_of(q: Float[Array, "A S M"]) -> Float[Array, "M S"]:
 
 @tuned_jit
 def sweep(
-    form: Tabular,
+    form: Tables,
     value: Float[Array, "M S"],
     first: Index,
     steps: Index,
@@ -91,7 +93,7 @@ def sweep(
 
 
 def fixed_point(
-    form: Tabular, first: int, weights: Float[Array, " W"], most: int
+    form: Tables, first: int, weights: Float[Array, " W"], most: int
 ) -> tuple[Float[Array, "M S"], Float[Array, "M S"]]:
     """V at step `first` if `weights` repeat for ever, in at most `most` rounds, and its errors.
 
@@ -108,7 +110,15 @@ def fixed_point(
     enough = max(precision / max(reach, 1), EPS * (1 + np.sqrt(form.probs.shape[-1]) / 2))
     most = min(most, int(600 * (reach + 1)))  # by then βⁿ leaves nothing of the largest reward
     done, rounds = 0, max(1, _SWEEPS_PER_CALL // len(weights))
+    # Sweeps get about as long as policy iteration would take, if its factors were dense.
+    patience = form.states**2 / (form.actions * form.probs.shape[-1]) - _SMALL
+    solvable = len(weights) == 1 and form.episode_length == 0 and 1 < reach < 1e12
     while True:
+        if solvable and done >= min(patience, _MOST_PATIENCE):
+            value, change = iterate_policies(form, first, float(weights[0]), value)
+            solvable = False
+            if np.all(change <= enough * (1 + np.abs(value))):
+                return value, (reach + 1) * (change + 2 * EPS * np.abs(value))
         found = _rounds(form, value, np.int32(first), weights, rounds, enough)
         (value, common, own), done = jax.device_get(found), done + rounds
         settled = np.all(own <= enough * (1 + np.abs(value)), axis=-1, keepdims=True)
@@ -120,7 +130,7 @@ def fixed_point(
 
 @tuned_jit
 def _rounds(
-    form: Tabular, value: Array, first: Index, weights: Array, most: Index, enough: Real
+    form: Tables, value: Array, first: Index, weights: Array, most: Index, enough: Real
 ) -> tuple[Array, Array, Array]:
     """V, its last change where it has the least rounding, and how far each change is from that."""
     backups = Backups.of(form)
@@ -148,7 +158,7 @@ def _rounds(
     return parts(*lax.while_loop(unsettled, one_round, start)[1:])
 
 
-def states_met(form: Tabular, taken: Bool[np.ndarray, "M S A"]) -> Bool[np.ndarray, "M S"]:
+def states_met(form: Tables, taken: Bool[np.ndarray, "M S A"]) -> Bool[np.ndarray, "M S"]:
     """Those that each member can reach from its start by the `taken` actions."""
     size = form.members * form.states
     member, _, state, _, _ = edges = np.nonzero((form.probs > 0) & taken[:, None, ..., None])
