@@ -12,7 +12,6 @@ from scipy import integrate, optimize, special, stats
 
 import gril_jax as gril
 from gril_jax import agents as ag
-from gril_jax._numerics._timelines import windows
 from gril_jax.agents import _ucb
 from gril_jax.discounts import ExpSqrt, Geometric
 from gril_jax.discounts._epochs import Epochs

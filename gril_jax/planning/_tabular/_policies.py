@@ -37,7 +37,12 @@ def iterate_policies(
         rise = np.sum(probs[rows] * (value.ravel()[after[rows]] - own[..., None]), axis=-1)
         return now[rows] - weight * own + later * rise
 
-    found = np.asarray(value, np.longdouble)
+    found = np.asarray(value)
+    for _ in range(4 * math.isqrt(form.states)):  # each sweep saves about one solve, and is cheaper
+        found = np.max(
+            now + (1 - weight) * np.einsum("msab,msab->msa", probs, found.ravel()[after]), -1
+        )
+    found = found.astype(np.longdouble)
     policy = gains(found).argmax(axis=-1)
     for _ in range(20 + 2 * form.states):
         taken = members, states, policy
