@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import xarray as xr
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from gril_jax._study._execute import complete, open_pool, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._tracing import trace_run
+from gril_jax._support._progress import progress_line
 from gril_jax.agents import Agent
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
@@ -32,6 +34,7 @@ def simulate(
     workers: int | None = None,
     scheduler: str | None = None,
     kernel: str = "auto",
+    progress: bool = True,
 ) -> xr.Dataset:
     """Run agents on a class of environments. All of them meet the same truths and noise.
 
@@ -51,6 +54,7 @@ def simulate(
         workers: start so many Dask workers on this machine,
         scheduler: or use those of the Dask scheduler at this address.
         kernel: "auto" for the fastest that serves each agent, or "reference" for the plain one.
+        progress: whether long work shows how far it is, in a terminal or a notebook.
 
     Returns:
         A variable for each metric, by (agent, truth, run, t).
@@ -73,12 +77,16 @@ def simulate(
     study = prepare(experiment)
     with open_pool(workers, scheduler) as pool:
         if out is None:
-            return complete(study, pool)
+            return complete(study, pool, quiet=not progress)
         # The core runs without the libraries that storing needs.
         from gril_jax._results._storage._netcdf import load
         from gril_jax._study._storing import Storing, store
 
-        store(study, Path(out), Storing(pool, overwrite))
+        store(
+            study,
+            Path(out),
+            Storing(pool, overwrite, bar=partial(progress_line, quiet=not progress)),
+        )
     result = load(out)
     return (
         result

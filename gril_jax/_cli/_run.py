@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -10,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from gril_jax._cli import _options
-from gril_jax._cli._terminal import plain, progress_bar, say
+from gril_jax._cli._terminal import plain, say
 from gril_jax._support._errors import inside
+from gril_jax._support._progress import progress_bar
 
 if TYPE_CHECKING:
     from gril_jax._study._storing import Storing
@@ -48,7 +50,12 @@ def run(
     sweeping = bool(source.sweep.lists)
     digest = source.sweep.digest if sweeping else study.experiment.digest
     out = out or source.folder(digest, f"-part-{piece.number}-of-{piece.of}" if piece else "")
-    with open_pool(workers, scheduler) as pool, _without_distributed():
+    with (
+        open_pool(workers, scheduler) as pool,
+        _without_distributed(),
+        ThreadPoolExecutor(1) as spare,
+    ):
+        spare.submit(_load_ahead, plots=not no_plot)
         how = Storing(pool, overwrite, not no_plot, piece, partial(progress_bar, quiet=quiet))
         if sweeping:
             _run_sweep(source, out, how, quiet)
@@ -56,6 +63,16 @@ def run(
             _run_one(source.title, study, out, how, quiet)
     if not quiet:
         print(plain(f"Wrote {out}"))
+
+
+def _load_ahead(*, plots: bool) -> None:
+    """What storing will need, while the study compiles and runs."""
+    with suppress(ImportError):
+        import dask.array  # noqa: F401  # xarray looks at it, if it is installed
+    if plots:
+        from gril_jax._results._figures._plots import warm_up
+
+        warm_up()
 
 
 @contextmanager

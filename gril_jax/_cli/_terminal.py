@@ -1,8 +1,7 @@
 """Messages, tables and the progress bar. Users' text is never read as markup or control codes."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 
 
 def plain(text: object) -> str:
@@ -25,38 +24,6 @@ def print_table(rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
         print(
             "  ".join(cell + gap if i < left else gap + cell for i, (cell, gap) in pairs).rstrip()
         )
-
-
-def in_words(number: float) -> str:
-    """1234567 as "1.23 M"."""
-    for size, prefix in ((1e12, " T"), (1e9, " G"), (1e6, " M"), (1e3, " k")):
-        if number >= 0.9995 * size:
-            return f"{number / size:.3g}{prefix}"
-    return f"{number:.3g}"
-
-
-@contextmanager
-def progress_bar(total: int, *, quiet: bool) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each further number of steps done."""
-    from rich import progress
-    from rich.console import Console
-    from rich.text import Text
-
-    class Speed(progress.ProgressColumn):
-        def render(self, task: progress.Task) -> Text:
-            speed = task.finished_speed or task.speed
-            return Text(f"{in_words(speed)} steps/s" if speed else "planning and compiling")
-
-    columns = (
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        Speed(),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    console = Console(stderr=True)
-    with progress.Progress(*columns, console=console, disable=quiet, refresh_per_second=4) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda steps: bar.advance(task, steps)
 
 
 def listed(facts: dict[str, object]) -> str:

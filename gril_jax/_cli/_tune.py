@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from gril_jax._cli import _options
-from gril_jax._cli._terminal import plain, print_table, progress_bar
+from gril_jax._cli._terminal import plain, print_table
 from gril_jax._support._errors import InputError, inside
+from gril_jax._support._progress import progress_bar
 
 
 def tune_prior(

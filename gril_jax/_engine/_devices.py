@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gril_jax._kernels._reference import Kernel
-from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._compiling import QUICK, Jitted, Options, jit
 from gril_jax._numerics._records import Array, Index, Record, static
 from gril_jax._numerics._tunable import substituting
 
@@ -32,13 +32,13 @@ class Flat(Record):
 class Compiled(NamedTuple):
     """A kernel's methods on a block of runs, whose arrays have the axes (turn, run, ...).
 
-    The second is split between the devices. Each function is told how many turns are in use, so
-    that another number of runs does not compile again.
+    The second is split between the devices. Each function is told how many turns are in use, and
+    then its step numbers, in one array. So another number of runs does not compile again.
     """
 
-    start: Callable[..., Any]
-    advance: Callable[..., Any]
-    read: Callable[..., Any]
+    start: Jitted[..., Any]
+    advance: Jitted[..., Any]
+    read: Jitted[..., Any]
     shared: NamedSharding  # for what every device needs whole
     split: NamedSharding
 
@@ -52,7 +52,7 @@ def compiled(kernel: Kernel, on: tuple[Any, ...], width: int) -> Compiled:
     mesh = Mesh(np.array(on), ("runs",))
     shared, split = PartitionSpec(), PartitionSpec(None, "runs")
 
-    def over_runs(method: Callable[..., Any], steps: int, **options: Any) -> Any:
+    def over_runs(method: Callable[..., Any], steps: int, tuning: Options, **options: Any) -> Any:
         """`method` takes the setup, what the runs have of their own, and so many step numbers."""
 
         @jax.jit  # noqa: TID251  # it is compiled as a part of `block`
@@ -61,7 +61,8 @@ def compiled(kernel: Kernel, on: tuple[Any, ...], width: int) -> Compiled:
                 return method(flat.structure.unflatten(flat.leaves), runs, *t)
 
         @functools.wraps(method, assigned=["__name__"])
-        def block(flat: Flat, runs: Any, used: Array, *t: Array) -> Any:
+        def block(flat: Flat, runs: Any, numbers: Array) -> Any:
+            used, *t = numbers[: 1 + steps]
             first, turns = _row(runs, 0), len(jax.tree.leaves(runs)[0])
             if turns == 1:
                 return jax.tree.map(lambda x: x[None], turn(flat, first, *t))
@@ -79,15 +80,15 @@ def compiled(kernel: Kernel, on: tuple[Any, ...], width: int) -> Compiled:
             done = runs if in_place else jax.tree.map(blank, turn.eval_shape(flat, first, *t))
             return lax.fori_loop(0, used, take, done)
 
-        specs = (shared, split, shared, *[shared] * steps)
+        specs = (shared, split, shared)
         spread = jax.shard_map(block, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
-        tuning = kernel.options(len(on), width)
         return jit(spread, tuning, out_shardings=NamedSharding(mesh, split), **options)
 
+    tuned = kernel.options(len(on), width)
     return Compiled(
-        start=over_runs(kernel.start, 0),
-        advance=over_runs(kernel.advance, 2, donate_argnums=1),
-        read=over_runs(kernel.read, 1),
+        start=over_runs(kernel.start, 0, QUICK),
+        advance=over_runs(kernel.advance, 2, tuned, donate_argnums=1),
+        read=over_runs(kernel.read, 1, tuned),
         shared=NamedSharding(mesh, shared),
         split=NamedSharding(mesh, split),
     )

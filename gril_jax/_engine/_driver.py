@@ -2,7 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from gril_jax._numerics._compiling import devices
 from gril_jax._numerics._records import Array, size_of
 from gril_jax._numerics._timelines import windows
 from gril_jax._support._errors import InputError, inside
+from gril_jax._support._limits import cores
 
 _PAUSE = 0.3  # seconds between returns to Python, where progress shows and Ctrl-C is heard
 
@@ -45,10 +48,11 @@ class Engine:
         self.kernel = choose(setup, self._on[0].platform, kernel, keeping_memory=keeping_memory)
         self._given, self._setup = setup, self.kernel.adapt(setup)
         self._placed: dict[int, tuple[Any, Any]] = {}
+        self._served, self._flat = range(0), _devices.Flat([], None)
         self._stride = 1
         self.layout = layout(self._setup)
         self.run_bytes = size_of(self.layout)
-        size = self.run_bytes + 2 * self._setup.actor.scratch
+        size = self.kernel.hot(self.run_bytes) + 2 * self._setup.actor.scratch
         width, turns = _devices.block_size(self._on, runs, size)
         self._shape = (turns, width * len(self._on))
         self.block = math.prod(self._shape)
@@ -57,12 +61,34 @@ class Engine:
     def use(self, setup: Setup) -> None:
         """Go on with other arrays of the same shapes."""
         if setup is not self._given:
-            self._given, self._setup = setup, self.kernel.adapt(setup)
+            self._given, self._setup, self._served = setup, self.kernel.adapt(setup), range(0)
+
+    def programs(self) -> Iterator[jax.stages.Lowered]:
+        """What it will run, the longest to compile first."""
+
+        def of_block(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(
+                self._shape + x.shape, x.dtype, sharding=self._kernels.split
+            )
+
+        (setup, _), numbers = self._window(1), self._numbers(0)
+        block = jax.tree.map(of_block, self.layout)
+        with inside(f"agents.{self.label}"):
+            yield self._kernels.advance.lower(setup, block, numbers)
+        yield self._kernels.read.lower(setup, block, numbers)
+        yield self._kernels.start.lower(setup, (block.stream, block.truth), numbers)
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for engines that run the same programs."""
+        setup, _ = self._window(1)
+        return self._kernels, setup.structure, *map(jax.typeof, setup.leaves)
 
     def start(self, streams: Array, truths: Array) -> State:
         """One run for each stream, in the member of that place in `truths`."""
         setup, _ = self._window(1)
         blocks = [(streams[rows], truths[rows]) for rows in self._rows(len(streams))]
+        blocks = jax.device_put(blocks, self._kernels.split)
         return State(1, len(streams), self._each(self._kernels.start, setup, blocks, len(streams)))
 
     def resume(self, runs: Run, t: int) -> State:
@@ -131,14 +157,17 @@ class Engine:
     ) -> list[Any]:
         turns, each = self._shape
         last = math.ceil(runs / each) - turns * (len(blocks) - 1)
-        whole, part, *steps = jax.device_put(
-            [np.int32(n) for n in (turns, last, *t)], self._kernels.shared
-        )
-        used = [whole] * (len(blocks) - 1) + [part]
-        return [kernel(setup, *pair, *steps) for pair in zip(blocks, used, strict=True)]
+        numbers = [self._numbers(turns, *t)] * (len(blocks) - 1) if len(blocks) > 1 else []
+        numbers.append(self._numbers(last, *t))
+        return [kernel(setup, *pair) for pair in zip(blocks, numbers, strict=True)]
+
+    def _numbers(self, *numbers: int) -> jax.Array:
+        return jax.device_put(np.resize(np.int32(numbers), 3), self._kernels.shared)
 
     def _window(self, t: int) -> tuple[_devices.Flat, int]:
         """The setup for step `t` on the devices. Only arrays new to this window are sent."""
+        if t in self._served:
+            return self._flat, self._served.stop
         setup, end = windows(self._setup, t)
         leaves, structure = jax.tree.flatten(setup)
         before, self._placed = self._placed, {}
@@ -146,7 +175,22 @@ class Engine:
             if id(leaf) not in self._placed:
                 placed = before.get(id(leaf)) or (leaf, jax.device_put(leaf, self._kernels.shared))
                 self._placed[id(leaf)] = placed
-        return _devices.Flat([self._placed[id(leaf)][1] for leaf in leaves], structure), end
+        self._flat = _devices.Flat([self._placed[id(leaf)][1] for leaf in leaves], structure)
+        self._served = range(t, end)
+        return self._flat, end
+
+
+def compile_together(engines: Iterable[Engine]) -> None:
+    """This thread traces one program while others compile those before it."""
+
+    def compile(program: jax.stages.Lowered) -> None:
+        with jax.enable_x64(True):
+            program.compile()
+
+    distinct = {engine.signature: engine for engine in reversed(list(engines))}
+    with ThreadPoolExecutor(len(cores())) as threads:
+        programs = (x for engine in reversed(distinct.values()) for x in engine.programs())
+        deque(threads.map(compile, programs), maxlen=0)
 
 
 def layout(setup: Setup) -> Run:

@@ -1,12 +1,33 @@
 """Which kernel runs an agent."""
 
 from gril_jax._kernels._counts import Counts, Lookups
-from gril_jax._kernels._cpu import CpuCounts, CpuLookups, CpuPacked, CpuSteps
+from gril_jax._kernels._cpu import (
+    CpuCounts,
+    CpuLagging,
+    CpuLookups,
+    CpuPacked,
+    CpuSteps,
+    CpuWeights,
+)
+from gril_jax._kernels._lagging import Lagging
 from gril_jax._kernels._reference import Kernel, Setup
+from gril_jax._kernels._weights import Weights
 
 CHOICES = ("auto", "reference")
 # The fastest come first.
-KERNELS = (CpuPacked(), CpuLookups(), CpuCounts(), CpuSteps(), Lookups(), Counts(), Kernel())
+KERNELS = (
+    CpuWeights(),
+    CpuPacked(),
+    CpuLookups(),
+    CpuCounts(),
+    CpuLagging(),
+    CpuSteps(),
+    Weights(),
+    Lookups(),
+    Counts(),
+    Lagging(),
+    Kernel(),
+)
 
 
 def choose(setup: Setup, platform: str, wanted: str, *, keeping_memory: bool = False) -> Kernel:

@@ -12,13 +12,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int, UInt64
 
-from gril_jax._kernels._reference import Kernel, Run, Setup
+from gril_jax._kernels._reference import Kernel, Run, Setup, StandIn, StandingIn
 from gril_jax._numerics._records import NEVER, Array, Flag, Index, count, flat_index, pick
 from gril_jax._numerics._streams import Key, noise_for
 from gril_jax._numerics._timelines import Series
 from gril_jax.agents._informed import InformedActor, Knowledge
 from gril_jax.agents._posterior import Posterior
-from gril_jax.agents._protocol import Actor, Memory
+from gril_jax.agents._protocol import Memory
 from gril_jax.agents._thompson import Sample, ThompsonActor
 from gril_jax.discounts._epochs import Epoch
 from gril_jax.envs._contracts._model import Percept
@@ -27,10 +27,10 @@ from gril_jax.metrics._protocol import Absorbing, Stretch, Tally
 from gril_jax.metrics._sums import step_to
 from gril_jax.planning._plan import Plan
 
-_IMPOSSIBLE = -1e200  # stands for log 0 in a product with counts, where 0 × −∞ would be NaN
+IMPOSSIBLE = -1e200  # stands for log 0 in a product with counts, where 0 × −∞ would be NaN
 
 
-class TableActor(Actor):
+class TableActor(StandIn):
     """A stand-in that keeps to a policy, and learns from counts."""
 
     plan: Plan
@@ -46,10 +46,6 @@ class TableActor(Actor):
     @abstractmethod
     def absorb(self, memory: Memory, counts: Int[Array, " SAB"], state: Index) -> Memory:
         """The memory that `observe` would give after these outcomes, which end in `state`."""
-
-    def plain(self, memory: Memory) -> Memory:
-        """The memory of the actor that it stands in for."""
-        return memory
 
 
 class Seen(NamedTuple):
@@ -70,7 +66,7 @@ class CountingThompson(TableActor):
     def of(cls, actor: ThompsonActor) -> Self:
         form = cast(Mdps, actor.model)
         with np.errstate(divide="ignore"):
-            log_probs, log_prior = np.maximum(form.log_probs, _IMPOSSIBLE), np.log(actor.prior)
+            log_probs, log_prior = np.maximum(form.log_probs, IMPOSSIBLE), np.log(actor.prior)
         return cls(actor.plan, form.evidence, log_probs, log_prior, actor.epochs)
 
     def start(self, percept: Percept, key: Key) -> Seen:
@@ -97,7 +93,7 @@ class CountingThompson(TableActor):
             total = sum((seen[i] * self.log_probs[i] for i in range(rows)), self.log_prior)
         else:
             total = self.log_prior + seen @ self.log_probs
-        return jnp.where(total > _IMPOSSIBLE / 2, total, -jnp.inf)
+        return jnp.where(total > IMPOSSIBLE / 2, total, -jnp.inf)
 
     def followed(self, memory: Seen) -> Index:
         return memory.member
@@ -128,12 +124,9 @@ class CountingInformed(TableActor, InformedActor):
         return memory._replace(filter=state)
 
 
-class Counted(Setup):
+class Counted(StandingIn):
     truths: Mdps
     actor: TableActor
-
-    def shown(self, memory: Memory) -> Memory:
-        return self.actor.plain(memory)
 
 
 # By exact type, since a subclass may override anything.

@@ -4,10 +4,10 @@ XLA vectorises only a last axis, so short axes are written out. It also computes
 for each of its uses, which barriers prevent.
 """
 
-import functools
 import itertools
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -17,11 +17,14 @@ from jax import lax
 from jaxtyping import Float, Int, Shaped, UInt
 
 from gril_jax._kernels._counts import Counts, Lookups
+from gril_jax._kernels._lagging import Lagging
 from gril_jax._kernels._packed import Packed
 from gril_jax._kernels._reference import Kernel, Setup
+from gril_jax._kernels._weights import Weights
+from gril_jax._kernels._words import own_entries
 from gril_jax._numerics._compiling import Options, cpu_options
-from gril_jax._numerics._draws import draw_member, group_count, unit_pair
-from gril_jax._numerics._elementary import exponential, from_top, polynomial
+from gril_jax._numerics._draws import draw_member, draw_weighted, group_count, unit_pair
+from gril_jax._numerics._elementary import exponential, from_top, logarithm
 from gril_jax._numerics._records import Array, Index, Indices, count, pick
 from gril_jax._numerics._streams import Key
 from gril_jax._numerics._tunable import Substitutes
@@ -30,8 +33,6 @@ from gril_jax.envs._forms._machines import Machines
 from gril_jax.envs._forms._pomdps import filtered, times
 from gril_jax.planning._tabular._sampled import Sweep, optimal_policy
 
-_ATANH = [1 / k for k in range(1, 23, 2)]
-_ROOT_HALF = np.float64(math.sqrt(0.5)).view(np.int64)
 _STATE_BITS = 4
 
 
@@ -58,22 +59,26 @@ def _count_block(runs: int, batched: list[bool], *args: Array) -> tuple[Array, b
 def _from_top(logs: Float[Array, " M"]) -> Float[Array, " M"]:
     tops = logs = lax.optimization_barrier(logs)
     if len(logs) % 16 == 0 and 16 < len(logs) <= 256:  # rows are compared a vector at a time
-        tops = functools.reduce(lambda a, b: jnp.where(a > b, a, b), logs.reshape(-1, 16))
+        tops = reduce(lambda a, b: jnp.where(a > b, a, b), logs.reshape(-1, 16))
     return logs - lax.optimization_barrier(jnp.max(lax.optimization_barrier(tops)))
 
 
 def _draw_member(key: Key, log_weights: Float[Array, " M"]) -> Int[Array, ""]:
-    members = len(log_weights)
-    first, second = unit_pair(key)
     logs = lax.optimization_barrier(log_weights.astype(jnp.float32))  # so that vectors are long
-    if members <= 16:
-        return _invert(first, exponential(logs))
-    groups = group_count(members)
-    grid = jnp.pad(logs, (0, -members % groups), constant_values=-jnp.inf).reshape(-1, groups)
-    sums = sum(map(exponential, grid)) if len(grid) <= 16 else exponential(grid).sum(axis=0)
+    return _draw(exponential, -math.inf, key, logs)
+
+
+def _draw(weigh: Callable[[Array], Array], none: float, key: Key, members: Array) -> Index:
+    """`weigh` gives the weights, which are not stored. It takes `none` to 0."""
+    (first, second), size = unit_pair(key), len(members)
+    if size <= 16:
+        return _invert(first, weigh(members))
+    groups = group_count(size)
+    grid = jnp.pad(members, (0, -size % groups), constant_values=none).reshape(-1, groups)
+    sums = reduce(jnp.add, map(weigh, grid)) if len(grid) <= 16 else weigh(grid).sum(axis=0)
     group = _invert(first, lax.optimization_barrier(sums))
     column = lax.optimization_barrier(pick(grid, jnp.arange(len(grid)), group))
-    return _invert(second, exponential(column)) * groups + group
+    return _invert(second, weigh(column)) * groups + group
 
 
 @runs_last
@@ -90,16 +95,15 @@ def _invert(uniform: Float[Array, " N"], weights: Float[Array, "K N"]) -> Int[Ar
     return lax.optimization_barrier(found.astype(jnp.int32))
 
 
-def logarithm(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """The log of float64 probabilities: x is 2^e × m with m near 1, and log m is a short series."""
-    if x.dtype != jnp.float64:
-        return jnp.log(x)
-    bits = lax.bitcast_convert_type(x, jnp.int64)
-    e = (bits - _ROOT_HALF) >> 52
-    m = lax.bitcast_convert_type(bits - (e << 52), jnp.float64)
-    s = (m - 1) / (m + 1)
-    found = e.astype(jnp.int32).astype(x.dtype) * math.log(2) + 2 * s * polynomial(_ATANH, s * s)
-    return jnp.where(x >= np.finfo(np.float64).tiny, found, -jnp.inf)
+def _own_entries(entries: Shaped[Array, "W S M"], word: Index, states: Int[Array, " M"]) -> Array:
+    """With few states, a choice among whole rows is faster than a look-up for each member."""
+    if entries.shape[1] > 8:
+        return pick(entries, word, states, jnp.arange(len(states), dtype=jnp.int32))
+    rows, bit = [pick(entries, word, s) for s in range(entries.shape[1])], 1
+    while len(rows) > 1:
+        pairs = itertools.zip_longest(rows[::2], rows[1::2], fillvalue=rows[-1])
+        rows, bit = [jnp.where(states & bit > 0, odd, even) for even, odd in pairs], 2 * bit
+    return rows[0]
 
 
 def _times(belief: Float[Array, "... S"], matrix: Float[Array, "... S S"]) -> Array:
@@ -150,6 +154,8 @@ SUBSTITUTES: Substitutes = {
     count: _count,
     from_top: _from_top,
     draw_member: _draw_member,
+    draw_weighted: partial(_draw, jnp.asarray, 0),
+    own_entries: _own_entries,
     times: _times,
     filtered: _filtered,
     optimal_policy: _optimal_policy,
@@ -207,3 +213,11 @@ class CpuLookups(CpuSteps, Lookups):
 
 class CpuPacked(CpuSteps, Packed):
     name = "cpu-packed"
+
+
+class CpuWeights(CpuSteps, Weights):
+    name = "cpu-weights"
+
+
+class CpuLagging(CpuSteps, Lagging):
+    name = "cpu-lagging"

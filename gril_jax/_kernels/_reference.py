@@ -38,6 +38,21 @@ class Setup(Record):
         return key_for(stream, Purpose.ENVIRONMENT, t)
 
 
+class StandIn(Actor):
+    """What a kernel runs in place of an agent's own actor, for the same steps."""
+
+    def plain(self, memory: Memory) -> Memory:
+        """The memory of the actor that it stands in for."""
+        return memory
+
+
+class StandingIn(Setup):
+    actor: StandIn
+
+    def shown(self, memory: Memory) -> Memory:
+        return self.actor.plain(memory)
+
+
 class Run(NamedTuple):
     """All that one run carries. In a block of runs, each array has one more axis in front."""
 
@@ -65,6 +80,8 @@ def resample_if_due(setup: Setup, run: Run, t: Index) -> tuple[Run, Flag]:
         return run._replace(memory=memory, counts=counts)
 
     due = setup.actor.due(run.memory, t)
+    if isinstance(due, bool):
+        return (resample(run) if due else run), due
     return lax.cond(due, resample, lambda same: same, run), due
 
 
@@ -111,6 +128,10 @@ class Kernel:
     def adapt(self, setup: Setup) -> Setup:
         """The setup that it runs. This is on the host, before timelines become windows."""
         return setup
+
+    def hot(self, run_bytes: int) -> int:
+        """How many of a run's bytes are worth keeping in a cache."""
+        return run_bytes
 
     def options(self, devices: int, width: int) -> Options:
         """For the CPU's compiler, where each of so many devices takes `width` runs at a time."""

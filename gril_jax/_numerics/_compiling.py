@@ -4,10 +4,11 @@ import functools
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
 import jax
 
+from gril_jax._numerics._records import size_of
 from gril_jax._support._limits import cores
 
 P = ParamSpec("P")
@@ -17,6 +18,11 @@ Options: TypeAlias = dict[str, str | int]
 _COUNT_FLAG = "xla_force_host_platform_device_count"
 # In JAX 0.10.2, fusing a reduction into a call of YNNPACK can give wrong numbers (jax issue 39103).
 SAFE: Options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+# It compiles in half the time, and may run at half the speed.
+QUICK: Options = {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": 2}
+if jax.__version_info__ < (0, 11):
+    QUICK["xla_cpu_use_fusion_emitters"] = False
+_SMALL = 2**20  # bytes of arguments
 
 
 def devices() -> tuple[Any, ...]:
@@ -58,24 +64,47 @@ def cpu_options(*, threads: bool, barriers: bool) -> Options:
     }
 
 
-def jit(function: Callable[P, R], tuning: Options | None = None, **settings: Any) -> Callable[P, R]:
-    """`jax.jit`, with `SAFE` and `tuning` on a CPU. No jitted function may call the result."""
+class Jitted(Generic[P, R]):
+    """`jax.jit`, with `SAFE` and `tuning` on a CPU. No jitted function may call it."""
 
-    @functools.cache
-    def compiled_for(platform: str) -> Callable[P, R]:
-        wanted = SAFE | (tuning or {}) if platform == "cpu" else {}
-        options = {name: value for name, value in wanted.items() if _known(name, value)}
-        return jax.jit(function, compiler_options=options, **settings)  # noqa: TID251
+    def __init__(self, function: Callable[P, R], tuning: Options, settings: dict[str, Any]) -> None:
+        self._function, self._tuning, self._settings = function, tuning, settings
+        self._jitted: dict[str, Any] = {}
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._for_device()(*args, **kwargs)
+
+    def lower(self, *shapes: Any) -> jax.stages.Lowered:
+        """Trace it. If any thread compiles the result, a later call uses that."""
+        return self._for_device().lower(*shapes)
+
+    def _for_device(self) -> Any:
+        if (platform := devices()[0].platform) not in self._jitted:
+            wanted = SAFE | self._tuning if platform == "cpu" else {}
+            options = {name: value for name, value in wanted.items() if _known(name, value)}
+            self._jitted[platform] = jax.jit(  # noqa: TID251
+                self._function, compiler_options=options, **self._settings
+            )
+        return self._jitted[platform]
+
+
+def jit(function: Callable[P, R], tuning: Options | None = None, **settings: Any) -> Jitted[P, R]:
+    return Jitted(function, tuning or {}, settings)
+
+
+def sized_jit(function: Callable[P, R], tuning: Options | None = None) -> Callable[P, R]:
+    """For planning, where on small arrays compiling takes far longer than running."""
+    quick, full = jit(function, QUICK), jit(function, tuning)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return compiled_for(devices()[0].platform)(*args, **kwargs)
+        return (quick if size_of(args) <= _SMALL else full)(*args, **kwargs)
 
     return call
 
 
 def tuned_jit(function: Callable[P, R]) -> Callable[P, R]:
-    return jit(function, cpu_options(threads=True, barriers=True))
+    return sized_jit(function, cpu_options(threads=True, barriers=True))
 
 
 @functools.cache

@@ -61,13 +61,19 @@ def draw_outcome(key: Key, table: Array, *row: Indices) -> Int[Array, ""]:
 
 @tunable
 def draw_member(key: Key, log_weights: Float[Array, " M"]) -> Int[Array, ""]:
-    """Draw in proportion to exp(`log_weights`), whose maximum is 0.
+    """Draw in proportion to exp(`log_weights`), whose maximum is 0."""
+    return draw_weighted(key, exponential(log_weights.astype(jnp.float32)))
+
+
+@tunable
+def draw_weighted(key: Key, weights: Float[Array, " M"]) -> Int[Array, ""]:
+    """Draw in proportion to `weights`.
 
     It draws a group of about √M members and then one of the group, since one cumulative sum over
     all M costs more than the rest of the work together. Member m is in group m mod `groups`.
     """
     first, second = unit_pair(key)
-    groups, weights = group_count(len(log_weights)), exponential(log_weights.astype(jnp.float32))
+    groups = group_count(len(weights))
     grid = jnp.pad(weights, (0, -len(weights) % groups)).reshape(-1, groups)
     group = _invert(first, grid.sum(axis=0))
     return _invert(second, grid[:, group]) * groups + group

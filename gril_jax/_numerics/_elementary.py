@@ -10,6 +10,9 @@ from jaxtyping import Float
 from gril_jax._numerics._records import Array
 from gril_jax._numerics._tunable import tunable
 
+_ATANH = [1 / k for k in range(1, 23, 2)]
+_ROOT_HALF = np.float64(math.sqrt(0.5)).view(np.int64)
+
 
 @tunable
 def from_top(logs: Float[Array, " M"]) -> Float[Array, " M"]:
@@ -35,3 +38,15 @@ def log_prior(prior: Float[Array, " M"]) -> Float[Array, " M"]:
 def polynomial(coefficients: list[float], x: Array) -> Array | float:
     first, *rest = coefficients
     return first + x * polynomial(rest, x) if rest else first
+
+
+def logarithm(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The log of float64 probabilities: x is 2^e × m with m near 1, and log m is a short series."""
+    if x.dtype != jnp.float64:
+        return jnp.log(x)
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    e = (bits - _ROOT_HALF) >> 52
+    m = lax.bitcast_convert_type(bits - (e << 52), jnp.float64)
+    s = (m - 1) / (m + 1)
+    found = e.astype(jnp.int32).astype(x.dtype) * math.log(2) + 2 * s * polynomial(_ATANH, s * s)
+    return jnp.where(x >= np.finfo(np.float64).tiny, found, -jnp.inf)

@@ -17,6 +17,7 @@ from gril_jax._study._provenance import header
 from gril_jax._study._study import Study
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError, needs_extra
+from gril_jax._support._progress import progress_line
 
 
 def prepare(experiment: Experiment) -> Study:
@@ -24,12 +25,13 @@ def prepare(experiment: Experiment) -> Study:
         return Study(experiment)
 
 
-def complete(study: Study, pool: Pool) -> xr.Dataset:
+def complete(study: Study, pool: Pool, *, quiet: bool = True) -> xr.Dataset:
     runs = range(study.experiment.runs)
     needed = study.working_bytes + 2 * len(runs) * study.run_bytes
     _limits.check_memory("the result", needed, "pass out, or use fewer runs or checkpoints")
     notify(study.notices)
-    shards = [x for x in pool.run(study, pool.cut(study, [runs]), lambda _: None) if not x.pending]
+    with progress_line(len(runs) * study.run_steps, quiet=quiet) as progress:
+        shards = [x for x in pool.run(study, pool.cut(study, [runs]), progress) if not x.pending]
     shards.sort(key=lambda shard: shard.runs.start)
     seconds = np.sum([shard.seconds for shard in shards], axis=0)
     kernels = [pair for shard in shards for pair in shard.kernels]

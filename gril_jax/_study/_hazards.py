@@ -1,6 +1,6 @@
 """What can make a study's numbers mislead. A result's findings weigh these against its runs."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -8,8 +8,11 @@ from gril_jax._study import _truths
 from gril_jax._study._experiment import Experiment
 from gril_jax.agents import Problem
 from gril_jax.agents._problem import planner_of
+from gril_jax.envs._contracts._class import Effort
+from gril_jax.envs._forms._machines import Machines, among
 from gril_jax.envs._forms._pomdps import Pomdps
 from gril_jax.envs._forms._tabular import Tabular
+from gril_jax.planning._solvers import TableSolver
 from gril_jax.planning._tabular._following import planned_totals
 from gril_jax.planning._tabular._planner import TablePlanner
 
@@ -28,13 +31,24 @@ def informed_totals(experiment: Experiment, problem: Problem) -> dict[str, Any] 
         return None
     if form.states == 1 and problem.discount.assumptions.positive:
         return None  # the best action now is the best for every horizon
-    planner: Any = planner_of(problem) or TablePlanner(form, problem.discount, problem.steps)
+    planner: Any = planner_of(problem) or TableSolver(form, Effort()).plan(
+        problem.discount, problem.steps
+    )
     truths = _truths.assign(experiment, range(min(experiment.runs, _MOST_MEMBERS)))[1].ravel()
     distinct = np.random.default_rng(0).permutation(np.unique(truths))
-    most = _MOST_MEMBERS if planner.end == 1 else _MOST_MEMBERS // 8  # each changes its policy
+    most = (
+        _MOST_MEMBERS if planner.cycle and planner.end == 1 else _MOST_MEMBERS // 8
+    )  # each changes its policy
     members = np.sort(distinct[: np.clip(_MOST_STATES // form.states, 4, most)])
     steps = experiment.runs * len(experiment.truth_names) * experiment.steps
-    t, totals = planned_totals(planner, members, experiment.checkpoints, 0.02 * (steps + 4e8))
+    places = members
+    if not isinstance(planner, TablePlanner):  # it holds no table for each step
+        few = among(cast(Machines, form), members)
+        planner, places = (
+            TablePlanner(few, problem.discount, problem.steps),
+            np.arange(len(members)),
+        )
+    t, totals = planned_totals(planner, places, experiment.checkpoints, 0.02 * (steps + 4e8))
     return {"t": t, "members": members.tolist(), "totals": totals.tolist()} if t else None
 
 

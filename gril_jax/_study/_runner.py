@@ -8,7 +8,7 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
-from gril_jax._engine._driver import Engine, State, fetch
+from gril_jax._engine._driver import Engine, State, compile_together, fetch
 from gril_jax._numerics._records import Array
 from gril_jax._results._dataset import Shard
 from gril_jax._study import _study, _truths
@@ -56,12 +56,14 @@ class Runner:
         study = self.study
         streams, members = (x.ravel() for x in _truths.assign(study.experiment, shard.runs))
         setups, truths = study.setups_for(streams, members)
+        if not self._engines:
+            runs = min(study.experiment.runs, study.shard_runs) * len(shard.member)
+            kernel = study.experiment.kernel
+            self._engines = {name: Engine(x, name, runs, kernel) for name, x in setups.items()}
+            compile_together(self._engines.values())
         place, *saved = shard.pending or [np.array([0, 0, 1])]
         begun, first, t = place.tolist()
         for row, (label, setup) in list(enumerate(setups.items()))[begun:]:
-            if label not in self._engines:
-                runs = min(study.experiment.runs, study.shard_runs) * len(shard.member)
-                self._engines[label] = Engine(setup, label, runs, study.experiment.kernel)
             engine = self._engines[label]
             engine.use(setup)
             if shard.kernels[-1:] != (using := ((label, engine.kernel.name),)):

@@ -10,8 +10,8 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Int
 
-from gril_jax._numerics._records import NEVER, Array, Index, Real, pick
-from gril_jax._numerics._timelines import Piecewise, Series
+from gril_jax._numerics._records import NEVER, Array, Index, Real, pick, size_of
+from gril_jax._numerics._timelines import Pieces, Series, Timeline
 from gril_jax._support._columns import Column, aside
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
@@ -21,6 +21,8 @@ from gril_jax.metrics._protocol import BuiltIn, Step, Tally
 from gril_jax.metrics._sums import Counting, Total, summed
 from gril_jax.planning._solver import Optimum
 from gril_jax.planning._tabular._comparator import BiasedOptimum, Episode, EpisodicOptimum
+
+_WINDOW_BYTES = 2**20
 
 
 class Regret(BuiltIn):
@@ -57,17 +59,25 @@ def _regrets(best: Real, received: Real, smoothed: Real) -> dict[str, Any]:
     return {"regret": best - smoothed, "realised_regret": best - received, "total_reward": received}
 
 
-class AtCheckpoints(Piecewise[Any]):
+class AtCheckpoints(Timeline, Series[Any]):
     """Arrays whose first axis is the checkpoints. A step has the row of the next checkpoint."""
 
     def __init__(self, checkpoints: Int[np.ndarray, " C"], rows: Any) -> None:
         self.checkpoints, self.rows = checkpoints, rows
 
-    def piece(self, t: int) -> tuple[Any, int]:
-        last = len(self.checkpoints) - 1
-        c = min(int(np.searchsorted(self.checkpoints, t)), last)
-        row = jax.tree.map(lambda table: table[c], self.rows)
-        return row, NEVER if c == last else int(self.checkpoints[c]) + 1
+    def at(self, t: Index) -> Any:
+        return self._serving(t).at(t)
+
+    def window(self, t: int) -> tuple[Pieces[Any], int]:
+        """As many rows whatever the checkpoints, so that others do not compile again."""
+        width = int(np.clip(_WINDOW_BYTES * len(self.checkpoints) // size_of(self.rows), 1, 64))
+        first = int(np.searchsorted(self.checkpoints[:-1], t))
+        places = np.minimum(first + np.arange(width), len(self.checkpoints) - 1)
+        ends = np.append(self.checkpoints[:-1] + 1, NEVER)[places]
+        return Pieces(ends, jax.tree.map(lambda table: table[places], self.rows)), int(ends[-1])
+
+    def whole(self, last: int) -> Pieces[Any]:
+        return Pieces(self.checkpoints + 1, self.rows)
 
 
 class SummedRegret(Tally):

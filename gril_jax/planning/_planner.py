@@ -30,7 +30,8 @@ class Planner(Plan, Timeline, Generic[Window]):
 
     Where the discount and the class come to repeat, one period of that is stored. For the steps
     before, values are stored once a window, and a window is computed again when it is needed.
-    A subclass supplies the backups. On the host, it answers for one step at a time.
+    A subclass supplies the backups, or else one `_repeating` window for all steps.
+    On the host, it answers for one step at a time.
     """
 
     def __init__(self, discount: Discount, steps: int, form: Form, units: Units) -> None:
@@ -104,13 +105,13 @@ class Planner(Plan, Timeline, Generic[Window]):
         self._recent = dict([*self._recent.items(), (int(plan.scale.first), plan)][-2:])
 
     @property
-    @abstractmethod
     def _terminal(self) -> Any:
         """The values at step `end`."""
+        raise NotImplementedError
 
-    @abstractmethod
     def _sweep(self, values: Any, scale: Scale, steps: int) -> tuple[Any, Window]:
         """From the values after the window's first `steps` steps, those before, and its plan."""
+        raise NotImplementedError
 
     @cached_property
     def _stored(self) -> dict[int, Any]:

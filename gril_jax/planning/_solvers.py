@@ -11,8 +11,10 @@ from gril_jax.envs._forms._pomdps import Pomdps
 from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.planning._beliefs._comparator import optimum_bounds
 from gril_jax.planning._beliefs._planner import BeliefPlanner, unit_model
+from gril_jax.planning._planner import Planner
 from gril_jax.planning._solver import Optimum, Solver
 from gril_jax.planning._tabular._comparator import episodic_optimum, optimum
+from gril_jax.planning._tabular._leads import LeadPlanner
 from gril_jax.planning._tabular._planner import TablePlanner
 
 
@@ -22,8 +24,9 @@ class TableSolver(Solver):
     def __init__(self, form: Tabular, effort: Effort) -> None:
         self.form = form
 
-    def plan(self, discount: Discount, steps: int) -> TablePlanner:
-        return TablePlanner(self.form, discount, steps)
+    def plan(self, discount: Discount, steps: int) -> Planner[Any]:
+        by_lead = LeadPlanner.if_smaller(self.form, discount, steps)
+        return by_lead or TablePlanner(self.form, discount, steps)
 
     def optimum(self, truths: np.ndarray, checkpoints: np.ndarray) -> Optimum:
         in_episodes = 0 < self.form.episode_length < checkpoints[-1]

@@ -1,5 +1,7 @@
 """Curves of a metric against the step, with their 95% bands."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -109,7 +111,7 @@ def draw(
     lines = {}
     entries = rows["metric"].unique().tolist()
     for (agent, _, entry), curve in rows.groupby(["agent", "truth", "metric"], sort=False):
-        style, crowd = agents.index(str(agent)), len(truths) * len(entries)
+        style, crowd = agents.index(str(agent)), max(len(truths) * len(entries), len(agents) // 3)
         label, colour = str(agent), style
         if 1 < len(entries) <= len(COLOURS):  # then only the dashes are the agent's
             label, colour = f"{agent}: {str(entry)[len(metric) + 1 : -1]}", entries.index(entry)
@@ -144,3 +146,10 @@ def _scale_values(ax: Axes, rows: pd.DataFrame) -> None:
     ax.set_yscale("symlog", linthresh=linear, linscale=0.6)
     ax.set_ylim(bottom=min(-0.15 * linear, 1.1 * rows["mean"].min()), top=1.6 * top)
     ax.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
+
+
+def warm_up() -> None:
+    """Load the fonts and the parser of maths, which the first figure would wait for."""
+    figure = Figure(figsize=(1, 1))
+    figure.text(0, 0, "step $t$")
+    figure.savefig(io.BytesIO())

@@ -3,11 +3,13 @@
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 SIZE = (5.5, 3.6)  # inches: the text width of a one-column paper
 # Okabe and Ito's colours, which colour-blind readers can tell apart; dashes serve in greyscale.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888"]
 DASHES: list[Any] = ["-", (0, (5, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)), (0, (3, 3))]
+_MOST_NAMED = 13  # entries of a legend; more would not fit
 
 
 def curve_with_band(
@@ -35,6 +37,10 @@ def finish(ax: Axes, xlabel: str, ylabel: str, lines: dict[str, Any]) -> None:
     ax.set_ylabel(shortened(ylabel, 60), parse_math=False)
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(alpha=0.25, linewidth=0.5)
+    ax.minorticks_off()  # they take half of a figure's time
+    if len(lines) > _MOST_NAMED:
+        rest = {f"and {len(lines) - _MOST_NAMED + 1:,} more": Line2D([], [], linestyle="")}
+        lines = dict(list(lines.items())[: _MOST_NAMED - 1]) | rest
     if lines:
         # Matplotlib leaves out a label that starts with "_", so the real ones are set afterwards.
         legend = ax.legend(list(lines.values()), ["?"] * len(lines), frameon=False, fontsize=9)

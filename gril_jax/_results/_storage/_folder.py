@@ -103,7 +103,9 @@ class Folder:
                     from gril_jax._results._figures._plots import standard_figures  # slow to import
 
                     for name, figure in standard_figures(result, summary).items():
-                        figure.savefig(stage / f"{name}.png", dpi=200)
+                        figure.savefig(
+                            stage / f"{name}.png", dpi=200, pil_kwargs={"compress_level": 3}
+                        )
         return summary
 
     def add(self, name: str, write: Callable[[Path], None]) -> None:

@@ -91,3 +91,11 @@ def stack(
         moves=members_last(next_state),
         log_probs=log_probs,
     )
+
+
+def among(form: Machines, members: Int[np.ndarray, " N"]) -> Machines:
+    """The class of these members alone."""
+    probs, after, start, switch_at = (
+        x[members] for x in (form.probs, form.next_state, form.first_state, form.switch_at)
+    )
+    return stack(probs, after, form.reward.ravel(), start, switch_at)

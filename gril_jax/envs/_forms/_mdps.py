@@ -37,7 +37,7 @@ class Mdps(Tabular):
     initial_cuts: Shaped[Array, " S"]
     first_states: Int[Array, " F"]  # those of positive probability
     evidence: Int[Array, "S A B"]  # the row of `log_probs`
-    log_probs: Float[Array, "C M"]
+    log_probs: Float[Array, "C weighed"]  # the members, unless a random family drew them
     name = "mdps"
     shows_state = True
 

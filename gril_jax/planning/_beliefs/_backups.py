@@ -89,8 +89,9 @@ def evaluate(
     model: Pomdp, controller: Controller, alphas: Float[Array, "K S"], now: Any, later: Any
 ) -> Float[Array, "N S"]:
     """`now` times the first reward, plus `later` times `alphas` where the controller goes on."""
-    onward = jnp.einsum("net,aest->nas", alphas[controller.follow], model.joint)
-    own = onward[jnp.arange(len(onward)), controller.actions]
+    xp = alphas.__array_namespace__()  # the comparator also calls this with NumPy's arrays
+    onward = xp.tensordot(alphas[controller.follow], model.joint, ((1, 2), (1, 3)))
+    own = onward[xp.arange(len(onward)), controller.actions]
     return now * model.reward[controller.actions] + later * own
 
 

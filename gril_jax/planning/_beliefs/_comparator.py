@@ -7,12 +7,12 @@ recursions, which turn linear as an MDP's does.
 
 from functools import partial
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jaxtyping import Float
 
-from gril_jax._numerics._compiling import jit
-from gril_jax._numerics._records import Array, Real, Record
+from gril_jax._numerics._compiling import sized_jit
+from gril_jax._numerics._records import Array, Real
 from gril_jax.envs._contracts._class import Effort
 from gril_jax.envs._forms._pomdps import Pomdps
 from gril_jax.planning._beliefs._backups import (
@@ -23,35 +23,36 @@ from gril_jax.planning._beliefs._backups import (
     evaluate,
     over_members,
 )
+from gril_jax.planning._beliefs._interpolation import Mixture
 from gril_jax.planning._beliefs._plan import sweep
 from gril_jax.planning._beliefs._planner import unit_model
 from gril_jax.planning._beliefs._rounds import widest
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search
-from gril_jax.planning._recursion import extend, fresh
+from gril_jax.planning._recursion import Backup, Recursion, Sums
 from gril_jax.planning._solver import Optimum
 
 _SEARCHED = 32  # the longest horizon for which beliefs are chosen as it is
 _IN_FULL = 512  # steps
 
 
-class _Follow(Record):
+class _Follow(Backup):
     model: Pomdp
     controller: Controller
 
-    def __call__(self, alphas: Float[Array, " NS"]) -> Float[Array, " NS"]:
+    def __call__(self, alphas: Float[Array, "NS 1"]) -> Float[Array, "NS 1"]:
         table = alphas.reshape(len(self.controller.actions), -1)
-        return evaluate(self.model, self.controller, table, 1.0, 1.0).ravel()
+        return evaluate(self.model, self.controller, table, 1.0, 1.0).reshape(-1, 1)
 
 
-class _Mix(Record):
-    model: Pomdp
-    graph: Graph
+class _Mix(Backup):
+    mixture: Mixture
+    reward: Float[Array, "N A"]
 
-    def __call__(self, upper: Float[Array, " N"]) -> Float[Array, " N"]:
+    def __call__(self, upper: Float[Array, "N 1"]) -> Float[Array, "N 1"]:
         # Shares sum to 1 only to rounding, so measure from each belief's own value.
-        nodes, shares = self.graph.mixture
-        change = jnp.sum(shares * (upper[nodes] - upper[:, None, None, None]), axis=(2, 3))
-        return upper + jnp.max(self.graph.beliefs @ self.model.reward.T + change, axis=-1)
+        nodes, shares = self.mixture
+        change = (shares * (upper[:, 0][nodes] - upper[..., None, None])).sum(axis=(2, 3))
+        return upper + (self.reward + change).max(axis=-1, keepdims=True)
 
 
 def optimum_bounds(form: Pomdps, members: Array, checkpoints: Array, effort: Effort) -> Optimum:
@@ -96,18 +97,19 @@ def _bounds(model: Pomdp, start: Array, checkpoints: Array, precision: float, wo
 
     # The discounted controller: an undiscounted one may find waiting free, and wait for ever.
     controller = _controller(model, graph, search.round.bounds.alphas, search.weight)
-    follow, mix = _Follow(model, controller), _Mix(model, graph)
-    low, high = (fresh(in_full * x.reshape(1, -1), np.zeros(1)) for x in (alphas[0], upper[0]))
+    model, graph, controller = jax.tree.map(lambda x: np.asarray(x)[0], (model, graph, controller))
+    follow = Recursion(_Follow(model, controller))
+    mix = Recursion(_Mix(graph.mixture, graph.beliefs @ model.reward.T))
+    low, high = (Sums.fresh(in_full * x.reshape(-1, 1)) for x in (alphas[0], upper[0]))
     covered = in_full
     for c in np.flatnonzero(checkpoints > in_full):
         more, covered = np.array([checkpoints[c] - covered]), int(checkpoints[c])
-        low, high = extend(follow, low, more), extend(mix, high, more)
-        best = (np.asarray(low.value).reshape(-1, len(start)) @ start).max()
-        found[0, c] = np.asarray(low.offset)[0] + best
-        found[1, c] = np.asarray(high.offset)[0] + np.asarray(high.value)[0, search.start]
+        low, high = follow.extend(low, more), mix.extend(high, more)
+        found[0, c] = low.offset[0] + (low.value.reshape(-1, len(start)) @ start).max()
+        found[1, c] = high.offset[0] + high.value[search.start, 0]
     return found
 
 
-@jit
+@sized_jit
 def _controller(model: Pomdp, graph: Graph, alphas: Array, weight: Real) -> Controller:
     return over_members(partial(choose, weight=weight), model, graph, alphas)[0]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float
 
-from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._compiling import sized_jit
 from gril_jax._numerics._records import Array, Index, Real, pick
 from gril_jax.envs._forms._pomdps import Hidden
 from gril_jax.planning._beliefs._backups import (
@@ -79,7 +79,7 @@ class BeliefPlan(Plan):
         return self._weight(t) * (model.reward @ belief) + (1 - self._weight(t)) * later
 
 
-@jit
+@sized_jit
 def sweep(
     model: Pomdp, graph: Graph, bounds: Bounds, steps: Index, weights: Float[Array, " W"]
 ) -> tuple[Bounds, Bounds, Array]:

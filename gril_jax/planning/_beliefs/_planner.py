@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._compiling import sized_jit
 from gril_jax._numerics._records import Array, Index, Real
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
 from gril_jax.envs._contracts._class import Effort
@@ -145,7 +145,7 @@ class BeliefPlanner(Planner[BeliefPlan]):
         return min(int(self.discount.horizon(t, self._mass)), _MOST_SWEEPS)
 
 
-@jit
+@sized_jit
 def _closed(model: Pomdp, graph: Graph, bounds: Bounds, weight: Real, sweeps: Index) -> Bounds:
     """`bounds` with the α-vectors of one finite controller, whose value the policy is sure to earn.
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._compiling import sized_jit
 from gril_jax._numerics._records import Array, Index, Real
 from gril_jax.planning._beliefs._backups import (
     Bounds,
@@ -48,12 +48,12 @@ class _Loss(NamedTuple):
     mixed: Float[Array, "N E"]  # 1 where the mixture gives the bound, 0 where the informed one
 
 
-@jit
+@sized_jit
 def connected(model: Pomdp, beliefs: Array, cost: Array) -> Graph:
     return over_members(connect, model, beliefs, cost)
 
 
-@jit
+@sized_jit
 def stationary_round(
     model: Pomdp, graph: Graph, bounds: Bounds, roots: Array, weight: Real, sweeps: Index
 ) -> Round:
@@ -100,7 +100,7 @@ def stationary_round(
     return over_members(member, model, graph, bounds, roots)
 
 
-@jit
+@sized_jit
 def finite_round(
     model: Pomdp, graph: Graph, roots: Array, weights: Array, restarts: Array
 ) -> Round:

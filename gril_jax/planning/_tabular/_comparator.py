@@ -1,21 +1,21 @@
 """The regret's comparator: the largest expected sum of t rewards, for each checkpoint t."""
 
 from dataclasses import field
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from gril_jax._numerics._compiling import jit
-from gril_jax._numerics._records import Array, Index, Record, pick
+from gril_jax._numerics._compiling import sized_jit
+from gril_jax._numerics._records import Array, Index, pick
 from gril_jax._support import _limits
 from gril_jax.envs._forms._tabular import Tabular
-from gril_jax.functional._bellman import Mdp, one_step
-from gril_jax.planning._recursion import extend, fresh
+from gril_jax.functional._bellman import one_step
+from gril_jax.planning._recursion import Backup, Recursion, Sums
 from gril_jax.planning._solver import Optimum
 from gril_jax.planning._tabular._sweeps import in_units
 
@@ -25,11 +25,35 @@ class BiasedOptimum(Optimum):
     bias: Float[Array, "*C T P S"] = field(kw_only=True)
 
 
-class _Best(Record):
-    mdp: Mdp
+class _Best(Backup):
+    """The members are last, and short axes written out, so that a CPU takes a vector at once."""
 
-    def __call__(self, value: Float[Array, " S"]) -> Float[Array, " S"]:
-        return one_step(self.mdp, value, 1.0, 1.0).max(axis=-1)
+    probs: Float[Array, "B A S T"]
+    next_state: Int[Array, "B A S #T"]
+    reward: Float[Array, "A S T"]  # the mean
+
+    @classmethod
+    def in_phase(cls, form: Tabular, members: Array, phase: int) -> "_Best":
+        probs, after, reward = (
+            np.asarray(x)[members if len(x) > 1 else [0], phase % x.shape[1]].T
+            for x in (form.probs, form.next_state, form.reward)
+        )
+        return cls(*map(np.ascontiguousarray, (probs, after, np.sum(probs * reward, axis=0))))
+
+    def of(self, members: Int[np.ndarray, " N"]) -> "_Best":
+        if np.array_equal(members, np.arange(self.probs.shape[-1])):
+            return self
+        return jax.tree.map(lambda x: x if x.shape[-1] == 1 else x.take(members, axis=-1), self)
+
+    def __call__(self, value: Float[Array, "S T"]) -> Float[Array, "S T"]:
+        xp, after = value.__array_namespace__(), self.next_state
+        if after.shape[-1] == 1:
+            terms = self.probs * xp.take(value, after[..., 0], axis=0, mode="clip")
+        else:
+            own = xp.arange(value.shape[1], dtype=after.dtype)[None, None, None]
+            terms = self.probs * xp.take(value, after * value.shape[1] + own, mode="clip")
+        q = self.reward + (reduce(xp.add, terms) if len(terms) <= 16 else terms.sum(axis=0))
+        return reduce(xp.maximum, q) if len(q) <= 16 else q.max(axis=0)
 
 
 def optimum(form: Tabular, members: Array, checkpoints: Array) -> BiasedOptimum:
@@ -38,28 +62,23 @@ def optimum(form: Tabular, members: Array, checkpoints: Array) -> BiasedOptimum:
     initial = np.broadcast_to(form.initial, (form.members, form.states))[members]
     phase_starts = np.pad(form.switch_at[members], ((0, 0), (1, 0)), constant_values=1)
     scaled, (origin, size) = in_units(form)
-    phases = [_Best(_gather(scaled, members, phase)) for phase in range(form.phases)]
+    phases = [Recursion(_Best.in_phase(scaled, members, phase)) for phase in range(form.phases)]
     total = np.zeros((len(checkpoints), truths))
     bias = np.zeros((len(checkpoints), truths, form.phases, form.states))
-    sums, covered = fresh(np.zeros((truths, form.states)), np.zeros(truths)), 0
+    sums = nothing = Sums.fresh(np.zeros((form.states, truths)))
+    covered = 0
     for c, t in enumerate(checkpoints):
         if form.phases > 1:  # the last step is in another phase for each t, so start again
-            sums, covered = fresh(np.zeros((truths, form.states)), np.zeros(truths)), 0
+            sums, covered = nothing, 0
         lengths = np.diff(np.minimum(phase_starts, t + 1), append=t + 1) - covered
         for phase in reversed(range(form.phases)):
-            sums = extend(phases[phase], sums, np.maximum(lengths[:, phase] - 1, 0))
-            bias[c, :, phase] = sums.value
-            sums = extend(phases[phase], sums, np.minimum(lengths[:, phase], 1))
+            sums = phases[phase].extend(sums, np.maximum(lengths[:, phase] - 1, 0))
+            bias[c, :, phase] = sums.value.T
+            sums = phases[phase].extend(sums, np.minimum(lengths[:, phase], 1))
             if phase:
-                sums = fresh(sums.value, sums.offset)
-        total[c] = np.asarray(sums.offset) + np.sum(initial * np.asarray(sums.value), axis=-1)
-        covered = t
+                sums = Sums.fresh(sums.value, sums.offset)
+        total[c], covered = sums.offset + np.sum(initial * sums.value.T, axis=-1), t
     return BiasedOptimum(origin * checkpoints[:, None] + size * total, bias=size * bias)
-
-
-@jit
-def _gather(form: Tabular, members: Array, phase: Index) -> Mdp:
-    return jax.vmap(form.mdp, (0, None))(members, phase)
 
 
 class Episode(NamedTuple):
@@ -84,7 +103,7 @@ def episodic_optimum(form: Tabular, members: Array, checkpoints: Array) -> Episo
     return EpisodicOptimum(whole[:, None] * sums[-1] + sums[rest], episode=episode)
 
 
-@jit
+@sized_jit
 @partial(jax.vmap, in_axes=(None, 0))
 def _solve_episode(form: Tabular, member: Index) -> Episode:
     mdp, nothing = form.mdp(member, 0), jnp.zeros(form.states)

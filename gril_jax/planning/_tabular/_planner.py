@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
 
-from gril_jax._numerics._records import NEVER, Array, Index, Real, flat_index, pick
+from gril_jax._numerics._records import NEVER, Array, Index, Indices, Real, flat_index, pick
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount
 from gril_jax.envs._contracts._model import Filter
 from gril_jax.envs._forms._tabular import Tabular
@@ -21,14 +21,14 @@ _WORK = 10**11  # outcomes visited in search of a fixed point, before a plan set
 
 class TablePlan(Plan):
     form: Tabular  # with rewards in the planner's units
-    onward: Float[Array, "W M S"]  # V_{t+1} of the state that step t arrives in
-    policy: Integer[Array, "W M S"]
+    onward: Float[Array, "W K S"]  # V_{t+1} of the state that step t arrives in
+    policy: Integer[Array, "W K S"]  # K is M, unless members share their rows
     bound: Real
     steady: Int[Array, " W"] | None  # what `holds` gives
 
     def action(self, member: Index, filter: Filter, t: Index) -> Index:
         state = self.form.state_of(filter, member)
-        return pick(self.policy, self._slot(t), member, state).astype(jnp.int32)
+        return pick(self.policy, *self._row(member, t), state).astype(jnp.int32)
 
     def q(self, filter: Filter, t: Index) -> Float[Array, "M A"]:
         def of(member: Index) -> Float[Array, " A"]:
@@ -37,7 +37,7 @@ class TablePlan(Plan):
         return self._in_units(jax.vmap(of)(jnp.arange(self.form.members)), t)
 
     def policies(self, t: Index) -> Int[Array, "M S"]:
-        return pick(self.policy, self._slot(t)).astype(jnp.int32)
+        return pick(self.policy, *self._row(jnp.arange(self.form.members), t)).astype(jnp.int32)
 
     def values_in(self, state: Index, t: Index) -> Float[Array, " M"]:
         """In the planner's units."""
@@ -52,8 +52,12 @@ class TablePlan(Plan):
 
     def _q(self, member: Index, world: Index, t: Index) -> Float[Array, " A"]:
         mdp, weight = self.form.mdp(member, self.form.phase(member, t), world), self._weight(t)
-        places = flat_index(self.onward.shape, self._slot(t), member, 0) + mdp.next_state
+        places = flat_index(self.onward.shape, *self._row(member, t), 0) + mdp.next_state
         return one_step(mdp._replace(next_state=places), self.onward.ravel(), weight, 1 - weight)
+
+    def _row(self, member: Indices, t: Index) -> tuple[Indices, Indices]:
+        """Of `onward` and `policy`."""
+        return self._slot(t), member
 
 
 class TablePlanner(Planner[TablePlan]):
