@@ -1,11 +1,16 @@
 """The main workloads. Each has one fixed truth, and is read once, at its end."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 import gril_jax as gril
+from gril_jax._study._execute import complete, prepare
+from gril_jax._study._experiment import Experiment
+from gril_jax._study._pool import Pool
+from gril_jax._study._study import Study
 from gril_jax.agents import BetaThompson, Psrl, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric
 
@@ -19,11 +24,16 @@ class Job(NamedTuple):
     truth: int
     baseline: str  # its function in `loops`, and in `vectorised` if it has one there
 
-    def simulate(self, **changes: Any) -> xr.Dataset:
+    def study(self, kernel: str = "auto", **changes: Any) -> Study:
+        """`kernel` may be the name of any."""
         settings = {"steps": self.steps, "runs": self.runs, "truth": self.truth, "checkpoints": []}
-        return gril.simulate(
+        given = Experiment.of(
             self.environments, self.agent, discount=self.discount, **settings | changes
         )
+        return prepare(dataclasses.replace(given, kernel=kernel))
+
+    def simulate(self, **changes: Any) -> xr.Dataset:
+        return complete(self.study(**changes), Pool())
 
 
 def random_machines(members: int) -> Any:

@@ -12,13 +12,14 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gril_jax._kernels._reference import Kernel
+from gril_jax._kernels._reference import Kernel, Run
 from gril_jax._numerics._compiling import QUICK, Jitted, Options, jit
 from gril_jax._numerics._records import Array, Index, Record, static
 from gril_jax._numerics._tunable import substituting
 
 _CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2 cache
-_CPU_WIDTH, _GPU_WIDTH = 1024, 2**18  # the most runs that a device takes at a time
+_CPU_WIDTH, _GPU_WIDTH = 1024, 2**19  # the most runs that a device takes at a time
+_UNKNOWN_MEMORY = 2**32  # bytes, taken for a device that does not tell
 _CPU_TURNS = 16  # the most such turns in one call, which spread the cost of Python
 
 
@@ -41,6 +42,21 @@ class Compiled(NamedTuple):
     read: Jitted[..., Any]
     shared: NamedSharding  # for what every device needs whole
     split: NamedSharding
+
+    def lower(self, name: str, setup: Flat, run: Run, shape: tuple[int, int]) -> jax.stages.Lowered:
+        """One of the three, for blocks of this `shape` whose runs are like `run`."""
+
+        def like(x: Any, axes: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
+            one, sharding = jax.typeof(x), self.split if axes else self.shared
+            return jax.ShapeDtypeStruct(
+                axes + one.shape, one.dtype, sharding=sharding, weak_type=one.weak_type
+            )
+
+        block = jax.tree.map(
+            partial(like, axes=shape), (run.stream, run.truth) if name == "start" else run
+        )
+        function: Jitted[..., Any] = getattr(self, name)
+        return function.lower(jax.tree.map(like, setup), block, like(np.zeros(3, np.int32)))
 
 
 def describe(on: tuple[Any, ...]) -> str:
@@ -82,7 +98,13 @@ def compiled(kernel: Kernel, on: tuple[Any, ...], width: int) -> Compiled:
 
         specs = (shared, split, shared)
         spread = jax.shard_map(block, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
-        return jit(spread, tuning, out_shardings=NamedSharding(mesh, split), **options)
+        return jit(
+            spread,
+            tuning,
+            platform=on[0].platform,
+            out_shardings=NamedSharding(mesh, split),
+            **options,
+        )
 
     tuned = kernel.options(len(on), width)
     return Compiled(
@@ -106,8 +128,26 @@ def block_size(on: tuple[Any, ...], runs: int, run_bytes: int) -> tuple[int, int
     if on[0].platform == "cpu":
         fit = min(max(_CACHE_BYTES * 5 // 4 // run_bytes, 2), _CPU_WIDTH, 2**26 // run_bytes)
         most = min(_CPU_TURNS, 16 * _CACHE_BYTES // (max(fit, 1) * run_bytes)) or 1
-    else:  # a kernel's temporaries are several times its state
-        fit, most = min(on[0].memory_stats()["bytes_limit"] // (16 * run_bytes), _GPU_WIDTH), 1
+    else:  # a first guess, which `narrowed` corrects
+        fit, most = min(_room(on[0]) // (2 * run_bytes), _GPU_WIDTH), 1
     share = math.ceil(runs / len(on))
     width = min(2 ** (max(fit, 1).bit_length() - 1), 2 ** (share - 1).bit_length())
     return int(width), int(most if share > width else 1)
+
+
+def narrowed(device: Any, width: int, needs: Callable[[int], int]) -> int:
+    """The first width from this one down whose compiled programs fit the device's memory."""
+    while width > 1 and (size := needs(width)) > _room(device):
+        width = 2 ** (max(width * _room(device) // size, 1).bit_length() - 1)
+    return width
+
+
+def bytes_of(program: jax.stages.Compiled) -> int:
+    sizes: Any = program.memory_analysis()
+    parts = sizes.argument_size_in_bytes, sizes.output_size_in_bytes, sizes.temp_size_in_bytes
+    return int(sum(parts) - sizes.alias_size_in_bytes)
+
+
+def _room(device: Any) -> int:
+    """For one block. The rest is for fragments, other agents' tables, and metrics on their way."""
+    return int((device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)) * 3 // 5

@@ -45,7 +45,10 @@ class Engine:
     ) -> None:
         """Get ready for about `runs` runs at a time of the agent `label`. See `choose`."""
         self.label, self._on = label, devices()
-        self.kernel = choose(setup, self._on[0].platform, kernel, keeping_memory=keeping_memory)
+        share = math.ceil(runs / len(self._on))
+        self.kernel = choose(
+            setup, self._on[0].platform, share, kernel, keeping_memory=keeping_memory
+        )
         self._given, self._setup = setup, self.kernel.adapt(setup)
         self._placed: dict[int, tuple[Any, Any]] = {}
         self._served, self._flat = range(0), _devices.Flat([], None)
@@ -54,9 +57,18 @@ class Engine:
         self.run_bytes = size_of(self.layout)
         size = self.kernel.hot(self.run_bytes) + 2 * self._setup.actor.scratch
         width, turns = _devices.block_size(self._on, runs, size)
+        self._lay_out(width, turns)
+        if self._on[0].platform != "cpu":
+            self._lay_out(_devices.narrowed(self._on[0], width, self._bytes_at), turns)
+
+    def _lay_out(self, width: int, turns: int) -> None:
         self._shape = (turns, width * len(self._on))
         self.block = math.prod(self._shape)
         self._kernels = _devices.compiled(self.kernel, self._on, width)
+
+    def _bytes_at(self, width: int) -> int:
+        self._lay_out(width, 1)
+        return max(_devices.bytes_of(program.compile()) for program in self.programs())
 
     def use(self, setup: Setup) -> None:
         """Go on with other arrays of the same shapes."""
@@ -65,18 +77,10 @@ class Engine:
 
     def programs(self) -> Iterator[jax.stages.Lowered]:
         """What it will run, the longest to compile first."""
-
-        def of_block(x: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(
-                self._shape + x.shape, x.dtype, sharding=self._kernels.split
-            )
-
-        (setup, _), numbers = self._window(1), self._numbers(0)
-        block = jax.tree.map(of_block, self.layout)
-        with inside(f"agents.{self.label}"):
-            yield self._kernels.advance.lower(setup, block, numbers)
-        yield self._kernels.read.lower(setup, block, numbers)
-        yield self._kernels.start.lower(setup, (block.stream, block.truth), numbers)
+        for name in ("advance", "read", "start"):
+            with inside(f"agents.{self.label}"):
+                program = self._kernels.lower(name, self._window(1)[0], self.layout, self._shape)
+            yield program
 
     @property
     def signature(self) -> Hashable:

@@ -16,6 +16,7 @@ from gril_jax._kernels._reference import Kernel, Run, Setup, StandIn, StandingIn
 from gril_jax._numerics._records import NEVER, Array, Flag, Index, count, flat_index, pick
 from gril_jax._numerics._streams import Key, noise_for
 from gril_jax._numerics._timelines import Series
+from gril_jax._numerics._vectors import kept
 from gril_jax.agents._informed import InformedActor, Knowledge
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._protocol import Memory
@@ -87,7 +88,7 @@ class CountingThompson(TableActor):
         return Seen(count(memory.evidence, row, 1), percept.state, memory.member)
 
     def log_posterior(self, memory: Seen) -> Float[Array, " M"]:
-        seen = lax.optimization_barrier(memory.evidence.astype(jnp.float64))
+        seen = kept(memory.evidence.astype(jnp.float64))
         rows = len(seen)
         if rows <= 16:  # written out, the product fuses with what follows
             total = sum((seen[i] * self.log_probs[i] for i in range(rows)), self.log_prior)
@@ -139,7 +140,6 @@ _STAND_INS: dict[type, Callable[[Any], TableActor]] = {
 class Counts(Kernel):
     """Takes each step as the reference does, but updates a count and not each member."""
 
-    name = "counts"
     keeps_memory = False
 
     def serves(self, setup: Setup) -> bool:
@@ -158,8 +158,6 @@ class Counts(Kernel):
 
 class Lookups(Counts):
     """A step only counts its outcome, and all else waits for the epoch's end."""
-
-    name = "lookups"
 
     def serves(self, setup: Setup) -> bool:
         idle = (isinstance(x, Absorbing) or type(x).update is Tally.update for x in setup.tallies)

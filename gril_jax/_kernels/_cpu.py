@@ -25,10 +25,18 @@ from gril_jax._kernels._words import own_entries
 from gril_jax._numerics._compiling import Options, cpu_options
 from gril_jax._numerics._draws import draw_member, draw_weighted, group_count, unit_pair
 from gril_jax._numerics._elementary import exponential, from_top, logarithm
-from gril_jax._numerics._records import Array, Index, Indices, count, pick
+from gril_jax._numerics._records import Array, Flag, Index, Indices, count, pick
 from gril_jax._numerics._streams import Key
 from gril_jax._numerics._tunable import Substitutes
-from gril_jax._numerics._vectors import for_every_run, runs_last
+from gril_jax._numerics._vectors import (
+    Own,
+    Shared,
+    for_every_run,
+    kept,
+    only_if,
+    runs_last,
+    written_out_times,
+)
 from gril_jax.envs._forms._machines import Machines
 from gril_jax.envs._forms._pomdps import filtered, times
 from gril_jax.planning._tabular._sampled import Sweep, optimal_policy
@@ -56,15 +64,40 @@ def _count_block(runs: int, batched: list[bool], *args: Array) -> tuple[Array, b
     return added.reshape(counts.shape), True
 
 
+def _only_if(wanted: Flag, function: Callable[[Shared, Own], Own], shared: Shared, own: Own) -> Own:
+    """The runs that want it are taken an eighth of the block at a time, and others cost little."""
+
+    @jax.custom_batching.custom_vmap
+    def single(shared: Shared, wanted: Flag, own: Own) -> Own:
+        return lax.cond(wanted, function, lambda _, same: same, shared, own)
+
+    @single.def_vmap
+    def block(runs: int, batched: Any, shared: Shared, *args: Any) -> tuple[Own, Any]:
+        wanted, own = for_every_run(runs, batched[1:], args)
+        size = -(-runs // 8)
+        order = jnp.flatnonzero(wanted, size=8 * size, fill_value=runs).reshape(8, size)
+
+        def some(i: Index, own: Own) -> Own:
+            rows = order[i]
+            part = kept(jax.tree.map(lambda x: x.take(rows, 0, mode="clip"), own))
+            part = kept(jax.vmap(function, (None, 0))(shared, part))
+            return jax.tree.map(lambda x, y: x.at[rows].set(y, mode="drop"), own, part)
+
+        found = lax.fori_loop(0, -(-jnp.sum(wanted) // size), some, own)
+        return found, jax.tree.map(lambda _: True, found)
+
+    return single(shared, wanted, own)
+
+
 def _from_top(logs: Float[Array, " M"]) -> Float[Array, " M"]:
-    tops = logs = lax.optimization_barrier(logs)
+    tops = logs = kept(logs)
     if len(logs) % 16 == 0 and 16 < len(logs) <= 256:  # rows are compared a vector at a time
         tops = reduce(lambda a, b: jnp.where(a > b, a, b), logs.reshape(-1, 16))
-    return logs - lax.optimization_barrier(jnp.max(lax.optimization_barrier(tops)))
+    return logs - kept(jnp.max(kept(tops)))
 
 
 def _draw_member(key: Key, log_weights: Float[Array, " M"]) -> Int[Array, ""]:
-    logs = lax.optimization_barrier(log_weights.astype(jnp.float32))  # so that vectors are long
+    logs = kept(log_weights.astype(jnp.float32))  # so that vectors are long
     return _draw(exponential, -math.inf, key, logs)
 
 
@@ -76,14 +109,14 @@ def _draw(weigh: Callable[[Array], Array], none: float, key: Key, members: Array
     groups = group_count(size)
     grid = jnp.pad(members, (0, -size % groups), constant_values=none).reshape(-1, groups)
     sums = reduce(jnp.add, map(weigh, grid)) if len(grid) <= 16 else weigh(grid).sum(axis=0)
-    group = _invert(first, lax.optimization_barrier(sums))
-    column = lax.optimization_barrier(pick(grid, jnp.arange(len(grid)), group))
+    group = _invert(first, kept(sums))
+    column = kept(pick(grid, jnp.arange(len(grid)), group))
     return _invert(second, weigh(column)) * groups + group
 
 
 @runs_last
 def _invert(uniform: Float[Array, " N"], weights: Float[Array, "K N"]) -> Int[Array, " N"]:
-    uniform, weights = lax.optimization_barrier((uniform, weights))
+    uniform, weights = kept((uniform, weights))
     size, weights = len(weights), weights.astype(float)
     if size > 16:
         before = np.tri(size + 1, size, -1) @ weights
@@ -92,7 +125,7 @@ def _invert(uniform: Float[Array, " N"], weights: Float[Array, "K N"]) -> Int[Ar
     (*sums, total), found = itertools.accumulate(weights), jnp.zeros_like(uniform)
     for i, before in enumerate(sums, 1):  # written out, it is vectorised over the runs
         found = jnp.where((before <= uniform * total) & (weights[i] > 0), i, found)
-    return lax.optimization_barrier(found.astype(jnp.int32))
+    return kept(found.astype(jnp.int32))
 
 
 def _own_entries(entries: Shaped[Array, "W S M"], word: Index, states: Int[Array, " M"]) -> Array:
@@ -106,21 +139,12 @@ def _own_entries(entries: Shaped[Array, "W S M"], word: Index, states: Int[Array
     return rows[0]
 
 
-def _times(belief: Float[Array, "... S"], matrix: Float[Array, "... S S"]) -> Array:
-    states = belief.shape[-1]
-    belief = jnp.expand_dims(belief, range(matrix.ndim - 1 - belief.ndim))
-    if states > 16:
-        return jnp.einsum("...s,...st->...t", belief, matrix)
-    terms = [belief[..., s, None] * matrix[..., s, :] for s in range(states)]
-    return sum(terms[1:], terms[0])
-
-
 def _filtered(
     beliefs: Float[Array, "M S"], joint: Float[Array, "M S S"], moves: Float[Array, "M S S"]
 ) -> tuple[Float[Array, "M S"], Float[Array, " M"]]:
-    after = lax.optimization_barrier(_times(beliefs, joint))
-    likelihood = lax.optimization_barrier(jnp.sum(after, axis=-1, keepdims=True))
-    moved = jnp.where(likelihood > 0, after / likelihood, _times(beliefs, moves))
+    after = kept(written_out_times(beliefs, joint))
+    likelihood = kept(jnp.sum(after, axis=-1, keepdims=True))
+    moved = jnp.where(likelihood > 0, after / likelihood, written_out_times(beliefs, moves))
     return moved, logarithm(likelihood[:, 0])
 
 
@@ -139,11 +163,11 @@ def _induct(rows: int, probs: Array, reward: Array, weights: Array, depth: Array
             later = sum(probs[:, :, s] * value[None, None, s] for s in range(states))
         else:
             later = jnp.sum(probs * value[None, None], axis=2)
-        q = lax.optimization_barrier(weights[k, 0] * reward + (1 - weights[k, 0]) * later)
+        q = kept(weights[k, 0] * reward + (1 - weights[k, 0]) * later)
         value, best = q[:, 0], jnp.zeros((states, runs), jnp.int32)
         for a in range(1, actions):
             value, best = jnp.maximum(value, q[:, a]), jnp.where(q[:, a] > value, a, best)
-        best = lax.optimization_barrier(best).astype(policy.dtype)
+        best = kept(best).astype(policy.dtype)
         return value, lax.dynamic_update_index_in_dim(policy, best, jnp.minimum(k, rows - 1), 0)
 
     empty = jnp.zeros((states, runs)), jnp.zeros((rows, states, runs), np.min_scalar_type(actions))
@@ -152,11 +176,12 @@ def _induct(rows: int, probs: Array, reward: Array, weights: Array, depth: Array
 
 SUBSTITUTES: Substitutes = {
     count: _count,
+    only_if: _only_if,
     from_top: _from_top,
     draw_member: _draw_member,
     draw_weighted: partial(_draw, jnp.asarray, 0),
     own_entries: _own_entries,
-    times: _times,
+    times: written_out_times,
     filtered: _filtered,
     optimal_policy: _optimal_policy,
 }

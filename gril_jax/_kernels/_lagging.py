@@ -17,7 +17,7 @@ from gril_jax._kernels._reference import Kernel, Run, Setup, StandIn, StandingIn
 from gril_jax._kernels._words import BeliefTable, MachineTable, Table
 from gril_jax._numerics._records import Array, Flag, Index, pick, static
 from gril_jax._numerics._streams import Key
-from gril_jax._numerics._vectors import only_if
+from gril_jax._numerics._vectors import kept, only_if
 from gril_jax._support._settings import is_ours
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._thompson import Sample, ThompsonActor
@@ -102,9 +102,7 @@ class LaggingThompson(StandIn):
     def caught_up(self, memory: Behind) -> Behind:
         base, length, words = self.spelling
         places = np.array([base ** (length * j) for j in reversed(range(words))], np.uint64)
-        digits = lax.optimization_barrier(
-            (memory.letters // places % base**length).astype(jnp.int32)
-        )
+        digits = kept((memory.letters // places % base**length).astype(jnp.int32))
         places, logs = self.table.read(memory.places, digits)
         return memory._replace(
             log_weights=memory.log_weights + logs, places=places, letters=jnp.uint64(0)
@@ -116,7 +114,6 @@ class LaggingThompson(StandIn):
 
 
 class Lagging(Kernel):
-    name = "lagging"
     keeps_memory = False
 
     def serves(self, setup: Setup) -> bool:
@@ -158,13 +155,14 @@ class Lagging(Kernel):
         def stretch(carry: tuple[Index, Run]) -> tuple[Index, Run]:
             t, run = carry
             end = jnp.minimum(t + wait - (t - epoch.start) % wait, epoch.end)
-            run = lax.fori_loop(t, jnp.minimum(end, stop), take, run)
+            run = self.repeat(t, jnp.minimum(end, stop), take, run)
             wanted = (end <= stop) & ~run.memory.settled
             memory = only_if(wanted, LaggingThompson.caught_up, actor, run.memory)
             return jnp.minimum(end, stop), run._replace(memory=memory)
 
         last = jnp.minimum(epoch.end, stop)
-        return lax.while_loop(lambda carry: carry[0] < last, stretch, (first, run))
+        with jax.named_scope("stretches"):
+            return lax.while_loop(lambda carry: carry[0] < last, stretch, (first, run))
 
 
 def _unwatched(setup: Setup) -> bool:

@@ -1,7 +1,7 @@
 """A walk with no look-up, which a CPU takes for a whole vector of runs at once."""
 
 import functools
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,8 @@ _MOST_PACKED = 64  # outcomes of one policy; past about this many, look-ups are 
 class Packed(Lookups):
     """For small MDPs, under policies that hold for many steps."""
 
+    longest: ClassVar[int] = 2**_COUNT_BITS - 1  # the most steps that `packed` takes
+
     def serves(self, setup: Setup) -> bool:
         if not super().serves(setup):
             return False
@@ -38,13 +40,14 @@ class Packed(Lookups):
         def stretch(carry: tuple[Index, Index, Index, Array]) -> tuple[Index, Index, Index, Array]:
             t, state, _, seen = carry
             holds = cast(Index, walk.plan.holds(t))
-            steps = jnp.minimum(jnp.minimum(end - t, holds), 2**_COUNT_BITS - 1)
+            steps = jnp.minimum(jnp.minimum(end - t, holds), self.longest)
             outcome, more = self.under_one_policy(walk, state, t, t + steps)
             return t + steps, pick(walk.form.next_state.ravel(), outcome), outcome, seen + more
 
         nothing = jnp.zeros(walk.form.evidence.size, jnp.int32)
         carry: tuple[Index, Index, Index, Array] = first, state, state, nothing
-        return lax.while_loop(lambda carry: carry[0] < end, stretch, carry)[2:]
+        with jax.named_scope("policies"):
+            return lax.while_loop(lambda carry: carry[0] < end, stretch, carry)[2:]
 
     def under_one_policy(
         self, walk: Walk, state: Index, first: Index, end: Index
@@ -53,11 +56,14 @@ class Packed(Lookups):
         policy = jnp.asarray(jax.vmap(walk.plan.action, (None, 0, None))(walk.member, every, first))
         cuts = pick(form.cuts[..., :-1], walk.truth, 0, every, policy)
         arrivals = pick(form.next_state, 0, 0, every, policy)
-        last, counts = _packed((first, end), walk.stream, state, cuts, arrivals)
+        last, counts = self.packed((first, end), walk.stream, state, cuts, arrivals)
         state, branch = jnp.divmod(last, arrivals.shape[-1])
         outcome = flat_index(form.evidence.shape, state, pick(policy, state), branch)
         taken = policy[:, None, None] == np.arange(form.actions)[None, :, None]
         return outcome, jnp.where(taken, counts[:, None], 0).ravel()
+
+    def packed(self, span: tuple[Index, Index], *run: Array) -> tuple[Index, Int[Array, "S B"]]:
+        return _packed(span, *run)
 
 
 @functools.partial(runs_last, shared=1)

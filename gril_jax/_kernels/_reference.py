@@ -1,7 +1,9 @@
 """The interaction of an agent and a truth, written plainly for one run, and the seam above it."""
 
+import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -72,17 +74,18 @@ def start(setup: Setup, stream: UInt64[Array, ""], truth: Int[Array, ""]) -> Run
     return Run(stream, truth, world, setup.actor.given_truth(memory, truth), counts, stray)
 
 
-def resample_if_due(setup: Setup, run: Run, t: Index) -> tuple[Run, Flag]:
-    def resample(run: Run) -> Run:
-        memory = setup.actor.resample(run.memory, t, key_for(run.stream, Purpose.RESAMPLE, t))
-        pairs = zip(setup.tallies, run.counts, strict=True)
-        counts = tuple(tally.resampled(count, t, setup.shown(memory)) for tally, count in pairs)
-        return run._replace(memory=memory, counts=counts)
+def resample(setup: Setup, run: Run, t: Index) -> Run:
+    memory = setup.actor.resample(run.memory, t, key_for(run.stream, Purpose.RESAMPLE, t))
+    pairs = zip(setup.tallies, run.counts, strict=True)
+    counts = tuple(tally.resampled(count, t, setup.shown(memory)) for tally, count in pairs)
+    return run._replace(memory=memory, counts=counts)
 
+
+def resample_if_due(setup: Setup, run: Run, t: Index) -> tuple[Run, Flag]:
     due = setup.actor.due(run.memory, t)
     if isinstance(due, bool):
-        return (resample(run) if due else run), due
-    return lax.cond(due, resample, lambda same: same, run), due
+        return (resample(setup, run, t) if due else run), due
+    return lax.cond(due, lambda run: resample(setup, run, t), lambda same: same, run), due
 
 
 def step(setup: Setup, run: Run, t: Index, resampled: Flag) -> tuple[Run, Step]:
@@ -125,6 +128,14 @@ class Kernel:
         """Whether, where it serves, it is faster than the kernels after it."""
         return True
 
+    def most_runs(self, setup: Setup) -> float:
+        """On one device, up to which it pays."""
+        return math.inf
+
+    def fitted(self, setup: Setup) -> Self:
+        """With any constants that it is compiled for."""
+        return self
+
     def adapt(self, setup: Setup) -> Setup:
         """The setup that it runs. This is on the host, before timelines become windows."""
         return setup
@@ -155,7 +166,8 @@ class Kernel:
             return self.walk(setup, run, carry[0], stop, resampled)
 
         def one(run: Run) -> Run:
-            return lax.while_loop(lambda carry: carry[0] < stop, epoch, (t, run))[1]
+            with jax.named_scope("epochs"):
+                return lax.while_loop(lambda carry: carry[0] < stop, epoch, (t, run))[1]
 
         return jax.vmap(one)(block)
 
@@ -173,7 +185,12 @@ class Kernel:
             t, run = carry
             return t + 1, step(setup, run, t, resampled & (t == first))[0]
 
-        return lax.while_loop(goes_on, take, (first, run))
+        with jax.named_scope("steps"):
+            return lax.while_loop(goes_on, take, (first, run))
+
+    def repeat(self, first: Index, end: Index, take: Callable[[Index, Run], Run], run: Run) -> Run:
+        """For a subclass that knows where its steps end."""
+        return lax.fori_loop(first, end, take, run)
 
 
 def _checked(action: Any, actions: int, stray: Array) -> tuple[Index, Array]:

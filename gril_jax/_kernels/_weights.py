@@ -44,9 +44,11 @@ class WeighingThompson(StandIn):
         seen = self.exact.start(percept, key)
         return Weighed(seen, jnp.zeros(self.likelihoods.shape[1], jnp.float32))
 
-    def corrected(self, memory: Weighed) -> Weighed:
+    def corrected(self, memory: Weighed, stale: Flag) -> Weighed:
         logs = from_top(self.exact.log_posterior(memory.seen))
-        return memory._replace(weights=exponential(logs.astype(jnp.float32)))
+        return memory._replace(
+            weights=jnp.where(stale, exponential(logs.astype(jnp.float32)), memory.weights)
+        )
 
     def due(self, memory: Weighed, t: Index) -> Flag:
         return self.always or self.exact.due(memory.seen, t)
@@ -68,8 +70,6 @@ class WeighingThompson(StandIn):
 
 
 class Weights(Counts):
-    name = "weights"
-
     def serves(self, setup: Setup) -> bool:
         return super().serves(setup) and type(setup.actor) is ThompsonActor
 
@@ -87,30 +87,24 @@ class Weights(Counts):
         actor: Any = setup.actor
 
         def faded(block: Run) -> Array:
-            weights, member = block.memory.weights, block.memory.seen.member
-            return jax.vmap(pick)(weights, member) < _FADED
+            return jax.vmap(pick)(block.memory.weights, block.memory.seen.member) < _FADED
 
-        def take(carry):
-            t, block = carry
+        def one_step(t: Index, run: Run) -> Run:
+            run, resampled = resample_if_due(setup, run, t)
+            return step(setup, run, t, resampled)[0]
 
-            def one(run):
-                run, resampled = resample_if_due(setup, run, t)
-                return step(setup, run, t, resampled)[0]
+        def take(carry: tuple[Index, Run]) -> tuple[Index, Run]:
+            return carry[0] + 1, jax.vmap(one_step, (None, 0))(*carry)
 
-            return t + 1, jax.vmap(one)(block)
+        def stretch(carry: tuple[Index, Run]) -> tuple[Index, Run]:
+            first, block = carry
+            end = jnp.minimum(first + _STRETCH - (first - 1) % _STRETCH, stop)
 
-        def stretch(carry):
-            t, block = carry
-            stale = faded(block) | (t % _STRETCH == 1)
-            fresh = jax.vmap(actor.corrected)(block.memory).weights
-            memory = block.memory._replace(
-                weights=jnp.where(stale[:, None], fresh, block.memory.weights)
-            )
-            end = jnp.minimum(t + _STRETCH - (t - 1) % _STRETCH, stop)
-            return lax.while_loop(
-                lambda c: (c[0] == t) | (c[0] < end) & ~faded(c[1]).any(),
-                take,
-                (t, block._replace(memory=memory)),
-            )
+            def goes_on(carry: tuple[Index, Run]) -> Flag:
+                return (carry[0] == first) | (carry[0] < end) & ~faded(carry[1]).any()
+
+            stale = faded(block) | (first % _STRETCH == 1)
+            memory = jax.vmap(actor.corrected)(block.memory, stale)
+            return lax.while_loop(goes_on, take, (first, block._replace(memory=memory)))
 
         return lax.while_loop(lambda carry: carry[0] < stop, stretch, (t, block))[1]

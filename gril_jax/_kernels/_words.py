@@ -9,13 +9,12 @@ from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Float, Int, UInt64
 
 from gril_jax._numerics._elementary import logarithm
 from gril_jax._numerics._records import Array, Index, Record, pick
 from gril_jax._numerics._tunable import tunable
-from gril_jax._numerics._vectors import across
+from gril_jax._numerics._vectors import across, kept
 from gril_jax.envs._contracts._model import Filter
 from gril_jax.envs._forms._machines import Machines
 from gril_jax.envs._forms._pomdps import Pomdps, times
@@ -60,9 +59,7 @@ class MachineTable(Table):
         states, logs = self.form.states, jnp.zeros(len(places))
         for word in words:
             places, more = _apart(own_entries(self.entries, word, places), states)
-            places, logs = _apart(
-                lax.optimization_barrier(_joined(places, logs + more, states)), states
-            )
+            places, logs = _apart(kept(_joined(places, logs + more, states)), states)
         return places.astype(jnp.int32), logs
 
     def follow(self, member: Index, own: Filter, action: Index, outcome: Index) -> Filter:
@@ -108,8 +105,8 @@ class BeliefTable(Table):
         after, any_step = places, words[-1] > 0
         for word in words:
             terms = after[:, None] * pick(self.products, word)
-            after = lax.optimization_barrier(across(jnp.add, terms, 0)[0])
-        likelihood = lax.optimization_barrier(across(jnp.add, after, 0))
+            after = kept(across(jnp.add, terms, 0)[0])
+        likelihood = kept(across(jnp.add, after, 0))
         moved = jnp.where((likelihood > 0) & any_step, after / likelihood, places)
         return moved, jnp.where(any_step, logarithm(likelihood[0]), 0)
 

@@ -69,6 +69,7 @@ class Jitted(Generic[P, R]):
 
     def __init__(self, function: Callable[P, R], tuning: Options, settings: dict[str, Any]) -> None:
         self._function, self._tuning, self._settings = function, tuning, settings
+        self._platform = settings.pop("platform", None)  # by default, that of `devices`
         self._jitted: dict[str, Any] = {}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -79,7 +80,7 @@ class Jitted(Generic[P, R]):
         return self._for_device().lower(*shapes)
 
     def _for_device(self) -> Any:
-        if (platform := devices()[0].platform) not in self._jitted:
+        if (platform := self._platform or devices()[0].platform) not in self._jitted:
             wanted = SAFE | self._tuning if platform == "cpu" else {}
             options = {name: value for name, value in wanted.items() if _known(name, value)}
             self._jitted[platform] = jax.jit(  # noqa: TID251

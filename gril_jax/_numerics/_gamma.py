@@ -1,12 +1,14 @@
 """Gamma, Beta and Dirichlet draws, by Marsaglia and Tsang's rejection method (2000).
 
-The law is exact but for float32 rounding, and for tails of probability below 2⁻³².
+The law is exact but for float32 rounding, and for events of probability below 2⁻³². One of those is
+that all of a draw's attempts fail, each with a chance below 0.049; it then gives its shape − 1/3.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,10 +17,12 @@ from jaxtyping import Float, UInt32
 from gril_jax._numerics._elementary import exponential, polynomial
 from gril_jax._numerics._records import Array
 from gril_jax._numerics._streams import Key, halves
-from gril_jax._numerics._vectors import across, runs_last
+from gril_jax._numerics._tunable import tunable
+from gril_jax._numerics._vectors import across, kept, runs_last
 
 Halves: TypeAlias = UInt32[Array, "2 N"]  # of each run's key
 
+_ATTEMPTS = 8
 _MOST_TOGETHER, _GROUP = 128, 16  # draws of one run that share their rounds
 _SINE = [(-1) ** k * (math.pi / 2) ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(7)]
 _LOG_REMAINDER = [(-1) ** (k + 1) / k for k in range(4, 14)]
@@ -26,7 +30,7 @@ _LOG_REMAINDER = [(-1) ** (k + 1) / k for k in range(4, 14)]
 
 def gammas(key: Key, shape: Float[Array, " K"]) -> Float[Array, " K"]:
     """A Gamma draw of scale 1 for each `shape`, which must be at least 1."""
-    return runs_last(_gammas)(halves(key), shape.astype(jnp.float32))
+    return runs_last(accepted)(halves(key), shape.astype(jnp.float32))
 
 
 def log_gammas(key: Key, shape: Float[Array, "*K"]) -> Float[Array, "*K"]:
@@ -44,56 +48,71 @@ def dirichlet(key: Key, concentration: Float[Array, "*rows K"]) -> Float[Array, 
 
 def _dirichlet(key: Halves, rows: Float[Array, "R K N"]) -> Float[Array, "R K N"]:
     draws, shrink = (x.reshape(rows.shape) for x in _boosted(key, rows.reshape(-1, rows.shape[-1])))
-    top = lax.optimization_barrier(across(jnp.maximum, shrink, 1))
-    weights = lax.optimization_barrier(draws * exponential(shrink - top)).astype(float)
-    return weights * lax.optimization_barrier(1 / across(jnp.add, weights, 1))
+    top = kept(across(jnp.maximum, shrink, 1))
+    weights = kept(draws * exponential(shrink - top)).astype(float)
+    return weights * kept(1 / across(jnp.add, weights, 1))
 
 
 def _boosted(key: Halves, shape: Float[Array, "K N"]) -> tuple[Array, Array]:
     """Gamma(a) = Gamma(a + 1) × U^(1/a). For a below 1: the first factor, and the second's log."""
-    key, shape = lax.optimization_barrier((key, shape))
+    key, shape = kept((key, shape))
     unit = next(_units(key, ~np.arange(len(shape), dtype=np.uint32)[:, None]))
     shrink = jnp.where(shape < 1, jnp.log(unit) / shape, 0)
-    return _gammas(key, shape + (shape < 1)), lax.optimization_barrier(shrink)
+    return accepted(key, shape + (shape < 1)), kept(shrink)
 
 
-def _gammas(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
-    """Try all once, by a quick test. Few fail, so each later round takes just one of each run."""
+def by_all_attempts(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
+    """Each draw's first attempt that is accepted. Attempt j of draw i has the number i + j K."""
+    place, draws = np.arange(len(shape), dtype=np.uint32)[:, None], shape - 1 / 3
+    for j in reversed(range(_ATTEMPTS)):
+        tried = _attempt(_units(key, place + j * len(shape)), shape, _accepts)
+        draws = jnp.where(tried < 0, draws, tried)
+    return draws
+
+
+@tunable
+def accepted(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
+    """The same draws, in rounds. A long row is cut into groups, so that rounds stay few."""
     size, runs = shape.shape
-    if size > _MOST_TOGETHER:
-        return _in_groups(key, shape)
-    key, shape = lax.optimization_barrier((key, shape))
+    if size <= _MOST_TOGETHER:
+        return _in_rounds(key, shape, np.zeros(1, np.uint32), 1, size)
+    padded = jnp.pad(shape, ((0, -size % _GROUP), (0, 0)), constant_values=1)
+    groups = len(padded) // _GROUP
+    first = jnp.repeat(jnp.arange(groups, dtype=jnp.uint32), runs)
+    draws = _in_rounds(jnp.tile(key, (1, groups)), padded.reshape(_GROUP, -1), first, groups, size)
+    return draws.reshape(-1, runs)[:size]
+
+
+def _in_rounds(key: Halves, shape: Array, first: Array, apart: int, each: int) -> Array:
+    """Try all once, by a quick test. Few fail, so each later round takes just one of each column.
+
+    Row i is draw `first` + i × `apart`, of `each`. One that waits for attempt j holds −j.
+    """
+    size, runs = shape.shape
+    key, shape, first = kept((key, shape, first[None]))
     place = np.arange(size, dtype=np.int32)[:, None]
 
     def last_failure(draws: Array) -> Array:
         failed = jnp.where(draws.reshape(size, runs) < 0, place, -1)
         return across(jnp.maximum, failed, 0)[0]
 
-    def again(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        tried, draws, failed = carry
+    def again(carry: tuple[jax.Array, Array]) -> tuple[Array, Array]:
+        draws, failed = carry
         at = jnp.where(failed < 0, size, failed) * runs + np.arange(runs, dtype=np.int32)
-        numbers = jnp.stack([failed, jnp.full(runs, tried)]).astype(jnp.uint32)
-        numbers, wanted = lax.optimization_barrier(
-            (numbers, shape.ravel().take(at[None], mode="clip"))
-        )
-        first, fresh = lax.optimization_barrier(_attempt(_units(key, numbers), wanted, _accepts))
-        draws = jnp.asarray(draws).at[at].set(jnp.where(first < 0, fresh, first), mode="drop")
-        return tried + 1, draws, last_failure(draws)
+        waiting, wanted = (x.take(at[None], mode="clip") for x in (draws, shape.ravel()))
+        attempts = jnp.vstack([0 * waiting, -waiting]).astype(jnp.uint32)
+        numbers = first + apart * failed[None].astype(jnp.uint32) + each * attempts
+        numbers, wanted, waiting = kept((numbers, wanted, waiting[0]))
+        original, fresh = kept(_attempt(_units(key, numbers), wanted, _accepts))
+        lacking = jnp.where(waiting > 1 - _ATTEMPTS, waiting - 1, wanted[0] - 1 / 3)
+        found = jnp.where(original < 0, jnp.where(fresh < 0, lacking, fresh), original)
+        draws = draws.at[at].set(found, mode="drop")
+        return draws, last_failure(draws)
 
-    draws = _attempt(_units(key, place.astype(np.uint32)), shape, _surely_accepts)
-    draws = lax.optimization_barrier(draws).ravel()
-    start = (jnp.int32(size), draws, last_failure(draws))
-    draws = lax.while_loop(lambda carry: jnp.any(carry[2] >= 0), again, start)[1]
-    return draws.reshape(size, runs)
-
-
-def _in_groups(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
-    """Each group of a run's draws gets a key of its own, so that rounds do not grow with K."""
-    size, runs = shape.shape
-    padded = jnp.pad(shape, ((0, -size % _GROUP), (0, 0)), constant_values=1)
-    words = _words(key, np.arange(len(padded) // _GROUP, dtype=np.uint32)[:, None])
-    keys = jnp.stack([next(words), next(words)]).reshape(2, -1)
-    return _gammas(keys, padded.reshape(_GROUP, -1)).reshape(-1, runs)[:size]
+    numbers = first + apart * place.astype(np.uint32)
+    draws = kept(_attempt(_units(key, numbers), shape, _surely_accepts)).ravel()
+    start = draws, last_failure(draws)
+    return lax.while_loop(lambda carry: jnp.any(carry[1] >= 0), again, start)[0].reshape(size, runs)
 
 
 def _attempt(units: Iterator[Array], shape: Array, accepts: Callable[..., Array]) -> Array:

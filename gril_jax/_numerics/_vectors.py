@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Float
 
-from gril_jax._numerics._records import Array, Flag, Index
+from gril_jax._numerics._records import Array, Flag
+from gril_jax._numerics._tunable import tunable
 
 Shared, Own = TypeVar("Shared"), TypeVar("Own")
 
@@ -51,31 +53,23 @@ def across(combine: Any, x: Array, axis: int) -> Array:
     return functools.reduce(combine, jnp.split(x, x.shape[axis], axis=axis))
 
 
+@tunable
+def kept(arrays: Own) -> Own:
+    """Stored and not fused into their uses, each of which a CPU would compute them for again."""
+    return lax.optimization_barrier(arrays)
+
+
+@tunable
 def only_if(wanted: Flag, function: Callable[[Shared, Own], Own], shared: Shared, own: Own) -> Own:
-    """`function(shared, own)` if `wanted`, else `own`. Under `vmap`, other runs cost little.
+    """`function(shared, own)` if `wanted`, else `own`."""
+    return lax.cond(wanted, function, lambda _, same: same, shared, own)
 
-    The runs that want it are taken an eighth of the block at a time.
-    """
 
-    @jax.custom_batching.custom_vmap
-    def single(shared: Shared, wanted: Flag, own: Own) -> Own:
-        return lax.cond(wanted, function, lambda _, same: same, shared, own)
-
-    @single.def_vmap
-    def block(runs: int, batched: Any, shared: Shared, *args: Any) -> tuple[Own, Any]:
-        wanted, own = for_every_run(runs, batched[1:], args)
-        size = -(-runs // 8)
-        order = jnp.flatnonzero(wanted, size=8 * size, fill_value=runs).reshape(8, size)
-
-        def some(i: Index, own: Own) -> Own:
-            rows = order[i]
-            part = lax.optimization_barrier(
-                jax.tree.map(lambda x: x.take(rows, 0, mode="clip"), own)
-            )
-            part = lax.optimization_barrier(jax.vmap(function, (None, 0))(shared, part))
-            return jax.tree.map(lambda x, y: x.at[rows].set(y, mode="drop"), own, part)
-
-        found = lax.fori_loop(0, -(-jnp.sum(wanted) // size), some, own)
-        return found, jax.tree.map(lambda _: True, found)
-
-    return single(shared, wanted, own)
+def written_out_times(belief: Float[Array, "... S"], matrix: Float[Array, "... S S"]) -> Array:
+    """A belief times a matrix. With few states, the sum fuses with what is around it."""
+    states = belief.shape[-1]
+    belief = jnp.expand_dims(belief, range(matrix.ndim - 1 - belief.ndim))
+    if states > 16:
+        return jnp.einsum("...s,...st->...t", belief, matrix)
+    terms = [belief[..., s, None] * matrix[..., s, :] for s in range(states)]
+    return sum(terms[1:], terms[0])

@@ -81,10 +81,12 @@ class Cluster(_pool.Pool):
         return "Dask workers" + "".join(f", on {device}" for device in sorted(self._devices))
 
     def cut(self, study: Study, missing: list[range]) -> list[range]:
-        """Shards small enough for each worker to get two."""
+        """Shards small enough for each worker to get two. The workers' devices decide how large."""
+        platforms = set(self.client.run(_platform).values()) or {"cpu"}
+        most = min(map(study.shard_runs_on, platforms))
         share = sum(map(len, missing)) // (2 * self._slots())
         smallest = max(_SMALLEST_SHARD // len(study.experiment.truth_names), 1)
-        study.shard_runs = min(study.shard_runs, 2 ** (max(share, smallest).bit_length() - 1))
+        study.shard_runs = min(most, 2 ** (max(share, smallest).bit_length() - 1))
         return super().cut(study, missing)
 
     def run(
@@ -180,6 +182,10 @@ class _Share(distributed.WorkerPlugin):
                 jax.config.update("jax_cuda_visible_devices", str(self.gpus[place]))
             else:
                 jax.config.update("jax_platforms", "cpu")
+
+
+def _platform() -> str:
+    return str(devices()[0].platform)
 
 
 def _compute(name: str, version: str, sealed: _Sealed, patience: float) -> tuple[Shard, str]:

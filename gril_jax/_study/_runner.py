@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import jax
@@ -12,6 +13,7 @@ from gril_jax._engine._driver import Engine, State, compile_together, fetch
 from gril_jax._numerics._records import Array
 from gril_jax._results._dataset import Shard
 from gril_jax._study import _study, _truths
+from gril_jax._support._alongside import alongside
 from gril_jax._support._errors import InputError
 from gril_jax._support._timing import timed
 
@@ -101,13 +103,11 @@ class Runner:
         """Fill in `found`, the metrics by (run, checkpoint), until the runs end or it halts."""
         study, engine = self.study, self._engines[label]
         checkpoints = study.experiment.checkpoints
-        for c in range(np.searchsorted(checkpoints, state.t), len(checkpoints)):
-            state = engine.advance(state, int(checkpoints[c]) + 1, halts)
-            if state.t <= checkpoints[c]:
-                return state
-            column = fetch(engine.read(state), state.runs)
+
+        def collect(c: int, read: list[dict[str, Array]], runs: int) -> None:
+            column = fetch(read, runs)
             for name, shape in ((x.name, x.shape) for x in study.due[label]):
-                if np.shape(column.get(name, ())) != (state.runs, *shape):
+                if np.shape(column.get(name, ())) != (runs, *shape):
                     raise InputError(f"metrics: a tally must read {name}, of shape {list(shape)}")
             for name in found.keys() & column.keys():
                 found[name][:, c] = column[name]
@@ -117,8 +117,15 @@ class Runner:
                     f"class is misspecified: the truth, "
                     f"{study.experiment.environments.names[members[run]]}, has prior 0"
                 )
-            if state.t <= study.last and halts(0):
-                return state
+
+        with alongside() as then:
+            for c in range(np.searchsorted(checkpoints, state.t), len(checkpoints)):
+                state = engine.advance(state, int(checkpoints[c]) + 1, halts)
+                if state.t <= checkpoints[c]:
+                    return state
+                then(partial(collect, c, engine.read(state), state.runs))
+                if state.t <= study.last and halts(0):
+                    return state
         ahead = [metric for metric in study.built_in if metric.looks_ahead]
         state = engine.advance(state, study.last + 1, halts)
         for metric in ahead if state.t > study.last else ():

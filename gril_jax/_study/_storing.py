@@ -6,6 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from gril_jax._study._pool import Pool
 from gril_jax._study._provenance import header
 from gril_jax._study._runner import Job, Progress, steps_done
 from gril_jax._study._study import Study
+from gril_jax._support._alongside import alongside
 from gril_jax._support._errors import InputError, shown
 from gril_jax._support._limits import in_units
 
@@ -57,7 +59,7 @@ class Storing(NamedTuple):
 
 
 def store(study: Study, out: Path, how: Storing) -> pd.DataFrame:
-    """Returns the summary. Each shard is on the disk before the next is begun."""
+    """Returns the summary. Each shard goes to the disk while the next is computed."""
     experiment, part = study.experiment, how.part
     wanted = part.runs(experiment.runs) if part else range(experiment.runs)
     mark = experiment.digest + (f" {part_mark(*part)} of {experiment.runs}" if part else "")
@@ -107,9 +109,12 @@ def _fill(study: Study, shelf: Shelf, runs: range, how: Storing) -> list[Shard]:
                 begun[shard.runs] = len(shard.runs) * study.run_steps - steps_done(study, shard)
     missing.append(range(reached, runs.stop))
     jobs: Iterator[Job] = chain(map(shelf.get, begun), how.pool.cut(study, missing))
-    with how.bar(sum(begun.values()) + sum(map(len, missing)) * study.run_steps) as progress:
+    steps = sum(begun.values()) + sum(map(len, missing)) * study.run_steps
+    with how.bar(steps) as progress, alongside() as then:
         for shard in how.pool.run(study, jobs, progress, saving=True):
-            shelf.put(shard)
+            writing = then(partial(shelf.put, shard))
+            if shard.pending:  # its arrays are about to change
+                writing.result()
             done[shard.runs] = shard._replace(metrics={}, pending=())
     return sorted(done.values(), key=lambda shard: shard.runs.start)
 

@@ -24,7 +24,8 @@ from gril_jax.envs._contracts._class import FiniteClass, finite_class
 from gril_jax.metrics._registry import BUILT_IN, STANDARD, columns_for
 
 SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that advance together
-_CPU_SHARD, _GPU_SHARD = 2**14, 2**18  # the most runs of one agent in a shard
+_GPU_SHARD_BYTES = 2**32  # of its metrics where a GPU computes them, if the host has the room
+_CPU_SHARD, _GPU_SHARD = 2**14, 2**19  # the most runs of one agent in a shard
 
 
 class Study:
@@ -45,7 +46,7 @@ class Study:
         self.due: dict[str, list[Column]] = {}  # what each agent's tallies of the user's must give
         ahead = any(metric.looks_ahead for metric in self.built_in)
         self.last = self.problem.last if ahead else experiment.steps  # that a run takes
-        self.shard_runs = self._shard_runs()
+        self.shard_runs = self.shard_runs_on(devices()[0].platform)
         _limits.check_memory("the study", self.working_bytes, "use fewer checkpoints or members")
 
     def problem_of(self, environments: FiniteClass, truths: Int[np.ndarray, " T"]) -> Problem:
@@ -76,15 +77,16 @@ class Study:
         tensors = 4 * size_of(form) + (planner.bytes if planner else 0)
         return tensors + comparator + 3 * shard + SHARD_BYTES
 
-    def _shard_runs(self) -> int:
-        experiment = self.experiment
-        together = _CPU_SHARD if devices()[0].platform == "cpu" else _GPU_SHARD
+    def shard_runs_on(self, platform: str) -> int:
+        experiment, together, room = self.experiment, _CPU_SHARD, SHARD_BYTES
+        if platform != "cpu":
+            together, room = _GPU_SHARD, max(min(_GPU_SHARD_BYTES, _limits.memory() // 16), room)
         size = self.run_bytes
         if experiment.environments.draw:  # each run also brings a truth, and its comparator
             form = self.problem.form
             size += 16 * size_of(form) + 8 * len(experiment.checkpoints) * form.states
             size += 16 * getattr(form, "episode_length", 0) * form.states * form.actions
-        most = min(together // len(experiment.truth_names), SHARD_BYTES // size)
+        most = min(together // len(experiment.truth_names), room // size)
         return int(2 ** (max(most, 1).bit_length() - 1))
 
     @property

@@ -37,10 +37,14 @@ def check_entries(what: str, *shape: int) -> None:
         raise InputError(f"{what} would have {axes} entries; the limit is {ENTRIES:,}")
 
 
+def memory() -> int:
+    """The bytes that are free."""
+    return int(min([psutil.virtual_memory().available, *_room_in_cgroups(Path("/"))]))
+
+
 def check_memory(what: str, size: float, advice: str) -> None:
     """Refuse work that needs `size` bytes if the machine does not have them free."""
-    free = min([psutil.virtual_memory().available, *_room_in_cgroups(Path("/"))])
-    if size > free:
+    if size > (free := memory()):
         raise InputError(
             f"{what} would need {in_units(size)} of memory, and {in_units(free)} is free; {advice}"
         )

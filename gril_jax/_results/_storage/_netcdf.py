@@ -64,7 +64,7 @@ def _write_unsealed(result: xr.Dataset, path: Path) -> None:
 def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> list[str]:
     """Fill `outline` with shards that cover its runs. Returns the notices that they give rise to.
 
-    A chunk holds many runs at few checkpoints, since a summary reads one checkpoint at a time.
+    A chunk holds many runs at few checkpoints, since users most often read one checkpoint.
     """
     _write_unsealed(outline, path)
     runs, room, chunk = runs_of(outline), _CHUNK, {"agent": 1}

@@ -1,0 +1,148 @@
+"""Compile each workload for an H100, with no GPU, and count what a step would cost there.
+
+    python benchmarks/gpu_counts.py [WORKLOAD]...
+
+It prints counts, not times, and exits with 1 if one is over its target. It needs the CUDA toolkit,
+and installs JAX's CUDA plugin (400 MB) into the user's cache folder.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from importlib.metadata import version
+from pathlib import Path
+
+import platformdirs
+
+PLUGIN = platformdirs.user_cache_path("gril_jax_cuda") / version("jaxlib")
+RUNS = (4096, 262_144)
+# The most launches and waits in a step. Other than on rivers, half of version 0.1's launches.
+TARGETS = {
+    "thompson": (1 / 8, 1 / 32),
+    "informed": (1 / 8, 1 / 32),
+    "gridworld": (1.5, 1 / 4),
+    "every_step": (3, 1 / 4),
+    "machines": (3, 1 / 4),
+    "pomdps": (8.5, 1 / 4),
+    "beta_thompson": (5, 1 / 4),
+    "psrl": (4.5, 1 / 4),
+}
+H100 = {  # NVIDIA's figures for the card with 80 GB
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_block_limit": 2**16,
+    "registers_per_core_limit": 2**16,
+    "shared_memory_per_block": 48 * 2**10,
+    "shared_memory_per_block_optin": 227 * 2**10,
+    "shared_memory_per_core": 228 * 2**10,
+    "l2_cache_size": 50 * 2**20,
+    "device_memory_size": 84_942_979_072,
+    "memory_bandwidth": 3_352_320_000_000,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "cuda_compute_capability": "{ major: 9 }",
+}
+
+
+def described_h100():
+    """Call it before JAX is imported."""
+    if not (assembler := shutil.which("ptxas")):
+        sys.exit("it needs the CUDA toolkit, and there is no ptxas on the PATH")
+    if not PLUGIN.exists():
+        packages = [f"jax-cuda13-{part}=={version('jaxlib')}" for part in ("pjrt", "plugin")]
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", PLUGIN]
+        subprocess.run([*pip, *packages], check=True)
+    toolkit = os.environ.get("CUDA_HOME", Path(assembler).resolve().parents[1])
+    sys.path.append(str(PLUGIN))
+    os.environ["JAX_PLATFORMS"], os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "cpu", "1"
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 --xla_gpu_cuda_data_dir={toolkit}"
+    from jax.experimental import topologies
+
+    figures = " ".join(f"{name}: {value}" for name, value in H100.items())
+    config = (
+        f'gpu_device_info {{ {figures} }} platform_name: "CUDA" dnn_version_info {{ major: 9 }}'
+    )
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology="1x1x1"
+    ).devices[0]
+
+
+def count(job, runs: int, device) -> dict:
+    import jax
+    import programs
+
+    from gril_jax._engine import _devices
+    from gril_jax._engine._driver import layout
+    from gril_jax._kernels._choice import choose
+    from gril_jax._numerics._timelines import windows
+
+    with jax.enable_x64(True):
+        (given,) = job.study(runs=runs).setups.values()
+        kernel = choose(given, "gpu", runs, os.environ.get("K", "auto"))
+        setup, functions = kernel.adapt(given), _devices.compiled(kernel, (device,), runs)
+        leaves, structure = jax.tree.flatten(windows(setup, 1)[0])
+        flat = _devices.Flat(leaves, structure)
+        compiled = functions.lower("advance", flat, layout(setup), (1, runs)).compile()
+    if os.environ.get("DUMP"):
+        Path(f"/tmp/w/gpu-{os.environ['DUMP']}.txt").write_text(compiled.as_text())
+    launches, waits = programs.cost(compiled.as_text(), turns(kernel, given.actor, job.steps))
+    return {
+        "runs": runs,
+        "kernel": kernel.name,
+        "launches": launches / job.steps,
+        "waits": waits / job.steps,
+        "bytes_a_run": _devices.bytes_of(compiled) // runs,
+    }
+
+
+def turns(kernel, actor, steps: int) -> Counter:
+    """How often each loop of unknown length turns, by the name of its scope, in one long call."""
+    import numpy as np
+
+    starts = [1]
+    if hasattr(actor, "epochs") and getattr(kernel, "longest_epoch", np.inf) > 4:
+        starts = np.unique(actor.epochs.evaluate(np.arange(1, steps + 1)).start)
+    lengths = np.diff(starts, append=steps + 1)
+    found = Counter(epochs=len(lengths), policies=len(lengths), steps=steps)
+    if turn := getattr(kernel, "turn", None):
+        found[f"turns_of_{turn}"] = np.ceil(lengths / turn).sum()
+    if wait := getattr(kernel, "wait", None):
+        found["stretches"] = np.ceil(lengths / wait).sum()
+    for size in getattr(kernel, "sizes", ()):
+        whole, lengths = np.divmod(lengths, size)
+        found[f"steps_by_{size}"] = whole.sum()
+    return found
+
+
+def main() -> None:
+    device = described_h100()
+    from workloads import workloads
+
+    import gril_jax as gril
+
+    jobs, over = workloads(), []
+    rivers = jobs["mdps"]._replace(discount=gril.discounts.Geometric(0.99), steps=200_000)
+    jobs |= {"thompson": rivers, "informed": rivers._replace(agent=gril.agents.Informed())}
+    print("workload          runs kernel       launches  waits  bytes a run")
+    for name in sys.argv[1:] or TARGETS:
+        for runs in RUNS[: int(os.environ.get("NR", 2))]:
+            _, kernel, launches, waits, size = count(jobs[name], runs, device).values()
+            print(
+                f"{name:14} {runs:7} {kernel:12} {launches:8.3f} {waits:6.3f} {size:12,}",
+                flush=True,
+            )
+            if launches > TARGETS[name][0] or waits > TARGETS[name][1]:
+                over.append(f"{name} at {runs:,} runs")
+    if over:
+        sys.exit(f"over the target: {', '.join(over)}")
+
+
+if __name__ == "__main__":
+    main()

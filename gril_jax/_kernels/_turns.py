@@ -1,0 +1,121 @@
+"""Walks on MDPs of which a GPU takes many steps in one launch.
+
+A *turn* is a fixed number of steps, of which those past the end do nothing.
+"""
+
+from collections.abc import Iterable
+from functools import partial, reduce
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Int
+
+from gril_jax._kernels._counts import Lookups, Walk
+from gril_jax._kernels._packed import Packed
+from gril_jax._kernels._reference import Setup
+from gril_jax._numerics._draws import outcome_number
+from gril_jax._numerics._records import NEVER, Array, Index, pick
+from gril_jax._numerics._streams import Hashed, noise_for
+
+_PIECES, _PIECE = 32, 8  # in a turn, and the steps of each
+
+
+class UnrolledLookups(Lookups):
+    """A turn lists its outcomes, and counts them at its end."""
+
+    turn: ClassVar[int] = 96
+    unrolled: ClassVar[int] = 12
+
+    def count(
+        self, walk: Walk, state: Index, first: Index, end: Index
+    ) -> tuple[Index, Int[Array, " SAB"]]:
+        form, outcomes = walk.form, walk.form.evidence.size
+        leads_to = jnp.append(form.next_state, jnp.arange(form.states, dtype=jnp.int32))
+
+        def step(last: Index, t: Index) -> tuple[Index, Index]:
+            outcome = walk.outcome(pick(leads_to, last), jnp.minimum(t, end - 1))
+            return (jnp.where(t < end, outcome, last),) * 2
+
+        def turn(carry: tuple[Index, Index, jax.Array]) -> tuple[Index, Index, jax.Array]:
+            t, last, seen = carry
+            steps = t + jnp.arange(self.turn, dtype=jnp.int32)
+            last, listed = lax.scan(step, last, steps, unroll=self.unrolled)
+            return t + self.turn, last, seen.at[listed].add(steps < end, mode="promise_in_bounds")
+
+        start = first, outcomes + state, jnp.zeros(outcomes, jnp.int32)
+        with jax.named_scope(f"turns_of_{self.turn}"):
+            return lax.while_loop(lambda carry: carry[0] < end, turn, start)[1:]
+
+
+class Composed(Packed):
+    """Under one policy a step is a random map of the states, and maps compose.
+
+    So the pieces of a turn are taken side by side: first from every state, which tells where each
+    piece starts, and then from there. That is S times the arithmetic, in a few launches.
+    """
+
+    longest = NEVER
+    turn: ClassVar[int] = _PIECES * _PIECE
+
+    def serves(self, setup: Setup) -> bool:
+        form: Any = setup.truths
+        return super().serves(setup) and form.probs.shape[-1] <= 16
+
+    def most_runs(self, setup: Setup) -> float:
+        """More fill a GPU without that, and look-ups do less work."""
+        form: Any = setup.truths
+        return float(2**21 // form.states)
+
+    def packed(self, span: tuple[Index, Index], *run: Array) -> tuple[Index, Int[Array, "S B"]]:
+        (first, end), (stream, state, cuts, arrivals) = span, run
+        (states, branches), pieces = arrivals.shape, np.arange(_PIECES, dtype=np.int32)
+        word: Any = np.uint32 if states <= 8 else np.uint64
+
+        def as_map(images: Iterable[Array]) -> Array:
+            return reduce(jnp.add, (x.astype(word) << 4 * s for s, x in enumerate(images)))
+
+        def image(map: Array, state: Array) -> Array:
+            return map >> 4 * state & 15
+
+        def step(noise: Hashed) -> tuple[Array, Array]:
+            """The maps to the next state, and to the branch."""
+            number = outcome_number(noise, cuts)
+            passed = [[number >= cut for cut in row] for row in cuts]
+            taken = [sum(row, jnp.int32(0)) for row in passed]
+            after = [
+                reduce(lambda x, y: jnp.where(*y, x), zip(row, to[1:], strict=True), to[0])
+                for row, to in zip(passed, arrivals, strict=True)
+            ]
+            return as_map(after), as_map(taken)
+
+        def turn(carry: tuple[Index, Array, Array, Array]) -> tuple[Index, Array, Array, Array]:
+            t, state, _, counts = carry
+            times = t + np.arange(self.turn, dtype=np.int32).reshape(_PIECES, _PIECE).T
+            noise = jax.vmap(jax.vmap(partial(noise_for, stream)))(times)
+            steps = [jax.vmap(step)(Hashed(words)) for words in noise.word]
+            whole = as_map(
+                reduce(lambda at, maps: image(maps[0], at), steps, word(s)) for s in range(states)
+            )
+            at = jnp.full(_PIECES, state, word)
+            for piece in pieces[:-1]:
+                at = jnp.where(piece < pieces, image(whole[piece], at), at)
+            listed = jnp.zeros(_PIECES, jnp.uint64)  # a byte for each step's outcome
+            for k, (moves, taken) in enumerate(steps):
+                outcome = jnp.where(times[k] < end, at * branches + image(taken, at), 255)
+                listed, at = listed | outcome.astype(jnp.uint64) << 8 * k, image(moves, at)
+            place = np.arange(arrivals.size, dtype=np.uint64)[:, None]
+            seen = sum(
+                (listed[None] >> 8 * k & 255 == place).astype(jnp.int32) for k in range(_PIECE)
+            )
+            piece, k = jnp.divmod(jnp.minimum(end - t, self.turn) - 1, _PIECE)
+            last = (pick(listed, piece) >> 8 * k.astype(jnp.uint64) & 255).astype(jnp.int32)
+            counts += jnp.sum(seen, axis=1, dtype=jnp.int32)
+            return t + self.turn, pick(arrivals.ravel(), last), last, counts
+
+        start = first, state, state, jnp.zeros(arrivals.size, jnp.int32)
+        with jax.named_scope(f"turns_of_{self.turn}"):
+            *_, last, counts = lax.while_loop(lambda carry: carry[0] < end, turn, start)
+        return last, counts.reshape(arrivals.shape)
