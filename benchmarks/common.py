@@ -1,4 +1,4 @@
-"""What the benchmarks share. Import it before JAX, so that each CPU core becomes a device."""
+"""What the benchmarks share."""
 
 import json
 import os
@@ -12,17 +12,17 @@ from pathlib import Path
 import psutil
 import xarray as xr
 
+from gril_jax._engine._devices import describe
+from gril_jax._numerics._compiling import devices
+
 CORES = len(psutil.Process().cpu_affinity())
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(CORES))
 
 
 def machine() -> dict[str, object]:
-    import jax
-
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((x.split(": ")[1] for x in lines if x.startswith("model name")), platform.machine())
     versions = {package: version(package) for package in ("jax", "numpy")}
-    device = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+    device = describe(devices())
     return {
         "cpu": name,
         "cores": CORES,

@@ -6,11 +6,17 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import common
+import jax
 from workloads import Job, workloads
 
 import gril_jax as gril
+from gril_jax._study._execute import complete
+from gril_jax._study._pool import Pool
+from gril_jax._support._timing import timed
+from gril_jax.agents import Thompson
 
 USUAL = {"runs": 4096, "steps": 10_000, "members": 256, "states": 6, "checkpoints": 50}
+USUAL |= {"agents": 1, "horizon": 20}  # which is 1 / (1 − γ)
 
 
 def _peak_gigabytes() -> float:
@@ -19,14 +25,21 @@ def _peak_gigabytes() -> float:
     return int(kilobytes) * 1024 / 1e9
 
 
-def _measure(runs: int, steps: int, members: int, states: int, checkpoints: int) -> dict:
-    job = workloads()["mdps"]
-    job = job._replace(environments=gril.envs.river_swim(members=members, states=states))
-    every = steps // checkpoints
-    result = job.simulate(
-        runs=runs, steps=steps, truth="prior", checkpoints=range(every, steps, every)
+def _measure(
+    runs: int, steps: int, members: int, states: int, checkpoints: int, agents: int, horizon: int
+) -> dict:
+    rivers, every = gril.envs.river_swim(members=members, states=states), steps // checkpoints
+    job = workloads()["mdps"]._replace(
+        environments=rivers,
+        agent={f"a{i}": Thompson(epsilon={"scale": 0.5 - i / 100}) for i in range(agents)},
+        discount=gril.discounts.Geometric(1 - 1 / horizon),
     )
+    study = job.study(runs=runs, steps=steps, truth="prior", checkpoints=range(every, steps, every))
+    with jax.enable_x64(True), timed() as comparator:
+        _ = study.problem.optimum
+    result = complete(study, Pool())
     return {
+        "comparator_s": comparator.compiling + comparator.running,
         "compile_s": common.seconds(result, "compile"),
         "run_s": common.seconds(result),
         "peak_host_GB": _peak_gigabytes(),

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 import scaling
 import vectorised
-from workloads import Job, workloads
+from workloads import Job, larger_psrl, workloads
 
 
 def compare(name: str, job: Job) -> list[dict]:
@@ -54,7 +54,7 @@ def disagreements(speed: pd.DataFrame) -> list[str]:
 
 
 def main() -> None:
-    jobs, parser = workloads(), argparse.ArgumentParser(description=__doc__)
+    jobs, parser = workloads() | larger_psrl(), argparse.ArgumentParser(description=__doc__)
     parts = [*jobs, "scaling", "precision"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--out", type=Path, default=Path("results/benchmarks.json"))

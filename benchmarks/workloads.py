@@ -56,3 +56,15 @@ def workloads() -> dict[str, Job]:
         "beta_thompson": Job(arms, BetaThompson(), None, 5000, 2048, 0, "beta_thompson"),
         "psrl": Job(episodes, Psrl(), None, 10_000, 2048, 0, "psrl"),
     }
+
+
+def larger_psrl() -> dict[str, Job]:
+    def river(states: int, steps: int, runs: int) -> Job:
+        moves = np.clip(np.arange(states)[:, None] + [-1, 0, 1], 0, states - 1)
+        transitions = np.array([[1, 0, 0], [0.05, 0.6, 0.35]]) @ np.eye(states)[moves]
+        rewards = np.zeros((states, 2))
+        rewards[0, 0], rewards[-1, 1] = 0.005, 1
+        made = gril.envs.mdps(transitions[None], rewards, episode_length=20)
+        return Job(made, Psrl(), None, steps, runs, 0, "psrl")
+
+    return {"psrl_60": river(60, 2000, 128), "psrl_500": river(500, 200, 16)}

@@ -1,55 +1,130 @@
-"""Check a GPU's results against the CPU's, and then run the benchmark suite on it.
+"""Check every kernel of a GPU against the CPU, and time it. This takes under eight minutes.
 
-It uses the Python API alone, so it runs from a clone where JAX, xarray and numba are installed:
-
-    python scripts/gpu_check.py [--device cpu] [the options of benchmarks/suite.py]
-
-With `--device cpu` it sets two CPU cores against each other, which tries this script out.
+It uses the Python API alone, so it runs from a clone where JAX, chex, pandas and xarray are
+installed. With `--device cpu` the same kernels run on a CPU, which tries this script out.
 """
 
 import argparse
+import json
 import os
 import sys
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "benchmarks")]
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the suite starts processes
+
+import common  # noqa: E402
+import jax  # noqa: E402
+import numpy as np  # noqa: E402
+from workloads import Job, workloads  # noqa: E402
+
+from gril_jax._engine._driver import Engine, compile_together, fetch  # noqa: E402
+from gril_jax._kernels._choice import KERNELS, choose  # noqa: E402
+from gril_jax._study._truths import assign  # noqa: E402
+
+CHECKED_RUNS, CHECKED_STEPS = 512, 300
+SECONDS_EACH = 0.5  # that a kernel is timed for, at least
 
 
-def agree(name: str, job, devices) -> bool:
-    """Rounding may flip a rare draw, so nearly all runs must be the same, and the means alike."""
-    import jax
+class Trial:
+    """One workload under one kernel, for so many runs. Making one compiles it."""
 
-    results = []
-    for device in devices:
-        with jax.default_device(device):
-            results.append(job.simulate(runs=512, steps=500))
-    first, second = results
-    same = (first["total_reward"] == second["total_reward"]).to_numpy()
-    apart = (first["regret"] - second["regret"]).to_numpy()
-    alike = abs(apart.mean()) <= 4 * apart.std() / np.sqrt(apart.size) + 1e-6
-    print(f"{name:14} {same.mean():7.1%} of runs the same; mean regret apart by {apart.mean():.1e}")
-    return bool(same.mean() >= 0.95 and alike)
+    def __init__(self, study, kernel: str, runs: int, device) -> None:
+        (setup,) = study.setups.values()
+        with jax.enable_x64(True), jax.default_device(device):
+            self.engine, self.device = Engine(setup, kernel, runs, kernel), device
+            compile_together([self.engine])
+        self.origins = [x.ravel() for x in assign(study.experiment, range(runs))]
+
+    def run(self, last: int, seconds: float) -> tuple[np.ndarray, float]:
+        """Some runs' total rewards early on, and then the steps a second."""
+        with jax.enable_x64(True), jax.default_device(self.device):
+            state = self.engine.advance(self.engine.start(*self.origins), CHECKED_STEPS + 1)
+            totals = fetch(self.engine.read(state), CHECKED_RUNS)["total_reward"]
+            began = time.perf_counter()
+            state = self.engine.advance(
+                state, last + 1, lambda _: time.perf_counter() > began + seconds
+            )
+        steps = (state.t - CHECKED_STEPS - 1) * state.runs
+        return totals, steps / (time.perf_counter() - began)
+
+
+def planned(job: Job):
+    """The study, and the kernels that serve it on a GPU: first the one that it would get."""
+    study = job.study(steps=job.steps + CHECKED_STEPS)
+    study.plan_ahead()
+    (setup,) = study.setups.values()
+    with jax.enable_x64(True):
+        serving = [x.name for x in KERNELS if x.platforms != ("cpu",) and x.serves(setup)]
+        chosen = choose(setup, "gpu", 4096, "auto").name
+    return study, list(dict.fromkeys([chosen, *serving]))
 
 
 def main() -> None:
-    import suite  # first, since it sets the number of CPU devices
-
-    # isort: split
-    import jax
-
+    began, jobs = time.monotonic(), workloads()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
-    options, sys.argv[1:] = parser.parse_known_args()
-    if jax.default_backend() != options.device:
-        sys.exit(f"JAX runs on the {jax.default_backend()}, not on a {options.device}")
-    devices = jax.devices("cpu")[0], jax.devices()[-1]
-    if wrong := [name for name, job in suite.workloads().items() if not agree(name, job, devices)]:
-        sys.exit(f"the devices disagree on {', '.join(wrong)}")
-    suite.main()
+    parser.add_argument("--only", nargs="+", choices=list(jobs), default=list(jobs))
+    parser.add_argument("--runs", nargs="+", type=int, default=[4096, 262_144])
+    parser.add_argument("--minutes", type=float, default=6, help="after which nothing more begins")
+    parser.add_argument(
+        "--out", type=Path, default=Path(os.environ.get("OUT", "results"), "gpu.json")
+    )
+    options = parser.parse_args()
+    if options.device == "gpu" and jax.default_backend() != "gpu":
+        sys.exit(f"JAX runs on the {jax.default_backend()}, not on a gpu")
+    if min(options.runs) < CHECKED_RUNS:
+        sys.exit(f"--runs must be at least {CHECKED_RUNS}")
+    warnings.simplefilter("ignore")  # notices are for those who want the regret
+    cpu, device = jax.devices("cpu")[0], jax.devices(options.device)[0]
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    report = {"machine": common.machine(), "rows": []}
+
+    def late() -> bool:
+        return time.monotonic() > began + 60 * options.minutes
+
+    def compiled(name: str, kernel: str, runs: int, on) -> Trial | Exception | None:
+        try:
+            return None if late() else Trial(studies[name][0], kernel, runs, on)
+        except Exception as error:  # one kernel's fault must not hide the others' figures
+            return error
+
+    with ThreadPoolExecutor(common.CORES) as threads:
+        with_plans = threads.map(planned, (jobs[name] for name in options.only))
+        studies = dict(zip(options.only, with_plans, strict=True))
+        wanted = [
+            (rank > 0, size, name, kernel, runs)
+            for name, (_, kernels) in studies.items()
+            for rank, kernel in enumerate(kernels)
+            for size, runs in enumerate(options.runs)
+        ]
+        cases = [case[2:] for case in sorted(wanted, key=lambda case: case[:2])]
+        plain = threads.map(lambda name: compiled(name, "reference", CHECKED_RUNS, cpu), studies)
+        expected = {name: x.run(0, 0)[0] for name, x in zip(studies, plain, strict=True)}
+        for first in range(0, len(cases), common.CORES):  # nothing compiles while one is timed
+            some = cases[first : first + common.CORES]
+            trials = list(threads.map(lambda case: compiled(*case, device), some))
+            for (name, kernel, runs), trial in zip(some, trials, strict=True):
+                row = {"workload": name, "kernel": kernel, "runs": runs}
+                if isinstance(trial, Exception):
+                    row["error"] = repr(trial)[:500]
+                elif trial is None or late():
+                    row["skipped"] = "out of time"
+                else:
+                    totals, rate = trial.run(jobs[name].steps + CHECKED_STEPS, SECONDS_EACH)
+                    same = np.mean(np.isclose(totals, expected[name], rtol=1e-9, atol=1e-9))
+                    row |= {"share_the_same": float(same), "M_steps_per_s": round(rate / 1e6, 2)}
+                print(*row.values(), flush=True)
+                report["rows"].append(row)
+                options.out.write_text(json.dumps(report, indent=1), encoding="utf-8")
+    # Rounding may flip a rare draw.
+    if wrong := [x for x in report["rows"] if "error" in x or x.get("share_the_same", 1) < 0.95]:
+        sys.exit("failed: " + ", ".join(f"{x['workload']} under {x['kernel']}" for x in wrong))
+    if skipped := sum("skipped" in row for row in report["rows"]):
+        print(f"{skipped} were not tried; choose them with --only, or allow more --minutes")
 
 
 if __name__ == "__main__":

@@ -74,3 +74,25 @@ def test_a_long_row_is_drawn_in_independent_groups(x64, optimised):
     assert_uniform(levels.ravel())
     assert_uniform(stats.gamma(1001).cdf(-np.log(levels).sum(axis=1)))
     assert np.abs(np.corrcoef(levels.T) - np.eye(1001)).max() < 5.7 / np.sqrt(2000)
+
+
+@pytest.mark.parametrize("size", [20, 300])
+def test_rounds_give_the_draws_of_all_attempts(size, x64, monkeypatch):
+    """With two attempts, some draws use them all up."""
+    monkeypatch.setattr(_gamma, "_ATTEMPTS", 2)
+    key = np.random.default_rng(0).integers(2**32, size=(2, 200), dtype=np.uint32)
+    shape = np.resize(np.float32([1, 1.5, 40]), (size, 200))
+    plain = jax.jit(lambda *x: _gamma.by_all_attempts(*x))(key, shape)
+    assert np.any(plain == shape - np.float32(1 / 3))
+    np.testing.assert_allclose(
+        jax.jit(lambda *x: _gamma.accepted(*x))(key, shape), plain, rtol=1e-4
+    )
+
+
+def test_all_attempts_seldom_fail():
+    """Shape 1 is the worst. A normal x gives y = x / √6 there."""
+    y = np.linspace(-1, 8, 10**5)[1:]
+    accepted = stats.norm.pdf(y, scale=6**-0.5) * np.exp(
+        2 * (np.log1p(y) - y + y**2 / 2 - y**3 / 3)
+    )
+    assert (1 - np.trapezoid(accepted, y)) ** _gamma._ATTEMPTS < 2.0**-32

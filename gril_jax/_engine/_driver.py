@@ -166,7 +166,7 @@ class Engine:
         return [kernel(setup, *pair) for pair in zip(blocks, numbers, strict=True)]
 
     def _numbers(self, *numbers: int) -> jax.Array:
-        return jax.device_put(np.resize(np.int32(numbers), 3), self._kernels.shared)
+        return jax.device_put(np.resize(np.array(numbers, np.int32), 3), self._kernels.shared)
 
     def _window(self, t: int) -> tuple[_devices.Flat, int]:
         """The setup for step `t` on the devices. Only arrays new to this window are sent."""

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float, Int, Shaped, UInt
+from jaxtyping import Float, Int, Integer, Shaped, UInt
 
 from gril_jax._kernels._counts import Counts, Lookups
 from gril_jax._kernels._lagging import Lagging
@@ -24,10 +24,10 @@ from gril_jax._kernels._weights import Weights
 from gril_jax._kernels._words import own_entries
 from gril_jax._numerics._compiling import Options, cpu_options
 from gril_jax._numerics._draws import draw_member, draw_weighted, group_count, unit_pair
-from gril_jax._numerics._elementary import exponential, from_top, logarithm
+from gril_jax._numerics._elementary import exponential, from_top, logarithm, polynomial
 from gril_jax._numerics._records import Array, Flag, Index, Indices, count, pick
 from gril_jax._numerics._streams import Key
-from gril_jax._numerics._tunable import Substitutes
+from gril_jax._numerics._tunable import Substitutes, plain
 from gril_jax._numerics._vectors import (
     Own,
     Shared,
@@ -42,13 +42,12 @@ from gril_jax.envs._forms._pomdps import filtered, times
 from gril_jax.planning._tabular._sampled import Sweep, optimal_policy
 
 _STATE_BITS = 4
+_EXP = [1 / math.factorial(k) for k in range(13)]
 
 
 @jax.custom_batching.custom_vmap
 def _count(counts: Shaped[Array, " K"], index: Index, by: Array | float) -> Shaped[Array, " K"]:
-    return (
-        jnp.asarray(counts).at[index].add(by, mode="promise_in_bounds", wrap_negative_indices=False)
-    )
+    return plain(count)(counts, index, by)
 
 
 @_count.def_vmap
@@ -89,6 +88,16 @@ def _only_if(wanted: Flag, function: Callable[[Shared, Own], Own], shared: Share
     return single(shared, wanted, own)
 
 
+def _exponential(logs: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """In float64, with no division: 2ⁿ times a short series. The logarithms are at most 0."""
+    if logs.dtype != jnp.float64:
+        return plain(exponential)(logs)
+    logs, rounding = jnp.where(logs < -707, -709, logs), 1.5 * 2**52 + 1023
+    bits = (logs / math.log(2) + rounding).view(jnp.uint64)  # it ends in the exponent of 2ⁿ
+    n = (bits | np.uint64(2**62)).view(float) - rounding  # that bit is set, but XLA cannot tell
+    return polynomial(_EXP, logs - n * math.log(2)) * (bits << 52).view(float)
+
+
 def _from_top(logs: Float[Array, " M"]) -> Float[Array, " M"]:
     tops = logs = kept(logs)
     if len(logs) % 16 == 0 and 16 < len(logs) <= 256:  # rows are compared a vector at a time
@@ -101,7 +110,7 @@ def _draw_member(key: Key, log_weights: Float[Array, " M"]) -> Int[Array, ""]:
     return _draw(exponential, -math.inf, key, logs)
 
 
-def _draw(weigh: Callable[[Array], Array], none: float, key: Key, members: Array) -> Index:
+def _draw(weigh: Callable[[Array], Array], none: float, key: Key, members: Array) -> Array:
     """`weigh` gives the weights, which are not stored. It takes `none` to 0."""
     (first, second), size = unit_pair(key), len(members)
     if size <= 16:
@@ -128,10 +137,12 @@ def _invert(uniform: Float[Array, " N"], weights: Float[Array, "K N"]) -> Int[Ar
     return kept(found.astype(jnp.int32))
 
 
-def _own_entries(entries: Shaped[Array, "W S M"], word: Index, states: Int[Array, " M"]) -> Array:
+def _own_entries(
+    entries: Shaped[Array, "W S M"], word: Index, states: Integer[Array, " M"]
+) -> Array:
     """With few states, a choice among whole rows is faster than a look-up for each member."""
     if entries.shape[1] > 8:
-        return pick(entries, word, states, jnp.arange(len(states), dtype=jnp.int32))
+        return plain(own_entries)(entries, word, states)
     rows, bit = [pick(entries, word, s) for s in range(entries.shape[1])], 1
     while len(rows) > 1:
         pairs = itertools.zip_longest(rows[::2], rows[1::2], fillvalue=rows[-1])
@@ -177,6 +188,7 @@ def _induct(rows: int, probs: Array, reward: Array, weights: Array, depth: Array
 SUBSTITUTES: Substitutes = {
     count: _count,
     only_if: _only_if,
+    exponential: _exponential,
     from_top: _from_top,
     draw_member: _draw_member,
     draw_weighted: partial(_draw, jnp.asarray, 0),

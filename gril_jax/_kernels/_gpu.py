@@ -26,7 +26,7 @@ from gril_jax._numerics._draws import draw_weighted, unit_pair
 from gril_jax._numerics._gamma import accepted, by_all_attempts
 from gril_jax._numerics._records import NEVER, Array, Flag, Index, Real, count, pick
 from gril_jax._numerics._streams import Key
-from gril_jax._numerics._tunable import Substitutes
+from gril_jax._numerics._tunable import Substitutes, plain
 from gril_jax._numerics._vectors import kept, written_out_times
 from gril_jax.agents._protocol import Actor
 from gril_jax.agents._psrl import PsrlActor
@@ -42,21 +42,21 @@ _MOST_COMPARED = 256  # counts, beyond which a scatter is less work
 def _count(counts: Shaped[Array, " K"], index: Index, by: Array | float) -> Shaped[Array, " K"]:
     """A comparison fuses with the steps around it, where a scatter is a launch of its own."""
     if len(counts) > _MOST_COMPARED:
-        return count.__wrapped__(counts, index, by)
+        return plain(count)(counts, index, by)
     return counts + jnp.where(np.arange(len(counts)) == index, by, 0).astype(counts.dtype)
 
 
 def _draw_weighted(key: Key, weights: Float[Array, " M"]) -> Int[Array, ""]:
     """Up to 256 members, the two cumulative sums are written out."""
     if len(weights) > 256:
-        return draw_weighted.__wrapped__(key, weights)
+        return plain(draw_weighted)(key, weights)
     first, second = unit_pair(key)
     grid = jnp.pad(weights, (0, -len(weights) % 16)).reshape(-1, 16)
     group = _invert(first, list(grid.sum(axis=0)))
     return _invert(second, list(pick(grid, jnp.arange(len(grid)), group))) * 16 + group
 
 
-def _invert(unit: Real, weights: list[Array]) -> Index:
+def _invert(unit: Real, weights: list[Array]) -> Array:
     weights = [x.astype(float) for x in weights]
     (*sums, total), found = itertools.accumulate(weights), jnp.int32(0)
     for i, before in enumerate(sums, 1):

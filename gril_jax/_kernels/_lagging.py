@@ -101,8 +101,8 @@ class LaggingThompson(StandIn):
 
     def caught_up(self, memory: Behind) -> Behind:
         base, length, words = self.spelling
-        places = np.array([base ** (length * j) for j in reversed(range(words))], np.uint64)
-        digits = kept((memory.letters // places % base**length).astype(jnp.int32))
+        powers = np.array([base ** (length * j) for j in reversed(range(words))], np.uint64)
+        digits = kept((memory.letters // powers % base**length).astype(jnp.int32))
         places, logs = self.table.read(memory.places, digits)
         return memory._replace(
             log_weights=memory.log_weights + logs, places=places, letters=jnp.uint64(0)

@@ -62,7 +62,7 @@ class Packed(Lookups):
         taken = policy[:, None, None] == np.arange(form.actions)[None, :, None]
         return outcome, jnp.where(taken, counts[:, None], 0).ravel()
 
-    def packed(self, span: tuple[Index, Index], *run: Array) -> tuple[Index, Int[Array, "S B"]]:
+    def packed(self, span: tuple[Index, Index], *run: Any) -> tuple[Index, Int[Array, "S B"]]:
         return _packed(span, *run)
 
 

@@ -76,8 +76,8 @@ def start(setup: Setup, stream: UInt64[Array, ""], truth: Int[Array, ""]) -> Run
 
 def resample(setup: Setup, run: Run, t: Index) -> Run:
     memory = setup.actor.resample(run.memory, t, key_for(run.stream, Purpose.RESAMPLE, t))
-    pairs = zip(setup.tallies, run.counts, strict=True)
-    counts = tuple(tally.resampled(count, t, setup.shown(memory)) for tally, count in pairs)
+    pairs, shown = zip(setup.tallies, run.counts, strict=True), setup.shown(memory)
+    counts = tuple(tally.resampled(count, t, shown) for tally, count in pairs)
     return run._replace(memory=memory, counts=counts)
 
 
@@ -102,8 +102,9 @@ def step(setup: Setup, run: Run, t: Index, resampled: Flag) -> tuple[Run, Step]:
 
 def read(setup: Setup, run: Run, t: Index) -> dict[str, Any]:
     found: dict[str, Any] = {}
+    shown = setup.shown(run.memory)
     for tally, count in zip(setup.tallies, run.counts, strict=True):
-        reading: object = tally.read(count, t, run.truth, setup.shown(run.memory))
+        reading: object = tally.read(count, t, run.truth, shown)
         if not isinstance(reading, dict) or found.keys() & reading.keys():
             raise InputError(f"{type(tally).__name__}.read must give a dict of its own columns")
         found |= reading

@@ -69,7 +69,7 @@ class Composed(Packed):
         form: Any = setup.truths
         return float(2**21 // form.states)
 
-    def packed(self, span: tuple[Index, Index], *run: Array) -> tuple[Index, Int[Array, "S B"]]:
+    def packed(self, span: tuple[Index, Index], *run: Any) -> tuple[Index, Int[Array, "S B"]]:
         (first, end), (stream, state, cuts, arrivals) = span, run
         (states, branches), pieces = arrivals.shape, np.arange(_PIECES, dtype=np.int32)
         word: Any = np.uint32 if states <= 8 else np.uint64
@@ -86,7 +86,7 @@ class Composed(Packed):
             passed = [[number >= cut for cut in row] for row in cuts]
             taken = [sum(row, jnp.int32(0)) for row in passed]
             after = [
-                reduce(lambda x, y: jnp.where(*y, x), zip(row, to[1:], strict=True), to[0])
+                reduce(lambda x, y: jnp.where(y[0], y[1], x), zip(row, to[1:], strict=True), to[0])
                 for row, to in zip(passed, arrivals, strict=True)
             ]
             return as_map(after), as_map(taken)
@@ -95,11 +95,12 @@ class Composed(Packed):
             t, state, _, counts = carry
             times = t + np.arange(self.turn, dtype=np.int32).reshape(_PIECES, _PIECE).T
             noise = jax.vmap(jax.vmap(partial(noise_for, stream)))(times)
-            steps = [jax.vmap(step)(Hashed(words)) for words in noise.word]
+            both = jax.vmap(jax.vmap(step))(noise)
+            steps = list(zip(*both, strict=True))
             whole = as_map(
                 reduce(lambda at, maps: image(maps[0], at), steps, word(s)) for s in range(states)
             )
-            at = jnp.full(_PIECES, state, word)
+            at: Array = jnp.full(_PIECES, state, word)
             for piece in pieces[:-1]:
                 at = jnp.where(piece < pieces, image(whole[piece], at), at)
             listed = jnp.zeros(_PIECES, jnp.uint64)  # a byte for each step's outcome
@@ -110,12 +111,17 @@ class Composed(Packed):
             seen = sum(
                 (listed[None] >> 8 * k & 255 == place).astype(jnp.int32) for k in range(_PIECE)
             )
-            piece, k = jnp.divmod(jnp.minimum(end - t, self.turn) - 1, _PIECE)
-            last = (pick(listed, piece) >> 8 * k.astype(jnp.uint64) & 255).astype(jnp.int32)
+            piece, byte = jnp.divmod(jnp.minimum(end - t, self.turn) - 1, _PIECE)
+            last = (pick(listed, piece) >> 8 * byte.astype(jnp.uint64) & 255).astype(jnp.int32)
             counts += jnp.sum(seen, axis=1, dtype=jnp.int32)
             return t + self.turn, pick(arrivals.ravel(), last), last, counts
 
-        start = first, state, state, jnp.zeros(arrivals.size, jnp.int32)
+        start: tuple[Index, Array, Array, Array] = (
+            first,
+            state,
+            state,
+            jnp.zeros(arrivals.size, jnp.int32),
+        )
         with jax.named_scope(f"turns_of_{self.turn}"):
             *_, last, counts = lax.while_loop(lambda carry: carry[0] < end, turn, start)
         return last, counts.reshape(arrivals.shape)

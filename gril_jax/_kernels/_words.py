@@ -9,7 +9,8 @@ from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int, UInt64
+from jax import lax
+from jaxtyping import Float, Int, Integer, UInt64
 
 from gril_jax._numerics._elementary import logarithm
 from gril_jax._numerics._records import Array, Index, Record, pick
@@ -56,10 +57,14 @@ class MachineTable(Table):
         return jnp.asarray(filter)
 
     def read(self, places: Array, words: Int[Array, " J"]) -> tuple[Array, Float[Array, " M"]]:
-        states, logs = self.form.states, jnp.zeros(len(places))
-        for word in words:
+        states = self.form.states
+
+        def onward(sofar: Array, word: Index) -> tuple[Array, None]:
+            places, logs = _apart(sofar, states)
             places, more = _apart(own_entries(self.entries, word, places), states)
-            places, logs = _apart(kept(_joined(places, logs + more, states)), states)
+            return _joined(places, logs + more, states), None
+
+        places, logs = _apart(lax.scan(onward, places.astype(jnp.uint64), words)[0], states)
         return places.astype(jnp.int32), logs
 
     def follow(self, member: Index, own: Filter, action: Index, outcome: Index) -> Filter:
@@ -68,7 +73,7 @@ class MachineTable(Table):
 
 @tunable
 def own_entries(
-    entries: UInt64[Array, "W S M"], word: Index, states: Int[Array, " M"]
+    entries: UInt64[Array, "W S M"], word: Index, states: Integer[Array, " M"]
 ) -> UInt64[Array, " M"]:
     return pick(entries, word, states, jnp.arange(len(states), dtype=jnp.int32))
 
@@ -77,7 +82,9 @@ def _mask(states: int) -> np.uint64:
     return np.uint64(2 ** (states - 1).bit_length() - 1)
 
 
-def _joined(places: Int[Array, "*M"], logs: Float[Array, "*M"], states: int) -> UInt64[Array, "*M"]:
+def _joined(
+    places: Integer[Array, "*M"], logs: Float[Array, "*M"], states: int
+) -> UInt64[Array, "*M"]:
     return (logs.view(np.uint64) + _mask(states) // 2) & ~_mask(states) | places.astype(np.uint64)
 
 

@@ -35,7 +35,7 @@ def devices() -> tuple[Any, ...]:
     if chosen is not None and not isinstance(chosen, str):
         return (chosen,)
     found = tuple(jax.local_devices(backend=chosen))
-    unsaid = jax.config.jax_num_cpu_devices < 0 and _COUNT_FLAG not in os.environ.get(
+    unsaid = jax.config.values["jax_num_cpu_devices"] < 0 and _COUNT_FLAG not in os.environ.get(
         "XLA_FLAGS", ""
     )
     return _cores_as_devices(len(cores())) if unsaid and found[0].platform == "cpu" else found
@@ -47,7 +47,8 @@ def _cores_as_devices(number: int) -> tuple[Any, ...]:
     with suppress(ImportError, TypeError):  # it is no stable interface, and only speed needs it
         from jaxlib.xla_client import make_cpu_client
 
-        return tuple(make_cpu_client(num_devices=number).local_devices())
+        client: Any = make_cpu_client(num_devices=number)
+        return tuple(client.local_devices())
     return tuple(jax.local_devices(backend="cpu"))
 
 

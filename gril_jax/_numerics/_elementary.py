@@ -20,6 +20,7 @@ def from_top(logs: Float[Array, " M"]) -> Float[Array, " M"]:
     return logs - jnp.max(logs)
 
 
+@tunable
 def exponential(logs: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """exp, giving 0 for what would underflow without computing it, which a CPU does slowly."""
     least = math.ceil(math.log(np.finfo(logs.dtype).tiny)) + 1

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -96,7 +95,7 @@ def _in_rounds(key: Halves, shape: Array, first: Array, apart: int, each: int) -
         failed = jnp.where(draws.reshape(size, runs) < 0, place, -1)
         return across(jnp.maximum, failed, 0)[0]
 
-    def again(carry: tuple[jax.Array, Array]) -> tuple[Array, Array]:
+    def again(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         draws, failed = carry
         at = jnp.where(failed < 0, size, failed) * runs + np.arange(runs, dtype=np.int32)
         waiting, wanted = (x.take(at[None], mode="clip") for x in (draws, shape.ravel()))
@@ -106,7 +105,7 @@ def _in_rounds(key: Halves, shape: Array, first: Array, apart: int, each: int) -
         original, fresh = kept(_attempt(_units(key, numbers), wanted, _accepts))
         lacking = jnp.where(waiting > 1 - _ATTEMPTS, waiting - 1, wanted[0] - 1 / 3)
         found = jnp.where(original < 0, jnp.where(fresh < 0, lacking, fresh), original)
-        draws = draws.at[at].set(found, mode="drop")
+        draws = jnp.asarray(draws).at[at].set(found, mode="drop")
         return draws, last_failure(draws)
 
     numbers = first + apart * place.astype(np.uint32)

@@ -1,10 +1,11 @@
 """Plain functions for which a kernel may put in a faster one that gives the same numbers."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -13,10 +14,10 @@ Substitutes: TypeAlias = Mapping[Callable[..., Any], Callable[..., Any]]
 _PRESENT: ContextVar[Substitutes] = ContextVar("substitutes")
 
 
-def tunable(plain: Callable[P, R]) -> Callable[P, R]:
-    @functools.wraps(plain)
+def tunable(written: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(written)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return _PRESENT.get({}).get(call, plain)(*args, **kwargs)
+        return _PRESENT.get({}).get(call, written)(*args, **kwargs)
 
     return call
 
@@ -29,3 +30,8 @@ def substituting(substitutes: Substitutes) -> Iterator[None]:
         yield
     finally:
         _PRESENT.reset(token)
+
+
+def plain(function: Callable[P, R]) -> Callable[P, R]:
+    """A `tunable` function as it is written, for a substitute that serves only some cases."""
+    return cast(Callable[P, R], inspect.unwrap(function))

@@ -12,7 +12,8 @@ from jaxtyping import Float
 from gril_jax._numerics._records import Array, Flag
 from gril_jax._numerics._tunable import tunable
 
-Shared, Own = TypeVar("Shared"), TypeVar("Own")
+Shared = TypeVar("Shared")
+Own = TypeVar("Own")
 
 
 def runs_last(function: Callable[..., Any], shared: int = 0) -> Callable[..., Any]:

@@ -139,7 +139,7 @@ class Recursion:
         self._work[size] += steps * cost
         if self._work[size] <= _COMPILING:
             for _ in range(steps):
-                found = backup(found)
+                found = np.asarray(backup(found))
             return found
         if not compiled:
             return self._together(members, value, steps)

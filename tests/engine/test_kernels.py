@@ -1,17 +1,24 @@
 """Every kernel, compiled as it is shipped, takes the reference's steps and reads its numbers."""
 
+import dataclasses
 import json
+from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import gril_jax as gril
+from gril_jax._engine import _devices
+from gril_jax._engine._driver import Engine, fetch
 from gril_jax._kernels import _choice
 from gril_jax._kernels._counts import Counts
 from gril_jax._study import _pool, _runner
-from gril_jax._study._execute import prepare
+from gril_jax._study._execute import complete, prepare
 from gril_jax._study._experiment import Experiment
+from gril_jax._study._truths import assign
+from gril_jax._support import _limits
 from gril_jax.agents import BetaThompson, Informed, Psrl, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric, Periodic
 from gril_jax.envs import bandits, river_swim
@@ -42,15 +49,29 @@ CASES = {
         Thompson(),
         ExpSqrt(),
         COUNTED,
-        "cpu-packed cpu-lookups cpu-counts cpu-steps lookups counts",
+        "cpu-packed cpu-lookups cpu-counts gpu-composed gpu-lookups",
     ),
-    "informed": (lambda: river_swim(members=4), Informed(), USUAL, [], "cpu-packed cpu-lookups"),
+    "informed": (lambda: river_swim(members=4), Informed(), USUAL, [], "cpu-packed gpu-composed"),
     "short epochs": (
         lambda: river_swim(members=300),
         Thompson(epoch_length=9),
         USUAL,
         [],
         "cpu-packed",
+    ),
+    "every step": (
+        lambda: river_swim(members=40, states=3),
+        Thompson(epoch_length=1),
+        USUAL,
+        ["draws"],
+        "cpu-weights gpu-counts",
+    ),
+    "weights that fade": (
+        lambda: bandits([[0.5, 0.4]] + [[1e-9 * k, 1 - 1e-9 * k] for k in range(20)]),
+        Thompson(epoch_length=3),
+        USUAL,
+        [],
+        "cpu-weights",
     ),
     "one branch": (
         lambda: gril.envs.mdps([[[[1.0], [1.0]]]], [[0, 0.1]]),
@@ -59,7 +80,13 @@ CASES = {
         [],
         "cpu-packed",
     ),
-    "sixteen states": (lambda: river_swim(members=4, states=16), LONG, USUAL, [], "cpu-packed"),
+    "sixteen states": (
+        lambda: river_swim(members=4, states=16),
+        LONG,
+        USUAL,
+        [],
+        "cpu-packed gpu-composed",
+    ),
     "a rare outcome": (lambda: bandits([[1e-12, 0.5], [0.6, 0.5]]), LONG, USUAL, [], "cpu-packed"),
     "changing policies": (
         lambda: river_swim(members=4),
@@ -82,16 +109,36 @@ CASES = {
         [Sum("late", lambda step: step.t * step.memory.rho)],
         "cpu-counts",
     ),
-    "small machines": (lambda: machines(8), Thompson(), USUAL, [], "cpu-steps"),
-    "larger machines": (lambda: machines(13), Thompson(), USUAL, [], "cpu-steps"),
-    "pomdps": (lambda: gril.envs.tiger(members=2), Thompson(), Geometric(0.5), [], "cpu-steps"),
-    "arms": (lambda: bandits([[0.2, 0.5, 0.4]]), BetaThompson(), None, [], "cpu-steps"),
+    "small machines": (
+        lambda: machines(7),
+        Thompson(),
+        USUAL,
+        [],
+        "cpu-lagging gpu-lagging cpu-steps",
+    ),
+    "larger machines": (lambda: machines(13), LONG, USUAL, [], "cpu-lagging cpu-steps"),
+    "pomdps": (lambda: gril.envs.tiger(members=2), Thompson(), Geometric(0.5), [], "cpu-lagging"),
+    "refuted machines": (
+        lambda: gril.envs.echo(members=3, noise=0),
+        Thompson(),
+        USUAL,
+        [],
+        "cpu-lagging",
+    ),
+    "refuted pomdps": (
+        lambda: gril.envs.heaven_hell(),
+        Thompson(),
+        Geometric(0.7),
+        [],
+        "cpu-lagging cpu-steps gpu-lagging",
+    ),
+    "arms": (lambda: bandits([[0.2, 0.5, 0.4]]), BetaThompson(), None, [], "cpu-steps gpu-steps"),
     "psrl": (
         lambda: gril.envs.standard_river_swim(episode_length=9),
         Psrl(),
         None,
         [],
-        "cpu-steps",
+        "cpu-steps gpu-steps",
     ),
 }
 
@@ -102,7 +149,7 @@ def kernel_of(result):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_conformance(case, optimised, monkeypatch):
+def test_conformance(case, optimised):
     make, agent, discount, metrics, names = CASES[case]
     run = {"discount": discount, "steps": 700, "runs": 40, "checkpoints": [7], "metrics": metrics}
     reference, (chosen, *others) = (
@@ -110,12 +157,11 @@ def test_conformance(case, optimised, monkeypatch):
         names.split(),
     )
     found = {chosen: gril.simulate(make(), agent, **run)}
-    for kernel in [kernel for kernel in _choice.KERNELS if kernel.name in others]:
-        monkeypatch.setattr(_choice, "KERNELS", [kernel])
-        found[kernel.name] = gril.simulate(make(), agent, **run)
+    for name in others:
+        experiment = dataclasses.replace(Experiment.of(make(), agent, **run), kernel=name)
+        found[name] = complete(prepare(experiment), _pool.Pool())
     assert kernel_of(reference) == "reference"
-    assert sorted(map(kernel_of, found.values())) == sorted(names.split())
-    assert kernel_of(found[chosen]) == chosen
+    assert list(map(kernel_of, found.values())) == names.split()
     for result in found.values():
         assert_same_runs(reference, result, [x for x in result if "run" in result[x].dims])
 
@@ -147,3 +193,67 @@ def test_a_subclass_of_a_form_keeps_its_overrides():
 
     result = gril.simulate(gril.envs.custom(Generous(**vars(form))), LONG, discount=USUAL, steps=50)
     assert (result["total_reward"].sel(t=50) == 50).all()
+
+
+def test_lost_members_are_left_alone_and_no_number_changes():
+    run = {"discount": USUAL, "steps": 6000, "runs": 24, "checkpoints": [5000]}
+    study = prepare(Experiment.of(machines(7), Thompson(), **run))
+    with jax.enable_x64(True):
+        engine = Engine(*study.setups.values(), "a", 24)
+        state = engine.start(*(x[0] for x in assign(study.experiment, range(24))))
+        settled = fetch(engine.advance(state, 2000).blocks, 24).memory.settled
+    assert 0 < settled.sum() < 24
+    plain = gril.simulate(machines(7), Thompson(), kernel="reference", **run)
+    assert_same_runs(plain, complete(study, _pool.Pool()))
+
+
+@pytest.mark.parametrize("case", ["every step", "weights that fade", "small machines"])
+def test_stopping_changes_no_bit_of_a_lagging_or_weighing_run(case, x64):
+    make, agent, discount, *_ = CASES[case]
+    study = prepare(Experiment.of(make(), agent, discount=discount, steps=200))
+    engine, origins = Engine(*study.setups.values(), "a", 8), assign(study.experiment, range(8))
+    ends = []
+    for stops in ([201], range(2, 202)):
+        state = engine.start(*(x[0] for x in origins))
+        for stop in stops:
+            state = engine.advance(state, stop)
+        ends.append(engine.freeze(state))
+    for first, second in zip(*ends, strict=True):
+        np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize(
+    ("case", "runs", "name"),
+    [
+        ("rivers", 2**18, "gpu-composed"),
+        ("sixteen states", 2**12, "gpu-composed"),
+        ("sixteen states", 2**18, "gpu-lookups"),
+        ("too large to pack", 2**12, "gpu-lookups"),
+        ("every step", 2**12, "gpu-counts"),
+        ("small machines", 2**12, "gpu-lagging"),
+        ("psrl", 2**12, "gpu-steps"),
+    ],
+)
+def test_what_a_gpu_gets_has_no_barrier(case, runs, name, x64):
+    make, agent, discount, *_ = CASES[case]
+    (given,) = prepare(Experiment.of(make(), agent, discount=discount, steps=700)).setups.values()
+    kernel = _choice.choose(given, "gpu", runs, "auto")
+    assert kernel.name == name
+    assert _choice.choose(given, "gpu", runs, "reference").name == "reference"
+    engine = Engine(given, "a", 2, name)
+    assert "optimization_barrier" not in next(engine.programs()).as_text()
+
+
+@pytest.mark.parametrize(("stats", "width"), [(None, 2**11), ({"bytes_limit": 80 * 2**30}, 2**15)])
+def test_a_gpus_block_shrinks_until_its_program_fits(stats, width):
+    device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+    guess, turns = _devices.block_size((device,), 10**6, 1000)
+    assert (guess, turns) == (2**19, 1)
+    assert _devices.narrowed(device, guess, lambda runs: 10**6 * runs + 10**8) == width
+
+
+def test_a_gpus_shard_is_large(monkeypatch):
+    monkeypatch.setattr(_limits, "memory", lambda: 2**37)
+    agents = dict.fromkeys("abcd", Thompson())
+    study = prepare(Experiment.of(river_swim(members=4), agents, discount=USUAL, steps=10**5))
+    assert study.shard_runs_on("gpu") >= 2**18

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from gril_jax import envs
+from gril_jax.planning._recursion import Recursion
 from gril_jax.planning._tabular._comparator import optimum
 from tests import oracle
 from tests.support import random_machines, random_mdps
@@ -47,3 +48,22 @@ def test_phases_need_a_sweep_for_each_checkpoint():
     checkpoints = [1, 2, 39, 40, 41, 89, 90, 150]
     exact = [[oracle.optimum(member, t) for member in members] for t in checkpoints]
     np.testing.assert_allclose(totals(envs.machines(**arrays), checkpoints), exact, atol=1e-10)
+
+
+def test_slow_members_do_not_hold_the_others_back(monkeypatch):
+    made, checkpoints = envs.river_swim(members=16, states=30), [10, 2000, 20_000]
+    form, value, exact = made.form, np.zeros((16, 30)), []
+    for t in range(1, checkpoints[-1] + 1):
+        value = np.sum(
+            form.probs[:, 0] * (form.reward[0] + value[:, form.next_state[0, 0]]), -1
+        ).max(-1)
+        exact += [value[:, 0]] * (t in checkpoints)
+    work, together = [], Recursion._together
+
+    def counted(self, members, value, steps):
+        work.append(len(members) * steps)
+        return together(self, members, value, steps)
+
+    monkeypatch.setattr(Recursion, "_together", counted)
+    np.testing.assert_allclose(totals(made, checkpoints), exact, rtol=1e-10)
+    assert sum(work) < 0.6 * 16 * checkpoints[-1]

@@ -4,6 +4,7 @@ import pytest
 import gril_jax as gril
 from gril_jax.discounts import ExpSqrt, Geometric, Power
 from gril_jax.planning import _planner
+from gril_jax.planning._tabular._leads import LeadPlanner
 from gril_jax.planning._tabular._planner import TablePlanner
 from tests import oracle
 from tests.discounts.test_discounts import TERMS
@@ -89,3 +90,21 @@ def test_a_patient_agent_on_a_cycle(states, x64):
     shares = gamma ** np.arange(states)
     exact = rewards.max(axis=-1) @ shares / shares.sum()
     assert np.abs(planner.value(0, 1) - exact).max() < 1e-14 < planner.bound < 1e-10
+
+
+@pytest.mark.parametrize("penalty", [0, -1e12])
+def test_members_that_differ_in_their_switch_share_a_plan(penalty):
+    rng, shape, kinds = np.random.default_rng(0), (2, 2, 3, 2, 3), np.arange(200) % 2
+    percepts, after = rng.dirichlet(np.ones(3), shape[:-1]), rng.integers(3, size=shape)
+    switches = np.append(rng.integers(1, 400, 199), 10**12)[:, None]
+    form = gril.envs.machines(
+        percepts[kinds], after[kinds], [penalty, 0.3, 1], switch_at=switches
+    ).form
+    shared, plain = (
+        make(form, Geometric(0.6), 300) for make in (LeadPlanner.if_smaller, TablePlanner)
+    )
+    assert shared.bound < 1e-9 * max(-penalty, 1)
+    filter = rng.integers(3, size=200).astype(np.int32)
+    for t in (1, 2, 77, 300):
+        np.testing.assert_allclose(shared.q(filter, t), plain.q(filter, t), rtol=1e-12)
+        np.testing.assert_array_equal(*(x.window(t)[0].policies(t) for x in (shared, plain)))

@@ -169,7 +169,7 @@ def _tidy(
     named |= {"truth": np.array(truths, dtype=object)[truth], "t": result["t"].to_numpy()[c]}
     figures = {name: column.ravel() for name, column in found._asdict().items()}
     frame = pd.DataFrame(named | figures | {"metric": metric, "runs": result.sizes["run"]}, place)
-    return frame[~np.isnan(found.mean).all(axis=(1, 2))[place]]
+    return frame[np.asarray(~np.isnan(found.mean).all(axis=(1, 2)))[place]]
 
 
 def _joined(frames: list[pd.DataFrame], columns: list[str]) -> pd.DataFrame:
