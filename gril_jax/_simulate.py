@@ -35,6 +35,7 @@ def simulate(
     scheduler: str | None = None,
     kernel: str = "auto",
     progress: bool = True,
+    truths: EnvironmentClass | None = None,
 ) -> xr.Dataset:
     """Run agents on a class of environments. All of them meet the same truths and noise.
 
@@ -55,12 +56,14 @@ def simulate(
         scheduler: or use those of the Dask scheduler at this address.
         kernel: "auto" for the fastest that serves each agent, or "reference" for the plain one.
         progress: whether long work shows how far it is, in a terminal or a notebook.
+        truths: the class that the truths come from, and that `truth` refers to, if it is not the
+            agents' own.
 
     Returns:
         A variable for each metric, by (agent, truth, run, t).
 
     Raises:
-        InputError: for bad input, or if a run refutes every member.
+        InputError: for bad input.
     """
     experiment = Experiment.of(
         environments,
@@ -73,6 +76,7 @@ def simulate(
         checkpoints=checkpoints,
         metrics=metrics,
         kernel=kernel,
+        truths=truths,
     )
     study = prepare(experiment)
     with open_pool(workers, scheduler) as pool:
@@ -105,6 +109,7 @@ def trace(
     truth: int | str = "prior",
     run: int = 0,
     until: int | None = None,
+    truths: EnvironmentClass | None = None,
 ) -> xr.Dataset:
     """The very steps that `simulate` counts as run `run`, given the same other arguments.
 
@@ -116,4 +121,4 @@ def trace(
         `drawn`, or −1. By (agent, t, member): the `posterior` after it, or NaN.
     """
     settings = {"steps": steps, "discount": discount, "seed": seed, "truth": truth}
-    return trace_run(Experiment.of(environments, agents, **settings), run, until)
+    return trace_run(Experiment.of(environments, agents, truths=truths, **settings), run, until)

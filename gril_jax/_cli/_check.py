@@ -32,9 +32,11 @@ def _facts(study: "Study") -> Iterator[tuple[str, str]]:
     from gril_jax._study._guarantee import guarantees
     from gril_jax._support._limits import in_units
 
-    experiment, about = study.experiment, study.problem.model.describe()
+    experiment, about = study.experiment, study.belief.model.describe()
     rewards = ", rewards from {:g} to {:g}".format(*x) if (x := about.get("reward_range")) else ""
     yield "class", f"{about['form']}: {experiment.environments.sizes}{rewards}"
+    if "truths" in experiment.classes:
+        yield "truths", experiment.truths.sizes
     for name, fact in experiment.environments.facts.items():
         yield name.replace("_", " "), listed(fact) if isinstance(fact, dict) else str(fact)
     truths = len(experiment.truth_names)
@@ -66,7 +68,7 @@ def _recoverability(study: "Study") -> Iterator[tuple[str, str]]:
     from gril_jax.planning._units import Units
 
     experiment, form = study.experiment, study.problem.model
-    if not isinstance(form, Tabular) or experiment.discount is None or experiment.environments.draw:
+    if not isinstance(form, Tabular) or experiment.discount is None or experiment.truths.draw:
         return
     planned = plan_lookahead(experiment.discount, 10**4)
     reach = min(max(experiment.steps, 100), 10**4, _WORK // form.probs.size - planned // 3)
@@ -74,7 +76,7 @@ def _recoverability(study: "Study") -> Iterator[tuple[str, str]]:
     if len(steps) < 2:
         yield "recoverability gap", "too slow to print; see gril_jax.measures.recoverability_gaps"
         return
-    gaps = recoverability_gaps(experiment.environments, discount=experiment.discount, at=steps)
+    gaps = recoverability_gaps(experiment.truths, discount=experiment.discount, at=steps)
     worst = gaps["recoverability_gap"][study.problem.truths].max("member").to_numpy()
     worst = np.where(worst > 1e-12 * Units.of(form).size, worst, 0)
     shown = ", ".join(f"{gap:.3g} at t = {t:,}" for t, gap in zip(steps, worst, strict=True))

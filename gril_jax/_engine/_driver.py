@@ -21,6 +21,7 @@ from gril_jax._support._errors import InputError, inside
 from gril_jax._support._limits import cores
 
 _PAUSE = 0.3  # seconds between returns to Python, where progress shows and Ctrl-C is heard
+_HOT_COUNTS = 2**12  # bytes of a tally; in a larger one, a run soon keeps to a small part
 
 
 class State(NamedTuple):
@@ -55,7 +56,14 @@ class Engine:
         self._stride = 1
         self.layout = layout(self._setup)
         self.run_bytes = size_of(self.layout)
-        size = self.kernel.hot(self.run_bytes) + 2 * self._setup.actor.scratch
+        untouched = sum(
+            max(size_of(x) - _HOT_COUNTS, 0) for x in jax.tree.leaves(self.layout.counts)
+        )
+        size = (
+            self.kernel.hot(self.run_bytes - untouched)
+            + untouched // 64
+            + 2 * self._setup.actor.scratch
+        )
         width, turns = _devices.block_size(self._on, runs, size)
         self._lay_out(width, turns)
         if self._on[0].platform != "cpu":
@@ -140,12 +148,14 @@ class Engine:
         return self._each(self._kernels.read, setup, state.blocks, state.runs, state.t - 1)
 
     def _check_actions(self, blocks: list[Run], t: int) -> None:
-        for strays in (np.asarray(block.stray) for block in blocks if block.stray is not None):
-            for action in strays[strays != 0][:1]:
-                raise InputError(
-                    f"it took the action {action:.15g} by step {t:,}; an action must be a whole "
-                    f"number from 0 to {self._setup.truths.actions - 1:,}"
-                )
+        for stray in (jax.device_get(block.stray) for block in blocks if block.stray is not None):
+            for action, state in zip(
+                stray.action[stray.found], stray.state[stray.found], strict=True
+            ):
+                last = self._setup.truths.actions - 1
+                rule = f"an action must be a whole number from 0 to {last:,}"
+                rule = rule if state < 0 else f"it is not allowed in state {state:,}"
+                raise InputError(f"it took the action {action:.15g} by step {t:,}; {rule}")
 
     def _rows(self, runs: int) -> Array:
         """Which run each place of each block holds."""

@@ -54,9 +54,10 @@ def build(table: dict[str, Any], folder: Path) -> Experiment:
     if "discount" in table:
         with inside("discount"):
             parts["discount"] = _discount(table["discount"])
-    with inside("environments"):
-        settings, usual = _table(table["environments"]), partial(_environments, folder=folder)
-        parts["environments"] = made(("environments",), settings, envs.EnvironmentClass, usual)
+    for key in (key for key in ("environments", "truths") if key in table):
+        with inside(key):
+            settings, usual = _table(table[key]), partial(_environments, folder=folder)
+            parts[key] = made((key,), settings, envs.EnvironmentClass, usual)
     if isinstance(table.get("metrics"), list):
         parts["metrics"] = list(table["metrics"])
         for i, given in enumerate(table["metrics"]):
@@ -68,6 +69,16 @@ def build(table: dict[str, Any], folder: Path) -> Experiment:
                     parts["metrics"][i] = metric
                     factories["metrics", str(getattr(metric, "name", None))] = factory
     return dataclasses.replace(Experiment.of(**table | parts), factories=factories)
+
+
+def class_of(table: dict[str, Any], folder: Path) -> tuple[Any, float | None]:
+    """A file's class, and its discount's γ if that is geometric. It needs no other keys."""
+    bare = {key: table[key] for key in ("environments", "discount") if key in table}
+    experiment = build(bare | {"steps": 1, "agents": {"random": {}}}, folder)
+    discount = experiment.discount
+    return experiment.environments, discount.gamma if isinstance(
+        discount, discounts.Geometric
+    ) else None
 
 
 def _labels(tables: Any) -> list[str]:
@@ -91,7 +102,9 @@ def _environments(table: Any, folder: Path) -> Any:
         table["files"] = [_pattern(folder, x) if isinstance(x, str) else x for x in patterns]
     if "path" in table:
         if not isinstance(name := table.pop("path"), str):
-            raise InputError(f"path is {shown(name)}; it must name an .npz file")
+            raise InputError(f"path is {shown(name)}; it must name an .npz or .csv file")
+        if "column" in table or Path(name).suffix.lower() in (".csv", ".tsv"):
+            return _make(ENVIRONMENTS, table | {"path": folder / Path(name).expanduser()})
         with inside(f"path {name!r}"):
             stored = _read_arrays(folder / Path(name).expanduser())
             if table.get("kind") in list(ENVIRONMENTS):

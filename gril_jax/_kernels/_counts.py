@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple, Self, cast
 
 import jax
@@ -13,12 +13,12 @@ from jax import lax
 from jaxtyping import Float, Int, UInt64
 
 from gril_jax._kernels._reference import Kernel, Run, Setup, StandIn, StandingIn
-from gril_jax._numerics._records import NEVER, Array, Flag, Index, count, flat_index, pick
+from gril_jax._numerics._records import NEVER, Array, Flag, Index, count, flat_index, pick, static
 from gril_jax._numerics._streams import Key, noise_for
 from gril_jax._numerics._timelines import Series
 from gril_jax._numerics._vectors import kept
 from gril_jax.agents._informed import InformedActor, Knowledge
-from gril_jax.agents._posterior import Posterior
+from gril_jax.agents._posterior import Misses, Posterior
 from gril_jax.agents._protocol import Memory
 from gril_jax.agents._thompson import Sample, ThompsonActor
 from gril_jax.discounts._epochs import Epoch
@@ -62,13 +62,14 @@ class CountingThompson(TableActor):
     log_probs: Float[Array, "C M"]
     log_prior: Float[Array, " M"]
     epochs: Series[Epoch]
+    forgiving: bool = static()
 
     @classmethod
-    def of(cls, actor: ThompsonActor) -> Self:
+    def of(cls, actor: ThompsonActor, forgiving: bool) -> Self:
         form = cast(Mdps, actor.model)
         with np.errstate(divide="ignore"):
             log_probs, log_prior = np.maximum(form.log_probs, IMPOSSIBLE), np.log(actor.prior)
-        return cls(actor.plan, form.evidence, log_probs, log_prior, actor.epochs)
+        return cls(actor.plan, form.evidence, log_probs, log_prior, actor.epochs, forgiving)
 
     def start(self, percept: Percept, key: Key) -> Seen:
         return Seen(jnp.zeros(len(self.log_probs), jnp.int32), percept.state, jnp.int32(0))
@@ -88,13 +89,16 @@ class CountingThompson(TableActor):
         return Seen(count(memory.evidence, row, 1), percept.state, memory.member)
 
     def log_posterior(self, memory: Seen) -> Float[Array, " M"]:
-        seen = kept(memory.evidence.astype(jnp.float64))
-        rows = len(seen)
-        if rows <= 16:  # written out, the product fuses with what follows
-            total = sum((seen[i] * self.log_probs[i] for i in range(rows)), self.log_prior)
-        else:
-            total = self.log_prior + seen @ self.log_probs
+        if self.forgiving:
+            return self._misses(memory).log_weights
+        total = self.log_prior + _times(memory.evidence, self.log_probs)
         return jnp.where(total > IMPOSSIBLE / 2, total, -jnp.inf)
+
+    def _misses(self, memory: Seen) -> Misses:
+        missed = self.log_probs == IMPOSSIBLE
+        number = jnp.where(self.log_prior > -jnp.inf, _times(memory.evidence, 1.0 * missed), NEVER)
+        rest = _times(memory.evidence, jnp.where(missed, 0, self.log_probs))
+        return Misses(number.astype(jnp.int32), self.log_prior + rest)
 
     def followed(self, memory: Seen) -> Index:
         return memory.member
@@ -107,11 +111,22 @@ class CountingThompson(TableActor):
         return self.epochs.at(t).end
 
     def plain(self, memory: Seen) -> Sample:
-        return Sample(Posterior(self.log_posterior(memory), memory.state), memory.member)
+        misses = self._misses(memory) if self.forgiving else None
+        posterior = Posterior(self.log_posterior(memory), memory.state, _misses=misses)
+        return Sample(posterior, memory.member)
 
     def absorb(self, memory: Seen, counts: Int[Array, " SAB"], state: Index) -> Seen:
         more = jax.ops.segment_sum(counts, self.rows.ravel(), len(self.log_probs))
         return Seen(memory.evidence + more, state, memory.member)
+
+
+def _times(counts: Int[Array, " C"], table: Float[Array, "C M"]) -> Float[Array, " M"]:
+    seen = kept(counts.astype(jnp.float64))
+    if len(seen) > 16:
+        return seen @ table
+    return reduce(
+        jnp.add, (x * row for x, row in zip(seen, table, strict=True))
+    )  # so that it fuses
 
 
 class CountingInformed(TableActor, InformedActor):
@@ -131,9 +146,9 @@ class Counted(StandingIn):
 
 
 # By exact type, since a subclass may override anything.
-_STAND_INS: dict[type, Callable[[Any], TableActor]] = {
+_STAND_INS: dict[type, Callable[[Any, bool], TableActor]] = {
     ThompsonActor: CountingThompson.of,
-    InformedActor: lambda actor: CountingInformed(**vars(actor)),
+    InformedActor: lambda actor, _: CountingInformed(**vars(actor)),
 }
 
 
@@ -144,15 +159,16 @@ class Counts(Kernel):
 
     def serves(self, setup: Setup) -> bool:
         actor: Any = setup.actor
-        return type(actor) in _STAND_INS and plain_mdps(actor.model) is setup.truths
+        return type(actor) in _STAND_INS and all(map(plain_mdps, (actor.model, setup.truths)))
 
     def pays(self, setup: Setup) -> bool:
         """If one update from an epoch's counts costs less than an update at each of its steps."""
-        form, steps = cast(Mdps, setup.truths), getattr(setup.actor, "mean_epoch", math.inf)
+        actor: Any = setup.actor
+        form, steps = actor.model, getattr(actor, "mean_epoch", math.inf)
         return bool(form.log_probs.size / 2 + 8 * form.evidence.size < steps * (form.members + 16))
 
     def adapt(self, setup: Setup) -> Setup:
-        actor = _STAND_INS[type(setup.actor)](setup.actor)
+        actor = _STAND_INS[type(setup.actor)](setup.actor, setup.forgiving)
         return Counted(cast(Mdps, setup.truths), actor, setup.tallies)
 
 

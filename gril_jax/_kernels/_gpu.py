@@ -163,8 +163,8 @@ class GpuCounts(GpuSteps, Counts):
 
     def pays(self, setup: Setup) -> bool:
         """With few rows, a posterior costs less to work out than to read from memory."""
-        form: Any = setup.truths
-        return len(form.log_probs) <= 16 or super().pays(setup)
+        actor: Any = setup.actor
+        return len(actor.model.log_probs) <= 16 or super().pays(setup)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -117,10 +117,10 @@ class Lagging(Kernel):
     keeps_memory = False
 
     def serves(self, setup: Setup) -> bool:
-        actor, form = setup.actor, setup.truths
-        if type(actor) is not ThompsonActor or actor.model is not form or not is_ours(actor.plan):
+        actor = setup.actor
+        if type(actor) is not ThompsonActor or setup.forgiving or not is_ours(actor.plan):
             return False
-        if type(form) is Machines:
+        if type(form := actor.model) is Machines:
             return form.phases == 1 and form.states <= _MOST_STATES
         if type(form) is not Pomdps:
             return False
@@ -135,9 +135,9 @@ class Lagging(Kernel):
         actor: Any = setup.actor
         form, spelling = actor.model, Spelling.of(actor)
         table = (MachineTable if type(form) is Machines else BeliefTable).of(form, spelling.length)
-        return StandingIn(
-            form, LaggingThompson(actor, table, spelling, _unwatched(setup)), setup.tallies
-        )
+        settles = form is setup.truths and _unwatched(setup)
+        lagging = LaggingThompson(actor, table, spelling, settles)
+        return StandingIn(setup.truths, lagging, setup.tallies)
 
     def hot(self, run_bytes: int) -> int:
         return run_bytes // 4

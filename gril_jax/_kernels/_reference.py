@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Bool, Float, Int, UInt64
 
 from gril_jax._numerics._compiling import Options
-from gril_jax._numerics._records import Array, Flag, Index, Record
+from gril_jax._numerics._records import Array, Flag, Index, Record, pick, static
 from gril_jax._numerics._streams import Key, Purpose, key_for, noise_for
 from gril_jax._numerics._tunable import Substitutes
 from gril_jax._support._errors import InputError
 from gril_jax._support._settings import is_ours
+from gril_jax.agents._posterior import forgiving
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._model import Model, World
 from gril_jax.metrics._protocol import Count, Step, Tally
@@ -28,6 +29,9 @@ class Setup(Record):
     truths: Model
     actor: Actor
     tallies: tuple[Tally, ...]
+    forgiving: bool = static(
+        default=False
+    )  # whether a truth may refute every member of the agent's
 
     def shown(self, memory: Memory) -> Memory:
         """The memory as tallies see it. It differs where a kernel has put in its own actor."""
@@ -55,6 +59,14 @@ class StandingIn(Setup):
         return self.actor.plain(memory)
 
 
+class Stray(NamedTuple):
+    """A run's first impossible action."""
+
+    found: Bool[Array, "*runs"]
+    action: Float[Array, "*runs"]
+    state: Int[Array, "*runs"]  # that does not allow it, or −1 if it is no action at all
+
+
 class Run(NamedTuple):
     """All that one run carries. In a block of runs, each array has one more axis in front."""
 
@@ -63,14 +75,15 @@ class Run(NamedTuple):
     world: World
     memory: Memory
     counts: tuple[Count, ...]  # one for each tally
-    stray: Float[Array, "*runs"] | None  # of a user's actor: its first impossible action, or 0
+    stray: "Stray | None"  # of a user's actor
 
 
 def start(setup: Setup, stream: UInt64[Array, ""], truth: Int[Array, ""]) -> Run:
     world, percept = setup.truths.reset(truth, key_for(stream, Purpose.ENVIRONMENT, 0))
-    memory = setup.actor.start(percept, key_for(stream, Purpose.START, 0))
+    with forgiving(setup.forgiving):
+        memory = setup.actor.start(percept, key_for(stream, Purpose.START, 0))
     counts = tuple(tally.start(world) for tally in setup.tallies)
-    stray = None if is_ours(setup.actor) else jnp.zeros(())
+    stray = None if is_ours(setup.actor) else Stray(jnp.bool_(False), jnp.zeros(()), jnp.int32(-1))
     return Run(stream, truth, world, setup.actor.given_truth(memory, truth), counts, stray)
 
 
@@ -92,7 +105,7 @@ def step(setup: Setup, run: Run, t: Index, resampled: Flag) -> tuple[Run, Step]:
     (stream, truth, world, memory, counts, stray), actor = run, setup.actor
     memory, action = actor.act(memory, t, key_for(stream, Purpose.ACT, t))
     if stray is not None:
-        action, stray = _checked(action, setup.truths.actions, stray)
+        action, stray = _checked(action, setup.truths, world, stray)
     after, percept = setup.truths.step(truth, world, t, action, setup.noise(stream, t))
     memory, reward = actor.observe(memory, t, action, percept), setup.truths.paid(after, percept)
     seen = Step(t, truth, world, action, percept, reward, after, setup.shown(memory), resampled)
@@ -194,12 +207,15 @@ class Kernel:
         return lax.fori_loop(first, end, take, run)
 
 
-def _checked(action: Any, actions: int, stray: Array) -> tuple[Index, Array]:
+def _checked(action: Any, truths: Model, world: World, stray: Stray) -> tuple[Index, Stray]:
     """Look-ups are unchecked, so an impossible action is noted, and 0 is taken in its place."""
     if np.shape(action) != ():
         raise InputError(f"its action has shape {list(np.shape(action))}; it must be one number")
-    action = jnp.asarray(action)
-    valid = (action >= 0) & (action.astype(float) < actions) & (action == jnp.floor(action))
-    return jnp.where(valid, action, 0).astype(jnp.int32), jnp.where(
-        valid | (stray != 0), stray, action
-    )
+    given = jnp.asarray(action).astype(float)
+    valid = (given >= 0) & (given < truths.actions) & (given == jnp.floor(given))
+    taken = jnp.where(valid, given, 0).astype(jnp.int32)
+    now = Stray(~valid, given, jnp.int32(-1))
+    if (permitted := truths.permitted(world)) is not None:
+        state = jnp.where(valid, world, -1).astype(jnp.int32)
+        now = Stray(~(valid & pick(permitted, taken)), given, state)
+    return taken, jax.tree.map(partial(jnp.where, stray.found), stray, now)

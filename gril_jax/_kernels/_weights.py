@@ -35,8 +35,8 @@ class WeighingThompson(StandIn):
     always: bool = static()  # whether it is due at every step
 
     @classmethod
-    def of(cls, actor: ThompsonActor) -> Self:
-        exact = CountingThompson.of(actor)
+    def of(cls, actor: ThompsonActor, forgiving: bool) -> Self:
+        exact = CountingThompson.of(actor, forgiving)
         relative = np.exp(exact.log_probs - exact.log_probs.max(axis=1, keepdims=True))
         return cls(exact, relative.astype(np.float32), bool(actor.mean_epoch == 1))
 
@@ -80,7 +80,7 @@ class Weights(Counts):
 
     def adapt(self, setup: Setup) -> Setup:
         actor: Any = setup.actor
-        return StandingIn(setup.truths, WeighingThompson.of(actor), setup.tallies)
+        return StandingIn(setup.truths, WeighingThompson.of(actor, setup.forgiving), setup.tallies)
 
     def advance(self, setup: Setup, block: Run, t: Index, stop: Index) -> Run:
         """Runs stop together as soon as one has faded, and only that one is corrected."""

@@ -5,11 +5,11 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from gril_jax._numerics._elementary import exponential
 from gril_jax._numerics._records import Array, Indices, Real, pick
-from gril_jax._numerics._streams import Key, bits, halves, is_word, uniform
+from gril_jax._numerics._streams import Key, bits, halves, is_word, split, uniform
 from gril_jax._numerics._tunable import tunable
 
 _TOP = np.uint32(2**32 - 1)
@@ -25,6 +25,18 @@ def below(key: Key, limit: int) -> Int[Array, ""]:
     if not is_word(key):
         return jax.random.randint(key, (), 0, limit, jnp.int32)
     return (bits(key).astype(jnp.uint64) * np.uint64(limit) >> np.uint64(32)).astype(jnp.int32)
+
+
+def one_of(marked: Bool[Array, "*rows K"], key: Key = None) -> Int[Array, "*rows"]:
+    """The first that is marked in each row; with a `key`, a uniformly random one."""
+    if key is None:
+        return jnp.argmax(marked, axis=-1).astype(jnp.int32)
+    rows = jnp.arange(math.prod(marked.shape[:-1]))
+    units = jnp.reshape(
+        jax.vmap(lambda row: uniform(split(key, row)))(rows), (*marked.shape[:-1], 1)
+    )
+    ranks = jnp.cumsum(marked, axis=-1)
+    return jnp.argmax(ranks > units * ranks[..., -1:], axis=-1).astype(jnp.int32)
 
 
 def cumulative(probs: Float[Array, "*rows K"]) -> Float[Array, "*rows K"]:

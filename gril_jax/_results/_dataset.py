@@ -14,6 +14,7 @@ from gril_jax._support._errors import InputError
 
 FORMAT_VERSION = 1
 AXES = ("agent", "truth", "run", "t")
+TRUTHS = "truths_"  # starts the key of an array of the truths, where they are not the class
 _PIECE = 2**22  # the most numbers of one metric that are copied at once
 _ARRAY = "environments_"  # starts the name of a variable that holds one of the class's arrays
 

@@ -1,5 +1,6 @@
 """An experiment's validated settings, and the digest that identifies it."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping
@@ -11,12 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gril_jax._kernels._choice import CHOICES
+from gril_jax._results._dataset import TRUTHS
 from gril_jax._support import _checks, _limits
-from gril_jax._support._errors import InputError, shown, unknown
+from gril_jax._support._errors import InputError, inside, shown, unknown
 from gril_jax._support._settings import as_table
 from gril_jax.agents import Agent
 from gril_jax.discounts import Discount
 from gril_jax.discounts._discount import GAP_MASS, lookahead, plan_lookahead
+from gril_jax.envs._builders._aligning import aligned
 from gril_jax.envs._contracts._class import EnvironmentClass, FiniteClass, Reach
 from gril_jax.metrics._protocol import Metric
 from gril_jax.metrics._registry import BUILT_IN, chosen
@@ -33,13 +36,14 @@ class Factory(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
-    environments: FiniteClass
+    environments: FiniteClass  # which the agents are given
+    truths: FiniteClass  # the very same object, unless they were given apart
     agents: dict[str, Agent]
     discount: Discount | None
     steps: int
     runs: int
     seed: int
-    truth: int | str  # a member's index, "prior" or "each"
+    truth: int | str  # an index among `truths`, "prior" or "each"
     checkpoints: NDArray[np.int64]
     metrics: tuple[Metric, ...]  # beyond the standard ones
     kernel: str = "auto"
@@ -59,6 +63,7 @@ class Experiment:
         checkpoints: Any = None,
         metrics: Any = (),
         kernel: Any = "auto",
+        truths: Any = None,
     ) -> "Experiment":
         """Check what `simulate` or a file was given."""
         _expect("environments", environments, EnvironmentClass, "gril_jax.envs.bandits([[0.5]])")
@@ -66,44 +71,62 @@ class Experiment:
             _expect("discount", discount, Discount, "gril_jax.discounts.Geometric(0.95)")
         steps = _checks.integer("steps", steps, 1, _limits.STEPS)
         last = steps + lookahead(discount, steps, GAP_MASS)
-        environments = environments.for_study(
-            Reach(last, steps + plan_lookahead(discount, steps)), truth
-        )
+        reach = Reach(last, steps + plan_lookahead(discount, steps))
+        if truths is None:
+            environments = truths = environments.for_study(reach, truth)
+        elif not isinstance(environments, FiniteClass):
+            raise InputError("an infinite class is cut for its own members, so it takes no truths")
+        else:
+            _expect("truths", truths, EnvironmentClass, "gril_jax.envs.bandits([[0.5]])")
+            with inside("truths"):
+                apart = dataclasses.replace(truths.for_study(reach, truth))
+                environments, truths = aligned(environments, apart)
         return cls(
             environments=environments,
+            truths=truths,
             agents=labelled(agents),
             discount=discount,
             steps=steps,
             runs=_checks.integer("runs", runs, 1, _limits.RUNS),
             seed=_checks.integer("seed", seed, 0, 2**63 - 1),
-            truth=_truth(truth, environments),
+            truth=_truth(truth, truths),
             checkpoints=checked_checkpoints(checkpoints, steps),
             metrics=chosen(metrics),
             kernel=_checks.choice("kernel", kernel, CHOICES),
         )
 
     @property
+    def classes(self) -> dict[str, FiniteClass]:
+        """By their keys in a file."""
+        apart = {} if self.truths is self.environments else {"truths": self.truths}
+        return {"environments": self.environments} | apart
+
+    @property
     def truth_names(self) -> tuple[str, ...]:
         """The labels along a result's `truth` axis."""
         if isinstance(self.truth, int):
-            return (self.environments.names[self.truth],)
-        return self.environments.names if self.truth == "each" else ("prior",)
+            return (self.truths.names[self.truth],)
+        return self.truths.names if self.truth == "each" else ("prior",)
 
     @property
     def arrays(self) -> dict[str, NDArray[Any]]:
-        """The arrays that the class was made from."""
-        if ("environments",) in self.factories:
-            return {}
-        return {k: x for k, x in self.environments.recipe.items() if isinstance(x, np.ndarray)}
+        """The arrays that the classes were made from. The truths' names start with `TRUTHS`."""
+        return {
+            TRUTHS * (key == "truths") + name: x
+            for key, made in self.classes.items()
+            for name, x in made.recipe.items()
+            if isinstance(x, np.ndarray) and (key,) not in self.factories
+        }
 
     @cached_property
     def table(self) -> dict[str, Any]:
         """The experiment as a file would hold it, with every default, and without `arrays`."""
-        recipe = {k: x for k, x in self.environments.recipe.items() if k not in self.arrays}
-        table = vars(self) | {"checkpoints": self.checkpoints.tolist(), "environments": recipe}
+        table = vars(self) | {"checkpoints": self.checkpoints.tolist()}
+        for key, made in self.classes.items():
+            table[key] = {k: x for k, x in made.recipe.items() if not isinstance(x, np.ndarray)}
         table["metrics"] = {x.name: x.name if x in BUILT_IN else x for x in self.metrics}
         order = ("steps", "runs", "seed", "truth", "checkpoints", "metrics")
-        keys = (*order, *["kernel"] * (self.kernel != "auto"), "environments", "discount", "agents")
+        keys = (*order, *["kernel"] * (self.kernel != "auto"), *self.classes, "discount", "agents")
         table = dict(as_table({key: table[key] for key in keys}))
         for (*outer, key), factory in self.factories.items():
             (table[outer[0]] if outer else table)[key] = factory.table
@@ -119,9 +142,10 @@ class Experiment:
         settings = self.table | {"runs": None, "order": list(self.agents)}
         settings |= {str(place): factory.fingerprint for place, factory in self.factories.items()}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-        for tensor in (self.environments.prior, *self.environments.model.definition()):
-            digest.update(repr(tensor.shape).encode())
-            digest.update(np.ascontiguousarray(tensor).data)
+        for made in self.classes.values():
+            for tensor in (made.prior, *made.model.definition()):
+                digest.update(repr(tensor.shape).encode())
+                digest.update(np.ascontiguousarray(tensor).data)
         return digest.hexdigest()
 
 

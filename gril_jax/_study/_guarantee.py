@@ -40,7 +40,9 @@ def _optimal_in_mean(agent: Agent, experiment: Experiment, truths: Any) -> list[
         return []
     if type(agent) is not Thompson or agent.epoch_length:
         return ["a theorem that the agent is optimal in mean"]
-    prior = experiment.environments.prior if agent.prior is None else np.array(agent.prior)
+    if experiment.truths is not experiment.environments:
+        return ["truths that are known to be in the class"]
+    prior = experiment.truths.prior if agent.prior is None else np.array(agent.prior)
     needs = {
         "an epsilon that is known to tend to 0": isinstance(agent.epsilon, Epsilon)
         and agent.epsilon.exponent > 0,
@@ -51,12 +53,12 @@ def _optimal_in_mean(agent: Agent, experiment: Experiment, truths: Any) -> list[
 
 def _every_truth(experiment: Experiment) -> Any:
     fixed = _truths.fixed_truths(experiment)
-    return np.flatnonzero(experiment.environments.prior) if fixed is None else fixed
+    return np.flatnonzero(experiment.truths.prior) if fixed is None else fixed
 
 
 def recoverable(experiment: Experiment) -> str | None:
     """Why the truths are recoverable, if a sufficient condition holds."""
-    form, discount = experiment.environments.model, experiment.discount
+    form, discount = experiment.truths.model, experiment.discount
     truths = _every_truth(experiment)
     if getattr(form, "states", 0) == 1:
         return "a class with one state is recoverable"
@@ -64,7 +66,7 @@ def recoverable(experiment: Experiment) -> str | None:
         return None
     if form.episode_length:
         return "episodes start afresh and the horizon grows, so the class is recoverable"
-    if form.phases == 1 and not experiment.environments.draw and len(truths) <= _MOST_SEARCHED:
+    if form.phases == 1 and not experiment.truths.draw and len(truths) <= _MOST_SEARCHED:
         communicate = all(_communicates(form, member) for member in truths)
         return "the truths communicate and the horizon grows" if communicate else None
     return None

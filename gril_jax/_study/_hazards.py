@@ -23,11 +23,7 @@ _FEW = 5  # times that a study can expect to meet an outcome, below which it may
 def informed_totals(experiment: Experiment, problem: Problem) -> dict[str, Any] | None:
     """What `informed` would earn in some of the truths, for about 3% of the study's cost."""
     form = problem.model
-    if (
-        not isinstance(form, Tabular)
-        or experiment.environments.draw
-        or experiment.environments.solver
-    ):
+    if not isinstance(form, Tabular) or experiment.truths.draw or experiment.truths.solver:
         return None
     if form.states == 1 and problem.discount.assumptions.positive:
         return None  # the best action now is the best for every horizon
@@ -54,7 +50,7 @@ def informed_totals(experiment: Experiment, problem: Problem) -> dict[str, Any] 
 
 def rare_outcomes(experiment: Experiment, truths: Any) -> dict[str, float] | None:
     """The least probability of an outcome, if all runs may well miss it once each."""
-    form = experiment.environments.model
+    form = experiment.truths.model
     least = form.least_probability(truths)
     if least >= min(_FEW / experiment.runs, 0.01):
         return None

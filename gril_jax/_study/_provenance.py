@@ -24,17 +24,18 @@ from gril_jax.planning._units import Units
 
 def header(study: Study, seconds: Any, kernels: Iterable[Sequence[str]], device: str) -> Header:
     """`seconds` are those of compiling and of running. `kernels` are (agent, name) pairs."""
-    experiment, model, planner = study.experiment, study.problem.model, planner_of(study.problem)
+    experiment, model = study.experiment, study.problem.model
+    planners = [x for x in map(planner_of, (study.problem, study.belief)) if x]
     with jax.enable_x64(True):  # a bound may still have to be planned for
-        bounds = {"planning": planner.bound} if planner else {}
+        bounds = {"planning": max(x.bound for x in planners)} if planners else {}
         agents = {label: _settled(use.notes) for label, use in study.uses.items()}
         informed = study.informed_totals
     details = {
         "class": {
             **model.describe(),
-            **({"members": None} if experiment.environments.draw else {}),
+            **({"members": None} if experiment.truths.draw else {}),
             **({"ordinary_reward": Units.of(model).size} if isinstance(model, Form) else {}),
-            **experiment.environments.facts,
+            **experiment.truths.facts,
         },
         "assumptions": experiment.discount and experiment.discount.assumptions._asdict(),
         "recoverable": recoverable(experiment),
@@ -75,12 +76,13 @@ def _settled(notes: dict[str, Any]) -> dict[str, Any]:
 
 def _lai_robbins(experiment: Experiment) -> dict[str, float]:
     """Σ gap / KL(arm ‖ best arm) for each truth, in a finite class of Bernoulli bandits."""
-    environments, form = experiment.environments, experiment.environments.model
+    environments, form = experiment.truths, experiment.truths.model
     if not isinstance(form, Mdps) or form.states > 1 or environments.draw:
         return {}
     if not np.isin(form.reward, [0, 1]).all():
         return {}
     means = np.sum(form.probs * form.reward, axis=-1)[:, 0, 0]
+    means = means if form.allowed is None else means[:, form.allowed[0]]
     best = means.max(axis=-1, keepdims=True)
     divergence = rel_entr(means, best) + rel_entr(1 - means, 1 - best)
     each = np.sum((best - means) / np.where(divergence > 0, divergence, np.inf), axis=-1)

@@ -51,7 +51,7 @@ class Runner:
         _, members = _truths.assign(experiment, runs)
         shape = (len(experiment.agents), *members.shape, len(experiment.checkpoints))
         metrics = {k: np.full(shape + x.shape, np.nan) for k, x in self.study.columns.items()}
-        return Shard(runs, members - bool(experiment.environments.draw), metrics)
+        return Shard(runs, members - bool(experiment.truths.draw), metrics)
 
     def _go_on(self, shard: Shard, halts: Callable[[int], bool]) -> Shard:
         """Agents take turns, and each takes as many runs at once as its state allows."""
@@ -113,9 +113,9 @@ class Runner:
                 found[name][:, c] = column[name]
             for run in np.flatnonzero(np.isnan(column.get("posterior_entropy", 0)))[:1]:
                 raise InputError(
-                    f"agents.{label}: a run refuted every member by step {checkpoints[c]:,}. The "
-                    f"class is misspecified: the truth, "
-                    f"{study.experiment.environments.names[members[run]]}, has prior 0"
+                    f"agents.{label}: its posterior is NaN by step {checkpoints[c]:,}, in a run of "
+                    f"the truth {study.experiment.truths.names[members[run]]}. It may have refuted "
+                    "every member"
                 )
 
         with alongside() as then:

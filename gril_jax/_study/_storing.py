@@ -64,7 +64,7 @@ def store(study: Study, out: Path, how: Storing) -> pd.DataFrame:
     wanted = part.runs(experiment.runs) if part else range(experiment.runs)
     mark = experiment.digest + (f" {part_mark(*part)} of {experiment.runs}" if part else "")
     _check_disk(out, len(wanted) * study.run_bytes)
-    names = file_names(study.columns.values())
+    names = file_names(study.columns.values()) + [f"{key}.npz" for key in experiment.classes]
     with claim(out, mark, overwrite=how.overwrite, names=names) as folder, ExitStack() as stack:
         notify(study.notices)
         held, shelf = _held(folder, study, wanted, how.overwrite), Shelf(folder.shelf)

@@ -20,8 +20,9 @@ from gril_jax._support._errors import inside
 from gril_jax.agents import Actor, Problem
 from gril_jax.agents._problem import Use, planner_of
 from gril_jax.agents._protocol import prepared
+from gril_jax.envs._builders._aligning import can_refute_all
 from gril_jax.envs._contracts._class import FiniteClass, finite_class
-from gril_jax.metrics._registry import BUILT_IN, STANDARD, columns_for
+from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
 
 SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that advance together
 _GPU_SHARD_BYTES = 2**32  # of its metrics where a GPU computes them, if the host has the room
@@ -33,13 +34,27 @@ class Study:
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
-        self.problem = self.problem_of(experiment.environments, _truths.possible_truths(experiment))
+        possible = _truths.possible_truths(experiment)
+        self.problem = self.belief = self.problem_of(experiment.truths, possible)  # for metrics
+        if experiment.truths is not experiment.environments:
+            self.belief = self.problem_of(experiment.environments, None)  # for agents that learn
         self.actors: dict[str, Actor] = {}
         self.uses: dict[str, Use] = {}
         for label, agent in experiment.agents.items():
             with inside(f"agents.{label}"):
-                self.actors[label], self.uses[label] = prepared(agent, self.problem)
-        self.metrics = (*STANDARD, *experiment.metrics)
+                problem = self.problem if agent.knows_truth else self.belief
+                self.actors[label], self.uses[label] = prepared(agent, problem)
+        # Those agents whose posterior may come to have no member left.
+        self.forgiving = {
+            label
+            for label, use in self.uses.items()
+            if use.prior is not None
+            and can_refute_all(self.belief.model, use.prior, self.problem.model, possible)
+        }
+        priors = [use.prior for use in self.uses.values() if use.prior is not None]
+        misspecified = any(self.belief is not self.problem or not x[possible].all() for x in priors)
+        added = [REFUTED] if misspecified and REFUTED not in experiment.metrics else []
+        self.metrics = (*STANDARD, *added, *experiment.metrics)
         self.built_in = [metric for metric in BUILT_IN if metric in self.metrics]
         self._columns = columns_for(self.metrics, self.problem, self.actors.values())
         self.columns = {column.name: column for each in self._columns for column in each}
@@ -49,11 +64,15 @@ class Study:
         self.shard_runs = self.shard_runs_on(devices()[0].platform)
         _limits.check_memory("the study", self.working_bytes, "use fewer checkpoints or members")
 
-    def problem_of(self, environments: FiniteClass, truths: Int[np.ndarray, " T"]) -> Problem:
+    def problem_of(
+        self, environments: FiniteClass, truths: Int[np.ndarray, " T"] | None
+    ) -> Problem:
         given = self.experiment
-        return Problem(
+        problem = Problem(
             environments, given.discount, given.steps, truths=truths, checkpoints=given.checkpoints
         )
+        problem._shares_members = given.truths is given.environments
+        return problem
 
     @property
     def run_steps(self) -> int:
@@ -75,6 +94,8 @@ class Study:
         comparator = 8 * len(self.experiment.checkpoints) * len(self.problem.truths) * states
         shard = min(self.shard_runs, self.experiment.runs) * self.run_bytes
         tensors = 4 * size_of(form) + (planner.bytes if planner else 0)
+        if self.belief is not self.problem:
+            tensors += 4 * size_of(self.belief.model) + getattr(planner_of(self.belief), "bytes", 0)
         return tensors + comparator + 3 * shard + SHARD_BYTES
 
     def shard_runs_on(self, platform: str) -> int:
@@ -82,7 +103,7 @@ class Study:
         if platform != "cpu":
             together, room = _GPU_SHARD, max(min(_GPU_SHARD_BYTES, _limits.memory() // 16), room)
         size = self.run_bytes
-        if experiment.environments.draw:  # each run also brings a truth, and its comparator
+        if experiment.truths.draw:  # each run also brings a truth, and its comparator
             form = self.problem.form
             size += 16 * size_of(form) + 8 * len(experiment.checkpoints) * form.states
             size += 16 * getattr(form, "episode_length", 0) * form.states * form.actions
@@ -96,9 +117,9 @@ class Study:
         priors = {"the class": environments.prior} | {
             f"the prior of agents.{label}": use.prior
             for label, use in self.uses.items()
-            if use.prior is not None
+            if use.prior is not None and use.prior is not environments.prior
         }
-        notices = []
+        notices, priors = [], priors if self.belief is self.problem else {}
         for owner, prior in priors.items():
             if unlisted := [environments.names[m] for m in self.problem.truths if prior[m] == 0][
                 :5
@@ -119,7 +140,7 @@ class Study:
 
     def setups_for(self, streams: Array, members: Array) -> tuple[dict[str, Setup], Array]:
         """What each agent's engine runs, and each run's truth as an index into that."""
-        environments = self.experiment.environments
+        environments = self.experiment.truths
         if not environments.draw:
             return self.setups, members
         size = max(min(self.shard_runs, self.experiment.runs), len(streams))  # one shape for all
@@ -151,7 +172,7 @@ class Study:
     def plan_ahead(self) -> None:
         """Make every plan now, so that copies of this study need not."""
         with jax.enable_x64(True):
-            if not self.experiment.environments.draw:
+            if not self.experiment.truths.draw:
                 windows(self.setups, 1)
 
     def _setups(self, problem: Problem, actors: dict[str, Actor]) -> dict[str, Setup]:
@@ -163,5 +184,7 @@ class Study:
                     if tally := metric.prepare(problem, actor):
                         tallies.append(tally)
                         self.due[label] += [] if metric in BUILT_IN else columns
-            setups[label] = Setup(problem.model, actor, tuple(tallies))
+            setups[label] = Setup(
+                problem.model, actor, tuple(tallies), forgiving=label in self.forgiving
+            )
         return setups

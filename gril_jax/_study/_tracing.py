@@ -14,7 +14,6 @@ from gril_jax._study import _truths
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
 from gril_jax._support import _checks, _limits
-from gril_jax._support._errors import InputError
 from gril_jax.envs._contracts._form import Form
 from gril_jax.metrics._recorder import Recorder
 
@@ -25,27 +24,29 @@ _PAGE = 256
 
 def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
     run = _checks.integer("run", run, 0, _limits.RUNS - 1)
-    form, labels = experiment.environments.model, experiment.environments.labels
-    most = min(experiment.steps, LONGEST, _CELLS // form.members)
+    form, labels = experiment.truths.model, experiment.truths.labels
+    names = experiment.environments.names
+    most = min(experiment.steps, LONGEST, _CELLS // len(names))
     if until is None and most < experiment.steps:
         warnings.warn(f"the trace shows the first {most:,} steps, the most it holds", stacklevel=3)
     until = most if until is None else _checks.integer("until", until, 1, most)
     streams, members = (x[0] for x in _truths.assign(experiment, range(run, run + 1)))
-    truth = experiment.environments.names[members[0]]
+    truth = experiment.truths.names[members[0]]
     if experiment.truth == "each":
         warnings.warn(f"the trace is of the truth {truth}; set truth for another", stacklevel=3)
 
     with jax.enable_x64(True):
         study = Study(experiment)
         actors = study.actors
-        if experiment.environments.draw:
+        if experiment.truths.draw:
             study.shard_runs, truth = 1, "drawn for this run"
             setups, _ = study.setups_for(streams, members)
             actors = {label: setup.actor for label, setup in setups.items()}
-            form = experiment.environments.draw(streams)
+            form = experiment.truths.draw(streams)
         traces = []
         for label, actor in actors.items():
-            setup = Setup(form, actor, (Recorder(actor, form.members, _PAGE),))
+            recorder = Recorder(actor, len(names), _PAGE)
+            setup = Setup(form, actor, (recorder,), forgiving=label in study.forgiving)
             engine = Engine(setup, label, 1, experiment.kernel)
             state, pages = engine.start(streams, members), []
             while state.t <= until:
@@ -54,9 +55,7 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
             traces.append({k: np.concatenate([x[k][0] for x in pages])[:until] for k in pages[0]})
 
     columns = {name: np.stack([trace[name] for trace in traces]) for name in traces[0]}
-    refuted = np.isnan(columns["posterior"][..., 0]) & (columns.pop("learns") == 1)
-    for t in np.flatnonzero(refuted.any(axis=0))[:1]:
-        raise InputError(f"step {t + 1:,} refutes every member: the truth, {truth}, has prior 0")
+    del columns["learns"]
     columns["resampled"] = columns["resampled"] == 1
     for name in ("state", "observation") if isinstance(form, Form) else ():
         columns[name] = columns[name].astype(np.int32)
@@ -65,7 +64,7 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
     coords = {
         "agent": np.array(list(experiment.agents), dtype=object),
         "t": np.arange(1, until + 1),
-        "member": np.array(experiment.environments.names, dtype=object),
+        "member": np.array(names, dtype=object),
     }
     attrs = {"run": run, "truth": truth, "digest": experiment.digest}
     variables = {name: (axes[: columns[name].ndim], columns[name]) for name in order}

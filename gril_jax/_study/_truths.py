@@ -20,7 +20,7 @@ def assign(experiment: Experiment, runs: Any) -> tuple[NDArray[np.uint64], NDArr
     if fixed is not None:
         return streams, np.repeat(fixed[:, None], len(runs), axis=1).astype(np.int32)
     word = _streams.fold(streams, np.array([_streams.Purpose.TRUTH << 32]))
-    cdf = experiment.environments.prior.cumsum()
+    cdf = experiment.truths.prior.cumsum()
     uniform = (word >> np.uint64(11)) * 2.0**-53
     return streams, np.searchsorted(cdf / cdf[-1], uniform, side="right").astype(np.int32)
 
@@ -29,7 +29,7 @@ def fixed_truths(experiment: Experiment) -> NDArray[Any] | None:
     """The member of each place along the `truth` axis, or None if runs draw theirs."""
     if isinstance(experiment.truth, int):
         return np.array([experiment.truth])
-    return np.arange(len(experiment.environments)) if experiment.truth == "each" else None
+    return np.arange(len(experiment.truths)) if experiment.truth == "each" else None
 
 
 def possible_truths(experiment: Experiment) -> NDArray[Any]:
@@ -38,7 +38,7 @@ def possible_truths(experiment: Experiment) -> NDArray[Any]:
     if fixed is not None:
         return fixed
     # The bounds of POMDPs share one budget of work, so they must not depend on the runs.
-    hidden = experiment.environments.model.name == "pomdps"
-    if hidden or experiment.runs >= 4 * len(experiment.environments):
-        return np.flatnonzero(experiment.environments.prior)
+    hidden = experiment.truths.model.name == "pomdps"
+    if hidden or experiment.runs >= 4 * len(experiment.truths):
+        return np.flatnonzero(experiment.truths.prior)
     return np.unique(assign(experiment, range(experiment.runs))[1])

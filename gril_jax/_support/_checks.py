@@ -66,10 +66,8 @@ def label(name: str, value: Any) -> str:
     return str(value)
 
 
-def array(
-    name: str, value: Any, *layouts: str, low: float = -math.inf, high: float = math.inf
-) -> NDArray[np.float64]:
-    """A finite float64 copy of `value`, with the rank of one of `layouts`, such as "M S A"."""
+def real(name: str, value: Any, *layouts: str) -> NDArray[Any]:
+    """`value` as an array with the rank of one of `layouts`, such as "M S A"."""
     try:
         found = np.asarray(value)
     except ValueError:
@@ -80,7 +78,14 @@ def array(
         allowed = " or ".join(f"[{', '.join(layout.split())}]" for layout in layouts)
         raise InputError(f"{name} has shape {list(found.shape)}; it must be {allowed}, not empty")
     _limits.check_entries(name, *found.shape)
-    found = np.array(found, dtype=np.float64, order="C")
+    return found
+
+
+def array(
+    name: str, value: Any, *layouts: str, low: float = -math.inf, high: float = math.inf
+) -> NDArray[np.float64]:
+    """A finite float64 copy of a `real` array."""
+    found = np.array(real(name, value, *layouts), dtype=np.float64, order="C")
     require(name, found, np.isfinite(found), "it must be finite")
     require(name, found, found >= low, f"it must be at least {low:g}")
     require(name, found, found <= high, f"it must be at most {high:g}")

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 
 
 class InputError(ValueError):
@@ -34,7 +35,8 @@ def shown(value: object) -> str:
     """A value as a message quotes it: escaped, and cut short."""
     if isinstance(value, int) and value.bit_length() > 1000:  # Python may refuse to print it
         return "a number of over 300 digits"
-    text = repr(value.item() if getattr(value, "shape", None) == () else value)  # type: ignore[attr-defined]
+    scalar = getattr(value, "shape", None) == () and hasattr(value, "item")
+    text = repr(cast(Any, value).item() if scalar else value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 

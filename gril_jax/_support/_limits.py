@@ -37,6 +37,16 @@ def check_entries(what: str, *shape: int) -> None:
         raise InputError(f"{what} would have {axes} entries; the limit is {ENTRIES:,}")
 
 
+def check_factors(what: str, factors: dict[str, int], advice: str = "") -> None:
+    """As `check_entries`, for a class whose arrays need about 60 bytes an entry in all."""
+    entries = math.prod(factors.values())
+    axes = " × ".join(f"{size:,} {name}" for name, size in factors.items())
+    cause = f"the largest factor is the {max(factors, key=factors.__getitem__)}{advice}"
+    if entries > ENTRIES:
+        raise InputError(f"{what} would have {axes}, and the limit is {ENTRIES:,} entries; {cause}")
+    check_memory(f"{what}, with {axes},", 60 * entries, cause)
+
+
 def memory() -> int:
     """The bytes that are free."""
     return int(min([psutil.virtual_memory().available, *_room_in_cgroups(Path("/"))]))

@@ -36,6 +36,8 @@ def as_table(value: Any) -> Any:
     owner = type(value)
     if is_ours(value) and dataclasses.is_dataclass(value) and isinstance(value, Settings):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if fields.get("ties") == "first":  # left out, so that the digests of version 0.1 hold
+            del fields["ties"]
         return as_table({"kind": getattr(value, "kind", None), **fields})
     return {
         PYTHON_OBJECT: getattr(value, "__qualname__", owner.__qualname__),

@@ -77,7 +77,11 @@ def tune(
     """`experiment` has one agent, and the truth of the objective."""
     (agent,) = experiment.agents.values()
     if not isinstance(agent, Thompson):
-        raise InputError(f"the agent is {shown(agent)}; only Thompson sampling has a prior to tune")
+        raise InputError(
+            f"the agent is {shown(agent)}; only Thompson sampling's prior can be tuned"
+        )
+    if experiment.truths is not experiment.environments:
+        raise InputError("a prior is tuned on the class's own members, so it takes no truths")
     _checks.integer("runs", experiment.runs, 2, _limits.RUNS)
     iterations = _checks.integer("iterations", iterations, 1, 10**5)
     size = max(_checks.integer("batch", batch, 2, 2**20) // len(experiment.truth_names), 2)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from gril_jax._numerics._records import Index
+from gril_jax._numerics._records import Array, Index, static
 from gril_jax._numerics._streams import Key
 from gril_jax._support._errors import InputError
-from gril_jax.agents._learner import Belief, Learner
+from gril_jax.agents._learner import Bayesian, Belief, Learner
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Agent
+from gril_jax.agents._protocol import tie_key
 from gril_jax.envs._contracts._class import Effort
 from gril_jax.planning._beliefs._planner import BeliefPlanner
 from gril_jax.planning._planner import Planner
@@ -16,7 +16,7 @@ from gril_jax.planning._search._bayes import BayesPolicy, Certified, searched
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bayes(Agent):
+class Bayes(Bayesian):
     """Follow the optimal policy of the mixture ξ, as nearly as the class allows.
 
     A small class gets a plan with a certified bound. A larger one gets a search of fixed depth,
@@ -35,32 +35,36 @@ class Bayes(Agent):
     maximises_reward = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         effort = Effort.of(self.precision, self.work)
         self._store(depth=_expectimax.checked_depth(self.depth), **effort._asdict())
 
     def prepare(self, problem: Problem) -> "BayesActor":
-        policy = bayes_policy(problem, self.depth, Effort(self.precision, self.work))
-        return BayesActor(problem.form, problem.prior, policy)
+        prior = self.prior_in(problem)
+        policy = bayes_policy(problem, prior, self.depth, Effort(self.precision, self.work))
+        return BayesActor(problem.form, prior, policy, self.draws_ties)
 
 
 class BayesActor(Learner):
     policy: BayesPolicy
+    draws_ties: bool = static()
 
     @property
     def scratch(self) -> int:
         return self.policy.scratch
 
     def act(self, memory: Belief, t: Index, key: Key) -> tuple[Belief, Index]:
-        return memory, self.policy.action(memory.posterior.weights, memory.posterior.filter, t)
+        posterior, key = memory.posterior, tie_key(key, self.draws_ties)
+        return memory, self.policy.action(posterior.weights, posterior.filter, t, key)
 
 
 def bayes_policy(
-    problem: Problem, depth: int | None, effort: Effort, *, strays: bool = False
+    problem: Problem, prior: Array, depth: int | None, effort: Effort, *, strays: bool = False
 ) -> BayesPolicy:
     """`strays` says that the agent also takes other actions, which the bound does not cover."""
     form = problem.form
     if depth is None and _mixture.within_reach(form):
-        model = _mixture.mixture_model(form, problem.prior)
+        model = _mixture.mixture_model(form, prior)
         planner = BeliefPlanner(form, model, problem.discount, problem.steps, effort, strays=strays)
         problem.note(planner="belief planning", bound="none" if strays else planner)
         return Certified(form, _mixture.Clock.of(form), planner)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from gril_jax._numerics._records import Index
+from gril_jax._numerics._records import Index, static
 from gril_jax._numerics._streams import Key
 from gril_jax.agents._bayes import bayes_policy
 from gril_jax.agents._knowledge_seeking import Seeker
-from gril_jax.agents._learner import Learner
+from gril_jax.agents._learner import Bayesian, Learner
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Agent
+from gril_jax.agents._protocol import tie_key
 from gril_jax.discounts._epochs import Tolerance, as_tolerance
 from gril_jax.envs._contracts._class import Effort
 from gril_jax.envs._contracts._form import Form
@@ -24,7 +24,7 @@ from gril_jax.planning._search._mixture import within_reach
 
 
 @dataclass(frozen=True, kw_only=True)
-class BayesExp(Agent):
+class BayesExp(Bayesian):
     """If the best expected information gain exceeds ε_t, seek it for H_t(ε_t) steps.
 
     Otherwise take one step as `Bayes` does. The gain is that of `KnowledgeSeeking`.
@@ -39,14 +39,16 @@ class BayesExp(Agent):
     kind = "bayes_exp"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._store(epsilon=as_tolerance(self.epsilon), depth=_expectimax.checked_depth(self.depth))
 
     def prepare(self, problem: Problem) -> "BayesExpActor":
         seeker = Seeker.of(problem, "information_gain", self.epsilon, self.depth)
         depth = None if within_reach(problem.form) else self.depth
-        policy = bayes_policy(problem, depth, Effort(), strays=True)
+        prior = self.prior_in(problem)
+        policy = bayes_policy(problem, prior, depth, Effort(), strays=True)
         problem.note(information_depth=seeker.depth)
-        return BayesExpActor(problem.form, problem.prior, seeker, policy)
+        return BayesExpActor(problem.form, prior, seeker, policy, self.draws_ties)
 
 
 class Spell(NamedTuple):
@@ -58,6 +60,7 @@ class BayesExpActor(Learner):
     model: Form
     seeker: Seeker
     policy: BayesPolicy
+    draws_ties: bool = static()
 
     @property
     def scratch(self) -> int:
@@ -68,9 +71,9 @@ class BayesExpActor(Learner):
 
     def act(self, memory: Spell, t: Index, key: Key) -> tuple[Spell, Index]:
         (posterior, left), (epsilon, horizon) = memory, self.seeker.horizons.at(t)
-        steps = jnp.where(left > 0, left, horizon)
-        explore, gain = self.seeker.best(self.model, posterior, t, steps)
-        exploit = self.policy.action(posterior.weights, posterior.filter, t)
+        steps, key = jnp.where(left > 0, left, horizon), tie_key(key, self.draws_ties)
+        explore, gain = self.seeker.best(self.model, posterior, t, steps, key)
+        exploit = self.policy.action(posterior.weights, posterior.filter, t, key)
         exploring = (left > 0) | (gain > epsilon)
         left = jnp.where(exploring, steps - 1, 0)
         return Spell(posterior, left), jnp.where(exploring, explore, exploit)

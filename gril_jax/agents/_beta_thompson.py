@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from gril_jax._numerics._gamma import gammas, log_gammas
 from gril_jax._numerics._records import Array, Index, Real, count, static
 from gril_jax._numerics._streams import Key, split, uniform
 from gril_jax._support import _checks
 from gril_jax.agents._conjugate import arms_of, require_unit_rewards
-from gril_jax.agents._problem import Problem
+from gril_jax.agents._problem import Problem, mask_of
 from gril_jax.agents._protocol import Actor, Agent
 from gril_jax.envs._contracts._model import Percept
 
@@ -33,10 +33,11 @@ class BetaThompson(Agent):
         self._store(alpha=_checks.shape("alpha", self.alpha), beta=_checks.shape("beta", self.beta))
 
     def prepare(self, problem: Problem) -> "BetaActor":
-        prior = np.repeat([self.beta, self.alpha], arms_of(problem.form)).astype(np.float32)
+        _ = arms_of(problem)
+        prior = np.repeat([self.beta, self.alpha], problem.form.actions).astype(np.float32)
         require_unit_rewards(problem.form, "rescale them, or use ucb1")
         flips = not np.isin(problem.form.outcome_rewards, [0, 1]).all()
-        return BetaActor(prior, small=bool(prior.min() < 1), flips=flips)
+        return BetaActor(prior, mask_of(problem), small=bool(prior.min() < 1), flips=flips)
 
 
 class Flips(NamedTuple):
@@ -46,6 +47,7 @@ class Flips(NamedTuple):
 
 class BetaActor(Actor):
     prior: Float[Array, " AA"]
+    allowed: Bool[Array, "1 A"] | None
     small: bool = static()  # whether a parameter is below 1
     flips: bool = static()  # whether a reward can be other than 0 or 1
 
@@ -60,7 +62,9 @@ class BetaActor(Actor):
         y, x = draws.reshape(2, -1)
         if self.flips:
             memory = memory._replace(coin=uniform(split(key, 2**32)))
-        return memory, jnp.argmax(x - y if self.small else x / y).astype(jnp.int32)
+        odds = x - y if self.small else x / y
+        odds = odds if self.allowed is None else jnp.where(self.allowed[0], odds, -jnp.inf)
+        return memory, jnp.argmax(odds).astype(jnp.int32)
 
     def observe(self, memory: Flips, t: Index, action: Index, percept: Percept) -> Flips:
         place = jnp.where(percept.reward > memory.coin, action + len(self.prior) // 2, action)

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Int
 
 from gril_jax._numerics._records import Real
 from gril_jax._support._errors import InputError
+from gril_jax.agents._problem import Problem
 from gril_jax.envs._contracts._form import Form
 
 
@@ -26,10 +28,11 @@ class Units(NamedTuple):
         return jnp.clip((reward - self.low) / self.span, 0, 1)
 
 
-def arms_of(form: Form) -> int:
-    if form.states > 1:
-        raise InputError(f"it serves bandits, and the class has {form.states:,} states")
-    return form.actions
+def arms_of(problem: Problem) -> Int[np.ndarray, " K"]:
+    """Those that are allowed."""
+    if (states := problem.form.states) > 1:
+        raise InputError(f"it serves bandits, and the class has {states:,} states")
+    return np.flatnonzero(problem.allowed[0]).astype(np.int32)
 
 
 def require_unit_rewards(form: Form, advice: str) -> None:

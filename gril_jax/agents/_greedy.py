@@ -4,34 +4,37 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from gril_jax._numerics._records import Index
+from gril_jax._numerics._records import Index, static
 from gril_jax._numerics._streams import Key
-from gril_jax.agents._learner import Belief, Learner
+from gril_jax.agents._learner import Bayesian, Belief, Learner
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Agent
+from gril_jax.agents._protocol import tie_key
 from gril_jax.envs._contracts._form import Form
 from gril_jax.planning._search import _expectimax
 from gril_jax.planning._units import Units
 
 
-@dataclass(frozen=True)
-class Greedy(Agent):
+@dataclass(frozen=True, kw_only=True)
+class Greedy(Bayesian):
     """Take the action whose next reward has the highest mean under the posterior."""
 
     kind = "greedy"
     maximises_reward = True
 
     def prepare(self, problem: Problem) -> "GreedyActor":
-        return GreedyActor(problem.form, problem.prior, Units.of(problem.form))
+        return GreedyActor(
+            problem.form, self.prior_in(problem), Units.of(problem.form), self.draws_ties
+        )
 
 
 class GreedyActor(Learner):
     model: Form
     units: Units
+    draws_ties: bool = static()
 
     def act(self, memory: Belief, t: Index, key: Key) -> tuple[Belief, Index]:
         weights, filter = memory.posterior.weights, memory.posterior.filter
         rewards = _expectimax.action_values(
             self.model, weights, filter, t, jnp.ones(1), _expectimax.reward
         )
-        return memory, self.units.best(rewards, 1.0, weights)
+        return memory, self.units.best(rewards, 1.0, weights, tie_key(key, self.draws_ties))

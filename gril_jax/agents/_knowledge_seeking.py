@@ -11,10 +11,10 @@ from gril_jax._numerics._records import Array, Index, Real, Record, static
 from gril_jax._numerics._streams import Key
 from gril_jax._numerics._timelines import Series
 from gril_jax._support import _checks
-from gril_jax.agents._learner import Belief, Learner
+from gril_jax.agents._learner import Bayesian, Belief, Learner
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Agent
+from gril_jax.agents._protocol import tie_key
 from gril_jax.discounts._epochs import Tolerance, as_tolerance
 from gril_jax.envs._contracts._form import Form
 from gril_jax.planning._search import _expectimax
@@ -31,7 +31,7 @@ _IMPATIENCE = 1e-9
 
 
 @dataclass(frozen=True, kw_only=True)
-class KnowledgeSeeking(Agent):
+class KnowledgeSeeking(Bayesian):
     """Maximise the undiscounted expected utility of the next min(H_t(ε_t), `depth`) percepts.
 
     Args:
@@ -48,13 +48,14 @@ class KnowledgeSeeking(Agent):
     seeks_reward = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _checks.choice("utility", self.utility, _UTILITIES)
         self._store(epsilon=as_tolerance(self.epsilon), depth=_expectimax.checked_depth(self.depth))
 
     def prepare(self, problem: Problem) -> "SeekerActor":
         seeker = Seeker.of(problem, self.utility, self.epsilon, self.depth)
         problem.note(planner="search", depth=seeker.depth, bound="none")
-        return SeekerActor(problem.form, problem.prior, seeker)
+        return SeekerActor(problem.form, self.prior_in(problem), seeker, self.draws_ties)
 
 
 class Seeker(Record):
@@ -68,24 +69,27 @@ class Seeker(Record):
             problem.horizons(epsilon), utility, _expectimax.choose_depth(problem.form, depth)
         )
 
-    def best(self, form: Form, posterior: Posterior, t: Index, steps: Index) -> tuple[Index, Real]:
+    def best(
+        self, form: Form, posterior: Posterior, t: Index, steps: Index, key: Key
+    ) -> tuple[Index, Real]:
         """The first action of the best plan for so many `steps`, and its expected utility."""
         k = np.arange(self.depth)
         shares, utility = jnp.where(k < steps, 1 - _IMPATIENCE * k, 0), _UTILITIES[self.utility]
         values = _expectimax.action_values(
             form, posterior.weights, posterior.filter, t, shares, utility
         )
-        return first_best(values, 1e-13), jnp.max(values)
+        return first_best(values, 1e-13, key), jnp.max(values)
 
 
 class SeekerActor(Learner):
     model: Form
     seeker: Seeker
+    draws_ties: bool = static()
 
     @property
     def scratch(self) -> int:
         return _expectimax.tree_size(self.model, self.seeker.depth)
 
     def act(self, memory: Belief, t: Index, key: Key) -> tuple[Belief, Index]:
-        _, horizon = self.seeker.horizons.at(t)
-        return memory, self.seeker.best(self.model, memory.posterior, t, horizon)[0]
+        (_, horizon), key = self.seeker.horizons.at(t), tie_key(key, self.draws_ties)
+        return memory, self.seeker.best(self.model, memory.posterior, t, horizon, key)[0]

@@ -8,20 +8,20 @@ import numpy as np
 from jaxtyping import Bool
 
 from gril_jax._numerics._elementary import log_prior
-from gril_jax._numerics._records import Array, Index, Real
+from gril_jax._numerics._records import Array, Index, Real, static
 from gril_jax._numerics._streams import Key
 from gril_jax._support import _checks
-from gril_jax.agents._learner import Learner
+from gril_jax.agents._learner import Bayesian, Learner, follow
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Agent
+from gril_jax.agents._protocol import tie_key
 from gril_jax.envs._contracts._model import Percept
 from gril_jax.planning._plan import Plan
 from gril_jax.planning._units import MEMBER_SLACK
 
 
 @dataclass(frozen=True, kw_only=True)
-class Optimistic(Agent):
+class Optimistic(Bayesian):
     """At each step, follow the kept member whose optimal value is now the highest.
 
     Args:
@@ -34,10 +34,12 @@ class Optimistic(Agent):
     maximises_reward = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._store(threshold=_checks.number("threshold", self.threshold, 0, 1, ends="(]"))
 
     def prepare(self, problem: Problem) -> "OptimisticActor":
-        return OptimisticActor(problem.model, problem.prior, problem.plan, np.log(self.threshold))
+        prior, log_threshold = self.prior_in(problem), np.log(self.threshold)
+        return OptimisticActor(problem.model, prior, problem.plan, log_threshold, self.draws_ties)
 
 
 class Hope(NamedTuple):
@@ -49,6 +51,7 @@ class Hope(NamedTuple):
 class OptimisticActor(Learner):
     plan: Plan
     log_threshold: Real
+    draws_ties: bool = static()
 
     def start(self, percept: Percept, key: Key) -> Hope:
         return Hope(self._first(percept), jnp.int32(0), log_prior(self.prior) > -jnp.inf)
@@ -57,8 +60,12 @@ class OptimisticActor(Learner):
         posterior, kept = memory.posterior, memory.kept
         likelihood = jnp.where(kept, posterior.log_weights - log_prior(self.prior), -jnp.inf)
         kept &= likelihood >= jnp.max(likelihood) + self.log_threshold - MEMBER_SLACK
-        member = self.plan.best(jnp.where(kept, self.plan.value(posterior.filter, t), -jnp.inf), t)
-        return Hope(posterior, member, kept), self.plan.action(member, posterior.filter, t)
+        values = jnp.where(kept, self.plan.value(posterior.filter, t), -jnp.inf)
+        member = self.plan.best(values, t)
+        if self.draws_ties:
+            member = self.plan.scale.units.best(values, self.plan._weight(t), key=key)
+        action = follow(self.plan, member, posterior.filter, t, tie_key(key, self.draws_ties))
+        return Hope(posterior, member, kept), action
 
     def drawn(self, memory: Hope) -> Index:
         return memory.member

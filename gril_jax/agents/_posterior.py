@@ -1,28 +1,66 @@
 """The posterior over the members of a class."""
 
-from typing import Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import field
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from gril_jax._numerics._draws import draw_member
 from gril_jax._numerics._elementary import from_top, log_prior
-from gril_jax._numerics._records import Array, Index, Record
+from gril_jax._numerics._records import NEVER, Array, Flag, Index, Record
 from gril_jax._numerics._streams import Key
 from gril_jax._support._errors import InputError
 from gril_jax.envs._contracts._model import Filter, Model, Percept
 
+_FORGIVING = ContextVar("forgiving", default=False)
+
+
+@contextmanager
+def forgiving(wanted: bool) -> Iterator[None]:
+    """If `wanted`, posteriors that start within can go on after every member is refuted."""
+    token = _FORGIVING.set(wanted)
+    try:
+        yield
+    finally:
+        _FORGIVING.reset(token)
+
+
+class Misses(NamedTuple):
+    """The limit of giving each impossible percept a chance that tends to 0."""
+
+    number: Int[Array, " M"]  # of impossible percepts; `NEVER` for a member of prior 0
+    rest: Float[Array, " M"]  # the log of the prior times the likelihood of the other percepts
+
+    @property
+    def log_weights(self) -> Float[Array, " M"]:
+        return jnp.where(self.number == jnp.min(self.number), self.rest, -jnp.inf)
+
+    def after(self, log_likelihood: Float[Array, " M"]) -> "Misses":
+        missed = log_likelihood == -jnp.inf
+        number = self.number + (missed & (self.number < NEVER))
+        return Misses(number, self.rest + jnp.where(missed, 0, log_likelihood))
+
 
 class Posterior(Record):
-    """One run's posterior. A refuted member has log-weight −∞, and there is no floor."""
+    """One run's posterior. A refuted member has log-weight −∞, and there is no floor.
+
+    Where a truth can refute them all, those with the fewest impossible percepts keep the weight.
+    """
 
     log_weights: Float[Array, " M"]  # up to a constant
     filter: Filter
+    _misses: Misses | None = field(default=None, kw_only=True)  # kept only where that can happen
 
     @classmethod
     def start(cls, form: Model, prior: Float[Array, " M"], percept: Percept) -> Self:
-        return cls(log_prior(prior), form.start(percept))
+        logs = log_prior(prior)
+        misses = Misses(jnp.where(logs > -jnp.inf, 0, NEVER).astype(jnp.int32), logs)
+        return cls(logs, form.start(percept), _misses=misses if _FORGIVING.get() else None)
 
     def observe(self, form: Model, t: Index, action: Index, percept: Percept) -> Self:
         """`functional.bayes_update` for the percept of step `t`, but for the constant."""
@@ -32,6 +70,9 @@ class Posterior(Record):
                 f"the model's update must give {len(self.log_weights):,} log-likelihoods, one for "
                 f"each member; their shape is {list(np.shape(log_likelihood))}"
             )
+        if self._misses is not None:
+            misses = self._misses.after(log_likelihood)
+            return self.replace(log_weights=misses.log_weights, filter=filter, _misses=misses)
         return self.replace(log_weights=self.log_weights + log_likelihood, filter=filter)
 
     @property
@@ -39,6 +80,11 @@ class Posterior(Record):
         """The members' probabilities."""
         weights = jnp.exp(self.log_weights - jnp.max(self.log_weights))
         return weights / jnp.sum(weights)
+
+    @property
+    def refuted(self) -> Flag:
+        """Whether no member allows the whole history."""
+        return False if self._misses is None else jnp.min(self._misses.number) > 0
 
     def draw(self, key: Key) -> tuple[Self, Index]:
         """The same posterior with its largest log-weight at 0, and a member drawn from it."""

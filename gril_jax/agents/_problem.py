@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from numpy.typing import NDArray
 
 from gril_jax._support import _checks, _limits
@@ -15,6 +15,7 @@ from gril_jax.discounts._epochs import Epochs, Horizons, as_tolerance
 from gril_jax.envs._contracts._class import FiniteClass
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Model
+from gril_jax.envs._forms._mdps import Mdps
 from gril_jax.planning._plan import Plan
 from gril_jax.planning._planner import Planner
 from gril_jax.planning._solver import Optimum, checked_optimum
@@ -27,7 +28,7 @@ class Use:
 
     notes: dict[str, Any] = field(default_factory=dict)
     discounts: bool = False
-    prior: NDArray[np.float64] | None = None  # if it starts from another than the class's
+    prior: NDArray[np.float64] | None = None  # that its posterior starts from, if it has one
 
 
 class Problem:
@@ -51,6 +52,7 @@ class Problem:
         self.checkpoints = np.array([steps]) if checkpoints is None else checkpoints
         self.solver = solver_of(environments)
         self._use = Use()  # of the agent that is being prepared
+        self._shares_members = True  # whether the agents' class is the truths'
 
     @property
     def last(self) -> int:
@@ -78,7 +80,17 @@ class Problem:
     @property
     def prior(self) -> NDArray[np.float64]:
         self._require_members()
+        if self._use.prior is None:
+            self._use.prior = self._environments.prior
         return self._environments.prior
+
+    @property
+    def allowed(self) -> Bool[np.ndarray, "S A"]:
+        """The actions that exist in each state. Where the agent sees no state it has one row."""
+        model = self.model
+        if isinstance(model, Mdps) and model.allowed is not None:
+            return np.asarray(model.allowed)
+        return np.ones((model.states if isinstance(model, Mdps) else 1, model.actions), bool)
 
     @property
     def discount(self) -> Discount:
@@ -144,3 +156,8 @@ def planner_of(problem: Problem) -> Planner[Any] | None:
     """The built-in planner, if an agent or a metric has asked for its plan."""
     plan = vars(problem).get("truth_plan")
     return plan if isinstance(plan, Planner) else None
+
+
+def mask_of(problem: Problem) -> Bool[np.ndarray, "S A"] | None:
+    """`allowed`, unless all actions are."""
+    return None if problem.allowed.all() else problem.allowed

@@ -1,16 +1,19 @@
 """What the engine asks of an agent."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 from jaxtyping import Float
 
+from gril_jax._numerics._draws import below, one_of
 from gril_jax._numerics._records import Array, Flag, Index, Record
-from gril_jax._numerics._streams import Key
+from gril_jax._numerics._streams import Key, split
+from gril_jax._support import _checks
 from gril_jax._support._errors import InputError
 from gril_jax._support._settings import Settings, is_ours
 from gril_jax.agents._problem import Problem, Use
-from gril_jax.envs._contracts._model import Percept
+from gril_jax.envs._contracts._model import Model, Percept
 from gril_jax.planning._units import most_lost
 
 Memory: TypeAlias = Any  # a pytree of arrays, whose shapes and types stay the same
@@ -93,6 +96,31 @@ class Agent(Settings, ABC):
         """The actor for `problem`. Raises `InputError` if the agent cannot serve it."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Choosing(Agent):
+    """An agent whose ties go to the lowest index, or with `ties="random"` to any, drawn afresh."""
+
+    ties: str = "first"
+
+    def __post_init__(self) -> None:
+        _checks.choice("ties", self.ties, ("first", "random"))
+
+    @property
+    def draws_ties(self) -> bool:
+        return self.ties == "random"
+
+
+def tie_key(key: Key, draws_ties: bool, number: int = 0) -> Key:
+    """For the `number`-th tie of a step, or None if ties go to the lowest index."""
+    return split(key, 2**33 + number) if draws_ties else None
+
+
+def random_action(model: Model, state: Any, key: Key) -> Index:
+    """Uniformly, among those that exist there."""
+    permitted = model.permitted(state)
+    return below(key, model.actions) if permitted is None else one_of(permitted, key)
+
+
 def prepared(agent: Agent, problem: Problem) -> tuple[Actor, Use]:
     if (form := problem.model.name) not in agent.forms:
         raise InputError(f"it serves {' and '.join(agent.forms)}, and the class is {form}")
@@ -105,5 +133,5 @@ def prepared(agent: Agent, problem: Problem) -> tuple[Actor, Use]:
 
 def largest_gap(agent: Agent, problem: Problem, t: int) -> float:
     """A bound on the agent's value gap at step `t`."""
-    maximises = agent.maximises_reward and is_ours(agent)
+    maximises = agent.maximises_reward and is_ours(agent) and problem._shares_members
     return most_lost(problem.form, problem.discount, t, maximises=maximises)

@@ -20,7 +20,7 @@ from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent
 from gril_jax.discounts._epochs import Epoch, Tolerance, as_tolerance
 from gril_jax.envs._contracts._model import Percept
-from gril_jax.envs._forms._mdps import Mdps
+from gril_jax.envs._forms._mdps import Mdps, stand_ins
 from gril_jax.planning._tabular._sampled import DiscountedSweeps, Sweep, optimal_policy
 
 _PARAMETERS = {
@@ -85,7 +85,8 @@ class Psrl(Agent):
         prior = np.full(shape, self.concentration or 1 / form.states)
         problem.note(epochs=epochs.count(problem.steps))
         parameters = np.array(self.reward_parameters)
-        return PsrlActor(prior, parameters, epochs, sweep, rows, flips)
+        copies = None if form.allowed is None else stand_ins(problem.allowed)
+        return PsrlActor(prior, parameters, epochs, sweep, rows, flips, copies)
 
 
 class Evidence(NamedTuple):
@@ -103,6 +104,7 @@ class PsrlActor(Actor):
     sweep: Series[Sweep]
     rows: int = static()  # W, the steps that a policy tells apart
     flips: bool = static()
+    stand_ins: Int[Array, "S A"] | None = None  # for the actions that are not allowed
 
     def start(self, percept: Percept, key: Key) -> Evidence:
         states, actions, _ = self.prior.shape
@@ -118,7 +120,14 @@ class PsrlActor(Actor):
         return self.epochs.at(t).start == t
 
     def resample(self, memory: Evidence, t: Index, key: Key) -> Evidence:
-        policy = optimal_policy(*self.draw(memory, key), self.sweep.at(t), self.rows)
+        probs, reward = self.draw(memory, key)
+        if self.stand_ins is None:
+            policy = optimal_policy(probs, reward, self.sweep.at(t), self.rows)
+        else:
+            states = np.arange(len(self.prior))
+            probs, reward = (pick(x, states[:, None], self.stand_ins) for x in (probs, reward))
+            policy = optimal_policy(probs, reward, self.sweep.at(t), self.rows)
+            policy = pick(self.stand_ins, states, policy).astype(policy.dtype)
         return memory._replace(policy=policy.ravel())
 
     def draw(self, memory: Evidence, key: Key) -> tuple[Array, Array]:

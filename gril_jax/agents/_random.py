@@ -1,11 +1,14 @@
 """The agent that learns nothing."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from gril_jax._numerics._draws import below
-from gril_jax._numerics._records import Index, static
+from jaxtyping import Bool
+
+from gril_jax._numerics._draws import below, one_of
+from gril_jax._numerics._records import Array, Index, pick, static
 from gril_jax._numerics._streams import Key
-from gril_jax.agents._problem import Problem
+from gril_jax.agents._problem import Problem, mask_of
 from gril_jax.agents._protocol import Actor, Agent
 from gril_jax.envs._contracts._model import Percept
 
@@ -17,17 +20,25 @@ class Random(Agent):
     kind = "random"
 
     def prepare(self, problem: Problem) -> "RandomActor":
-        return RandomActor(problem.model.actions)
+        return RandomActor(problem.model.actions, mask_of(problem))
 
 
 class RandomActor(Actor):
+    """Its memory is the state, if that decides which actions exist."""
+
     actions: int = static()
+    allowed: Bool[Array, "S A"] | None
 
-    def start(self, percept: Percept, key: Key) -> None:
-        return None
+    def start(self, percept: Percept, key: Key) -> Index | None:
+        return None if self.allowed is None else percept.state
 
-    def act(self, memory: None, t: Index, key: Key) -> tuple[None, Index]:
-        return None, below(key, self.actions)
+    def act(self, memory: Any, t: Index, key: Key) -> tuple[Index | None, Index]:
+        if self.allowed is None:
+            return None, below(key, self.actions)
+        return memory, one_of(pick(self.allowed, memory), key)
 
-    def rebranch(self, memory: None, t: Index, key: Key) -> None:
-        return None
+    def observe(self, memory: Any, t: Index, action: Index, percept: Percept) -> Index | None:
+        return None if self.allowed is None else percept.state
+
+    def rebranch(self, memory: Any, t: Index, key: Key) -> Any:
+        return memory

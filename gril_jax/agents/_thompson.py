@@ -1,6 +1,6 @@
 """Thompson sampling: Algorithm 1 of Leike, Lattimore, Orseau and Hutter (2016)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,37 +16,34 @@ from gril_jax._numerics._streams import Key
 from gril_jax._numerics._timelines import Series
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError
-from gril_jax.agents._learner import Learner
+from gril_jax.agents._learner import Bayesian, Learner, follow
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Agent
+from gril_jax.agents._protocol import Actor
 from gril_jax.discounts._epochs import Epoch, Tolerance, as_tolerance
-from gril_jax.envs._contracts._class import as_prior
 from gril_jax.envs._contracts._model import Percept
 from gril_jax.planning._plan import Plan
 
 
 @dataclass(frozen=True, kw_only=True)
-class Thompson(Agent):
+class Thompson(Bayesian):
     """Draw a member from the posterior, follow its optimal policy for an epoch, and repeat.
 
     Args:
         epsilon: ε_t, as a function of t; 0.5 / √t by default. The epoch that starts at step t
             lasts max(1, H_t(ε_t)) steps, even if its member is refuted before then.
         epoch_length: a fixed length in place of that. With 1 this is the Bayesian control rule.
-        prior: `[M]` non-negative weights to start from; by default the class's. The truth is drawn
-            from the class's own either way.
+        prior: `[M]` non-negative weights to start from; by default the class's.
+        ties: between actions, "first" or "random".
     """
 
     epsilon: Tolerance | Mapping[str, float] | None = None
     epoch_length: int | None = None
-    prior: Sequence[float] | None = None
     kind = "thompson"
     maximises_reward = True
 
     def __post_init__(self) -> None:
-        if self.prior is not None:
-            self._store(prior=tuple(_checks.array("prior", self.prior, "M", low=0).tolist()))
+        super().__post_init__()
         if self.epoch_length is None:
             self._store(epsilon=as_tolerance(self.epsilon))
         elif self.epsilon is None:
@@ -56,15 +53,14 @@ class Thompson(Agent):
             raise InputError("epsilon and epoch_length both set the epochs; give one of them")
 
     def prepare(self, problem: Problem) -> "ThompsonActor":
-        prior, plan = problem.prior, problem.plan
-        if self.prior is not None:
-            prior = problem._use.prior = as_prior(self.prior, len(prior))
+        prior, plan = self.prior_in(problem), problem.plan
         epochs = problem.epochs(self.epsilon, length=self.epoch_length)
         draws = epochs.count(problem.steps)
         problem.note(epochs=draws, first_epochs=epochs.starts(min(draws, 8)))
         if type(self) is Thompson and (cut := problem._environments.facts.get("cut")):
             problem.note(cut_bound=cut["bound"])
-        return ThompsonActor(problem.model, prior, plan, epochs, np.float64(problem.steps / draws))
+        actor = _DrawingTies if self.draws_ties else ThompsonActor
+        return actor(problem.model, prior, plan, epochs, np.float64(problem.steps / draws))
 
 
 class Sample(NamedTuple):
@@ -99,6 +95,11 @@ class ThompsonActor(Learner):
 
     def for_branching(self) -> Actor:
         return _Tracking(self.model, self.prior, self) if type(self) is ThompsonActor else self
+
+
+class _DrawingTies(ThompsonActor):
+    def act(self, memory: Sample, t: Index, key: Key) -> tuple[Sample, Index]:
+        return memory, follow(self.plan, memory.rho, memory.posterior.filter, t, key)
 
 
 class _Tracked(NamedTuple):

@@ -2,43 +2,44 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax.scipy.special import entr
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from gril_jax._numerics._records import Array, Index, count, static
+from gril_jax._numerics._draws import one_of
+from gril_jax._numerics._records import Array, Index, count, pick, static
 from gril_jax._numerics._streams import Key
 from gril_jax.agents._conjugate import Units, arms_of
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Agent
+from gril_jax.agents._protocol import Actor, Choosing, tie_key
 from gril_jax.envs._contracts._model import Percept
 from gril_jax.planning._units import first_best
 
 _NEWTON_STEPS = 6
 
 
-@dataclass(frozen=True)
-class Ucb1(Agent):
+@dataclass(frozen=True, kw_only=True)
+class Ucb1(Choosing):
     """Pull the arm of largest mean + √(2 ln n / its pulls), where n counts all pulls so far."""
 
     kind = "ucb1"
     forms = ("mdps",)
 
     def prepare(self, problem: Problem) -> "UcbActor":
-        return UcbActor(Units.of(problem.form), arms_of(problem.form), hoeffding_index)
+        return UcbActor.of(problem, self.draws_ties, hoeffding_index)
 
 
-@dataclass(frozen=True)
-class KlUcb(Agent):
+@dataclass(frozen=True, kw_only=True)
+class KlUcb(Choosing):
     """Pull the arm with the largest q for which its pulls × KL(mean ‖ q) ≤ ln n, as for `Ucb1`."""
 
     kind = "kl_ucb"
     forms = ("mdps",)
 
     def prepare(self, problem: Problem) -> "UcbActor":
-        return UcbActor(Units.of(problem.form), arms_of(problem.form), kl_index)
+        return UcbActor.of(problem, self.draws_ties, kl_index)
 
 
 def hoeffding_index(mean: Float[Array, "*A"], budget: Float[Array, "*A"]) -> Float[Array, "*A"]:
@@ -67,16 +68,31 @@ class Pulls(NamedTuple):
 
 class UcbActor(Actor):
     units: Units
+    order: Int[Array, " K"]  # of the first pulls
     arms: int = static()
+    draws_ties: bool = static()
     index: Callable[[Array, Array], Array] = static()
+
+    @classmethod
+    def of(cls, problem: Problem, draws_ties: bool, index: Callable[[Array, Array], Array]) -> Self:
+        return cls(
+            Units.of(problem.form), arms_of(problem), problem.form.actions, draws_ties, index
+        )
 
     def start(self, percept: Percept, key: Key) -> Pulls:
         return Pulls(jnp.zeros(self.arms), jnp.zeros(self.arms))
 
     def act(self, memory: Pulls, t: Index, key: Key) -> tuple[Pulls, Index]:
         budget = jnp.log(jnp.float64(t - 1)) / memory.number
-        best = first_best(self.index(memory.reward / memory.number, budget), 1e-12)
-        return memory, jnp.where(t <= self.arms, t - 1, best)
+        index = jnp.where(
+            memory.number > 0, self.index(memory.reward / memory.number, budget), -jnp.inf
+        )
+        first, arms = pick(self.order, jnp.minimum(t, len(self.order)) - 1), len(self.order)
+        if self.draws_ties:  # the arms that are still to be tried tie too
+            first = pick(self.order, one_of(pick(memory.number, self.order) == 0, key))
+        return memory, jnp.where(
+            t <= arms, first, first_best(index, 1e-12, tie_key(key, self.draws_ties))
+        )
 
     def observe(self, memory: Pulls, t: Index, action: Index, percept: Percept) -> Pulls:
         reward = self.units(percept.reward)

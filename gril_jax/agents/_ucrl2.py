@@ -5,21 +5,21 @@ from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from gril_jax._numerics._records import Array, Flag, Index, Real, count, pick, static
 from gril_jax._numerics._streams import Key
 from gril_jax._support import _checks, _limits
 from gril_jax.agents._conjugate import Units
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Agent
+from gril_jax.agents._protocol import Actor, Choosing, tie_key
 from gril_jax.envs._contracts._model import Percept
 from gril_jax.envs._forms._mdps import Mdps
 from gril_jax.planning._tabular._sampled import Plausible
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ucrl2(Agent):
+class Ucrl2(Choosing):
     """Follow the best policy of the best plausible MDP, until some visit count has doubled.
 
     After n visits by step t, a mean reward is plausible within √(7 ln(2SAt / `delta`) / 2n) of its
@@ -32,6 +32,7 @@ class Ucrl2(Agent):
     forms = ("mdps",)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._store(delta=_checks.number("delta", self.delta, 0, 1, ends="()"))
 
     def prepare(self, problem: Problem) -> "Ucrl2Actor":
@@ -39,7 +40,8 @@ class Ucrl2(Agent):
         states, actions, length = form.states, form.actions, form.episode_length
         _limits.check_entries("a few runs' plans", 8, states, actions, states, states)
         _limits.check_entries("a few hundred runs' policies", 256, length, states)
-        return Ucrl2Actor(Units.of(form), np.float64(self.delta), states, actions, length)
+        units, delta = Units.of(form), np.float64(self.delta)
+        return Ucrl2Actor(units, delta, problem.allowed, states, actions, length, self.draws_ties)
 
 
 class Visits(NamedTuple):
@@ -53,9 +55,11 @@ class Visits(NamedTuple):
 class Ucrl2Actor(Actor):
     units: Units
     delta: Real
+    exists: Bool[Array, "S A"]
     states: int = static()
     actions: int = static()
     episode_length: int = static()
+    draws_ties: bool = static()
 
     def start(self, percept: Percept, key: Key) -> Visits:
         pairs, rows = self.states * self.actions, self.episode_length or 1
@@ -74,12 +78,13 @@ class Ucrl2Actor(Actor):
         plausible = Plausible(
             probs=moves / n[..., None],
             radius=jnp.sqrt(14 * self.states * level / n),
-            reward=memory.rewards.reshape(n.shape) / n + bonus,
+            reward=jnp.where(self.exists, memory.rewards.reshape(n.shape) / n + bonus, -jnp.inf),
         )
+        key = tie_key(key, self.draws_ties)
         if self.episode_length:
-            policy = plausible.episode_policy(self.episode_length)
+            policy = plausible.episode_policy(self.episode_length, key)
         else:
-            policy = plausible.gain_policy(1 / jnp.sqrt(jnp.float64(t)))
+            policy = plausible.gain_policy(1 / jnp.sqrt(jnp.float64(t)), key)
         flat = policy.ravel().astype(memory.policy.dtype)
         return memory._replace(allowed=visits.ravel(), policy=flat)
 

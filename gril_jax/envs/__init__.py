@@ -6,6 +6,7 @@ from gril_jax.envs._builders._families import random_bandits, random_mdps
 from gril_jax.envs._builders._functions import from_function, from_history
 from gril_jax.envs._builders._machines import machines
 from gril_jax.envs._builders._mdps import bandits, mdps
+from gril_jax.envs._builders._models import from_model
 from gril_jax.envs._builders._pomdps import pomdps
 from gril_jax.envs._contracts._class import EnvironmentClass
 from gril_jax.envs._contracts._form import Forecast, Form
@@ -32,6 +33,7 @@ __all__ = [
     "echo",
     "from_function",
     "from_history",
+    "from_model",
     "gridworld",
     "gymnasium",
     "heaven_hell",

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from gril_jax._numerics._compiling import jit
 from gril_jax._numerics._records import Array, Index
@@ -29,7 +30,8 @@ class MemberEnv(gymnasium.Env[Any, Any]):
     On MDPs the observation is the state in which the next action is taken; `info["arrived"]` is the
     state that the step led to, which differs where the class starts a new episode. On machines it
     is the percept, and on POMDPs the observation, and `reset` gives one more value, for "nothing
-    yet". A reward that the class hides is given as 0.
+    yet". A reward that the class hides is given as 0. Where the class has `allowed`,
+    `info["action_mask"]` marks the actions that exist, as `action_space.sample(mask)` takes them.
 
     Args:
         environments: a class from `gril_jax.envs`.
@@ -50,6 +52,7 @@ class MemberEnv(gymnasium.Env[Any, Any]):
             form.states if self._nothing is None else signals + 1
         )
         self.action_space = gymnasium.spaces.Discrete(form.actions)
+        self._allowed = form.allowed if isinstance(form, Mdps) else None
         self._seed: int | None = None
         self._run = 0
         self._form: Any = None
@@ -74,7 +77,7 @@ class MemberEnv(gymnasium.Env[Any, Any]):
                 self._form = jax.device_put(environments.draw(streams[0]))
             self._form = self._form or jax.device_put(environments.form)
             self._world, percept = _reset(self._form, self._stream, self._member)
-        return int(percept.state) if self._nothing is None else self._nothing, {}
+        return int(percept.state) if self._nothing is None else self._nothing, self._mask()
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
         t = len(self._actions) + 1
@@ -84,6 +87,8 @@ class MemberEnv(gymnasium.Env[Any, Any]):
             )
         if not self.action_space.contains(action):
             raise InputError(f"action is {shown(action)}; it must be in {self.action_space}")
+        if not self.action_masks()[action]:
+            raise InputError(f"action {action} is not allowed in state {int(self._world)}")
         self._actions.append(int(action))
         with jax.enable_x64(True):
             given = (self._stream, self._member, self._world, np.int32(t), np.int32(action))
@@ -91,8 +96,17 @@ class MemberEnv(gymnasium.Env[Any, Any]):
         seen, reward = int(percept.observation), float(np.nan_to_num(float(percept.reward)))
         over = t == self._experiment.steps
         if self._nothing is None:
-            return int(percept.state), reward, False, over, {"arrived": seen}
+            return int(percept.state), reward, False, over, {"arrived": seen} | self._mask()
         return seen, reward, False, over, {}
+
+    def action_masks(self) -> NDArray[np.bool_]:
+        """Which actions exist now."""
+        if self._allowed is None:
+            return np.ones(self._experiment.environments.model.actions, bool)
+        return np.array(self._allowed[int(self._world)])
+
+    def _mask(self) -> dict[str, Any]:
+        return {} if self._allowed is None else {"action_mask": self.action_masks().astype(np.int8)}
 
 
 @jit

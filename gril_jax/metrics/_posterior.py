@@ -1,12 +1,13 @@
 """How much an agent has learnt: the truth's posterior, and the posterior's entropy."""
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Float
 
 from gril_jax._numerics._elementary import exponential, from_top
-from gril_jax._numerics._records import Array, Index, pick
+from gril_jax._numerics._records import Array, Index, pick, static
 from gril_jax._support._columns import Column, aside
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
@@ -23,14 +24,16 @@ class Learning(BuiltIn):
     )
     standard = True
 
+    def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
+        return self.COLUMNS if problem._shares_members else self.COLUMNS[1:]
+
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
-        return PosteriorTally(actor)
+        return PosteriorTally(actor, problem._shares_members)
 
 
 class PosteriorTally(Absorbing):
-    """Both metrics are NaN once every member is refuted."""
-
     actor: Actor
+    has_truth: bool = static()  # among its members
 
     def read(self, count: None, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         log_weights = self.actor.log_posterior(memory)
@@ -40,10 +43,10 @@ class PosteriorTally(Absorbing):
         weights = exponential(logs)
         total = jnp.sum(weights)
         surprise = -jnp.sum(weights * jnp.maximum(logs, -1000))  # a weight is 0 long before that
-        return {
-            "posterior_truth": pick(weights, truth) / total,
-            "posterior_entropy": jnp.log(total) + surprise / total,
-        }
+        found = {"posterior_entropy": jnp.log(total) + surprise / total}
+        return (
+            found | {"posterior_truth": pick(weights, truth) / total} if self.has_truth else found
+        )
 
 
 class Observer(Tally):

@@ -15,10 +15,12 @@ from gril_jax.metrics._optimal_actions import OptimalActions
 from gril_jax.metrics._posterior import Learning
 from gril_jax.metrics._protocol import BuiltIn, Metric
 from gril_jax.metrics._pulls import Pulls
+from gril_jax.metrics._refuted import Refuted
 from gril_jax.metrics._regret import Regret
 from gril_jax.metrics._value_gap import ValueGap
 from gril_jax.metrics._visits import StatesVisited
 
+REFUTED = Refuted()  # which a misspecified study has without asking
 BUILT_IN: tuple[BuiltIn, ...] = (
     Regret(),
     Learning(),
@@ -28,6 +30,7 @@ BUILT_IN: tuple[BuiltIn, ...] = (
     Pulls(),
     Draws(),
     DrawGap(),
+    REFUTED,
 )
 STANDARD = tuple(metric for metric in BUILT_IN if metric.standard)
 COLUMNS = {column.name: column for metric in BUILT_IN for column in metric.COLUMNS}

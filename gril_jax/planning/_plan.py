@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from gril_jax._numerics._records import Array, Flag, Index, Real, Record, pick
 from gril_jax.envs._contracts._model import Filter, World
@@ -42,6 +42,11 @@ class Plan(Record, ABC):
     def action(self, member: Index, filter: Filter, t: Index) -> Index:
         """The action of `member`'s optimal policy."""
         return self.best(pick(self.q(filter, t), member), t)
+
+    def tied(self, member: Index, filter: Filter, t: Index) -> Bool[Array, " A"]:
+        """All the actions that are best for `member`."""
+        q = self.scale.units(pick(self.q(filter, t), member))
+        return q >= self.scale.units.least_tied(jnp.max(q), self._weight(t))
 
     def value(self, filter: Filter, t: Index) -> Float[Array, " M"]:
         """Each member's optimal value."""

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from gril_jax._numerics._records import NEVER, Array, Index
 from gril_jax._numerics._timelines import Timeline
@@ -93,6 +93,9 @@ class Planner(Plan, Timeline, Generic[Window]):
 
     def action(self, member: Index, filter: Filter, t: Index) -> Index:
         return self._ask("action", t, member, filter, t)
+
+    def tied(self, member: Index, filter: Filter, t: Index) -> Bool[Array, " A"]:
+        return self._ask("tied", t, member, filter, t)
 
     def value(self, filter: Filter, t: Index) -> Float[Array, " M"]:
         return self._ask("value", t, filter, t)

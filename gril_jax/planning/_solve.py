@@ -1,32 +1,32 @@
-"""Bounds on the optimal value of one .pomdp or .mdp file."""
+"""Solve one MDP or POMDP: bounds on its optimal value, and the plan that was found."""
 
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 from numpy.typing import NDArray
 
-from gril_jax._numerics._records import Real
 from gril_jax._support import _checks
-from gril_jax._support._errors import InputError
+from gril_jax._support._errors import InputError, shown
 from gril_jax.envs._builders._mdps import mdps
-from gril_jax.envs._forms._pomdps import stack
+from gril_jax.envs._contracts._class import EnvironmentClass, FiniteClass
+from gril_jax.envs._forms._machines import Machines, among
+from gril_jax.envs._forms._mdps import Mdps, stand_ins
+from gril_jax.envs._forms._pomdps import Pomdps, stack
 from gril_jax.envs._forms._tabular import Tabular
-from gril_jax.envs._readers._model import FileModel
 from gril_jax.planning._beliefs._planner import unit_model
 from gril_jax.planning._beliefs._search import Budget, Search
 from gril_jax.planning._tabular._sweeps import fixed_point, in_units, states_met, sweep
-from gril_jax.planning._units import Units
 
 LONGEST_HORIZON = 10**4
 
 
-class Solution(NamedTuple):
-    """Bounds on the optimal value at the start: in the file's units, and not normalised."""
-
+class _Bounds(NamedTuple):
     lower: float
     upper: float
     action: str | None  # the first of the best plan found; None for an MDP
@@ -34,79 +34,156 @@ class Solution(NamedTuple):
     seconds: float
 
 
+class Solution(_Bounds):
+    """Bounds on the optimal value at the start, and beside those five values the plan.
+
+    Values are in the problem's own units, and not normalised. `gril_jax.save` writes the plan.
+    """
+
+    # Of an MDP. With a horizon or episodes, each has the step as one more, first axis.
+    policy: Int[np.ndarray, "... S"] | None = None
+    q: Float[np.ndarray, "... S A"] | None = None  # infinitely bad where an action is not allowed
+    # Of a POMDP: the values of some plans in each state, and the first action of each.
+    alphas: Float[np.ndarray, "K S"] | None = None
+    alpha_actions: Int[np.ndarray, " K"] | None = None
+    state_names: Sequence[str] = ()
+    action_names: Sequence[str] = ()
+    costs: bool = False  # if so, the least value is the best
+
+
 def solve(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | EnvironmentClass,
     *,
     horizon: int | None = None,
     discount: float | None = None,
     precision: float = 1e-3,
     timeout: float = 60,
+    member: int | str | None = None,
 ) -> Solution:
-    """Solve a file as other solvers do: rewards are hidden, and the first is not discounted.
+    """Solve as other solvers do: the first reward is not discounted, and a file hides its rewards.
 
     Args:
-        path: a .pomdp or .mdp file. If it has `values: cost`, the bounds are on the least cost.
+        path: a .pomdp or .mdp file, or a class. If a file has `values: cost`, values are costs.
         horizon: the number of steps; by default there is no end.
-        discount: from 0 to 1, in place of the file's. 1 needs a `horizon`.
+        discount: from 0 to 1, in place of a file's. 1 needs a `horizon`.
         precision: stop when the bounds are this close.
         timeout: the seconds after which the search returns the bounds that it has.
+        member: of a class that has several, the index or the name of the one to solve.
     """
-    from gril_jax.envs._readers._cassandra import read  # needs lark
-
     precision = _checks.number("precision", precision, 0, ends="(]")
-    began, budget = (
-        time.monotonic(),
-        Budget(seconds=_checks.number("timeout", timeout, 0, ends="(]")),
-    )
-    model = read(Path(path))
-    if discount is None and model.discount is None:
-        raise InputError(f"{path}: it has no discount; give one with --discount")
-    gamma = _checks.number("discount", model.discount if discount is None else discount, 0, 1)
+    began = time.monotonic()
+    budget = Budget(seconds=_checks.number("timeout", timeout, 0, ends="(]"))
+    if isinstance(path, str | os.PathLike):
+        source, (form, labels, own, costs) = f"{path}: ", _of_file(Path(path))
+    else:
+        source, form, own, costs = "", _member(path, member), None, False
+        labels = dict(getattr(path, "labels", {}))
+    if discount is None and own is None:
+        raise InputError(
+            f"{source}it has no discount; give one with --discount (in Python, discount=)"
+        )
+    discount = getattr(discount, "gamma", discount)
+    gamma = _checks.number("discount", own if discount is None else discount, 0, 1)
     if horizon is not None:
         horizon = _checks.integer("horizon", horizon, 1, LONGEST_HORIZON)
         weights = 1 / np.cumsum(gamma ** np.arange(horizon))[::-1]
     elif gamma == 1:
-        raise InputError(f"{path}: with discount 1 the value needs an end; give --horizon")
+        raise InputError(f"{source}with discount 1 the value needs an end; give --horizon")
     else:
-        weights = np.array([1 - gamma])
+        weights = np.full(getattr(form, "episode_length", 0) or 1, 1 - gamma)
+    names = {
+        f"{key}_names": tuple(map(str, labels.get(key, range(size))))
+        for key, size in (("state", form.states), ("action", form.actions))
+    }
     with jax.enable_x64(True):
-        if model.observations is None:
-            lower, upper, action, beliefs = *_solve_mdp(model, weights, horizon), None, 0
+        if isinstance(form, Pomdps):
+            bounds, plan, first, beliefs = _solve_pomdp(form, weights, horizon, precision, budget)
+            action = names["action_names"][first]
         else:
-            lower, upper, action, beliefs = _solve_pomdp(model, weights, horizon, precision, budget)
-    lower, upper = (float(x / weights[0]) for x in (lower, max(lower, upper)))
-    if model.costs:
+            (bounds, plan), action, beliefs = _solve_mdp(form, weights, horizon), None, 0
+    lower, upper = (float(x / weights[0]) for x in (bounds[0], max(bounds)))
+    if costs:
         lower, upper = 0 - upper, 0 - lower
-    return Solution(lower, upper, action, beliefs, time.monotonic() - began)
+        plan |= {key: 0 - plan[key] for key in plan.keys() & {"q", "alphas"}}
+    solution = Solution(lower, upper, action, beliefs, time.monotonic() - began)
+    vars(solution).update(plan | names, costs=costs)
+    return solution
 
 
-def _solve_mdp(model: FileModel, weights: NDArray[Any], horizon: int | None) -> tuple[Real, Real]:
-    made = mdps(model.transitions[None], model.rewards[None, ..., 0], start=model.start)
-    form, units = in_units(cast(Tabular, made.form))
-    exact = Units(0.0, 1.0)
-    if horizon is None:
-        value, errors = fixed_point(form, 1, weights, 10**7)
-        policy = np.asarray(sweep(form, value, 1, 1, weights, exact)[2])[0]
-        error = errors[states_met(form, policy[..., None] == np.arange(form.actions))].max()
+def _of_file(path: Path) -> tuple[Any, dict[str, Any], float | None, bool]:
+    from gril_jax.envs._readers._cassandra import read  # needs lark
+
+    model = read(path)
+    if model.observations is None:
+        form = mdps(model.transitions[None], model.rewards[None, ..., 0], start=model.start).form
     else:
-        value, error = sweep(form, np.zeros((1, form.states)), 1, horizon, weights, exact)[0], 0
-    middle = units.origin + units.size * (np.asarray(value)[0] @ model.start)
-    return middle - units.size * error, middle + units.size * error
+        tables = (model.transitions, model.observations, model.rewards, model.start)
+        form = stack(*(np.asarray(table)[None] for table in tables), rewards_seen=False)
+    labels = {"state": model.states.labels, "action": model.actions.labels}
+    return form, labels, model.discount, model.costs
+
+
+def _member(made: Any, member: int | str | None) -> Any:
+    """As a form of its own."""
+    if not isinstance(made, FiniteClass) or made.draw:
+        raise InputError(f"it is {shown(made)}; it must be a file's path, or a finite class")
+    if member is None and len(made) > 1:
+        raise InputError(f"the class has {len(made):,} members; choose one with member")
+    if isinstance(member, str):
+        member = made.names.index(_checks.choice("member", member, made.names))
+    rows, form = [_checks.integer("member", member or 0, 0, len(made) - 1)], made.form
+    if isinstance(form, Pomdps):
+        tables = (form.transitions.swapaxes(1, 2), form.observations, form.reward, form.initial)
+        return stack(
+            *(x if len(x) == 1 else x[rows] for x in tables), rewards_seen=form.rewards_seen
+        )
+    if isinstance(form, Mdps):
+        return form.replace(
+            probs=form.probs[rows], cuts=form.cuts[rows], switch_at=form.switch_at[rows]
+        )
+    if isinstance(form, Machines) and form.phases == 1:
+        return among(form, np.array(rows))
+    raise InputError("it solves MDPs, POMDPs and machines that do not change with time")
+
+
+def _solve_mdp(
+    given: Tabular, weights: NDArray[Any], horizon: int | None
+) -> tuple[tuple[float, float], dict[str, Any]]:
+    form, units = in_units(given)
+    last, errors = np.zeros((1, form.states)), np.zeros((1, form.states))
+    if horizon is None:
+        last, errors = map(np.asarray, fixed_point(form, 1, weights, 10**7))
+    first, onward, policy = map(np.asarray, sweep(form, last, 1, len(weights), weights, units))
+    taken = np.any(policy[..., None] == np.arange(form.actions), axis=0)
+    error = units.size * errors[states_met(form, taken)].max()
+    middle = units.origin + units.size * ((first if horizon else last)[0] @ form.initial[0])
+
+    probs, after, means = form.probs[0, 0], form.next_state[0, 0], form.mean_of(form.reward)[0]
+    later = np.array([np.sum(probs * value[after], axis=-1) for value in onward[:, 0]])
+    share, policy = weights[:, None, None], policy[:, 0].astype(np.int64)
+    q = (units.origin + units.size * (share * means + (1 - share) * later)) / share
+    if (allowed := getattr(form, "allowed", None)) is not None:
+        q, policy = (
+            np.where(allowed, q, -np.inf),
+            stand_ins(allowed)[np.arange(form.states), policy],
+        )
+    step = slice(None) if horizon or form.episode_length else 0
+    return (middle - error, middle + error), {"policy": policy[step], "q": q[step]}
 
 
 def _solve_pomdp(
-    model: FileModel, weights: NDArray[Any], horizon: int | None, precision: float, budget: Budget
-) -> tuple[Real, Real, str, int]:
-    tables = (model.transitions, model.observations, model.rewards, model.start)
-    form = stack(*(np.asarray(table)[None] for table in tables), rewards_seen=False)
+    form: Pomdps, weights: NDArray[Any], horizon: int | None, precision: float, budget: Budget
+) -> tuple[tuple[float, float], dict[str, Any], int, int]:
     unit, _, (origin, size), _ = unit_model(form)
     search, enough = Search(unit, form.initial), 0.999 * precision * weights[0] / size
     if horizon is None:
         search.stationary(weights[0], enough, budget)
     else:
         search.finite(weights, np.eye(1, horizon)[0], enough, budget)
-    bounds = search.round.bounds
-    values = bounds.alphas[0] @ model.start
-    action = model.actions.labels[bounds.actions[0, values.argmax()]]
-    upper = bounds.upper[0, search.start]
-    return origin + size * values.max(), origin + size * upper, action, int(search.counts[0])
+    alphas, actions, upper, _ = (np.asarray(x[0]) for x in search.round.bounds)
+    values = np.asarray(search.graph.beliefs)[0] @ alphas.T
+    best = np.asarray(values.argmax(axis=-1))
+    kept = np.unique(best)
+    plan = {"alphas": (origin + size * alphas[kept]) / weights[0], "alpha_actions": actions[kept]}
+    bounds = origin + size * values[search.start].max(), origin + size * upper[search.start]
+    return bounds, plan, int(actions[best[search.start]]), int(search.counts[0])

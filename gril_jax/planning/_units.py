@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
+from gril_jax._numerics._draws import one_of
 from gril_jax._numerics._records import Array, Real
+from gril_jax._numerics._streams import Key
 from gril_jax.discounts._discount import Discount
 from gril_jax.envs._contracts._form import Form
 
@@ -50,22 +52,27 @@ class Units(NamedTuple):
         return best - tie_slack(best, weight) - weight * self.grain
 
     def best(
-        self, values: Float[Array, " K"], weight: Real, posterior: Array | None = None
+        self,
+        values: Float[Array, " K"],
+        weight: Real,
+        posterior: Array | None = None,
+        key: Key = None,
     ) -> Int[Array, ""]:
         """The first largest of normalised `values` in the user's units, where λ_t is `weight`.
 
-        If they are means under a `posterior`, its rounding counts too.
+        With a `key` ties are drawn. If they are means under a `posterior`, its rounding counts too.
         """
         top = self(jnp.max(values))
         unsure = 0 if posterior is None else MEMBER_SLACK * (1 - jnp.max(posterior))
         slack = tie_slack(top, weight) + weight * unsure * (1 + jnp.abs(top)) + 2 * self.grain
-        return first_best(values, self.size * slack)
+        return first_best(values, self.size * slack, key)
 
 
-def first_best(values: Float[Array, "*rows K"], slack: Array | float) -> Int[Array, "*rows"]:
-    """The lowest index whose value is within `slack` of the largest."""
-    good = values >= jnp.max(values, axis=-1, keepdims=True) - slack
-    return jnp.argmax(good, axis=-1).astype(jnp.int32)
+def first_best(
+    values: Float[Array, "*rows K"], slack: Array | float, key: Key = None
+) -> Int[Array, "*rows"]:
+    """The lowest index whose value is within `slack` of the largest; with a `key`, any of them."""
+    return one_of(values >= jnp.max(values, axis=-1, keepdims=True) - slack, key)
 
 
 def tie_slack(best: Array, weight: Real) -> Array:

@@ -71,10 +71,7 @@ def test_a_misspecified_class_is_reported():
         )
     assert (result["posterior_truth"] == 0).all()
     assert "misspecified" in result.attrs["details"]
-    with pytest.warns(UserWarning), pytest.raises(gril.InputError, match="refuted every member"):
-        gril.simulate(
-            gril.envs.bandits([[1.0] * 2, [0.5] * 2], prior=[1, 0]), Thompson(), **settings
-        )
+    assert (result["refuted"] == 0).all()
 
 
 @pytest.mark.parametrize("agent", [Thompson(epoch_length=1), Thompson(), gril.agents.Optimistic()])

@@ -235,3 +235,22 @@ def test_only_its_own_cache_gets_a_size_limit(cli, own):
     os.environ.update({"JAX_COMPILATION_CACHE_DIR": "mine"} if own else {})
     cli("examples")
     assert ("JAX_COMPILATION_CACHE_MAX_SIZE" in os.environ) != own
+
+
+def test_a_spreadsheet_as_truths_runs_again_from_its_result(cli):
+    Path("arms.csv").write_text("Arm;CTR\n=left;70%\nright;20%\n")
+    Path("own.toml").write_text(
+        'steps = 20\nruns = 8\nmetrics = ["pulls"]\n'
+        'discount = { kind = "geometric", gamma = 0.5 }\n'
+        'environments = { kind = "bandits", means = [[0.6, 0.4], [0.4, 0.6]] }\n'
+        'truths = { kind = "bandits", path = "arms.csv", column = "ctr" }\n[agents.thompson]\n'
+    )
+    assert cli("run", "own.toml", "--out", "first", "--no-plot").status == 0
+    Path("arms.csv").rename("gone.csv")
+    assert cli("run", "first/experiment.toml", "--out", "second", "--no-plot").status == 0
+    first, second = (Path(x, "summary.csv").read_text() for x in ("first", "second"))
+    assert first == second
+    assert "pulls[=left]" in first
+    assert cli("solve", "first/experiment.toml", "--member", "1", "--out", "plan.npz").status == 0
+    with np.load("plan.npz") as plan:
+        np.testing.assert_allclose(plan["q"], [[1.0, 1.2]])

@@ -13,6 +13,7 @@ from gril_jax._results._statistics._summary import estimate
 _LOOSE = "the optimum is known only to within"
 _RARE = "too rare for this study to meet"
 _OWN = "is the discount's own"
+_REFUTED = "of its runs refuted every member"
 
 
 def with_findings(result: xr.Dataset) -> tuple[dict[str, Any], list[str]]:
@@ -23,14 +24,14 @@ def with_findings(result: xr.Dataset) -> tuple[dict[str, Any], list[str]]:
         if "draw_gap" in last and last["draw_gap"].notnull().any():
             notes["mean_draw_gap"] = float(last["draw_gap"].mean())
             notes["largest_draw_gap"] = float(last["largest_draw_gap"].max())
-        found = [*_loose_optimum(last, details), *_missed_outcomes(last, details)]
+        found = [*_loose_optimum(last, details), *_missed_outcomes(last, details), *_refuted(last)]
         if (informed := details.get("informed")) and agent in informed["agents"]:
             found += _own_regret(result.sel(agent=agent, t=informed["t"]), details)
         notices += [f"agents.{agent}: {notice}" for notice in found]
     earlier = [  # without those of a part
         notice
         for notice in details["notices"]
-        if not any(words in notice for words in (_LOOSE, _RARE, _OWN))
+        if not any(words in notice for words in (_LOOSE, _RARE, _OWN, _REFUTED))
     ]
     return details | {"notices": earlier + notices}, notices
 
@@ -40,6 +41,14 @@ def _rounding(runs: xr.Dataset, details: dict[str, Any]) -> float:
     low, high = details["class"].get("reward_range", (0, 0))
     ordinary = runs["t"].max() * details["class"].get("ordinary_reward", high - low)
     return float(1e-9 * ordinary + 1e-13 * abs(runs["total_reward"].compute()).mean())
+
+
+def _refuted(last: xr.Dataset) -> Iterator[str]:
+    if "refuted" in last and (share := estimate(last["refuted"]).mean.mean()) > 0:
+        yield (
+            f"{100 * share:.3g}% {_REFUTED}, so the class is misspecified. They went on with the "
+            "members that had the fewest impossible percepts"
+        )
 
 
 def _loose_optimum(last: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 import pandas as pd
@@ -25,6 +26,7 @@ from gril_jax._results._dataset import (
 )
 from gril_jax._results._statistics._summary import compare, summarise
 from gril_jax._results._storage._netcdf import RESULT, SWEEP, load, open_fresh, write_netcdf
+from gril_jax._results._storage._solutions import check_place, write_solution
 from gril_jax._results._storage._text import write_csv, write_experiment
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError
@@ -40,11 +42,17 @@ def file_names(columns: Iterable[Column]) -> list[str]:
     return [*_NAMES, *(f"{name}.png" for name in figure_names(columns))]
 
 
-def save(result: xr.Dataset, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+def save(result: Any, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Write the folder that `gril run --out` writes, or for a trace `gril trace --out`.
 
     A folder that holds another experiment, or more of this one, is refused unless `overwrite`.
+    The plan of a `planning.Solution` goes to one file: .csv, .npz, or pomdp-solve's .alpha.
     """
+    if isinstance(result, tuple) and hasattr(result, "alphas"):
+        check_place(Path(out), overwrite)
+        with atomic(Path(out)) as partial:
+            write_solution(result, partial, Path(out).suffix)
+        return
     if is_trace(result):
         digest = trace_digest(result.attrs["digest"])
         with claim(Path(out), digest, overwrite=overwrite) as folder, folder.staged() as stage:
@@ -268,6 +276,7 @@ def _salvaged(path: Path, names: Sequence[str]) -> tuple[str | None, list[str]]:
                 if part := details_of(result).get("part"):
                     mark += f" {part_mark(*part)} of {experiment_of(result)['runs']}"
                 names += [*file_names(columns_of(result).values()), *sources_of(result)]
+                names += ["truths.npz"] * ("truths" in experiment_of(result))
     found = [name for name in dict.fromkeys(names) if (path / name).is_file()]
     return mark, [*found, _WORK]
 

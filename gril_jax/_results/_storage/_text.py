@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import tomli_w
 
+from gril_jax._results._dataset import TRUTHS
 from gril_jax._support._settings import PYTHON_OBJECT
 
 _INLINE = 256  # the most entries of an array that is written into the experiment file itself
@@ -29,15 +30,21 @@ def write_experiment(
     experiment: dict[str, Any], arrays: dict[str, Any], path: Path, comment: str = ""
 ) -> None:
     """Write a file that runs as it stands, with any large arrays in an .npz beside it."""
-    inline = {key: array.tolist() for key, array in arrays.items() if array.size <= _INLINE}
-    environments = experiment["environments"] | inline
-    if large := {key: array for key, array in arrays.items() if key not in inline}:
-        environments["path"] = "environments.npz"
-        np.savez_compressed(path.with_name("environments.npz"), **large)
+    for table in {"environments", "truths"} & experiment.keys():
+        own = {
+            key.removeprefix(TRUTHS): array.astype(bool) if key.endswith("allowed") else array
+            for key, array in arrays.items()
+            if key.startswith(TRUTHS) == (table == "truths")
+        }
+        inline = {key: array.tolist() for key, array in own.items() if array.size <= _INLINE}
+        if large := {key: array for key, array in own.items() if key not in inline}:
+            inline["path"] = f"{table}.npz"
+            np.savez_compressed(path.with_name(f"{table}.npz"), **large)
+        experiment = experiment | {table: experiment[table] | inline}
     if f'"{PYTHON_OBJECT}":' in json.dumps(experiment):
         comment += (
             f"# This experiment cannot be run again from this folder: each {PYTHON_OBJECT} below\n"
             "# was an object in a Python program.\n"
         )
-    text = tomli_w.dumps(experiment | {"environments": environments})
+    text = tomli_w.dumps(experiment)
     path.write_text(comment + text, encoding="utf-8")

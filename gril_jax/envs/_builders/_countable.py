@@ -6,7 +6,8 @@ from typing import Any
 
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError, shown
-from gril_jax.envs._builders._functions import MOST_MEMBERS, StepFunction, from_function
+from gril_jax.envs._builders._exploring import MOST_MEMBERS, StepFunction
+from gril_jax.envs._builders._functions import machines_from
 from gril_jax.envs._contracts._class import EnvironmentClass, FiniteClass, Reach, infinite_truth
 
 _CHECKED_BEYOND = 4  # members past the cut whose weights are still compared with the tail
@@ -74,7 +75,7 @@ class Countable(EnvironmentClass):
         kept = len(weights)
         for k in range(kept, kept + _CHECKED_BEYOND):
             self._checked_weight(k, total)
-        made = from_function(
+        made = machines_from(
             self.member, range(kept), start=self.start, actions=self.actions, prior=weights
         )
         omitted = self._tail(kept - 1)

@@ -68,6 +68,7 @@ class FiniteClass(EnvironmentClass):
     # For a random family: the truths of runs, from their streams. `model` shows only the layout.
     draw: Callable[[NDArray[np.uint64]], Form] | None = None
     solver: "Solver | None" = None  # the user's. Each built-in form has its own
+    as_machines: Callable[[], "FiniteClass"] | None = None  # of MDPs that a function described
 
     @property
     def form(self) -> Form:
@@ -128,8 +129,8 @@ def kind(build: Callable[P, Made]) -> Callable[P, Made]:
     @functools.wraps(build)
     def recorded(*args: P.args, **kwargs: P.kwargs) -> Made:
         built = build(*args, **kwargs)
-        if not isinstance(built, FiniteClass):
-            return built
+        if not isinstance(built, FiniteClass) or built.recipe.get("kind") == build.__name__:
+            return built  # in the second case it has called itself, with plainer arguments
         given = inspect.signature(build).bind(*args, **kwargs)
         given.apply_defaults()
         return cast(Made, with_recipe(built, build.__name__, given.arguments))

@@ -4,7 +4,8 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from jaxtyping import Float
+import jax.numpy as jnp
+from jaxtyping import Bool, Float
 
 from gril_jax._numerics._records import Array, Index, Real, Record
 from gril_jax._numerics._streams import Key
@@ -57,6 +58,15 @@ class Model(Record, ABC):
     def expected_reward(self, member: Index, world: World, t: Index, action: Index) -> Real | None:
         """The mean reward of step `t`, if it is known. It makes `regret` less noisy."""
         return None
+
+    def permitted(self, state: Any) -> Bool[Array, " A"] | None:
+        """The actions that exist in a state that the agent sees, or None if all always do."""
+        return None
+
+    def only_permitted(self, values: Float[Array, " A"], state: Any) -> Float[Array, " A"]:
+        """`values`, with −∞ for the actions that do not exist there."""
+        permitted = self.permitted(state)
+        return values if permitted is None else jnp.where(permitted, values, -jnp.inf)
 
     def start(self, percept: Percept) -> Filter:
         """The filter before the first action."""

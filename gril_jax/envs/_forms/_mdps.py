@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import entr
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 
 from gril_jax._numerics._draws import draw_outcome, thresholds
@@ -32,12 +32,14 @@ class Mdps(Tabular):
     """An outcome is a (next state, reward) that some member allows, in that order.
 
     Outcomes whose probabilities agree in every member share one of the C rows of `log_probs`.
+    An action that is not `allowed` is a copy of its state's first that is, so it moves no value.
     """
 
     initial_cuts: Shaped[Array, " S"]
     first_states: Int[Array, " F"]  # those of positive probability
     evidence: Int[Array, "S A B"]  # the row of `log_probs`
     log_probs: Float[Array, "C weighed"]  # the members, unless a random family drew them
+    allowed: Bool[Array, "S A"] | None = None
     name = "mdps"
     shows_state = True
 
@@ -58,6 +60,12 @@ class Mdps(Tabular):
             afresh = draw_outcome(split(key, 0), self.initial_cuts)
             state = jnp.where(t % self.episode_length == 0, afresh, arrived)
         return state, percept._replace(observation=arrived, state=state)
+
+    def permitted(self, state: Index) -> Bool[Array, " A"] | None:
+        return None if self.allowed is None else pick(self.allowed, state)
+
+    def definition(self) -> list[Array]:
+        return super().definition() + ([] if self.allowed is None else [self.allowed])
 
     def start(self, percept: Percept) -> Index:
         return percept.state
@@ -95,64 +103,92 @@ def plain_mdps(model: Model) -> Mdps | None:
     return model if type(model) is Mdps and not model.episode_length else None
 
 
+def stand_ins(allowed: Bool[np.ndarray, "S A"]) -> Int[np.ndarray, "S A"]:
+    """Each action if it is allowed, and else the one that it is a copy of."""
+    first = allowed.argmax(axis=1, keepdims=True)
+    return np.where(allowed, np.arange(allowed.shape[1]), first).astype(np.int32)
+
+
+class Layout(NamedTuple):
+    """The outcomes of each state and action, in order. The rest of a row is padding."""
+
+    next_state: Int[np.ndarray, "S A B"]
+    reward: Float[np.ndarray, "S A B"]
+
+    @classmethod
+    def of(
+        cls, shape: tuple[int, int, int], row: Array, after: Array, paid: Array
+    ) -> tuple["Layout", Int[np.ndarray, " N"]]:
+        """For N outcomes, each in a `row` s × A + a. Also gives their places in the flat layout."""
+        members, states, actions = shape
+        rewards, reward_id = np.unique(paid + 0.0, return_inverse=True)
+        moves, move_id = np.unique(row.astype(np.int64) * states + after, return_inverse=True)
+        kinds, kind_id = np.unique(move_id * len(rewards) + reward_id, return_inverse=True)
+        kind_row, kind_state = np.divmod(moves[kinds // len(rewards)], states)
+        branch = np.arange(len(kinds)) - np.searchsorted(kind_row, kind_row)
+        branches = int(branch.max()) + 1
+        factors = {"members": members, "states": states, "actions": actions}
+        outcomes = "pairs of next state and reward that the members give one state and action"
+        _limits.check_factors("the class", factors | {outcomes: branches})
+        places, whole = kind_row * branches + branch, (states, actions, branches)
+        next_state, reward = np.zeros(whole, np.int32), np.full(whole, rewards[0])
+        next_state.flat[places], reward.flat[places] = kind_state, rewards[kinds % len(rewards)]
+        return cls(next_state, reward), places[kind_id]
+
+    def form(self, probs: Float[np.ndarray, "M K"], initial: Array) -> Mdps:
+        evidence, log_probs = _evidence(probs.T)
+        shape = (-1, 1, *self.reward.shape)
+        return Mdps(
+            probs=probs.reshape(shape),
+            cuts=thresholds(probs.reshape(shape)),
+            next_state=self.next_state.reshape(shape),
+            reward=self.reward.reshape(shape),
+            initial=initial[None],
+            switch_at=np.zeros((len(probs), 0), np.int32),
+            episode_length=0,
+            initial_cuts=thresholds(initial),
+            first_states=np.flatnonzero(initial).astype(np.int32),
+            evidence=evidence.reshape(self.reward.shape),
+            log_probs=log_probs,
+        )
+
+    def placed(self, probs: Array, entries: Array, places: Array) -> Float[np.ndarray, "M K"]:
+        """Each member's `probs` at these flat `entries`, added up at their `places`."""
+        found = np.empty((len(probs), self.reward.size))
+        for member, own in enumerate(probs):
+            found[member] = np.bincount(places, own.ravel()[entries], self.reward.size)
+        return found
+
+
 def stack(outcomes: Outcomes, shape: tuple[int, int, int], initial: Array) -> Mdps:
     """The form of `shape` = (M, S, A) that has these outcomes."""
-    members, states, actions = shape
     columns = np.broadcast_arrays(*outcomes)
     member, state, action, after, paid, prob = (column[columns[-1] > 0] for column in columns)
-    rewards, reward_id = np.unique(paid + 0.0, return_inverse=True)
-    row = state.astype(np.int64) * actions + action
-    moves, move_id = np.unique(row * states + after, return_inverse=True)
-    kinds, kind_id = np.unique(move_id * len(rewards) + reward_id, return_inverse=True)
-    kind_row, kind_state = np.divmod(moves[kinds // len(rewards)], states)
-    branch = np.arange(len(kinds)) - np.searchsorted(kind_row, kind_row)
-    branches = int(branch.max()) + 1
-    _limits.check_entries(
-        "with an outcome for each next state and reward that any member gives, the class",
-        *shape,
-        branches,
-    )
-    _limits.check_memory(
-        "the class", 60 * members * states * actions * branches, "use a smaller one"
-    )
-
-    probs = np.zeros((members, states * actions, branches))
-    np.add.at(probs, (member, row, branch[kind_id]), prob)
-    next_state = np.zeros((states * actions, branches), np.int32)
-    next_state[kind_row, branch] = kind_state
-    reward = np.full((states * actions, branches), rewards[0])
-    reward[kind_row, branch] = rewards[kinds % len(rewards)]
-
-    evidence, log_probs = _evidence(probs.reshape(members, -1).T)
-    layout = (-1, 1, states, actions, branches)
-    return Mdps(
-        probs=probs.reshape(layout),
-        cuts=thresholds(probs).reshape(layout),
-        next_state=next_state.reshape(layout),
-        reward=reward.reshape(layout),
-        initial=initial[None],
-        switch_at=np.zeros((members, 0), np.int32),
-        episode_length=0,
-        initial_cuts=thresholds(initial),
-        first_states=np.flatnonzero(initial).astype(np.int32),
-        evidence=evidence.reshape(layout[2:]),
-        log_probs=log_probs,
-    )
+    layout, places = Layout.of(shape, state.astype(np.int64) * shape[2] + action, after, paid)
+    size = layout.reward.size
+    probs = np.bincount(member.astype(np.int64) * size + places, prob, shape[0] * size)
+    return layout.form(probs.reshape(-1, size), initial)
 
 
 def _evidence(probs: Float[Array, "K M"]) -> tuple[Int[Array, " K"], Float[Array, "C M"]]:
     """Each outcome's row among the distinct rows of log-probabilities, and those rows."""
     probs = np.ascontiguousarray(probs)
-    probs = np.where(probs.any(axis=1, keepdims=True), probs, 1)  # padding, which never occurs
-    as_bytes = probs.view(np.dtype((np.void, probs.strides[0]))).ravel()
+    as_bytes = probs.view(np.dtype((np.void, probs.shape[1] * probs.itemsize))).ravel()
     _, first, row = np.unique(as_bytes, return_index=True, return_inverse=True)
     with np.errstate(divide="ignore"):
         return row.astype(np.int32), np.log(probs[first])
 
 
-def from_branches(probs: Any, next_state: Any, reward: Any) -> Mdps:
-    """The form of three arrays that broadcast to [M, S, A, B], started in state 0."""
-    members, states, actions, _ = np.broadcast_shapes(probs.shape, next_state.shape, reward.shape)
-    member, state, action, _ = np.ogrid[:members, :states, :actions, :1]
-    outcomes = Outcomes(member, state, action, next_state, reward, probs)
-    return stack(outcomes, (members, states, actions), np.eye(1, states)[0])
+def from_branches(probs: Any, next_state: Any, reward: Any, initial: Array | None = None) -> Mdps:
+    """The form of three arrays that broadcast to [M, S, A, B]. By default it starts in state 0."""
+    shape: Any = np.broadcast_shapes(probs.shape, next_state.shape, reward.shape)
+    initial = np.eye(1, shape[1])[0] if initial is None else initial
+    if np.broadcast_shapes(next_state.shape, reward.shape, (1, 1, 1, 1))[0] > 1:
+        _limits.check_memory("the class", 200 * int(np.count_nonzero(probs)), "use a smaller one")
+        member, state, action, _ = np.ogrid[: shape[0], : shape[1], : shape[2], :1]
+        return stack(Outcomes(member, state, action, next_state, reward, probs), shape[:3], initial)
+    probs = np.broadcast_to(probs, shape)  # the members share their branches, so one is sorted
+    entries = np.flatnonzero(probs.any(axis=0))
+    after, paid = (np.broadcast_to(x, (1, *shape[1:])).flat[entries] for x in (next_state, reward))
+    layout, places = Layout.of(shape[:3], entries // shape[3], after, paid)
+    return layout.form(layout.placed(probs, entries, places), initial)

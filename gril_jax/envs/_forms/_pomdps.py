@@ -156,7 +156,9 @@ def stack(
     initial: Float[Array, "M S"],
     *,
     rewards_seen: bool,
+    also: Float[Array, "3 K"] | None = None,
 ) -> Pomdps:
+    """`also` has the actions, observations and rewards of more percepts to make room for."""
     members, states, actions, _ = transitions.shape
     signals = observations.shape[-1]
     _limits.check_entries("the class", members, states, actions, states, signals)
@@ -164,8 +166,10 @@ def stack(
     probs = transitions[..., None] * observations[:, None]
     m, s, a, after, o = where = np.nonzero(probs)
     paid = np.broadcast_to(reward, probs.shape)[where] + 0.0
-    values, value_id = np.unique(paid * rewards_seen, return_inverse=True)
-    kinds, kind_id = np.unique((a * signals + o) * len(values) + value_id, return_inverse=True)
+    more = np.zeros((3, 0)) if also is None else also
+    values, value_id = np.unique(np.append(paid, more[2]) * rewards_seen, return_inverse=True)
+    pairs = np.append(a * signals + o, more[0] * signals + more[1]).astype(np.int64)
+    kinds, kind_id = np.unique(pairs * len(values) + value_id, return_inverse=True)
     kind_action, kind_signal = np.divmod(kinds // len(values), signals)
     outcome = np.arange(len(kinds)) - np.searchsorted(kind_action, kind_action)
     shape = (members, actions, int(outcome.max()) + 1, states, states)
@@ -173,7 +177,7 @@ def stack(
     _limits.check_memory("the class", 40 * float(np.prod(shape)), "use a smaller one")
 
     joint, mean_reward = np.zeros(shape), np.zeros((members, actions, states))
-    joint[m, a, outcome[kind_id], s, after] = probs[where]
+    joint[m, a, outcome[kind_id[: len(m)]], s, after] = probs[where]
     np.add.at(mean_reward, (m, a, s), probs[where] * paid)
     observation = np.zeros(shape[1:3], np.int32)
     observation[kind_action, outcome] = kind_signal

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from gril_jax._numerics._records import NEVER
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError
-from gril_jax.envs._builders._functions import MOST_MEMBERS, Outcomes, from_function
+from gril_jax.envs._builders._exploring import MOST_MEMBERS, Outcomes
+from gril_jax.envs._builders._functions import machines_from
 from gril_jax.envs._builders._machines import machines
 from gril_jax.envs._contracts._class import (
     EnvironmentClass,
@@ -44,7 +45,7 @@ def echo(
             for reward, prob in enumerate((1 - pays, pays)):
                 yield prob / 2, coin, reward, (2 * coins + coin) % 2**lag
 
-    return from_function(step, lags, start=0, actions=2, prior=prior, names=names)
+    return machines_from(step, lags, start=0, actions=2, prior=prior, names=names)
 
 
 @kind

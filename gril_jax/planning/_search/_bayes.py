@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
+from gril_jax._numerics._draws import one_of
 from gril_jax._numerics._records import Array, Index, Real, Record, pick, static
+from gril_jax._numerics._streams import Key
 from gril_jax._numerics._timelines import Fixed, Formula, Piecewise, Series
 from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.envs._contracts._form import Form
@@ -31,7 +33,8 @@ class BayesPolicy(Record, ABC):
     form: Form
 
     @abstractmethod
-    def action(self, weights: Float[Array, " M"], filter: Filter, t: Index) -> Index: ...
+    def action(self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key) -> Index:
+        """Ties go to the lowest action, unless there is a `key`."""
 
     @property
     def scratch(self) -> int:
@@ -42,8 +45,19 @@ class Certified(BayesPolicy):
     clock: Clock
     plan: Plan  # of the mixture
 
-    def action(self, weights: Float[Array, " M"], filter: Filter, t: Index) -> Index:
-        return self.plan.action(0, self.clock.belief(self.form, weights, filter, t)[None], t)
+    def action(self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key) -> Index:
+        belief = self.clock.belief(self.form, weights, filter, t)[None]
+        permitted = self.form.permitted(filter)
+        if key is not None:
+            return one_of(
+                self.plan.tied(0, belief, t) & (True if permitted is None else permitted), key
+            )
+        action = self.plan.action(0, belief, t)
+        if permitted is None:
+            return action
+        return jnp.where(
+            pick(permitted, action), action, one_of(permitted)
+        )  # of which it is a copy
 
 
 class Leaves(Record, ABC):
@@ -86,7 +100,7 @@ class Searched(BayesPolicy):
     def scratch(self) -> int:
         return _expectimax.tree_size(self.form, self.depth)
 
-    def action(self, weights: Float[Array, " M"], filter: Filter, t: Index) -> Index:
+    def action(self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key) -> Index:
         shares = self.shares.at(t)
 
         def leaf(weights: Array, filter: Filter) -> Real:
@@ -95,7 +109,7 @@ class Searched(BayesPolicy):
         q = _expectimax.action_values(
             self.form, weights, filter, t, shares[:-1], _expectimax.reward, leaf
         )
-        return self.units.best(q, shares[0], weights)
+        return self.units.best(q, shares[0], weights, key)
 
 
 def searched(form: Form, planner: Planner[Any], depth: int) -> tuple[Searched, str]:

@@ -48,7 +48,8 @@ def action_values(
 
         return now + jnp.sum(jax.vmap(after)(weights[None] * forecast.probs, forecast.filter))
 
-    return jnp.asarray(jax.vmap(of)(jnp.arange(form.actions, dtype=jnp.int32)))
+    values = jnp.asarray(jax.vmap(of)(jnp.arange(form.actions, dtype=jnp.int32)))
+    return form.only_permitted(values, filter)
 
 
 def reward(weights: Float[Array, " M"], forecast: Forecast) -> Real:
@@ -107,7 +108,7 @@ def expectimax(
     """For each action at step `t`, the best expected Σ_k `shares[k]` × utility of step t + k.
 
     Weights in the tree are joint probabilities of a member and a path, never normalised. So
-    `utility` and `leaf` must be homogeneous in them.
+    `utility` and `leaf` must be homogeneous in them. An action that is not allowed has −∞.
 
     Args:
         weights: the posterior, and `filter` its filter.

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int, Integer
 from gril_jax._numerics._records import NEVER, Array, Index, Indices, Real, flat_index, pick
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount
 from gril_jax.envs._contracts._model import Filter
+from gril_jax.envs._forms._mdps import stand_ins
 from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.functional._bellman import one_step
 from gril_jax.planning._plan import Plan, Scale
@@ -29,6 +30,10 @@ class TablePlan(Plan):
     def action(self, member: Index, filter: Filter, t: Index) -> Index:
         state = self.form.state_of(filter, member)
         return pick(self.policy, *self._row(member, t), state).astype(jnp.int32)
+
+    def tied(self, member: Index, filter: Filter, t: Index) -> Bool[Array, " A"]:
+        q = self._q(member, self.form.state_of(filter, member), t)
+        return q >= self.scale.units.least_tied(jnp.max(q), self._weight(t))
 
     def q(self, filter: Filter, t: Index) -> Float[Array, "M A"]:
         def of(member: Index) -> Float[Array, " A"]:
@@ -53,7 +58,8 @@ class TablePlan(Plan):
     def _q(self, member: Index, world: Index, t: Index) -> Float[Array, " A"]:
         mdp, weight = self.form.mdp(member, self.form.phase(member, t), world), self._weight(t)
         places = flat_index(self.onward.shape, *self._row(member, t), 0) + mdp.next_state
-        return one_step(mdp._replace(next_state=places), self.onward.ravel(), weight, 1 - weight)
+        q = one_step(mdp._replace(next_state=places), self.onward.ravel(), weight, 1 - weight)
+        return self.form.only_permitted(q, world)
 
     def _row(self, member: Indices, t: Index) -> tuple[Indices, Indices]:
         """Of `onward` and `policy`."""
@@ -116,6 +122,8 @@ class TablePlanner(Planner[TablePlan]):
         values, onward, policy = sweep(
             self.form, values, scale.first, np.int32(steps), scale.weights, self.units
         )
+        if (allowed := getattr(self.form, "allowed", None)) is not None:
+            policy = stand_ins(allowed).astype(policy.dtype)[np.arange(len(allowed)), policy]
         used = steps if scale.first == self.end else np.clip(self.last - scale.first + 1, 0, steps)
         within = np.asarray(policy)[:used][scale.lives[:used] > 0]
         for row in within[np.append(True, _changes(within))[: len(within)]]:

@@ -13,6 +13,8 @@ from gril_jax._numerics._records import Array
 from gril_jax.envs._forms._tabular import Tables
 from gril_jax.planning._units import EPS
 
+_TOGETHER = 2**19  # outcomes, which bounds the memory of the factors
+
 
 def iterate_policies(
     form: Tables, t: int, weight: float, value: Float[Array, "M S"]
@@ -22,13 +24,24 @@ def iterate_policies(
     It starts from the policy that is greedy for `value`. Residuals are in extended precision, so
     that a horizon of 10⁵ steps does not cost five digits.
     """
-    members, states = np.arange(form.members)[:, None], np.arange(form.states)
-    phases = np.sum(np.asarray(form.switch_at) <= t, axis=-1)
-    probs, after, reward = (
-        np.broadcast_to(x, form.probs.shape)[members[:, 0], phases]
-        for x in (form.probs, form.next_state, form.reward)
+    phases, value = np.sum(np.asarray(form.switch_at) <= t, axis=-1), np.asarray(value)
+    tables = [
+        np.broadcast_to(x, form.probs.shape) for x in (form.probs, form.next_state, form.reward)
+    ]
+    groups = np.array_split(
+        np.arange(form.members), min(form.probs.size // _TOGETHER + 1, form.members)
     )
-    after = after + form.states * members[..., None, None]  # among the states of all members
+    found = [_iterate(weight, value[x], *(table[x, phases[x]] for table in tables)) for x in groups]
+    value, change = map(np.concatenate, zip(*found, strict=True))
+    return value, change
+
+
+def _iterate(
+    weight: float, value: np.ndarray, *tables: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    probs, after, reward = tables
+    members, states = np.ogrid[: len(value), : value.shape[1]]
+    after = after + states.size * members[..., None, None]  # among the states of all members
     now, later = weight * np.sum(probs * reward, axis=-1), 1 - np.longdouble(weight)
 
     def gains(value: np.ndarray, rows: Any = ...) -> np.ndarray:
@@ -38,13 +51,13 @@ def iterate_policies(
         return now[rows] - weight * own + later * rise
 
     found = np.asarray(value)
-    for _ in range(4 * math.isqrt(form.states)):  # each sweep saves about one solve, and is cheaper
+    for _ in range(4 * math.isqrt(states.size)):  # each sweep saves about one solve, and is cheaper
         found = np.max(
             now + (1 - weight) * np.einsum("msab,msab->msa", probs, found.ravel()[after]), -1
         )
     found = found.astype(np.longdouble)
     policy = gains(found).argmax(axis=-1)
-    for _ in range(20 + 2 * form.states):
+    for _ in range(20 + 2 * states.size):
         taken = members, states, policy
         solve = _solver(float(later) * probs[taken], after[taken])
         found = np.zeros_like(found)  # an earlier policy's penalties would leave their rounding

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Float, Int, Shaped
 
 from gril_jax._numerics._records import NEVER, Array, Index, Real, pick
+from gril_jax._numerics._streams import Key
 from gril_jax._numerics._timelines import Piecewise
 from gril_jax._numerics._tunable import tunable
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
@@ -76,7 +77,7 @@ class Plausible(NamedTuple):
         kept = jnp.maximum(at_most - self.radius[..., None] / 2, 0)
         return self.reward + levels[-1] - jnp.sum(kept * jnp.diff(levels)[None, None], axis=-1)
 
-    def gain_policy(self, tolerance: Real) -> Int[Array, "1 S"]:
+    def gain_policy(self, tolerance: Real, key: Key = None) -> Int[Array, "1 S"]:
         """Extended value iteration, until a round's changes span less than `tolerance`."""
 
         def once(carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -88,11 +89,12 @@ class Plausible(NamedTuple):
 
         start: tuple[Array, Array] = jnp.zeros(len(self.reward)), self.reward
         _, q = lax.while_loop(unsettled, once, start)
-        return first_best(q, 1e-9)[None]
+        return first_best(q, 1e-9, key)[None]
 
-    def episode_policy(self, length: int) -> Int[Array, "length S"]:
+    def episode_policy(self, length: int, key: Key = None) -> Int[Array, "length S"]:
         def back(value: jax.Array, _: None) -> tuple[jax.Array, Array]:
             q = self.q(value)
-            return jnp.max(q, axis=-1), first_best(q, 1e-9)
+            return jnp.max(q, axis=-1), q
 
-        return lax.scan(back, jnp.zeros(len(self.reward)), length=length, reverse=True)[1]
+        _, q = lax.scan(back, jnp.zeros(len(self.reward)), length=length, reverse=True)
+        return first_best(q, 1e-9, key)

@@ -1,0 +1,220 @@
+"""Find the states of a user's function, and lay its members out as MDPs or as machines."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gril_jax._support import _checks, _limits
+from gril_jax._support._errors import InputError, inside, shown
+from gril_jax.envs._builders._machines import machines
+from gril_jax.envs._builders._mdps import mdps
+from gril_jax.envs._contracts._class import FiniteClass
+from gril_jax.envs._forms import _mdps
+
+Outcomes: TypeAlias = Iterable[Sequence[Any]]
+StepFunction: TypeAlias = Callable[[Any, Any, Any], Outcomes]
+
+MOST_STATES = 2**16  # of one member
+MOST_MEMBERS = 2**17
+FIELDS = ("probability", "percept", "reward", "next state")
+
+
+class Explored:
+    """Each member's states, and its rows of (state, action, symbol, next state, probability)."""
+
+    def __init__(self, step: StepFunction, parameters: Any, start: Hashable, actions: Any) -> None:
+        self.step, self.values, self.actions = (
+            step,
+            checked_parameters(parameters),
+            _actions(actions),
+        )
+        if not callable(step):
+            raise InputError(f"step is {shown(step)}; it must be a function")
+        _require_hashable("start", start)
+        self.symbols: dict[tuple[Hashable, float], int] = {}  # the pairs of percept and reward
+        self.states, self.tables = [], []
+        for member, parameter in enumerate(self.values):
+            self.states.append([start])
+            with inside(f"member {member} ({shown(parameter)})"):
+                self.tables.append(
+                    _explore(step, parameter, self.states[-1], self.actions, self.symbols)
+                )
+            self._check_size(len(self.states[-1]), {"outcomes of each": self._branches(member)})
+
+    def _branches(self, member: int) -> int:
+        return -(-len(self.tables[member]) // (len(self.states[member]) * len(self.actions)))
+
+    def _check_size(self, states: int, outcomes: dict[str, int], advice: str = "") -> None:
+        factors = {"members": len(self.values), "states": states, "actions": len(self.actions)}
+        if math.prod((factors | outcomes).values()) > 2**20:
+            _limits.check_factors("the class", factors | outcomes, advice)
+
+    def machines(self, prior: Any, names: Any) -> FiniteClass:
+        states, symbols = max(map(len, self.states)), self.symbols
+        advice = (
+            ". Were the percept the next state, these would be MDPs, and need only their branches"
+        )
+        self._check_size(states, {"pairs of percept and reward": len(symbols)}, advice)
+        shape = (len(self.values), states, len(self.actions), len(symbols))
+        probs = np.zeros(shape)
+        next_state = np.broadcast_to(np.arange(states)[:, None, None], shape).copy()
+        for member, table in enumerate(self.tables):
+            state, action, symbol, after = table[:, :4].T.astype(np.int64)
+            np.add.at(probs[member], (state, action, symbol), table[:, 4])
+            next_state[member, state, action, symbol] = after
+            probs[member, state[-1] + 1 :] = probs[member, 0]  # padding, which is never reached
+        made = machines(probs, next_state, [r for _, r in symbols], prior=prior, names=names)
+        labels = {
+            "action": list(map(str, self.actions)),
+            "observation": [str(e) for e, _ in symbols],
+        }
+        return dataclasses.replace(made, labels=labels)
+
+    def mdps(self, prior: Any, names: Any) -> FiniteClass | None:
+        """None unless a symbol tells the next state, and no more than that and its reward."""
+        every = list(dict.fromkeys(state for own in self.states for state in own))
+        if len(every) > MOST_STATES or not _shows_state(self.states, self.tables, self.symbols):
+            return None
+        states, tables, symbols = list(self.states), list(self.tables), dict(self.symbols)
+        for member in (m for m, own in enumerate(states) if len(own) < len(every)):
+            states[member] = list(every)  # once refuted, it may be followed in the others' states
+            try:
+                tables[member] = _explore(
+                    self.step, self.values[member], states[member], self.actions, symbols
+                )
+            except Exception:  # the function need not expect those
+                return None
+        if max(map(len, states)) > len(every) or not _shows_state(states, tables, symbols):
+            return None
+        start, numbered = every[0], set(every) == set(range(len(every)))
+        order = {state: i for i, state in enumerate(sorted(every) if numbered else every)}  # type: ignore[type-var]
+        rewards, parts = np.array([reward for _, reward in symbols]), []
+        for member, (own, table) in enumerate(zip(states, tables, strict=True)):
+            index, (state, action, symbol, after) = (
+                np.array([order[x] for x in own]),
+                table[:, :4].T.astype(np.int64),
+            )
+            parts.append(
+                (
+                    0 * state + member,
+                    index[state],
+                    action,
+                    index[after],
+                    rewards[symbol],
+                    table[:, 4],
+                )
+            )
+        shape = (len(tables), len(every), len(self.actions))
+        outcomes = _mdps.Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
+        form = _mdps.stack(outcomes, shape, np.eye(1, len(every))[0])
+        made = mdps(
+            rewards=form.reward[0, 0],
+            probs=form.probs[:, 0],
+            next_state=form.next_state[0, 0],
+            start=order[start],
+            prior=prior,
+            names=names,
+        )
+        texts = list(map(str, order))
+        labels = {"action": list(map(str, self.actions)), "state": texts, "observation": texts}
+        return dataclasses.replace(made, labels=labels)
+
+
+def _shows_state(states: list[list[Hashable]], tables: list[Any], symbols: dict[Any, int]) -> bool:
+    rewards, leads_to = [reward for _, reward in symbols], {}  # type: ignore[var-annotated]
+    for own, table in zip(states, tables, strict=True):
+        pairs = np.unique(table[:, 2].astype(np.int64) * len(own) + table[:, 3].astype(np.int64))
+        for symbol, after in zip(*map(np.ndarray.tolist, np.divmod(pairs, len(own))), strict=True):
+            if leads_to.setdefault(symbol, own[after]) != own[after]:
+                return False
+    return len({(after, rewards[symbol]) for symbol, after in leads_to.items()}) == len(leads_to)
+
+
+def _explore(
+    step: StepFunction,
+    parameter: Any,
+    states: list[Any],
+    actions: list[Any],
+    symbols: dict[Any, int],
+) -> Any:
+    """A member's rows, from these `states` on. New ones enter `states`, and `symbols`."""
+    index, rows = {state: i for i, state in enumerate(states)}, []
+    for s, state in enumerate(states):  # grows as states are found
+        for a, action in enumerate(actions):
+            try:
+                outcomes = _outcomes(step(parameter, state, action))
+            except InputError as error:
+                raise InputError(f"state {shown(state)}, action {shown(action)}: {error}") from None
+            for prob, percept, reward, after in outcomes:
+                if index.setdefault(after, len(states)) == len(states):
+                    states.append(after)
+                symbol = symbols.setdefault((percept, reward), len(symbols))
+                rows.append((s, a, symbol, index[after], prob))
+        if len(states) > MOST_STATES:
+            raise InputError(
+                f"it reaches more than {MOST_STATES:,} states, the limit; "
+                f"the last one found is {shown(states[-1])}"
+            )
+    return np.array(rows)
+
+
+def _outcomes(given: Any) -> list[tuple[float, Hashable, float, Hashable]]:
+    outcomes, leads_to = [], {}  # type: ignore[var-annotated]
+    for prob, percept, reward, after in listed(given, FIELDS):
+        if not (
+            isinstance(prob, float) and 0 <= prob <= 1
+        ):  # the checks would take most of the time
+            prob = _checks.number("a probability", prob, 0)
+        if not (isinstance(reward, float) and abs(reward) <= _limits.REWARD):
+            reward = _checks.number("a reward", _unflag(reward), -_limits.REWARD, _limits.REWARD)
+        if leads_to.setdefault((percept, reward), after) != after:
+            raise InputError(
+                f"the percept {shown(percept)} with reward {reward:g} leads to both "
+                f"{shown(leads_to[percept, reward])} and {shown(after)}; it must fix the next state"
+            )
+        outcomes.append((prob, percept, reward, after))
+    total = sum(outcome[0] for outcome in outcomes)
+    if abs(total - 1) > _checks.SUM_TOLERANCE:
+        raise InputError(f"the probabilities sum to {total:.10g}; they must sum to 1")
+    return outcomes
+
+
+def _unflag(reward: Any) -> Any:
+    """`action == best` is a natural way to write a reward."""
+    return float(reward) if isinstance(reward, bool | np.bool_) else reward
+
+
+def listed(given: Any, fields: Sequence[str]) -> list[Sequence[Any]]:
+    rows = list(given) if isinstance(given, Iterable) else [given]
+    for row in rows:
+        if not isinstance(row, tuple | list) or len(row) != len(fields):
+            raise InputError(f"the function gave {shown(row)}; it must list ({', '.join(fields)})")
+        for name, value in zip(fields, row, strict=True):
+            _require_hashable(f"a {name}", value)
+    return rows
+
+
+def _require_hashable(name: str, value: Any) -> None:
+    try:
+        hash(value)
+    except TypeError:
+        raise InputError(f"{name} is {shown(value)}; it must be hashable, as a tuple is") from None
+
+
+def checked_parameters(parameters: Any) -> list[Any]:
+    limited = (
+        zip(range(MOST_MEMBERS + 1), parameters, strict=False) if np.iterable(parameters) else ()
+    )
+    values = [value for _, value in limited]
+    if not 0 < len(values) <= MOST_MEMBERS:
+        raise InputError(f"parameters is {shown(parameters)}; it must list 1 to {MOST_MEMBERS:,}")
+    return values
+
+
+def _actions(actions: Any) -> list[Any]:
+    if np.iterable(actions) and (given := list(actions)):
+        return given
+    return list(range(_checks.integer("actions", actions, 1, 2**16)))

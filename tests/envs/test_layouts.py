@@ -1,0 +1,145 @@
+"""One class, in each of the ways that users bring it."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import sparse
+
+import gril_jax as gril
+from gril_jax import envs
+from gril_jax.functional import Mdp
+
+STATES, RATES = 5, [0.2, 0.5, 0.4]
+
+
+def branches(rate, xp=np):
+    waiting, serve = np.arange(STATES)[:, None, None], np.array([0.3, 0.6])[None, :, None]
+    fewer, more = serve * (1 - rate), (1 - serve) * rate
+    probs = xp.concatenate([fewer, 1 - fewer - more, more], axis=-1)
+    return Mdp(probs, np.clip(waiting + np.array([-1, 0, 1]), 0, STATES - 1), -waiting - 4 * serve)
+
+
+def listed(rate, state, action):
+    rows = (x[state, action].tolist() for x in np.broadcast_arrays(*branches(rate)))
+    return [(p, after, reward, after) for p, after, reward in zip(*rows, strict=True)]
+
+
+PROBS, AFTER, PAID = map(
+    np.array, zip(*(np.broadcast_arrays(*branches(x)) for x in RATES), strict=True)
+)
+DENSE, REWARDS = np.einsum("msab,msabt->msat", PROBS, np.eye(STATES)[AFTER]), PAID[0, ..., 0]
+WAYS = {
+    "branches": lambda: envs.mdps(probs=PROBS, next_state=AFTER[0], rewards=PAID[0], start=1),
+    "by member": lambda: envs.mdps(probs=PROBS, next_state=AFTER, rewards=PAID, start=1),
+    "sparse": lambda: envs.mdps(
+        [[sparse.coo_matrix(x[:, a]) for a in range(2)] for x in DENSE], REWARDS, start=1
+    ),
+    "model": lambda: envs.from_model(lambda rate: branches(rate, jnp), RATES, start=1),
+    "function": lambda: envs.from_function(listed, RATES, start=1, actions=2),
+}
+
+
+def assert_same_class(first, second):
+    for x, y in zip(first.form.definition(), second.form.definition(), strict=True):
+        np.testing.assert_allclose(x, y, rtol=1e-14)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_gives_the_dense_class(way):
+    made = WAYS[way]()
+    assert_same_class(made, envs.mdps(DENSE, REWARDS, start=1))
+    assert_same_class(made, envs.mdps(**{k: x for k, x in made.recipe.items() if k != "kind"}))
+
+
+def test_one_member_needs_no_axis():
+    one = envs.mdps(DENSE[:1], REWARDS)
+    assert_same_class(one, envs.mdps(DENSE[0], REWARDS))
+    assert_same_class(one, envs.mdps(probs=PROBS[0], next_state=AFTER[0], rewards=REWARDS))
+    assert_same_class(one, envs.mdps([sparse.csr_array(DENSE[0, :, a]) for a in range(2)], REWARDS))
+    assert_same_class(envs.bandits([[0.1, 0.2]]), envs.bandits([0.1, 0.2]))
+
+
+def test_a_function_whose_percept_hides_the_state_gives_machines():
+    def step(rate, state, action):
+        return [(rate, "on", 0, 1 - state), (1 - rate, "off", state, state)]
+
+    assert envs.from_function(step, [0.1], start=0, actions=1).form.name == "machines"
+
+
+def test_a_function_that_knows_only_its_members_own_states_gives_machines():
+    def step(last, state, action):
+        assert state <= last
+        return [(1, min(state + 1, last), 0, min(state + 1, last))]
+
+    assert envs.from_function(step, [1, 2], start=0, actions=1).form.name == "machines"
+
+
+def many_rewards(rate, state, action):
+    return [(1, None, float(rate + state // 2), (state + 1) % 1000)]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: envs.mdps(DENSE[0].swapaxes(0, 1), REWARDS), r"write transitions.swapaxes"),
+        (lambda: envs.mdps(probs=PROBS, rewards=REWARDS), "probs with next_state"),
+        (
+            lambda: envs.mdps(probs=PROBS, next_state=AFTER[0] + 1, rewards=REWARDS),
+            r"next_state\[3, 0, 2\] is 5",
+        ),
+        (
+            lambda: envs.mdps([[sparse.eye(2), sparse.eye(3)]], [[0]]),
+            r"transitions\[0\]\[1\] has shape",
+        ),
+        (lambda: envs.mdps(DENSE, REWARDS, allowed=np.eye(5, 2)), "state 2 with no action"),
+        (lambda: envs.mdps(DENSE, REWARDS, allowed=[[1, 1]]), r"allowed has shape \[1, 2\]"),
+        (lambda: envs.from_model(lambda rate: rate, RATES), "must give a gril.functional.Mdp"),
+        (lambda: envs.from_model(float, RATES), "use jax.numpy"),
+        (lambda: envs.from_model(lambda x: branches(3 * x, jnp), RATES), r"the model: probs\[1, "),
+        (
+            lambda: envs.from_function(many_rewards, np.arange(32) / 32, start=0, actions=1),
+            "the largest factor is the pairs of percept and reward",
+        ),
+    ],
+)
+def test_refusals(make, message):
+    with pytest.raises(gril.InputError, match=message):
+        make()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'arm,ctr\nZoë,0.12\nplain,0.07\n"bold, red",0.2\n',
+        "\ufeffArm;CTR\r\nZoë;0,12\r\nplain;0,07\r\nbold, red;0,2\r\n;\r\n",
+        'CTR\n\n, arm , ctr ,\n0,Zoë,12%\n\n1, plain,7 %\n2,"bold, red","20,0%"',
+        "sep=\t\nn\tarm\tctr\n1\tZoë\t1.2E-1\n2\tplain\t.07\nn\tarm\tctr\n3\tbold, red\t+0.20\n",
+    ],
+)
+def test_a_spreadsheet(text, tmp_path):
+    (path := tmp_path / "arms.csv").write_bytes(text.encode())
+    made = envs.bandits(path=path, column="ctr")
+    assert made.recipe["means"].tolist() == [[0.12, 0.07, 0.2]]
+    assert made.labels["action"] == ["Zoë", "plain", "bold, red"]
+
+
+def test_a_lone_column_with_decimal_commas(tmp_path):
+    (path := tmp_path / "arms.csv").write_text("ctr\n0,12\n0,5\n")
+    assert envs.bandits(path=path, column="ctr").recipe["means"].tolist() == [[0.12, 0.5]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("a,12%\nb,0.5", "row 3: the rate '0.5' has no % sign"),
+        ("a,0,12", "row 2 has more cells"),
+        ("a,12", "row 2: the rate is '12'"),
+        ("a,0.1\nb,", "row 3: the rate is ''"),
+        ("a,0.1\nTotal,0.1", "row 3, 'Total', may not be an arm"),
+        ("", "no row under"),
+    ],
+)
+def test_an_ambiguous_cell(rows, message, tmp_path):
+    (path := tmp_path / "arms.csv").write_text(f"arm,ctr\n{rows}")
+    with pytest.raises(gril.InputError, match=message):
+        envs.bandits(path=path, column="ctr")
