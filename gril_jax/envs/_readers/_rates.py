@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +94,7 @@ def _padded(line: int, cells: list[str], header: list[str]) -> list[str]:
 
 def _rate(cell: str, in_percent: bool, marked: int | None) -> float:
     """`marked` is a row whose rate has a percent sign."""
+    cell = unicodedata.normalize("NFKC", cell)
     digits = cell.removeprefix("'").removesuffix("%").strip()
     if not _NUMBER.fullmatch(digits):
         raise InputError(f"the rate is {shown(cell)}; it must be a number, as in 0.12 or 12%")
