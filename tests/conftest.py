@@ -1,6 +1,7 @@
 import gc
 import os
 from importlib.metadata import version
+from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"  # since the tests themselves run on every core
@@ -23,6 +24,18 @@ shapes.install()
 gc.set_threshold(100_000, 20, 100)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=15)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests in tests/slow.txt")
+
+
+def pytest_collection_modifyitems(config, items):
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    slow = tuple(f"tests/{line}" for line in lines if not line.startswith("#"))
+    for item in () if config.getoption("--all") else items:
+        if item.nodeid.startswith(slow):
+            item.add_marker(pytest.mark.skip(reason="slow; run it with --all"))
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.support import random_mdps
 
 
 def counting(form, prior):
-    return CountingThompson.of(ThompsonActor(form, prior, None, None, 1.0))
+    return CountingThompson.of(ThompsonActor(form, prior, None, None, 1.0), forgiving=False)
 
 
 @given(st.integers(0, 10**6))

@@ -26,7 +26,7 @@ def rivers(agents=None, **changes):
 def test_blocks_shards_and_windows(monkeypatch):
     plain = rivers()
     monkeypatch.setattr(_devices, "block_size", lambda *_: (7, 3))
-    monkeypatch.setattr(_study.Study, "_shard_runs", lambda _: 33)
+    monkeypatch.setattr(_study.Study, "shard_runs_on", lambda *_: 33)
     monkeypatch.setattr(_study, "SHARD_BYTES", 1)
     monkeypatch.setattr(_planner, "_WINDOW_BYTES", 1)
     assert_same_runs(plain, rivers())

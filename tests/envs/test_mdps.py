@@ -17,7 +17,7 @@ PAY = [[0], [1]]
         ({"transitions": [[[[1.5, -0.5]], [[0.5, 0.5]]]]}, r"transitions\[0, 0, 0, 1\] is -0.5"),
         ({"transitions": [[[[0.5, 0.5]], [[1.0]]]]}, "transitions is ragged"),
         ({"transitions": [[[[np.nan, 1]], [[0, 1]]]]}, "nan; it must be finite"),
-        ({"transitions": COIN[0]}, r"shape \[2, 1, 2\]; it must be \[M, S, A, S\]"),
+        ({"transitions": COIN[0][0]}, r"shape \[1, 2\]; it must be \[M, S, A, S\]"),
         ({"transitions": [[[[1.0]], [[1.0]]]]}, r"\[M, S, A, S\] = \[1, 2, 1, 2\]"),
         ({"transitions": np.broadcast_to(0.0, (2**10,) * 4)}, "the limit is 268,435,456"),
         ({"rewards": [[0, 1, 2]]}, r"rewards has shape \[1, 3\]"),
