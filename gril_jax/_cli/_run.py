@@ -1,10 +1,11 @@
 """`gril run`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -50,13 +51,8 @@ def run(
     sweeping = bool(source.sweep.lists)
     digest = source.sweep.digest if sweeping else study.experiment.digest
     out = out or source.folder(digest, f"-part-{piece.number}-of-{piece.of}" if piece else "")
-    with (
-        open_pool(workers, scheduler) as pool,
-        _without_distributed(),
-        ThreadPoolExecutor(1) as spare,
-    ):
-        spare.submit(_load_ahead, plots=not no_plot)
-        how = Storing(pool, overwrite, not no_plot, piece, partial(progress_bar, quiet=quiet))
+    with open_pool(workers, scheduler) as pool, _without_distributed():
+        how = Storing(pool, overwrite, not no_plot, piece, partial(_working, quiet, not no_plot))
         if sweeping:
             _run_sweep(source, out, how, quiet)
         else:
@@ -65,14 +61,13 @@ def run(
         print(plain(f"Wrote {out}"))
 
 
-def _load_ahead(*, plots: bool) -> None:
-    """What storing will need, while the study compiles and runs."""
-    with suppress(ImportError):
-        import dask.array  # noqa: F401  # xarray looks at it, if it is installed
-    if plots:
-        from gril_jax._results._figures._plots import warm_up
-
-        warm_up()
+@contextmanager
+def _working(quiet: bool, plots: bool, steps: int) -> Iterator[Callable[[int], None]]:
+    """Meanwhile another thread loads matplotlib. It is done before this one draws."""
+    with progress_bar(steps, quiet=quiet) as progress, ThreadPoolExecutor(1) as spare:
+        if plots:
+            spare.submit(lambda: import_module("gril_jax._results._figures._plots").warm_up())
+        yield progress
 
 
 @contextmanager

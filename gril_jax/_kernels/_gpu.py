@@ -192,7 +192,7 @@ class GpuLagging(Lagging):
             return jax.tree.map(partial(jnp.where, t < own_end), taken, run)
 
         own_end = end + jnp.minimum(run.truth, 0)  # a flag that all runs share would be a launch
-        return lax.fori_loop(0, self.wait, one, run, unroll=3)  # a CPU's work doubles with each
+        return lax.fori_loop(0, self.wait, one, run, unroll=_unrolled(self.wait))
 
 
 class _Counting(Kernel):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +63,8 @@ def kept(arrays: Own) -> Own:
 @tunable
 def only_if(wanted: Flag, function: Callable[[Shared, Own], Own], shared: Shared, own: Own) -> Own:
     """`function(shared, own)` if `wanted`, else `own`."""
-    return lax.cond(wanted, function, lambda _, same: same, shared, own)
+    chosen = jax.tree.map(functools.partial(jnp.where, wanted), function(shared, own), own)
+    return cast(Own, chosen)  # under `vmap`, a `cond` would copy `shared` for each run
 
 
 def written_out_times(belief: Float[Array, "... S"], matrix: Float[Array, "... S S"]) -> Array:
