@@ -6,7 +6,6 @@ CPU too.
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -16,16 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Shaped
 
 from gril_jax._kernels._counts import CountingThompson, Counts
 from gril_jax._kernels._lagging import Lagging, Spelling
 from gril_jax._kernels._reference import Kernel, Run, Setup, resample, step
 from gril_jax._kernels._turns import Composed, UnrolledLookups
-from gril_jax._numerics._draws import draw_weighted, unit_pair
 from gril_jax._numerics._gamma import accepted, by_all_attempts
-from gril_jax._numerics._records import NEVER, Array, Flag, Index, Real, count, pick
-from gril_jax._numerics._streams import Key
+from gril_jax._numerics._records import NEVER, Array, Flag, Index, count, pick
 from gril_jax._numerics._tunable import Substitutes, plain
 from gril_jax._numerics._vectors import kept, written_out_times
 from gril_jax.agents._protocol import Actor
@@ -44,24 +41,6 @@ def _count(counts: Shaped[Array, " K"], index: Index, by: Array | float) -> Shap
     if len(counts) > _MOST_COMPARED:
         return plain(count)(counts, index, by)
     return counts + jnp.where(np.arange(len(counts)) == index, by, 0).astype(counts.dtype)
-
-
-def _draw_weighted(key: Key, weights: Float[Array, " M"]) -> Int[Array, ""]:
-    """Up to 256 members, the two cumulative sums are written out."""
-    if len(weights) > 256:
-        return plain(draw_weighted)(key, weights)
-    first, second = unit_pair(key)
-    grid = jnp.pad(weights, (0, -len(weights) % 16)).reshape(-1, 16)
-    group = _invert(first, list(grid.sum(axis=0)))
-    return _invert(second, list(pick(grid, jnp.arange(len(grid)), group))) * 16 + group
-
-
-def _invert(unit: Real, weights: list[Array]) -> Array:
-    weights = [x.astype(float) for x in weights]
-    (*sums, total), found = itertools.accumulate(weights), jnp.int32(0)
-    for i, before in enumerate(sums, 1):
-        found = jnp.where((before <= unit * total) & (weights[i] > 0), i, found)
-    return found
 
 
 def _optimal_policy(
@@ -84,7 +63,6 @@ def _optimal_policy(
 SUBSTITUTES: Substitutes = {
     kept: lambda arrays: arrays,
     count: _count,
-    draw_weighted: _draw_weighted,
     optimal_policy: _optimal_policy,
     accepted: by_all_attempts,
     times: written_out_times,

@@ -80,16 +80,15 @@ class Composed(Packed):
         def image(map: Array, state: Array) -> Array:
             return map >> 4 * state & 15
 
+        shifts = 4 * np.arange(states, dtype=word)[:, None]
+        first_branch = jnp.sum(arrivals[:, :1].astype(word) << shifts, dtype=word)
+        rises = jnp.diff(arrivals.astype(word)) << shifts, word(1) << shifts
+
         def step(noise: Hashed) -> tuple[Array, Array]:
-            """The maps to the next state, and to the branch."""
-            number = outcome_number(noise, cuts)
-            passed = [[number >= cut for cut in row] for row in cuts]
-            taken = [sum(row, jnp.int32(0)) for row in passed]
-            after = [
-                reduce(lambda x, y: jnp.where(y[0], y[1], x), zip(row, to[1:], strict=True), to[0])
-                for row, to in zip(passed, arrivals, strict=True)
-            ]
-            return as_map(after), as_map(taken)
+            """The maps to the next state, and to the branch. Each passed cut adds to them."""
+            passed = outcome_number(noise, cuts) >= cuts
+            moves, taken = (jnp.sum(jnp.where(passed, rise, 0), dtype=word) for rise in rises)
+            return first_branch + moves, taken
 
         def turn(carry: tuple[Index, Array, Array, Array]) -> tuple[Index, Array, Array, Array]:
             t, state, _, counts = carry
@@ -103,9 +102,10 @@ class Composed(Packed):
             at: Array = jnp.full(_PIECES, state, word)
             for piece in pieces[:-1]:
                 at = jnp.where(piece < pieces, image(whole[piece], at), at)
-            listed = jnp.zeros(_PIECES, jnp.uint64)  # a byte for each step's outcome
+            live = jnp.clip(end - t - _PIECE * pieces, 0, _PIECE).astype(jnp.uint64)
+            listed = ~np.uint64(0) << 8 * live  # a byte for each step's outcome, or 255
             for k, (moves, taken) in enumerate(steps):
-                outcome = jnp.where(times[k] < end, at * branches + image(taken, at), 255)
+                outcome = at * branches + image(taken, at)
                 listed, at = listed | outcome.astype(jnp.uint64) << 8 * k, image(moves, at)
             place = np.arange(arrivals.size, dtype=np.uint64)[:, None]
             seen = sum(
