@@ -26,6 +26,7 @@ from gril_jax._support._errors import InputError
 
 _CONSISTENT = {"beta_thompson", "kl_ucb", "ucb1"}  # the agents that Lai and Robbins bound
 _PER_STEP = "regret_per_step"
+_MOST_BANDS = 24  # agents; more get thin lines alone
 _WIDE = 30  # the ratio of sizes beyond which an axis is logarithmic
 
 
@@ -111,8 +112,9 @@ def draw(
     lines = {}
     entries = rows["metric"].unique().tolist()
     for (agent, _, entry), curve in rows.groupby(["agent", "truth", "metric"], sort=False):
-        style, crowd = agents.index(str(agent)), max(len(truths) * len(entries), len(agents) // 3)
+        style, crowd = agents.index(str(agent)), len(truths) * len(entries)
         label, colour = str(agent), style
+        crowd *= len(agents) if len(agents) > _MOST_BANDS else 1
         if 1 < len(entries) <= len(COLOURS):  # then only the dashes are the agent's
             label, colour = f"{agent}: {str(entry)[len(metric) + 1 : -1]}", entries.index(entry)
         lines[label] = curve_with_band(ax, curve["t"], curve, style, crowd=crowd, hue=colour)
