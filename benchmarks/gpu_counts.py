@@ -87,7 +87,7 @@ def count(job, runs: int, device, wanted: str) -> dict:
     with jax.enable_x64(True):
         (given,) = job.study(runs=runs).setups.values()
         kernel = choose(given, "gpu", runs, wanted)
-        setup, functions = kernel.adapt(given), _devices.compiled(kernel, (device,), runs)
+        setup, functions = kernel.adapt(given), _devices.compiled(kernel, (device,), False)
         leaves, structure = jax.tree.flatten(windows(setup, 1)[0])
         flat = _devices.Flat(leaves, structure)
         compiled = functions.lower("advance", flat, layout(setup), (1, runs)).compile()

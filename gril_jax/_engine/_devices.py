@@ -64,7 +64,7 @@ def describe(on: tuple[Any, ...]) -> str:
 
 
 @functools.cache
-def compiled(kernel: Kernel, on: tuple[Any, ...], width: int) -> Compiled:
+def compiled(kernel: Kernel, on: tuple[Any, ...], slight: bool) -> Compiled:
     mesh = Mesh(np.array(on), ("runs",))
     shared, split = PartitionSpec(), PartitionSpec(None, "runs")
 
@@ -106,7 +106,7 @@ def compiled(kernel: Kernel, on: tuple[Any, ...], width: int) -> Compiled:
             **options,
         )
 
-    tuned = kernel.options(len(on), width)
+    tuned = kernel.options(len(on), slight)
     return Compiled(
         start=over_runs(kernel.start, 0, QUICK),
         advance=over_runs(kernel.advance, 2, tuned, donate_argnums=1),

@@ -72,7 +72,8 @@ class Engine:
     def _lay_out(self, width: int, turns: int) -> None:
         self._shape = (turns, width * len(self._on))
         self.block = math.prod(self._shape)
-        self._kernels = _devices.compiled(self.kernel, self._on, width)
+        slight = width < 32 and width * self._setup.actor.scratch < 2**14
+        self._kernels = _devices.compiled(self.kernel, self._on, slight)
 
     def _bytes_at(self, width: int) -> int:
         self._lay_out(width, 1)

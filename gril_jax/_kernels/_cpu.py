@@ -162,6 +162,8 @@ def _filtered(
 def _optimal_policy(
     probs: Float[Array, "S A S"], reward: Float[Array, "S A"], sweep: Sweep, rows: int
 ) -> Shaped[Array, "W S"]:
+    if len(reward) > 16:  # one run's rows fill the vectors
+        return _induct(rows, *(x[..., None] for x in (probs, reward, *sweep)))[..., 0]
     return runs_last(partial(_induct, rows))(probs, reward, *sweep)
 
 
@@ -173,7 +175,7 @@ def _induct(rows: int, probs: Array, reward: Array, weights: Array, depth: Array
         if states <= 16:  # written out, the sum is vectorised over the runs
             later = sum(probs[:, :, s] * value[None, None, s] for s in range(states))
         else:
-            later = jnp.sum(probs * value[None, None], axis=2)
+            later = (probs.reshape(-1, states) @ value[:, 0]).reshape(reward.shape)
         q = kept(weights[k, 0] * reward + (1 - weights[k, 0]) * later)
         value, best = q[:, 0], jnp.zeros((states, runs), jnp.int32)
         for a in range(1, actions):
@@ -235,9 +237,9 @@ class CpuSteps(Kernel):
     def adapt(self, setup: Setup) -> Setup:
         return with_packed_machines(super().adapt(setup))
 
-    def options(self, devices: int, width: int) -> Options:
+    def options(self, devices: int, slight: bool) -> Options:
         # With several devices, each core has its own work already.
-        return cpu_options(threads=devices == 1, barriers=width >= 32)
+        return cpu_options(threads=devices == 1, barriers=not slight)
 
 
 class CpuCounts(CpuSteps, Counts):

@@ -158,8 +158,8 @@ class Kernel:
         """How many of a run's bytes are worth keeping in a cache."""
         return run_bytes
 
-    def options(self, devices: int, width: int) -> Options:
-        """For the CPU's compiler, where each of so many devices takes `width` runs at a time."""
+    def options(self, devices: int, slight: bool) -> Options:
+        """For the CPU's compiler. `slight` says that a device takes a few small runs at a time."""
         return {}
 
     def start(self, setup: Setup, origins: tuple[Array, Array]) -> Run:
