@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -28,6 +29,7 @@ def _peak_gigabytes() -> float:
 def _measure(
     runs: int, steps: int, members: int, states: int, checkpoints: int, agents: int, horizon: int
 ) -> dict:
+    warnings.simplefilter("ignore", UserWarning)  # notices about the study, which is only timed
     rivers, every = gril.envs.river_swim(members=members, states=states), steps // checkpoints
     job = workloads()["mdps"]._replace(
         environments=rivers,

@@ -1,6 +1,6 @@
 """Gamma, Beta and Dirichlet draws, by Marsaglia and Tsang's rejection method (2000).
 
-The law is exact but for float32 rounding, and for events of probability below 2⁻³². One of those is
+The law is exact but for float32 rounding, and for events of probability below 2⁻³¹. One of those is
 that all of a draw's attempts fail, each with a chance below 0.049; it then gives its shape − 1/3.
 """
 
@@ -88,7 +88,8 @@ def _in_rounds(key: Halves, shape: Array, first: Array, apart: int, each: int) -
     Row i is draw `first` + i × `apart`, of `each`. One that waits for attempt j holds −j.
     """
     size, runs = shape.shape
-    key, shape, first = kept((key, shape, first[None]))
+    key, shape = kept((key, shape))
+    first = kept(first[None]) if apart > 1 else first[None]
     place = np.arange(size, dtype=np.int32)[:, None]
 
     def last_failure(draws: Array) -> Array:
@@ -138,8 +139,9 @@ def _surely_accepts(d: Array, y: Array, unit: Array) -> Array:
 
 
 def _units(key: Halves, number: UInt32[Array, "*K"]) -> Iterator[Float[Array, "*K N"]]:
-    """Uniform numbers in (0, 1]."""
-    return ((word.astype(jnp.float32) + 0.5) * 2.0**-32 for word in _words(key, number))
+    """Uniform numbers in (0, 1], from 31 bits: most processors convert only signed vectors."""
+    for word in _words(key, number):
+        yield ((word >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
 
 
 def _words(key: Halves, number: UInt32[Array, "*K"]) -> Iterator[UInt32[Array, "*K N"]]:
