@@ -163,7 +163,8 @@ def _optimal_policy(
     probs: Float[Array, "S A S"], reward: Float[Array, "S A"], sweep: Sweep, rows: int
 ) -> Shaped[Array, "W S"]:
     if len(reward) > 16:  # one run's rows fill the vectors
-        return _induct(rows, *(x[..., None] for x in (probs, reward, *sweep)))[..., 0]
+        one = (jnp.expand_dims(x, -1) for x in (probs, reward, *sweep))
+        return _induct(rows, *one)[..., 0]
     return runs_last(partial(_induct, rows))(probs, reward, *sweep)
 
 
