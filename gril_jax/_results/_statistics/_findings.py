@@ -36,6 +36,11 @@ def with_findings(result: xr.Dataset) -> tuple[dict[str, Any], list[str]]:
     return details | {"notices": earlier + notices}, notices
 
 
+def _about(number: float, digits: int = 3) -> str:
+    """6,330 and not 6.33e+03."""
+    return f"{float(f'{number:.{digits}g}'):,.10g}"
+
+
 def _rounding(runs: xr.Dataset, details: dict[str, Any]) -> float:
     """A size of total that rounding stays far below."""
     low, high = details["class"].get("reward_range", (0, 0))
@@ -58,8 +63,8 @@ def _loose_optimum(last: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
         if loose.any():
             truth = np.argmax(gap * loose)
             yield (
-                f"{_LOOSE} {gap[truth]:.3g}, over a tenth of the regret, {regret[truth]:.3g}; "
-                "for a class made by pomdps, more work narrows that"
+                f"{_LOOSE} {_about(gap[truth])}, over a tenth of the regret, "
+                f"{_about(regret[truth])}; for a class made by pomdps, more work narrows that"
             )
 
 
@@ -72,7 +77,11 @@ def _missed_outcomes(last: xr.Dataset, details: dict[str, Any]) -> Iterator[str]
     width = np.nan_to_num(regret.high - regret.mean) + _rounding(last, details)
     missed = abs(apart.mean)[abs(apart.mean) > chance * np.nan_to_num(apart.stderr) + width]
     if len(missed) or rare.get("stake", 0) > width.max():
-        size = f"move a total by about {missed.max():.4g}" if len(missed) else "may move the totals"
+        size = (
+            f"move a total by about {_about(missed.max(), 4)}"
+            if len(missed)
+            else "may move the totals"
+        )
         yield (
             f"outcomes of probability down to {rare['least']:.2g} are {_RARE}, yet they {size}. "
             "The intervals leave them out, and cannot be trusted"
@@ -91,7 +100,7 @@ def _own_regret(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
         if own > max(regret / 2, _rounding(runs, details)):
             some = "" if known.all() else f", on {len(members):,} of the truths"
             yield (
-                f"much of its regret {_OWN}. By step {int(runs['t']):,} it has {regret:.3g}{some}, "
-                f"and an agent that knew the truth would have about {own:.3g}; a discount with a "
-                "longer horizon lowers that"
+                f"much of its regret {_OWN}. By step {int(runs['t']):,} it has {_about(regret)}"
+                f"{some}, and an agent that knew the truth would have about {_about(own)}; a "
+                "discount with a longer horizon lowers that"
             )
