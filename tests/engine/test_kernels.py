@@ -1,6 +1,7 @@
 """Every kernel, compiled as it is shipped, takes the reference's steps and reads its numbers."""
 
 import dataclasses
+import functools
 import json
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import pytest
 import gril_jax as gril
 from gril_jax._engine import _devices
 from gril_jax._engine._driver import Engine, fetch
-from gril_jax._kernels import _choice
+from gril_jax._kernels import _choice, _cpu
 from gril_jax._kernels._counts import Counts
 from gril_jax._study import _pool, _runner
 from gril_jax._study._execute import complete, prepare
@@ -23,6 +24,7 @@ from gril_jax.agents import BetaThompson, Informed, Psrl, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric, Periodic
 from gril_jax.envs import bandits, river_swim
 from gril_jax.metrics import Last, Sum, Until
+from gril_jax.planning._tabular._sampled import Sweep, optimal_policy
 from tests.support import assert_same_runs, random_mdps
 
 USUAL, LONG = Geometric(0.9), Thompson(epoch_length=600)
@@ -169,6 +171,18 @@ def test_conformance(case, optimised):
 def test_every_kernel_has_a_case():
     tried = {name for *_, names in CASES.values() for name in names.split()}
     assert tried | {"reference"} == {kernel.name for kernel in _choice.KERNELS}
+
+
+@pytest.mark.parametrize("states", [5, 23])
+def test_a_cpu_plans_a_drawn_mdp_as_the_plain_induction_does(states, x64):
+    rng, sweep = np.random.default_rng(0), Sweep(1 / np.arange(9, 0, -1), np.int32(8))
+    probs = rng.dirichlet(np.full(states, 0.1), (4, states, 3))
+    reward = rng.random((4, states, 3))
+    plain, tuned = (
+        jax.jit(jax.vmap(functools.partial(plan, sweep=sweep, rows=6)))(probs, reward)
+        for plan in (optimal_policy, _cpu.SUBSTITUTES[optimal_policy])
+    )
+    np.testing.assert_array_equal(tuned, plain)
 
 
 def test_runs_that_another_kernel_saved_start_again(monkeypatch):
