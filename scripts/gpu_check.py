@@ -39,10 +39,13 @@ class Trial:
             compile_together([self.engine])
         self.origins = [x.ravel() for x in assign(study.experiment, range(runs))]
 
-    def run(self, last: int, seconds: float) -> tuple[np.ndarray, float]:
-        """Some runs' total rewards early on, and then the steps a second."""
+    def run(self, last: int, seconds: float, late=lambda: False) -> tuple[np.ndarray, float] | None:
+        """Some runs' total rewards early on, and the steps a second. None if it gets `late`."""
         with jax.enable_x64(True), jax.default_device(self.device):
-            state = self.engine.advance(self.engine.start(*self.origins), CHECKED_STEPS + 1)
+            state = self.engine.start(*self.origins)
+            state = self.engine.advance(state, CHECKED_STEPS + 1, lambda _: late())
+            if state.t <= CHECKED_STEPS:
+                return None
             totals = fetch(self.engine.read(state), CHECKED_RUNS)["total_reward"]
             began = time.perf_counter()
             state = self.engine.advance(
@@ -68,14 +71,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
     parser.add_argument("--only", nargs="+", choices=list(jobs), default=list(jobs))
-    parser.add_argument("--runs", nargs="+", type=int, default=[4096, 262_144])
-    parser.add_argument("--minutes", type=float, default=6, help="after which nothing more begins")
+    parser.add_argument(
+        "--runs", nargs="+", type=int, help="by default 4096 262144, or 512 on a CPU"
+    )
+    parser.add_argument("--minutes", type=float, default=6, help="after which the rest is skipped")
     parser.add_argument(
         "--out", type=Path, default=Path(os.environ.get("OUT", "results"), "gpu.json")
     )
     options = parser.parse_args()
     if options.device == "gpu" and jax.default_backend() != "gpu":
         sys.exit(f"JAX runs on the {jax.default_backend()}, not on a gpu")
+    options.runs = options.runs or ([4096, 262_144] if options.device == "gpu" else [CHECKED_RUNS])
     if min(options.runs) < CHECKED_RUNS:
         sys.exit(f"--runs must be at least {CHECKED_RUNS}")
     warnings.simplefilter("ignore")  # notices are for those who want the regret
@@ -102,19 +108,20 @@ def main() -> None:
             for size, runs in enumerate(options.runs)
         ]
         cases = [case[2:] for case in sorted(wanted, key=lambda case: case[:2])]
-        plain = threads.map(lambda name: compiled(name, "reference", CHECKED_RUNS, cpu), studies)
+        plain = threads.map(lambda x: Trial(x[0], "reference", CHECKED_RUNS, cpu), studies.values())
         expected = {name: x.run(0, 0)[0] for name, x in zip(studies, plain, strict=True)}
         for first in range(0, len(cases), common.CORES):  # nothing compiles while one is timed
             some = cases[first : first + common.CORES]
             trials = list(threads.map(lambda case: compiled(*case, device), some))
             for (name, kernel, runs), trial in zip(some, trials, strict=True):
                 row = {"workload": name, "kernel": kernel, "runs": runs}
+                last = jobs[name].steps + CHECKED_STEPS
                 if isinstance(trial, Exception):
                     row["error"] = repr(trial)[:500]
-                elif trial is None or late():
+                elif trial is None or late() or not (found := trial.run(last, SECONDS_EACH, late)):
                     row["skipped"] = "out of time"
                 else:
-                    totals, rate = trial.run(jobs[name].steps + CHECKED_STEPS, SECONDS_EACH)
+                    totals, rate = found
                     same = np.mean(np.isclose(totals, expected[name], rtol=1e-9, atol=1e-9))
                     row |= {"share_the_same": float(same), "M_steps_per_s": round(rate / 1e6, 2)}
                 print(*row.values(), flush=True)
