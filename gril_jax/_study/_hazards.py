@@ -17,11 +17,12 @@ from gril_jax.planning._tabular._following import planned_totals
 from gril_jax.planning._tabular._planner import TablePlanner
 
 _MOST_MEMBERS, _MOST_STATES = 256, 2**11  # of the truths that stand for all, and their states
+_FIRST_RUNS = 2**13  # from whose truths those are taken
 _FEW = 5  # times that a study can expect to meet an outcome, below which it may well not
 
 
 def informed_totals(experiment: Experiment, problem: Problem) -> dict[str, Any] | None:
-    """What `informed` would earn in some of the truths, for about 3% of the study's cost."""
+    """What `informed` would earn in some of the truths, for at most about 3% of the study's cost."""
     form = problem.model
     if not isinstance(form, Tabular) or experiment.truths.draw or experiment.truths.solver:
         return None
@@ -30,7 +31,8 @@ def informed_totals(experiment: Experiment, problem: Problem) -> dict[str, Any] 
     planner: Any = planner_of(problem) or TableSolver(form, Effort()).plan(
         problem.discount, problem.steps
     )
-    truths = _truths.assign(experiment, range(min(experiment.runs, _MOST_MEMBERS)))[1].ravel()
+    runs = min(experiment.runs, _FIRST_RUNS // len(experiment.truth_names) + 1)
+    truths = _truths.assign(experiment, range(runs))[1].ravel()
     distinct = np.random.default_rng(0).permutation(np.unique(truths))
     most = (
         _MOST_MEMBERS if planner.cycle and planner.end == 1 else _MOST_MEMBERS // 8
