@@ -22,7 +22,7 @@ _FEW = 5  # times that a study can expect to meet an outcome, below which it may
 
 
 def informed_totals(experiment: Experiment, problem: Problem) -> dict[str, Any] | None:
-    """What `informed` would earn in some of the truths, for at most about 3% of the study's cost."""
+    """What `informed` would earn in some of the truths, for up to 3% of the study's cost."""
     form = problem.model
     if not isinstance(form, Tabular) or experiment.truths.draw or experiment.truths.solver:
         return None
