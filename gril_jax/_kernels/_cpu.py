@@ -42,6 +42,7 @@ from gril_jax.envs._forms._pomdps import filtered, times
 from gril_jax.planning._tabular._sampled import Sweep, optimal_policy
 
 _STATE_BITS = 4
+_FEW_STATES = 16  # of a drawn MDP, past which `_induct` takes one run at a time
 _EXP = [1 / math.factorial(k) for k in range(13)]
 
 
@@ -162,7 +163,7 @@ def _filtered(
 def _optimal_policy(
     probs: Float[Array, "S A S"], reward: Float[Array, "S A"], sweep: Sweep, rows: int
 ) -> Shaped[Array, "W S"]:
-    if len(reward) > 16:  # one run's rows fill the vectors
+    if len(reward) > _FEW_STATES:  # one run's rows fill the vectors
         one = (jnp.expand_dims(x, -1) for x in (probs, reward, *sweep))
         return _induct(rows, *one)[..., 0]
     return runs_last(partial(_induct, rows))(probs, reward, *sweep)
@@ -173,7 +174,7 @@ def _induct(rows: int, probs: Array, reward: Array, weights: Array, depth: Array
 
     def back(done: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         (value, policy), k = carry, depth[0] - 1 - done
-        if states <= 16:  # written out, the sum is vectorised over the runs
+        if states <= _FEW_STATES:  # written out, the sum is vectorised over the runs
             later = sum(probs[:, :, s] * value[None, None, s] for s in range(states))
         else:
             later = (probs.reshape(-1, states) @ value[:, 0]).reshape(reward.shape)

@@ -88,8 +88,7 @@ def _in_rounds(key: Halves, shape: Array, first: Array, apart: int, each: int) -
     Row i is draw `first` + i × `apart`, of `each`. One that waits for attempt j holds −j.
     """
     size, runs = shape.shape
-    key, shape = kept((key, shape))
-    first = kept(first[None]) if apart > 1 else first[None]
+    key, shape, first = kept((key, shape, first[None]))
     place = np.arange(size, dtype=np.int32)[:, None]
 
     def last_failure(draws: Array) -> Array:
