@@ -1,7 +1,7 @@
 """What a result records about how it was made."""
 
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,9 @@ import numpy as np
 from scipy.special import rel_entr
 
 import gril_jax
+from gril_jax._numerics._records import Index
+from gril_jax._numerics._streams import Key
+from gril_jax._numerics._timelines import windows
 from gril_jax._results._dataset import Header, kernels_by_agent
 from gril_jax._results._statistics._intervals import CLIFF
 from gril_jax._study._experiment import Experiment
@@ -17,9 +20,13 @@ from gril_jax._study._hazards import rare_outcomes
 from gril_jax._study._study import Study
 from gril_jax._study._truths import fixed_truths
 from gril_jax.agents._problem import planner_of
+from gril_jax.agents._protocol import Actor
 from gril_jax.envs._contracts._form import Form
+from gril_jax.envs._contracts._model import Model, Percept
 from gril_jax.envs._forms._arms import FixedArms
 from gril_jax.envs._forms._mdps import Mdps
+from gril_jax.envs._forms._pomdps import Pomdps
+from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.planning._planner import Planner
 from gril_jax.planning._units import Units
 
@@ -31,7 +38,7 @@ def header(study: Study, seconds: Any, kernels: Iterable[Sequence[str]], device:
     with jax.enable_x64(True):  # a bound may still have to be planned for
         bounds = {"planning": max(x.bound for x in planners)} if planners else {}
         agents = {label: _settled(use.notes) for label, use in study.uses.items()}
-        informed = study.informed_totals
+        informed, deterministic = study.informed_totals, _deterministic(study)
     details = {
         "class": {
             **model.describe(),
@@ -43,6 +50,9 @@ def header(study: Study, seconds: Any, kernels: Iterable[Sequence[str]], device:
         "recoverable": recoverable(experiment),
         "informed": informed,
         "rare": rare_outcomes(experiment, study.problem.truths),
+        "possible_truths": _possible_truths(experiment),
+        "know_truth": [x for x in experiment.agents if _knows_truth(study, x)],
+        "deterministic": deterministic,
         "bounds": bounds,
         "agents": agents,
         "lai_robbins": _lai_robbins(experiment),
@@ -79,6 +89,50 @@ def header(study: Study, seconds: Any, kernels: Iterable[Sequence[str]], device:
 def _settled(notes: dict[str, Any]) -> dict[str, Any]:
     """A planner stands for its bound, which is known only once it has planned."""
     return {key: x.bound if isinstance(x, Planner) else x for key, x in notes.items()}
+
+
+def _possible_truths(experiment: Experiment) -> int | None:
+    """How many a run may meet at one place of the `truth` axis. None for a random family."""
+    if experiment.truths.draw:
+        return None
+    return int(np.count_nonzero(experiment.truths.prior)) if experiment.truth == "prior" else 1
+
+
+def _knows_truth(study: Study, label: str) -> bool:
+    """It is told the truth, or believes in a class that has no other member."""
+    prior = study.uses[label].prior
+    lone = study.belief is study.problem and prior is not None and len(prior) == 1
+    return lone or study.experiment.agents[label].knows_truth
+
+
+def _deterministic(study: Study) -> list[str]:
+    """The agents whose runs follow from the truth alone: neither they nor it use a random key."""
+    model, one = study.problem.model, np.int32(1)  # stands for any member, step or action
+
+    def first_percept(key: Key, one: Index, model: Model) -> Percept:
+        return model.reset(one, key)[1]
+
+    def truth_steps(key: Key, one: Index, model: Model) -> None:
+        model.step(one, model.reset(one, key)[0], one, one, key)
+
+    def actor_steps(key: Key, one: Index, actor: Actor, percept: Percept) -> None:
+        actor.act(actor.resample(actor.start(percept, key), one, key), one, key)
+
+    def uses_key(function: Callable[..., None], *arguments: Any) -> bool:
+        jaxpr = jax.make_jaxpr(function)(key, one, *arguments).jaxpr
+        return any(x is jaxpr.invars[0] for operation in jaxpr.eqns for x in operation.invars)
+
+    key = jax.eval_shape(jax.random.key, 0)
+    if study.experiment.truths.draw:
+        return []
+    if isinstance(model, Tabular | Pomdps):  # these draw every outcome, even a certain one
+        if model.least_probability(study.problem.truths) < 1 or np.any(model.initial % 1):
+            return []
+    elif uses_key(truth_steps, model):
+        return []
+    percept = jax.eval_shape(first_percept, key, one, model)
+    actors = {label: windows(actor, 1)[0] for label, actor in study.actors.items()}
+    return [label for label, x in actors.items() if not uses_key(actor_steps, x, percept)]
 
 
 def _lai_robbins(experiment: Experiment) -> dict[str, float]:

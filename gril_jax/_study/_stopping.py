@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import numpy as np
 import xarray as xr
 
-from gril_jax._results._dataset import Shard, assemble
+from gril_jax._results._dataset import Shard, assemble, columns_of
 from gril_jax._results._statistics._summary import Context, for_stopping
 from gril_jax._study._provenance import header
 from gril_jax._study._study import Study
@@ -41,11 +41,11 @@ def stopping_point(
         ratio, doubtful = _shortfall(result, target)
         if ratio <= 1 and not doubtful:
             return Stop(runs, [])
-        state = (
-            "an interval is not yet sure"
-            if ratio <= 1
-            else f"an interval is {ratio:.3g} times too wide"
-        )
+        state = f"an interval is {ratio:.3g} times too wide"
+        if ratio <= 1:
+            state = "an interval is not yet sure"
+        elif ratio == math.inf:
+            state = "a mean is 0 or its runs all agree, which shows no relative precision"
         needed = runs * max(_SPARE * ratio**2, 2 if doubtful else _LEAST_GROWTH)
         if runs == most:
             more = f"; it would take about {needed:,.0f}" * (1 < ratio < math.inf)
@@ -78,11 +78,16 @@ def _ends(
 @np.errstate(divide="ignore", invalid="ignore")
 def _shortfall(result: xr.Dataset, target: Target) -> tuple[float, bool]:
     """How many times too wide the widest interval is, and whether any is in doubt."""
-    found = for_stopping(result, target.metric, target.baseline)
-    mean, _, low, high, doubtful = (x[~np.isnan(found.mean)] for x in found)
-    if not len(mean):
+    (mean, stderr, low, high, doubtful), exact = for_stopping(
+        result, target.metric, target.baseline
+    )
+    if not (present := ~np.isnan(mean)).any():
         raise InputError(f"until: no agent has an interval of {target.metric} to narrow")
-    wanted = target.half_width or cast(float, target.relative) * np.abs(mean)
     rounding = 1e-11 * float(result["t"][0]) * Context.of(result).ordinary
+    wanted = target.half_width or cast(float, target.relative) * np.abs(mean)
     ratios = np.where(high - low <= rounding, 0, (high - low) / 2 / wanted)
-    return float(np.nan_to_num(ratios, nan=np.inf, posinf=np.inf).max()), bool(doubtful.any())
+    if target.relative and not columns_of(result)[target.metric].is_share:
+        # A value too rare to have been met could be of any size.
+        ratios[(4 * stderr <= rounding) & ~exact] = np.inf
+    ratios = np.nan_to_num(ratios[present], nan=np.inf, posinf=np.inf)
+    return float(ratios.max()), bool(doubtful[present].any())

@@ -95,7 +95,7 @@ def test_the_median_of_100_runs_lies_between_the_40th_and_the_61st(lopsided):
 def test_stopping_wants_three_times_the_runs_behind_a_variance(lopsided, carrying, doubts):
     made = with_regrets(lopsided, np.r_[np.resize([-1.0, 1], carrying), np.zeros(200)])
     marked = gril.summarise(made)["doubtful"].item()
-    assert int(marked) + for_stopping(made, "regret", None).doubtful.item() == doubts
+    assert int(marked) + for_stopping(made, "regret", None)[0].doubtful.item() == doubts
 
 
 def test_until_stops_at_one_point_however_it_gets_there(tmp_path):

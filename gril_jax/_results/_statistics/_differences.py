@@ -55,10 +55,9 @@ def _between_agents(result: xr.Dataset, baseline: str | None) -> pd.DataFrame:
         key: [agents[pair[i]] for pair in pairs] for i, key in enumerate(["baseline", "agent"])
     }
     context, frames = Context.of(result), []
-    suspect = np.logical_or(*(np.isin(x, context.missing_outcomes) for x in labels.values()))
     for metric, (values, column) in series_of(result).items():
         if column.compared and pairs:
-            found = context.estimate(moments_of(values, pairs), column, suspect)
+            found = context.estimate(moments_of(values, pairs), column, list(labels.values()))
             frames.append(tidy(result, labels, truths, metric, found))
     return joined(frames, _COLUMNS)
 
@@ -94,16 +93,14 @@ def _less(result: xr.Dataset, base: xr.Dataset, name: str) -> Iterator[pd.DataFr
     for metric, (values, column) in series.items():
         if column.compared and metric in others:
             moments = moments_of(values, less=others[metric].values)
-            found, again = (
-                x._replace(t=t).estimate(moments, column, np.isin(agents, x.missing_outcomes))
-                for x in contexts
-            )
+            found, again = (x._replace(t=t).estimate(moments, column, [agents]) for x in contexts)
             above, below = (
                 moments_of(x[column.slack].values).mean if column.slack in x else 0
                 for x in (series, others)
             )
-            doubtful = found.doubtful | again.doubtful
             found = found._replace(
-                low=found.low - below, high=found.high + above, doubtful=doubtful
+                low=np.minimum(found.low, again.low) - below,
+                high=np.maximum(found.high, again.high) + above,
+                doubtful=found.doubtful | again.doubtful,
             )
             yield tidy(result, labels, truths.tolist(), metric, found)

@@ -1,12 +1,13 @@
-"""An interval for a mean that allows for skew, and whether the sample can support one."""
+"""Intervals for a mean, of skewed runs or of events, and whether the sample can support one."""
 
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
+from scipy.special import betaincinv, stdtrit
 
 Cells: TypeAlias = NDArray[np.float64]  # by (truth, t), and perhaps first by agent
+Flags: TypeAlias = NDArray[np.bool_]
 
 # With fewer runs than this behind the variance, measured coverage falls. See docs/precision.md.
 FEWEST_EFFECTIVE = 10
@@ -18,7 +19,7 @@ class Estimate(NamedTuple):
     stderr: Cells
     low: Cells
     high: Cells
-    doubtful: NDArray[np.bool_]
+    doubtful: Flags
 
 
 class Moments(NamedTuple):
@@ -27,16 +28,52 @@ class Moments(NamedTuple):
     stderr: Cells
     skew: Cells  # of the mean: a run's, over √runs
     effective: Cells  # the runs that make up the variance, (Σ d²)² / Σ d⁴
+    least: Cells
+    most: Cells
+    nonzero: Cells  # how many runs are not 0
+    event: Cells  # the size c, if the runs are all 0 or c, as for c times an indicator; else NaN
+    paired: bool = False  # whether the runs are differences. Those of two events may also be −c
 
     def estimate(
-        self, alpha: float = 0.05, rounding: Any = 0, fewest: int = FEWEST_EFFECTIVE
+        self,
+        alpha: float = 0.05,
+        rounding: Any = 0,
+        fewest: int = FEWEST_EFFECTIVE,
+        exact: Any = True,
     ) -> Estimate:
-        """A standard error within `rounding`, or a billionth of the mean, is never in doubt."""
+        """A standard error within `rounding`, or a billionth of the mean, is never in doubt.
+
+        `exact` marks the cells in which runs that all agree show that no other value can occur.
+        """
         quantile = stdtrit(self.runs - 1, 1 - alpha / 2) if self.runs > 1 else np.nan
         low, high = (self.mean - self.stderr * self._hall(x) for x in (quantile, -quantile))
+        if not self.paired:  # runs that reach 0 and never pass it are counts, shares or the like
+            low = np.where(self.least == 0, np.maximum(low, 0), low)
+        events = np.isfinite(self.event + self.stderr) & ~(exact & (self.least == self.most))
+        low[events], high[events] = self._binomial(events, alpha)
         noisy = self.stderr > np.maximum(1e-9 * np.abs(self.mean), rounding)
         doubtful = noisy & (self.effective < fewest) | np.isnan(self.stderr)
         return Estimate(self.mean, self.stderr, low, high, doubtful)
+
+    def _binomial(self, cells: Flags, alpha: float) -> Cells:
+        """Clopper and Pearson's interval for the share of runs at c, times c.
+
+        A difference is c times the share at c less the share at −c. The two shares' margins add as
+        their standard errors would, which is the method of variance estimates recovery.
+        """
+        n, size, nonzero = self.runs, self.event[cells], self.nonzero[cells]
+        ups = np.rint((nonzero + n * self.mean[cells] / size) / 2)
+        counts = np.stack([ups, nonzero - ups])
+        lows = np.where(counts > 0, betaincinv(counts, n - counts + 1, alpha / 2), 0)
+        highs = np.where(counts < n, betaincinv(counts + 1, n - counts, 1 - alpha / 2), 1)
+        ends = np.stack([lows[0], highs[0]])
+        if self.paired:
+            shares = counts / n
+            correlation = np.sqrt(counts.prod(axis=0) / np.maximum((n - counts).prod(axis=0), 1))
+            a, b = ends - shares[0], shares[1] - np.stack([highs[1], lows[1]])
+            margins = np.sqrt(a**2 + b**2 + 2 * correlation * a * b)
+            ends = np.clip(shares[0] - shares[1] + [[-1], [1]] * margins, -1, 1)
+        return np.sort(size * ends, axis=0)
 
     def _hall(self, quantile: float) -> Cells:
         """The T at which T + a T² + a² T³ / 3 + a / 2 is `quantile`, for a = skew / 3.
@@ -57,7 +94,8 @@ class PowerSums:
 
     def __init__(self, *shape: int) -> None:
         self.first, self.unit = np.zeros(shape), np.full(shape, 2.0**-1000)
-        self.powers = np.zeros((4, *shape))
+        self.powers, self.nonzero = np.zeros((4, *shape)), np.zeros(shape)
+        self.least, self.most = np.full(shape, np.inf), np.full(shape, -np.inf)
 
     @np.errstate(invalid="ignore")  # a metric may be infinite
     def add(self, cells: Any, slab: NDArray[np.float64], *, is_first: bool) -> None:
@@ -65,7 +103,10 @@ class PowerSums:
         if is_first:
             self.first[cells] = np.where(np.isfinite(slab[..., 0, :]), slab[..., 0, :], 0)
         apart = slab - self.first[cells][..., None, :]
-        largest = np.maximum(apart.max(axis=-2), -apart.min(axis=-2))
+        self.least[cells] = np.minimum(self.least[cells], slab.min(axis=-2))
+        self.most[cells] = np.maximum(self.most[cells], slab.max(axis=-2))
+        self.nonzero[cells] += np.count_nonzero(slab, axis=-2)
+        largest = np.maximum(*(abs(x[cells] - self.first[cells]) for x in (self.least, self.most)))
         unit = np.maximum(self.unit[cells], np.ldexp(1.0 * (largest > 0), np.frexp(largest)[1]))
         apart *= 1 / unit[..., None, :]
         squares, shrink = apart * apart, self.unit[cells] / unit
@@ -82,10 +123,21 @@ class PowerSums:
         fourth = s4 - 4 * m * s3 + 6 * m**2 * s2 - 3 * m**3 * s1
         stderr = self.unit * np.sqrt(second / (runs * (runs - 1) or np.nan))
         skew = np.clip(np.where(second > 0, third / second**1.5, 0), -1, 1)
-        return Moments(runs, self.first + self.unit * m, stderr, skew, second**2 / fourth)
+        mean = self.first + self.unit * m
+        values = self.least, self.most, self.nonzero, self._event(runs * mean)
+        return Moments(runs, mean, stderr, skew, second**2 / fourth, *values)
+
+    def _event(self, total: Cells) -> Cells:
+        """`Moments.event`. Where it occurs in no run or all, c is the other cells', or else 1."""
+        size, agree = self.least + self.most, self.least == self.most
+        mixed = ((self.least == 0) ^ (self.most == 0)) & np.isfinite(size)
+        mixed &= np.isclose(total, self.nonzero * size, rtol=1e-6, atol=0)
+        usual = max(size[mixed], key=abs, default=1.0)
+        always = agree & np.isin(self.most, [1, usual])
+        return np.select([mixed, always, agree & (size == 0)], [size, self.most, usual], np.nan)
 
 
-def worst_of(each: Moments, widened: Estimate, doubtful: NDArray[np.bool_]) -> Estimate:
+def worst_of(each: Moments, widened: Estimate, doubtful: Flags) -> Estimate:
     """The largest mean over the truths is biased upward, so it takes `widened` intervals."""
     worst = each.mean.argmax(axis=1, keepdims=True)
     low, high = (x.max(axis=1, keepdims=True) for x in (widened.low, widened.high))

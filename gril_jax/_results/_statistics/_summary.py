@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from gril_jax._results._dataset import (
     AXES,
@@ -20,6 +20,7 @@ from gril_jax._results._points import at_each_point
 from gril_jax._results._statistics._intervals import (
     FEWEST_EFFECTIVE,
     Estimate,
+    Flags,
     Moments,
     PowerSums,
     undrawn_mass,
@@ -30,15 +31,17 @@ from gril_jax._support._columns import Column
 COLUMNS = ["agent", "truth", "metric", "t", "mean", "stderr", "low", "high", "runs", "doubtful"]
 RARE = "too rare for this study to meet"  # in the notice that says so
 REGRETS = ("regret", "realised_regret", "expected_regret")
+_FIXED_FOR_INFORMED = ("regret", "expected_regret", "optimal_actions", "value_gap")
 _SLAB = 2**20  # the most numbers that are read from a stored result at once
 
 
 def summarise(result: xr.Dataset) -> pd.DataFrame:
     """A tidy table of agent, truth, metric, t, mean, stderr, low, high, runs and doubtful.
 
-    `low` and `high` are a 95% interval for the mean, corrected for skew, and `doubtful` is true
-    where it cannot be trusted. If each member was the truth in turn, the regrets also
-    have rows for the truth `worst`. A sweep adds a column for each swept key.
+    `low` and `high` are a 95% interval for the mean, corrected for skew, or binomial where the runs
+    are all 0 or 1. `doubtful` is true where it cannot be trusted. If each member was the truth in
+    turn, the regrets also have rows for the truth `worst`. A sweep adds a column for each swept
+    key.
     """
     return at_each_point(result, _summarise)
 
@@ -51,29 +54,31 @@ def _summarise(result: xr.Dataset) -> pd.DataFrame:
     frames, series, context = [], series_of(result), Context.of(result)
     moments = {metric: moments_of(x.values) for metric, x in series.items()}
     for metric, (_, column) in series.items():
-        each, suspect = moments[metric], np.isin(agents, context.missing_outcomes)
+        each = moments[metric]
         slack = moments[column.slack].mean if column.slack in moments else 0
-        found = context.estimate(each, column, suspect)
+        found = context.estimate(each, column, [agents])
         frames.append(
             tidy(result, {"agent": agents}, truths, metric, found._replace(high=found.high + slack))
         )
         if has_worst and column.is_regret:
-            widened = each.estimate(0.05 / len(truths))
+            widened = context.estimate(each, column, [agents], 0.05 / len(truths))
             worst = worst_of(each, widened._replace(high=widened.high + slack), found.doubtful)
             frames.append(tidy(result, {"agent": agents}, ["worst"], metric, worst))
     return joined(frames, COLUMNS)
 
 
-def for_stopping(result: xr.Dataset, metric: str, baseline: str | None) -> Estimate:
+def for_stopping(result: xr.Dataset, metric: str, baseline: str | None) -> tuple[Estimate, Flags]:
     """Each agent's estimate, or its difference from a `baseline`, with more of them in doubt.
 
     A sample that has missed a tail looks both narrow and sound. A rule that may stop at any look
     would seek those out, unless it asks for three times the runs behind the variance.
+    It also gives `Context.is_exact` of each.
     """
     agents, (values, column) = result["agent"].to_numpy().tolist(), series_of(result)[metric]
     pairs = [(agents.index(baseline), i) for i, x in enumerate(agents) if baseline not in (None, x)]
     moments, context = moments_of(values, pairs), Context.of(result)._replace(caution=3)
-    return context.estimate(moments, column, np.zeros(len(moments.mean), bool))
+    sides = np.array(agents)[np.transpose(pairs)] if pairs else [agents]
+    return context.estimate(moments, column, sides), context.is_exact(column, sides)
 
 
 def only(result: xr.Dataset, column: Column) -> xr.Dataset:
@@ -92,7 +97,7 @@ def moments_of(
     pairs: Sequence[tuple[int, int]] | None = None,
     less: xr.DataArray | None = None,
 ) -> Moments:
-    """For each agent, or for each of the `pairs` the second less the first, in one pass."""
+    """For each agent, or for each of the `pairs` the second less the first."""
     agents, truths, runs, checkpoints = (values.sizes.get(axis, 1) for axis in AXES)
     sums = PowerSums(len(pairs or range(agents)), truths, checkpoints)
     size = min(runs, 2 ** (max(_SLAB // (agents * checkpoints), 1).bit_length() - 1))
@@ -105,7 +110,12 @@ def moments_of(
             bases, others = np.transpose(pairs[cells[0]]) if pairs else (0, 0)
             part = slab[others] - slab[bases] if pairs else slab
             sums.add(cells, part, is_first=run == 0)
-    return sums.moments(runs)
+    found = sums.moments(runs)
+    if not pairs and less is None:
+        return found
+    own = moments_of(values).event
+    one, other = own[np.array(pairs).T] if less is None else (own, moments_of(less).event)
+    return found._replace(event=np.where(one == other, one, np.nan), paired=True)
 
 
 class Context(NamedTuple):
@@ -116,6 +126,8 @@ class Context(NamedTuple):
     span: float  # of the rewards
     undrawn: float  # prior mass
     missing_outcomes: list[str]  # the agents whose runs lack some that matter
+    informed: list[str]  # the agents that know the truth
+    deterministic: list[str]  # those that chance cannot move, if the runs met every truth
     caution: int = 1  # times the usual runs that must carry a variance
 
     @classmethod
@@ -130,17 +142,37 @@ class Context(NamedTuple):
             x for x in details["agents"] if any(y.startswith(f"agents.{x}: ") for y in notices)
         ]
         ordinary = details["class"].get("ordinary_reward", 0)
-        return cls(result["t"].to_numpy(), ordinary, high - low, undrawn, missing)
+        informed, deterministic = (details.get(x, []) for x in ("know_truth", "deterministic"))
+        if deterministic and len(np.unique(result.get("member", 0))) < details["possible_truths"]:
+            deterministic = []
+        t = result["t"].to_numpy()
+        return cls(t, ordinary, high - low, undrawn, missing, informed, deterministic)
 
-    def estimate(self, moments: Moments, column: Column, suspect: NDArray[np.bool_]) -> Estimate:
+    def is_exact(self, column: Column, agents: ArrayLike) -> Flags:
+        """Whether runs that all agree show the only value, rather than miss a rare one.
+
+        `agents` has a row of labels, or for differences a row for each side.
+        """
+        known = self.deterministic + self.informed * (column.name in _FIXED_FOR_INFORMED)
+        return np.asarray(np.isin(agents, known).all(axis=0))[:, None, None]
+
+    def estimate(
+        self, moments: Moments, column: Column, agents: ArrayLike, alpha: float = 0.05
+    ) -> Estimate:
         """It is also in doubt if members that no run drew could move it by a half-width."""
         in_rewards = column.is_regret or column.name == "total_reward"
         # What averaging leaves of the noise lies in rare runs, of which few samples show a sign.
         fewest = self.caution * FEWEST_EFFECTIVE * (2 if column.name == "expected_regret" else 1)
-        found = moments.estimate(0.05, 1e-12 * self.t * self.ordinary * in_rewards, fewest)
+        exact = self.is_exact(column, agents) | (column.name in REGRETS)  # a regret is no event
+        found = moments.estimate(alpha, 1e-12 * self.t * self.ordinary * in_rewards, fewest, exact)
+        if column.is_share and not moments.paired:
+            found = found._replace(low=found.low.clip(0, 1), high=found.high.clip(0, 1))
+        # A binomial interval holds for any count, unless the runs have yet to show larger values.
+        doubtful = found.doubtful & ((moments.event != 1) | in_rewards | (moments.runs < 2))
         stake = 1 if column.is_share else self.t * (self.span if in_rewards else 1)
-        doubtful = found.doubtful | (self.undrawn * stake > (found.high - found.low) / 2)
-        return found._replace(doubtful=doubtful | suspect[:, None, None] & in_rewards)
+        doubtful |= self.undrawn * stake > (found.high - found.low) / 2
+        suspect = np.isin(agents, self.missing_outcomes)[..., None, None].any(axis=0)
+        return found._replace(doubtful=doubtful | suspect & in_rewards)
 
 
 def _members(result: xr.Dataset) -> int:
