@@ -7,6 +7,7 @@ from matplotlib.colors import to_hex, to_rgb
 
 import gril_jax as gril
 from gril_jax import InputError
+from gril_jax._results._figures._standard import standard_figures
 from gril_jax._results._figures._style import COLOURS
 from tests.support import AWKWARD_AGENT
 
@@ -121,3 +122,14 @@ def test_bad_options(trio, options, message):
     with pytest.raises(InputError, match=message):
         gril.plot(trio, **options)
     assert not plt.get_fignums()
+
+
+@pytest.mark.parametrize(
+    "made", [gril.envs.bandits([0.6, 0.4]), gril.envs.bandits([[0.6, 0.4], [0, 1]], prior=[1, 0])]
+)
+def test_the_regret_on_one_instance_is_not_called_bayesian(made):
+    result = gril.simulate(made, gril.agents.Random(), steps=5, runs=8)
+    assert gril.plot(result).axes[0].get_ylabel() == "Regret"
+    assert (
+        standard_figures(result, gril.summarise(result))["regret"].axes[0].get_ylabel() == "Regret"
+    )

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
+from gril_jax._results._dataset import details_of
 from gril_jax._results._figures._style import escaped, shortened, told_apart
+from gril_jax._results._points import points_of
 from gril_jax._results._tables import at_the_end
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError
@@ -31,7 +34,15 @@ class Chart(NamedTuple):
     is_difference: bool = False
 
 
-def over_steps(summary: pd.DataFrame, metric: str, column: Column, keys: Sequence[str]) -> Chart:
+def is_bayesian(result: xr.Dataset) -> bool:
+    """Whether every point draws among several truths. A class of one is a fixed instance."""
+    details = (details_of(point) for _, point in points_of(result))
+    return all(x.get("possible_truths", x["class"]["members"]) != 1 for x in details)
+
+
+def over_steps(
+    summary: pd.DataFrame, metric: str, column: Column, keys: Sequence[str], bayesian: bool
+) -> Chart:
     """A panel for each point."""
     rows = _rows(summary, metric, keys)
     keys = [key for key in keys if rows[key].nunique() > 1]
@@ -44,14 +55,19 @@ def over_steps(summary: pd.DataFrame, metric: str, column: Column, keys: Sequenc
     sizes = rows["mean"].abs().groupby(rows["t"]).max()
     rises = len(sizes) < 2 or sizes.iloc[-1] > 2 * sizes.iloc[0]
     grows = metric != PER_STEP and not column.is_share and (column.is_regret or bool(rises))
-    title = _title(rows, metric, column)
+    title = _title(rows, metric, column, bayesian)
     title += ", for each truth" * bool((rows.groupby("panel")["truth"].nunique() > 1).any())
     columns = rows[keys[-1]].nunique() if len(keys) > 1 else 0
     return Chart(rows, column, "step $t$", title, grows, columns)
 
 
 def against(
-    summary: pd.DataFrame, metric: str, column: Column, keys: Sequence[str], key: str
+    summary: pd.DataFrame,
+    metric: str,
+    column: Column,
+    keys: Sequence[str],
+    key: str,
+    bayesian: bool = False,
 ) -> Chart:
     """Each point's last checkpoint. Of several truths, that with the largest mean."""
     point = [*keys, "agent"]
@@ -60,7 +76,7 @@ def against(
     last = last.assign(short=unfinished.groupby([last[x] for x in point]).transform("any"))
     rows = _rows(last, metric, keys).dropna(subset="mean")
     several = (rows.groupby(point)["truth"].nunique() > 1).any()
-    title = _title(rows, metric, column) + " at the last step" * (not column.finished)
+    title = _title(rows, metric, column, bayesian) + " at the last step" * (not column.finished)
     title += ", largest of the truths" * bool(several)
     rows = rows.loc[rows.groupby([*point, "metric"], sort=False)["mean"].idxmax()]
 
@@ -119,9 +135,9 @@ def _titles(rows: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
     return titles
 
 
-def _title(rows: pd.DataFrame, metric: str, column: Column) -> str:
+def _title(rows: pd.DataFrame, metric: str, column: Column, bayesian: bool) -> str:
     title = (column.title if metric == column.name else "") or metric.replace("_", " ")
     if column.is_regret:
-        kinds = {("prior",): "Bayesian ", ("worst",): "worst-case "}
+        kinds = {("prior",): "Bayesian " * bayesian, ("worst",): "worst-case "}
         title = kinds.get(tuple(rows["truth"].unique()), "") + title
     return escaped(shortened(title[0].upper() + title[1:], 60))

@@ -84,13 +84,15 @@ def plot(
                 "lai_robbins is for the regret on a finite class of Bernoulli or Gaussian bandits, "
                 "against the step"
             )
+    bayesian = _charts.is_bayesian(result)
     if against is None:
-        chart = _charts.over_steps(rows, metric, column, keys)
+        chart = _charts.over_steps(rows, metric, column, keys, bayesian)
     elif not keys:
         raise InputError("against names a swept key, and this result is not a sweep")
     else:
         key = f"sweep.{against}" if f"sweep.{against}" in keys else against
-        chart = _charts.against(rows, metric, column, keys, _checks.choice("swept key", key, keys))
+        _checks.choice("swept key", key, keys)
+        chart = _charts.against(rows, metric, column, keys, key, bayesian)
     if quantiles is not None:
         chart = chart._replace(ylabel="{}, quantiles {:g} to {:g}".format(chart.ylabel, *quantiles))
     if baseline is not None:

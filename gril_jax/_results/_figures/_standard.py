@@ -10,7 +10,14 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from gril_jax._results._dataset import details_of, experiment_of, figure_names
-from gril_jax._results._figures._charts import PER_STEP, Chart, against, over_steps, spread
+from gril_jax._results._figures._charts import (
+    PER_STEP,
+    Chart,
+    against,
+    is_bayesian,
+    over_steps,
+    spread,
+)
 from gril_jax._results._figures._drawing import draw_figure
 from gril_jax._results._figures._style import Look, house_style
 from gril_jax._results._points import agents_of, columns_in, keys_of, points_of, with_keys
@@ -25,10 +32,10 @@ def standard_figures(result: xr.Dataset, summary: pd.DataFrame) -> dict[str, Fig
     kinds = {agent.get("kind") for agent in experiment_of(result)["agents"].values()}
     bounded = with_rates(summary, result) if kinds & _BOUNDED else summary
     columns = {column.name: column for column in columns_in(result).values()}
-    charts = {}
+    charts, bayesian = {}, is_bayesian(result)
     for metric in figure_names(columns.values()):
         column = columns["regret" if metric == PER_STEP else metric]
-        chart = over_steps(bounded if metric in REGRETS else summary, metric, column, [])
+        chart = over_steps(bounded if metric in REGRETS else summary, metric, column, [], bayesian)
         # A first look must show every curve, so those that end far apart get logarithmic axes.
         charts[metric] = chart._replace(grows=chart.grows and not spread(chart.rows)[2])
     return _drawn(charts, agents_of(result))
