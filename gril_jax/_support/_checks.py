@@ -77,6 +77,10 @@ def label(name: str, value: Any) -> str:
 
 def real(name: str, value: Any, *layouts: str) -> NDArray[Any]:
     """`value` as an array with the rank of one of `layouts`, such as "M S A"."""
+    if hasattr(value, "toarray"):  # SciPy's sparse matrices have two axes, even for a vector
+        _limits.check_entries(name, *value.shape)
+        is_vector = 1 in value.shape and all(" " not in layout for layout in layouts)
+        value = value.toarray().ravel() if is_vector else value.toarray()
     try:
         found = np.asarray(value)
     except ValueError:

@@ -51,6 +51,32 @@ def test_each_way_gives_the_dense_class(way):
     assert_same_class(made, envs.mdps(**{k: x for k, x in made.recipe.items() if k != "kind"}))
 
 
+@pytest.mark.parametrize("matrix", [sparse.csr_matrix, sparse.coo_array, sparse.lil_matrix])
+@pytest.mark.parametrize("moves", ["dense", "sparse", "branches"])
+def test_sparse_arguments_give_the_dense_class(matrix, moves):
+    def by_action(table):
+        return [matrix(table[:, a]) for a in range(2)]
+
+    given = {
+        "dense": {"transitions": DENSE},
+        "sparse": {"transitions": list(map(by_action, DENSE))},
+        "branches": {"probs": PROBS, "next_state": AFTER[0]},
+    }[moves]
+    rest = {"allowed": np.tri(5, 2), "start": [0.5, 0, 0.5, 0, 0], "prior": [1, 0, 2]}
+    given |= {key: matrix(np.atleast_2d(value)) for key, value in rest.items()}
+    paid = np.random.default_rng(0).integers(3, size=DENSE.shape)
+    for rewards, dense in [
+        (matrix(REWARDS), REWARDS),
+        (list(map(matrix, paid[..., 0])), paid[..., 0]),
+        (by_action(paid[0]), paid[:1]),
+        (np.array(by_action(paid[0]), object), paid[:1]),
+        (list(map(by_action, paid)), paid),
+    ]:
+        made = envs.mdps(rewards=rewards, **given)
+        assert_same_class(made, envs.mdps(DENSE, dense, **rest))
+        assert_same_class(made, envs.mdps(**{k: x for k, x in made.recipe.items() if k != "kind"}))
+
+
 def test_one_member_needs_no_axis():
     one = envs.mdps(DENSE[:1], REWARDS)
     assert_same_class(one, envs.mdps(DENSE[0], REWARDS))
@@ -91,7 +117,17 @@ def many_rewards(rate, state, action):
             lambda: envs.mdps([[sparse.eye(2), sparse.eye(3)]], [[0]]),
             r"transitions\[0\]\[1\] has shape",
         ),
-        (lambda: envs.mdps(DENSE, REWARDS, allowed=np.eye(5, 2)), "state 2 with no action"),
+        (
+            lambda: envs.mdps(DENSE, REWARDS, allowed=np.eye(5, 2)),
+            "state 2 with no action. Write a terminal",
+        ),
+        (
+            lambda: envs.mdps([[[[0, 1]], [[0, 0]]]], [[0]]),
+            "state 1 under action 0.*terminal state",
+        ),
+        (lambda: envs.mdps([sparse.eye(2, k=1)], [[0]]), "state 1 under action 0.*terminal state"),
+        (lambda: envs.mdps(DENSE, [sparse.eye(5)] * 3), r"= \(1, 3, 5\), and the class has"),
+        (lambda: envs.mdps(DENSE, sparse.eye(5)), r"rewards has shape \[5, 5\]"),
         (lambda: envs.mdps(DENSE, REWARDS, allowed=[[1, 1]]), r"allowed has shape \[1, 2\]"),
         (lambda: envs.from_model(lambda rate: rate, RATES), "must give a gril.functional.Mdp"),
         (lambda: envs.from_model(float, RATES), "use jax.numpy"),
@@ -135,7 +171,7 @@ def test_a_lone_column_with_decimal_commas(tmp_path):
         ("a,0,12", "row 2 has more cells"),
         ("a,12", "row 2: the rate is '12'"),
         ("a,0.1\nb,", "row 3: the rate is ''"),
-        ("a,0.1\nTotal,0.1", "row 3, 'Total', may not be an arm"),
+        ("a,0.1\nTotal,0.1", "row 3, .* looks like a total"),
         ("", "no row under"),
     ],
 )
@@ -143,3 +179,61 @@ def test_an_ambiguous_cell(rows, message, tmp_path):
     (path := tmp_path / "arms.csv").write_text(f"arm,ctr\n{rows}")
     with pytest.raises(gril.InputError, match=message):
         envs.bandits(path=path, column="ctr")
+
+
+def sheet(tmp_path, rows):
+    """`rows` are parted by bars, and their last cells are the rates."""
+    lines = rows.split("|")
+    (path := tmp_path / "arms.csv").write_text(
+        "\n".join(["x;" * lines[0].count(";") + "ctr", *lines])
+    )
+    return envs.bandits(path=path, column="ctr")
+
+
+ADS = "red;1000;12;1.2%|blue;3000;24;0.8%|green;1000;14;1.4%"
+
+
+@pytest.mark.parametrize(
+    ("rows", "line"),
+    [
+        (f"{ADS}|Gesamtergebnis;5000;50;1.0%", 5),
+        (f"{ADS}|;5000;50;1.0%", 5),
+        (f"合計;5000;50;1.0%|{ADS}", 2),
+        (f"{ADS}|Somme;5000;50;3.4%", 5),
+        (f"{ADS}|Moyenne;1667;17;1.1%", 5),
+        (f"{ADS}|Zwischensumme;5000;50;1.0%|pink;700;7;1.0%", 5),
+        ("a;100;1;1%|b;100;3;3%|X;200;4;2%|c;100;5;5%|d;100;7;7%|Y;200;12;6%|e;9;0;0%", 7),
+        ("a;100;1;1%|X;100;1;1%|c;100;5;5%|d;100;7;7%|Y;200;12;6%|Z;300;13;4.3%", 6),
+        ("a;1,200;$3.50;1%|b;800;$1,000.25;2%|Σ;2,000;$1,003.75;1.4%", 4),
+        ("a;1.200;3,5 €;1%|b;800;1.000,25 €;2%|Σ;2.000;1.003,75 €;1,4%", 4),
+        ("a;1 200 000;1%|b;800 000;2%|Σ;2 000 000;1,4%", 4),
+        ("a;12;1.2%|b;24;0.8%|Σ;36;0.9%", 4),
+        ("a;1.2%|b;0.8%|c;1.4%|Summe;3.4%", 5),
+        ("a;1.2%|b;0.8%|c;1.4%|Media;1.13%", 5),
+        ("a;1.2%|b;0.8%|c;1.4%|;1.0%", 5),
+        ("0.12|0.07|0.22|0.41", 5),
+    ],
+)
+def test_a_row_of_totals_is_refused(rows, line, tmp_path):
+    with pytest.raises(gril.InputError, match=f"row {line}, .* looks like a total"):
+        sheet(tmp_path, rows)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "a;0.1|b;0.2|c;0.3",
+        "a;0.1|b;0.2|c;0.3|d;0.6",
+        "a;0.1|b;0.3|c;0.2|d;0.2",
+        "1;0.1|2;0.2|3;0.3",
+        "a;1000;10;1%|b;1000;20;2%|c;1000;30;3%",
+        "a;1000;12;1.2%|b;1000;14;1.4%|c;2000;27;1.4%",
+        "a;1000;1.2%|b;2000;0.8%|c;3000;1.1%",
+        "a;100;1;1%|b;100;1;1%|c;100;1;1%|d;100;1;1%",
+        "a;100;1;1%|b;100;3;3%|c;200;4;2%|d;150;6;4%|e;300;3;1%",
+        f"{ADS}|;2000;20;1.0%",
+        f"{ADS}|Total Recall;2000;20;1.0%",
+    ],
+)
+def test_an_arm_that_matches_some_sum_by_chance_is_kept(rows, tmp_path):
+    assert sheet(tmp_path, rows).form.actions == rows.count("|") + 1

@@ -19,7 +19,7 @@ from gril_jax.envs._readers._rates import read_rates
 @kind
 def mdps(
     transitions: Any = None,
-    rewards: ArrayLike | None = None,
+    rewards: Any = None,
     *,
     probs: ArrayLike | None = None,
     next_state: ArrayLike | None = None,
@@ -37,8 +37,9 @@ def mdps(
         transitions: `[M, S, A, S]` probabilities; or for each member, a list of one SciPy sparse
             `[S, S]` for each action.
         rewards: `[S, A]`, `[M, S, A]` or `[M, S, A, S]`; with `probs`, `[S, A]`, `[S, A, B]` or
-            `[M, S, A, B]`. An axis of size 1 is repeated. Rewards are evidence: one that a member
-            cannot give refutes it.
+            `[M, S, A, B]`. An axis of size 1 is repeated. They may be a sparse `[S, A]`, or listed
+            as sparse `transitions` are. Rewards are evidence: one that a member cannot give
+            refutes it.
         probs: `[M, S, A, B]` probabilities of B branches, in place of `transitions`,
         next_state: and `[S, A, B]` or `[M, S, A, B]`, where each leads.
         allowed: `[S, A]`, true for the actions that exist. The others' entries are ignored.
@@ -54,14 +55,12 @@ def mdps(
         raise InputError("give either transitions, or probs with next_state")
     if rewards is None:
         raise InputError("rewards is missing")
+    rest: Any = {"start": start, "episode_length": episode_length, "prior": prior, "names": names}
     if _arrays.holds_sparse(transitions):
-        probs, next_state, rewards = _arrays.from_sparse(transitions, rewards)
-        rest: Any = {
-            "start": start,
-            "episode_length": episode_length,
-            "prior": prior,
-            "names": names,
-        }
+        probs, next_state = _arrays.from_sparse(transitions)
+        if not _arrays.holds_sparse(rewards):
+            paid = _checks.real("rewards", rewards, "S A", "M S A")
+            rewards = paid[..., None] if paid.ndim == 3 else paid
         return mdps(rewards=rewards, probs=probs, next_state=next_state, allowed=allowed, **rest)
 
     mask = _arrays.mask(allowed)
@@ -74,6 +73,8 @@ def mdps(
     else:
         table, after, paid = _arrays.branches(probs, next_state, rewards, mask)
         form = from_branches(table, after, paid, _initial(start, table.shape[1]))
+    if _arrays.holds_sparse(rewards):  # so that the recipe holds them as an array
+        return mdps(transitions, paid, probs=probs, next_state=next_state, allowed=allowed, **rest)
     form = form if mask is None or mask.all() else form.replace(allowed=mask)
     return finite_class(in_episodes(form, episode_length), prior, names)
 

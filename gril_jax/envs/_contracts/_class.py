@@ -142,12 +142,14 @@ def kind(build: Callable[P, Made]) -> Callable[P, Made]:
 
 
 def with_recipe(built: FiniteClass, name: str, settings: Mapping[str, Any]) -> FiniteClass:
-    kept = {key: _copy(value) for key, value in settings.items() if value is not None}
+    kept = {key: _copy(key, value) for key, value in settings.items() if value is not None}
     return dataclasses.replace(built, recipe={"kind": name, **kept})
 
 
-def _copy(value: Any) -> Any:
+def _copy(key: str, value: Any) -> Any:
     """A setting that has passed its checks, as a float64 array or as plain Python."""
+    if hasattr(value, "toarray"):  # it is sparse, and may be a matrix that stands for a vector
+        value = value.toarray().ravel() if key in ("start", "prior") else value.toarray()
     found = np.asarray(value)
     if found.ndim and found.dtype.kind in "biuf":
         return found.astype(np.float64)

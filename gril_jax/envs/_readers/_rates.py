@@ -5,16 +5,17 @@ import io
 import os
 import re
 import unicodedata
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from gril_jax._support import _limits
 from gril_jax._support._errors import InputError, inside, shown
+from gril_jax.envs._readers._totals import find_total
 
 Row = tuple[int, list[str]]  # its line, and its cells
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
-_TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "mean", "average", "overall"}
 
 
 def read_rates(path: Any, column: str) -> tuple[list[float], list[str] | None]:
@@ -32,7 +33,13 @@ def read_rates(path: Any, column: str) -> tuple[list[float], list[str] | None]:
         for line, cells in rows:
             with inside(f"row {line}"):
                 rates.append(_rate(cells[place], in_percent, marked))
-        return rates, _labels(rows, place)
+        if (total := find_total([cells for _, cells in rows], place, rates)) is not None:
+            line, cells = rows[total]
+            raise InputError(
+                f"row {line}, {shown(cells)}, looks like a total or a mean of other rows. Remove "
+                "all such rows; if it is an arm, give the rates as a list in means"
+            )
+        return list(map(float, rates)), _labels(rows, place)
 
 
 def _text(path: Path) -> str:
@@ -85,14 +92,10 @@ def _padded(line: int, cells: list[str], header: list[str]) -> list[str]:
             f"row {line} has more cells than the header, {shown(cells)}; put quotes around a cell "
             "that has a comma"
         )
-    if _key(cells[0]).rstrip(":") in _TOTALS:
-        raise InputError(
-            f"row {line}, {shown(cells[0])}, may not be an arm; remove it, or rename it"
-        )
     return (cells + [""] * len(header))[: len(header)]
 
 
-def _rate(cell: str, in_percent: bool, marked: int | None) -> float:
+def _rate(cell: str, in_percent: bool, marked: int | None) -> Decimal:
     """`marked` is a row whose rate has a percent sign."""
     cell = unicodedata.normalize("NFKC", cell)
     digits = cell.removeprefix("'").removesuffix("%").strip()
@@ -100,7 +103,7 @@ def _rate(cell: str, in_percent: bool, marked: int | None) -> float:
         raise InputError(f"the rate is {shown(cell)}; it must be a number, as in 0.12 or 12%")
     mantissa, _, exponent = digits.replace(",", ".").lower().partition("e")
     percent = in_percent or cell.endswith("%")
-    rate = float(f"{mantissa}e{int(exponent[:9] or 0) - 2 * percent}")  # so 7% is just 0.07
+    rate = Decimal(f"{mantissa}e{int(exponent[:9] or 0) - 2 * percent}")  # so 7% is just 0.07
     if marked and not percent and rate:
         raise InputError(
             f"the rate {shown(cell)} has no % sign, and that of row {marked} has; write both alike"
