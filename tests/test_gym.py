@@ -121,3 +121,20 @@ def test_a_random_map_follows_the_seed():
     np.testing.assert_array_equal(lakes(), lakes(seed=0))
     assert not np.array_equal(lakes(), lakes(seed=1))
     assert not np.array_equal(*lakes())
+
+
+@pytest.mark.parametrize("start", [0, 1, [0.5, 0.5]])
+def test_gymnasiums_check_passes_where_no_two_states_share_an_action(start):
+    swap = np.repeat([[[0, 1]], [[1, 0]]], 2, axis=1)[None]
+    made = gril.envs.mdps(swap, [[1, 2], [3, 4]], allowed=np.eye(2), start=start)
+    env = gymnasium.make("gril_jax/Member-v0", environments=made, steps=6).unwrapped
+    check_env(env)
+    env.reset(seed=0)
+    for _ in range(5):
+        env.step(env.action_space.sample())
+    early = env.action_space.sample()
+    env.reset(seed=0)
+    _, reward, terminated, _, info = env.step(early)
+    assert (reward, terminated, info["forbidden"]) == (0, True, True)
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step(1 - early)

@@ -21,8 +21,20 @@ from gril_jax.envs._forms._mdps import Mdps
 from gril_jax.envs._forms._pomdps import Pomdps
 
 
+class _Actions(gymnasium.spaces.Discrete):
+    """By default `sample` keeps to the actions that exist in the present state."""
+
+    existing: NDArray[np.int8] | None = None
+    untaken: np.int64 | None = None  # the latest sample, until a step is taken
+
+    def sample(self, mask: Any = None, probability: Any = None) -> np.int64:
+        mask = self.existing if mask is None and probability is None else mask
+        self.untaken = super().sample(mask, probability)
+        return self.untaken
+
+
 class MemberEnv(gymnasium.Env[Any, Any]):
-    """One Gymnasium episode is one run, which is truncated after `steps` and never terminates.
+    """One Gymnasium episode is one run, which is truncated after `steps`.
 
     `reset(seed=s)` starts run 0 of `simulate(seed=s)`, with its truth and its noise, and each later
     `reset()` starts the next run.
@@ -31,7 +43,9 @@ class MemberEnv(gymnasium.Env[Any, Any]):
     state that the step led to, which differs where the class starts a new episode. On machines it
     is the percept, and on POMDPs the observation, and `reset` gives one more value, for "nothing
     yet". A reward that the class hides is given as 0. Where the class has `allowed`,
-    `info["action_mask"]` marks the actions that exist, as `action_space.sample(mask)` takes them.
+    `info["action_mask"]` marks the actions that exist, `action_space.sample()` keeps to them, and
+    any other is an error. But one that was sampled before `reset`, as by Gymnasium's `check_env`,
+    terminates the run without a step, and sets `info["forbidden"]`.
 
     Args:
         environments: a class from `gril_jax.envs`.
@@ -51,7 +65,7 @@ class MemberEnv(gymnasium.Env[Any, Any]):
         self.observation_space = gymnasium.spaces.Discrete(
             form.states if self._nothing is None else signals + 1
         )
-        self.action_space = gymnasium.spaces.Discrete(form.actions)
+        self.action_space = self._space = _Actions(form.actions)
         self._allowed = form.allowed if isinstance(form, Mdps) else None
         self._seed: int | None = None
         self._run = 0
@@ -88,8 +102,12 @@ class MemberEnv(gymnasium.Env[Any, Any]):
         if not self.action_space.contains(action):
             raise InputError(f"action is {shown(action)}; it must be in {self.action_space}")
         if not self.action_masks()[action]:
+            if t == 1 and action == self._space.untaken:  # sampled for the last run's last state
+                self._form = None
+                return int(self._world), 0.0, True, False, {"forbidden": True} | self._mask()
             raise InputError(f"action {action} is not allowed in state {int(self._world)}")
         self._actions.append(int(action))
+        self._space.untaken = None
         with jax.enable_x64(True):
             given = (self._stream, self._member, self._world, np.int32(t), np.int32(action))
             self._world, percept = _step(self._form, *given)
@@ -106,7 +124,11 @@ class MemberEnv(gymnasium.Env[Any, Any]):
         return np.array(self._allowed[int(self._world)])
 
     def _mask(self) -> dict[str, Any]:
-        return {} if self._allowed is None else {"action_mask": self.action_masks().astype(np.int8)}
+        """Tell the action space what exists now, and give that as `info` has it."""
+        if self._allowed is None:
+            return {}
+        self._space.existing = self.action_masks().astype(np.int8)
+        return {"action_mask": self._space.existing.copy()}
 
 
 @jit

@@ -40,6 +40,7 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         inner, result = self._inner, super().step(action)
+        self._unfinished += "forbidden" in result[4]
         if self._open and len(inner._actions) == inner._experiment.steps:
             self._runs.append((inner._stream, inner._member, np.array(inner._actions, np.int32)))
             self._open = False
@@ -58,9 +59,7 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
         if not self._runs:
             raise InputError(f"no run has reached its {self._inner._experiment.steps:,} steps yet")
         if self._unfinished:
-            warnings.warn(
-                f"{self._unfinished:,} runs were reset early, and are left out", stacklevel=2
-            )
+            warnings.warn(f"{self._unfinished:,} runs ended early, and are left out", stacklevel=2)
         streams, members, actions = map(np.array, zip(*self._runs, strict=True))
         if len(set(streams)) < len(streams):
             warnings.warn("runs share a seed, so the intervals are too narrow", stacklevel=2)
