@@ -69,6 +69,7 @@ def simulate(
     Raises:
         InputError: for bad input.
     """
+    opening = open_pool(workers, scheduler)
     experiment = Experiment.of(
         environments,
         agents,
@@ -84,7 +85,7 @@ def simulate(
         until=until,
     )
     study = prepare(experiment)
-    with open_pool(workers, scheduler) as pool:
+    with opening as pool:
         if out is None:
             return complete(study, pool, quiet=not progress)
         # The core runs without the libraries that storing needs.

@@ -30,3 +30,25 @@ def test_a_control_groups_limit_counts(tmp_path, monkeypatch, line):
     _limits.check_memory("it", 2.9e8, "")
     with pytest.raises(InputError, match=r"300\.0 MB is free"):
         _limits.check_memory("it", 3.1e8, "")
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "cores"),
+    [
+        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 3),
+        ("0::/", {"cpu.max": "5000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("3:cpu,cpuacct:/job", {"cpu/cpu.cfs_quota_us": 200, "cpu/cpu.cfs_period_us": 100}, 2),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100}, 8),
+    ],
+)
+def test_a_cpu_quota_counts(tmp_path, monkeypatch, line, files, cores):
+    """It is the time allowed over the period, rounded up, on a machine of 8 cores."""
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": line}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    quotas = _limits._cpu_quotas
+    monkeypatch.setattr(_limits, "_cpu_quotas", lambda _: quotas(tmp_path))
+    monkeypatch.setattr(_limits, "core_ids", lambda: list(range(8)))
+    assert _limits.cores() == cores

@@ -3,8 +3,11 @@
 import atexit
 import gc
 import os
+import re
 import sys
 import warnings
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import platformdirs
@@ -21,6 +24,8 @@ from gril_jax._cli._terminal import say
 from gril_jax._cli._trace import trace
 from gril_jax._cli._tune import tune_prior
 from gril_jax._support._errors import InputError
+
+_CACHE = "JAX_COMPILATION_CACHE_DIR"
 
 app = typer.Typer(
     help="Monte Carlo regret of Thompson sampling and its rivals, on classes of environments.",
@@ -56,13 +61,28 @@ def main() -> None:
 
 def _keep_compiled_code() -> None:
     """In JAX's own cache, in the user's cache folder. JAX's variables, if set, come first."""
-    if (
-        "JAX_COMPILATION_CACHE_DIR" not in os.environ
-    ):  # a size limit breaks a cache made without one
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = platformdirs.user_cache_dir("gril_jax")
+    if _CACHE not in os.environ:  # a size limit breaks a cache that was made without one
+        os.environ[_CACHE] = platformdirs.user_cache_dir("gril_jax")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**28))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    if os.environ.get("JAX_COMPILATION_CACHE_MAX_SIZE", "-1") != "-1":
+        # A kill can leave an entry without its time of last use, and JAX then fails to write any
+        # other (jax issue 39880). An empty file reads as the oldest time.
+        with suppress(OSError):
+            files = {str(file) for file in Path(os.environ[_CACHE]).iterdir()}
+            for file in {re.sub("-cache$", "-atime", file) for file in files} - files:
+                Path(file).touch()
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    """JAX never replaces a damaged entry of its cache. Once that is gone, it writes a new one.
+
+    The warning names only the function, so that function's other entries go too.
+    """
+    if damaged := re.match(r"Error reading persistent .* for '([\w.-]+)'", str(message)):
+        with suppress(OSError):
+            if entries := list(Path(os.environ[_CACHE]).glob(f"{damaged[1]}-*-cache")):
+                for entry in entries:
+                    entry.unlink(missing_ok=True)
+                return
     say(f"note: {message}")

@@ -1,6 +1,5 @@
 """The arguments that several commands share."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -31,12 +30,10 @@ Device = Annotated[
 ]
 
 
-def use_device(device: str | None, *, shared: bool = False) -> None:
-    """Choose before JAX starts. `shared` says that workers on this machine need the device too."""
+def use_device(device: str | None) -> None:
+    """Choose before JAX starts."""
     if device not in (None, "cpu", "gpu"):
         raise unknown("device", device, ["cpu", "gpu"])
-    if shared:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
     if device == "cpu":

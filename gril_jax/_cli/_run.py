@@ -39,10 +39,11 @@ def run(
     ] = None,
 ) -> None:
     """Run an experiment, or go on with it, and write its result folder."""
-    _options.use_device(device, shared=workers is not None)
     from gril_jax._study._execute import open_pool
     from gril_jax._study._storing import Part, Storing
 
+    opening = open_pool(workers, scheduler)
+    _options.use_device(device)
     piece = None if part is None else Part.parse(part)
     source = _options.read(file, example, changes)
     for _, study in source.studies():  # every point is checked before any runs
@@ -53,7 +54,7 @@ def run(
     sweeping = bool(source.sweep.lists)
     digest = source.sweep.digest if sweeping else study.experiment.digest
     out = out or source.folder(digest, f"-part-{piece.number}-of-{piece.of}" if piece else "")
-    with open_pool(workers, scheduler) as pool, _without_distributed():
+    with opening as pool, _without_distributed():
         how = Storing(pool, overwrite, not no_plot, piece, partial(_working, quiet, not no_plot))
         how = how if quiet else how._replace(tell=say)
         if sweeping:

@@ -203,7 +203,7 @@ def compile_together(engines: Iterable[Engine]) -> None:
             program.compile()
 
     distinct = {engine.signature: engine for engine in reversed(list(engines))}
-    with ThreadPoolExecutor(len(cores())) as threads:
+    with ThreadPoolExecutor(cores()) as threads:
         programs = (x for engine in reversed(distinct.values()) for x in engine.programs())
         deque(threads.map(compile, programs), maxlen=0)
 

@@ -38,7 +38,7 @@ def devices() -> tuple[Any, ...]:
     unsaid = jax.config.values["jax_num_cpu_devices"] < 0 and _COUNT_FLAG not in os.environ.get(
         "XLA_FLAGS", ""
     )
-    return _cores_as_devices(len(cores())) if unsaid and found[0].platform == "cpu" else found
+    return _cores_as_devices(cores()) if unsaid and found[0].platform == "cpu" else found
 
 
 @functools.cache

@@ -27,7 +27,7 @@ from gril_jax._study import _pool
 from gril_jax._study._runner import Job, Progress, Runner, steps_done
 from gril_jax._study._study import Study
 from gril_jax._support._errors import InputError
-from gril_jax._support._limits import cores
+from gril_jax._support._limits import core_ids, cores
 
 _HOST = "127.0.0.1"
 _CONNECT_SECONDS = 5
@@ -54,7 +54,7 @@ def local(workers: int) -> Iterator[_pool.Pool]:
         ) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
-        client.register_plugin(_Share(workers, cores(), gpus))
+        client.register_plugin(_Share(workers, gpus))
         yield Cluster(client)
 
 
@@ -164,20 +164,21 @@ class _Threads(distributed.WorkerPlugin):
     def setup(self, worker: Any) -> None:
         if "JAX_NUM_CPU_DEVICES" not in os.environ:
             with suppress(RuntimeError):  # JAX has started there already
-                jax.config.update("jax_num_cpu_devices", min(worker.state.nthreads, len(cores())))
+                jax.config.update("jax_num_cpu_devices", min(worker.state.nthreads, cores()))
 
 
 class _Share(distributed.WorkerPlugin):
-    def __init__(self, workers: int, cores: list[int], gpus: list[int]) -> None:
-        self.workers, self.cores, self.gpus = workers, cores, gpus
+    def __init__(self, workers: int, gpus: list[int]) -> None:
+        self.workers, self.gpus = workers, gpus
+        self.core_ids, self.cores_each = core_ids(), max(cores() // workers, 1)
 
     def setup(self, worker: Any) -> None:
         place = worker.name % self.workers
-        mine = np.array_split(self.cores, self.workers)[place].tolist() or self.cores
+        mine = np.array_split(self.core_ids, self.workers)[place].tolist() or self.core_ids
         if hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, mine)
         with suppress(RuntimeError):  # the user's script may have started JAX when it was imported
-            jax.config.update("jax_num_cpu_devices", max(len(self.cores) // self.workers, 1))
+            jax.config.update("jax_num_cpu_devices", self.cores_each)
             if self.gpus:
                 jax.config.update("jax_cuda_visible_devices", str(self.gpus[place]))
             else:

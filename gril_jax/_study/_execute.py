@@ -1,6 +1,7 @@
 """Compute all of an experiment's runs, in memory."""
 
 import json
+import os
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -66,6 +67,10 @@ def notify(notices: list[str]) -> None:
 
 
 def open_pool(workers: Any, scheduler: Any) -> AbstractContextManager[Pool]:
+    """Call it before JAX starts, which by default takes most of the GPU that a worker needs.
+
+    No worker starts until the context is entered.
+    """
     if workers is None and scheduler is None:
         return nullcontext(Pool())
     if workers is not None and scheduler is not None:
@@ -74,4 +79,5 @@ def open_pool(workers: Any, scheduler: Any) -> AbstractContextManager[Pool]:
         from gril_jax._study import _dask
     if workers is None:
         return _dask.joined(_checks.label("scheduler", scheduler))
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     return _dask.local(_checks.integer("workers", workers, 1, 1024))

@@ -1,5 +1,6 @@
 """The largest input that is accepted, and the check that a job fits in memory."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -18,16 +19,16 @@ FILE_BYTES = 2**28
 REWARD = 1e100  # in size, so that the variance of a total stays finite
 GAUSSIAN = 1e30  # the size of a mean, a feature, a standard deviation and its inverse
 
-# For cgroups of versions 2 and 1: the mount, the limit, the use, and the file cache within that.
-_CGROUP_FILES = {
-    "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+# For cgroups of versions 2 and 1: the limit, the use, and the file cache within that.
+_MEMORY_FILES = {
+    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": (
-        "memory",
         "memory.limit_in_bytes",
         "memory.usage_in_bytes",
         ("total_active_file", "total_inactive_file"),
     ),
 }
+_CPU_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
 def check_entries(what: str, *shape: int) -> None:
@@ -61,28 +62,52 @@ def check_memory(what: str, size: float, advice: str) -> None:
         )
 
 
-def _room_in_cgroups(root: Path) -> Iterator[int]:
-    """What each control group around this process has left. Slurm and containers set these."""
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of the control groups around this process. Slurm and containers set these.
+
+    Version 1 has a tree for each `controller`. Version 2 has one for all, whose name is "".
+    """
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, place = line.split(":", 2)
-            if controllers in _CGROUP_FILES:
-                mount, limit, used, cached = _CGROUP_FILES[controllers]
+            if controller in controllers.split(","):
                 for group in (Path(place), *Path(place).parents):
-                    folder = root / "sys/fs/cgroup" / mount / group.relative_to("/")
-                    with suppress(OSError, ValueError):  # no such group here, or "max"
-                        room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                        stat = dict(
-                            map(str.split, (folder / "memory.stat").read_text().splitlines())
-                        )
-                        yield max(room + sum(int(stat.get(name, 0)) for name in cached), 0)
+                    yield root / "sys/fs/cgroup" / controller / group.relative_to("/")
+
+
+def _room_in_cgroups(root: Path) -> Iterator[int]:
+    """The bytes that each control group has left."""
+    for controller, (limit, used, cached) in _MEMORY_FILES.items():
+        for folder in _cgroups(root, controller):
+            with suppress(OSError, ValueError):  # no such group here, or "max"
+                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield max(room + sum(int(stat.get(name, 0)) for name in cached), 0)
+
+
+@functools.cache
+def _cpu_quotas(root: Path) -> list[int]:
+    """How many cores' worth of time each control group may use, rounded up."""
+    quotas = []
+    for controller, names in _CPU_FILES.items():
+        for folder in _cgroups(root, controller):
+            with suppress(OSError, ValueError):  # no such group here, or "max"
+                quota, period = (int(x) for y in names for x in (folder / y).read_text().split())
+                quotas += [math.ceil(quota / period)] if quota > 0 else []
+    return quotas
 
 
 def in_units(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
-def cores() -> list[int]:
+def cores() -> int:
+    """How many cores this process can keep busy."""
+    return min([len(core_ids()), *_cpu_quotas(Path("/"))])
+
+
+def core_ids() -> list[int]:
+    """The cores that it may run on. A quota limits their time, and rules out none of them."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))

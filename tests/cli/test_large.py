@@ -314,4 +314,17 @@ def test_a_worker_with_threads_is_one_slot(plain, tmp_path, monkeypatch):
         study = study_in(tmp_path)
         assert list(map(len, pool.cut(study, [range(48)]))) == [16] * 3
         np.testing.assert_allclose(complete(study, pool)["regret"], plain["regret"], atol=1e-12)
-        assert f"on {min(8, len(_dask.cores()))} × cpu" in pool.device
+        assert f"on {min(8, _dask.cores())} × cpu" in pool.device
+
+
+def test_with_workers_no_gpu_memory_is_taken_in_advance(monkeypatch):
+    """JAX reads the variable when it starts, which preparing the study may make it do."""
+
+    def prepare(experiment):
+        raise LookupError(os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE"))
+
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr("gril_jax._simulate.prepare", prepare)
+    for workers, value in ((None, "None"), (2, "false")):
+        with pytest.raises(LookupError, match=value):
+            gril.simulate(gril.envs.trap(), gril.agents.Random(), steps=1, workers=workers)

@@ -190,18 +190,24 @@ def test_solve_and_a_class_from_files(cli):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cache folder is found by XDG's rule")
-def test_a_second_command_compiles_nothing(tmp_path):
+def test_a_second_command_compiles_nothing_new_and_mends_the_cache(tmp_path):
     cache = tmp_path / "cache"
     env = os.environ | {"XDG_CACHE_HOME": str(cache), "JAX_ENABLE_COMPILATION_CACHE": "true"}
     kept = []
     for seed in "01":
+        if kept:  # one entry is cut short, one is to be written anew, and one is an orphan
+            short, *_, lost = sorted(cache.rglob("*-cache"))
+            short.write_bytes(short.read_bytes()[:20])
+            lost.unlink()
+            short.with_name("other-cache").write_bytes(bytes(99))
         changes = ["--set", "steps=20", "--set", "runs=4", "--set", f"seed={seed}", "--no-plot"]
         done = in_subprocess(
             "run", "--example", "bandit", "--quiet", *changes, env=env, cwd=tmp_path
         )
         assert (done.returncode, done.stderr) == (0, "")
-        kept.append({file.name for file in cache.rglob("*-cache")})
-    assert kept[0] == kept[1] != set()
+        kept.append({file.name for file in cache.rglob("*-cache")} - {"other-cache"})
+    assert kept[0] >= kept[1] >= {short.name, lost.name}
+    assert min(file.stat().st_size for file in cache.rglob("*-cache")) > 20
 
 
 @pytest.mark.parametrize(

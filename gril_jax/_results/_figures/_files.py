@@ -1,5 +1,6 @@
 """A figure as a file that a publisher takes."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,6 +55,8 @@ def styled(style: str | None) -> Iterator[None]:
 def write_figure(figure: Figure, path: Path) -> None:
     suffix, dpi = path.suffix.lower(), 300 if is_default("savefig.dpi") else None
     path.parent.mkdir(parents=True, exist_ok=True)
-    with mpl.rc_context(_SETTINGS), atomic(path) as partial:
-        figure.savefig(partial, format=suffix[1:], dpi=dpi, metadata=_METADATA[suffix])
+    with mpl.rc_context(_SETTINGS), io.BytesIO() as drawn:  # first, since drawing is the slow part
+        figure.savefig(drawn, format=suffix[1:], dpi=dpi, metadata=_METADATA[suffix])
+        with atomic(path) as partial:
+            partial.write_bytes(drawn.getvalue())
     plt.close(figure)
