@@ -127,6 +127,7 @@ def many_rewards(rate, state, action):
         ),
         (lambda: envs.mdps([sparse.eye(2, k=1)], [[0]]), "state 1 under action 0.*terminal state"),
         (lambda: envs.mdps(DENSE, [sparse.eye(5)] * 3), r"= \(1, 3, 5\), and the class has"),
+        (lambda: envs.from_function(lambda *_: [], [0], start=0, actions=1), "terminal state"),
         (lambda: envs.mdps(DENSE, sparse.eye(5)), r"rewards has shape \[5, 5\]"),
         (lambda: envs.mdps(DENSE, REWARDS, allowed=[[1, 1]]), r"allowed has shape \[1, 2\]"),
         (lambda: envs.from_model(lambda rate: rate, RATES), "must give a gril.functional.Mdp"),

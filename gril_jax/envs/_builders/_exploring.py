@@ -176,7 +176,11 @@ def _outcomes(given: Any) -> list[tuple[float, Hashable, float, Hashable]]:
                 f"{shown(leads_to[percept, reward])} and {shown(after)}; it must fix the next state"
             )
         outcomes.append((prob, percept, reward, after))
-    total = sum(outcome[0] for outcome in outcomes)
+    if not (total := sum(outcome[0] for outcome in outcomes)):
+        raise InputError(
+            "it has no outcome. Write a terminal state as one that leads back to itself with "
+            "probability 1 and reward 0"
+        )
     if abs(total - 1) > _checks.SUM_TOLERANCE:
         raise InputError(f"the probabilities sum to {total:.10g}; they must sum to 1")
     return outcomes

@@ -79,20 +79,25 @@ class _Sheet:
         rates, means = self.rates[:-1], self.sums[-2] / last
         if np.any(self.is_count & (abs(own - means) > 0.5) & (own != self.sums[-2])):
             return False
-        is_sum, is_mean = (self._rounds_to([x], 0, last) for x in (rates.sum(), rates.mean()))
+        is_mean = self._rounds_to([rates.mean()], 0, last)
+        is_sum = self._rounds_to([rates.sum()], 0, last, last**0.5)  # rounding errors add up
         if self.unlabelled == {last}:
             return bool(is_sum or rates.min() <= self.rates[-1] <= rates.max())
-        grain = np.gcd.reduce(np.rint(1e12 * self.rates).astype(np.int64)) / 1e12
+        # A match says little if the rates lie on a coarse grid. A mean often needs a finer one.
+        coarser, grain = np.gcd.accumulate(np.rint(1e12 * self.rates).astype(np.int64))[-2:] / 1e12
+        is_fine = grain < _CHANCE * np.ptp(rates) * (2 if grain < coarser else 0.5)
         averaged = np.any((abs(own - means) <= 0.5) & (np.ptp(self.amounts, axis=0) > 50))
         return last > 2 and bool(
             (is_sum and grain < 2 * _CHANCE * last * self.rates[-1])
-            or (is_mean and (averaged or grain < 2 * _CHANCE * np.ptp(rates)))
+            or (is_mean and (averaged or is_fine))
         )
 
-    def _rounds_to(self, candidates: Sequence[float], first: int, i: int) -> bool:
+    def _rounds_to(self, candidates: Sequence[float], first: int, i: int, slack: float = 1) -> bool:
         """Whether row `i`'s rate is one of the `candidates`, to the digits that the sheet shows."""
         digit = self.last_digit[first : i + 1].min()
-        return bool(np.any(abs(np.array(candidates) - self.rates[i]) < 0.99 * max(digit, 1e-12)))
+        return bool(
+            np.any(abs(np.array(candidates) - self.rates[i]) < 0.99 * slack * max(digit, 1e-12))
+        )
 
 
 def _amount(cell: str) -> float:
