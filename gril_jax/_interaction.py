@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from gril_jax._kernels import _reference
 from gril_jax._kernels._reference import Run, Setup
-from gril_jax._numerics._records import Index
+from gril_jax._numerics._compiling import afresh
+from gril_jax._numerics._records import Index, is_built_in
 from gril_jax._numerics._streams import Key, halves
 from gril_jax._numerics._timelines import wholes
 from gril_jax._study._experiment import Experiment
@@ -78,7 +79,7 @@ def interaction(
         reward = jnp.where(sound, seen.reward, jnp.nan)
         return State(state.t + 1, run), seen._replace(t=state.t, reward=reward)
 
-    return init, step
+    return (init, step) if is_built_in(setup) else (afresh(init), afresh(step))
 
 
 def _require_x64() -> None:

@@ -52,7 +52,8 @@ def run(
         if piece:
             piece.runs(study.experiment.runs)
     sweeping = bool(source.sweep.lists)
-    digest = source.sweep.digest if sweeping else study.experiment.digest
+    with inside(source.title):
+        digest = source.sweep.digest if sweeping else study.digest
     out = out or source.folder(digest, f"-part-{piece.number}-of-{piece.of}" if piece else "")
     with opening as pool, _without_distributed():
         how = Storing(pool, overwrite, not no_plot, piece, partial(_working, quiet, not no_plot))
@@ -96,7 +97,8 @@ def _run_sweep(source: _options.Source, out: Path, how: "Storing", quiet: bool) 
             _sweeps.refuse_changed(out, source.sweep.as_now(out))
         points, summaries = [], []
         for values, study in source.studies():
-            points.append(_sweeps.point_of(values, study.experiment.digest))
+            with inside(described(values)):
+                points.append(_sweeps.point_of(values, study.digest))
             summaries.append(
                 _run_one(described(values), study, out / points[-1].folder, how, quiet)
             )

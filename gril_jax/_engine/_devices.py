@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gril_jax._kernels._reference import Kernel, Run
-from gril_jax._numerics._compiling import QUICK, Jitted, Options, jit
+from gril_jax._kernels._reference import Kernel, Run, Setup
+from gril_jax._numerics._compiling import QUICK, Jitted, Options, Program, Retraced, jit
 from gril_jax._numerics._records import Array, Index, Record, static
 from gril_jax._numerics._tunable import substituting
 
@@ -21,6 +21,8 @@ _CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2
 _CPU_WIDTH, _GPU_WIDTH = 1024, 2**19  # the most runs that a device takes at a time
 _UNKNOWN_MEMORY = 2**32  # bytes, taken for a device that does not tell
 _CPU_TURNS = 16  # the most such turns in one call, which spread the cost of Python
+Function: TypeAlias = Jitted[..., Any] | Retraced[..., Any]
+Lowered: TypeAlias = jax.stages.Lowered | Program
 
 
 class Flat(Record):
@@ -37,13 +39,19 @@ class Compiled(NamedTuple):
     then its step numbers, in one array. So another number of runs does not compile again.
     """
 
-    start: Jitted[..., Any]
-    advance: Jitted[..., Any]
-    read: Jitted[..., Any]
+    start: Function
+    advance: Function
+    read: Function
     shared: NamedSharding  # for what every device needs whole
     split: NamedSharding
 
-    def lower(self, name: str, setup: Flat, run: Run, shape: tuple[int, int]) -> jax.stages.Lowered:
+    def for_study(self, setup: Setup) -> "Compiled":
+        """Itself, unless `setup` has a user's code, which each study traces again."""
+        functions: Any = self[:3]
+        start, advance, read = (function.for_study(setup) for function in functions)
+        return Compiled(start, advance, read, self.shared, self.split)
+
+    def lower(self, name: str, setup: Flat, run: Run, shape: tuple[int, int]) -> Lowered:
         """One of the three, for blocks of this `shape` whose runs are like `run`."""
 
         def like(x: Any, axes: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
@@ -55,7 +63,7 @@ class Compiled(NamedTuple):
         block = jax.tree.map(
             partial(like, axes=shape), (run.stream, run.truth) if name == "start" else run
         )
-        function: Jitted[..., Any] = getattr(self, name)
+        function: Function = getattr(self, name)
         return function.lower(jax.tree.map(like, setup), block, like(np.zeros(3, np.int32)))
 
 

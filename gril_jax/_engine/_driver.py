@@ -14,8 +14,8 @@ import numpy as np
 from gril_jax._engine import _devices
 from gril_jax._kernels._choice import choose
 from gril_jax._kernels._reference import Run, Setup, start
-from gril_jax._numerics._compiling import devices
-from gril_jax._numerics._records import Array, size_of
+from gril_jax._numerics._compiling import afresh, devices
+from gril_jax._numerics._records import Array, is_built_in, size_of
 from gril_jax._numerics._timelines import windows
 from gril_jax._support._errors import InputError, inside
 from gril_jax._support._limits import cores
@@ -73,7 +73,8 @@ class Engine:
         self._shape = (turns, width * len(self._on))
         self.block = math.prod(self._shape)
         slight = width < 32 and width * self._setup.actor.scratch < 2**14
-        self._kernels = _devices.compiled(self.kernel, self._on, slight)
+        shared = _devices.compiled(self.kernel, self._on, slight)
+        self._kernels = shared.for_study(windows(self._setup, 1)[0])
 
     def _bytes_at(self, width: int) -> int:
         self._lay_out(width, 1)
@@ -84,7 +85,7 @@ class Engine:
         if setup is not self._given:
             self._given, self._setup, self._served = setup, self.kernel.adapt(setup), range(0)
 
-    def programs(self) -> Iterator[jax.stages.Lowered]:
+    def programs(self) -> Iterator[_devices.Lowered]:
         """What it will run, the longest to compile first."""
         for name in ("advance", "read", "start"):
             with inside(f"agents.{self.label}"):
@@ -112,7 +113,7 @@ class Engine:
 
     def freeze(self, state: State) -> list[np.ndarray]:
         """The state as plain arrays, which `thaw` takes on any machine."""
-        return jax.tree.leaves(fetch(jax.tree.map(_plain, state.blocks), state.runs))
+        return jax.tree.leaves(fetch(jax.tree.map(key_as_data, state.blocks), state.runs))
 
     def thaw(self, arrays: Sequence[Array], t: int) -> State:
         leaves, structure = jax.tree.flatten(self.layout)
@@ -198,7 +199,7 @@ class Engine:
 def compile_together(engines: Iterable[Engine]) -> None:
     """This thread traces one program while others compile those before it."""
 
-    def compile(program: jax.stages.Lowered) -> None:
+    def compile(program: _devices.Lowered) -> None:
         with jax.enable_x64(True):
             program.compile()
 
@@ -210,7 +211,9 @@ def compile_together(engines: Iterable[Engine]) -> None:
 
 def layout(setup: Setup) -> Run:
     """The shapes and types of what one run carries."""
-    return jax.eval_shape(start, windows(setup, 1)[0], np.uint64(0), np.int32(0))
+    first, _ = windows(setup, 1)
+    function = start if is_built_in(first) else afresh(start)
+    return jax.eval_shape(function, first, np.uint64(0), np.int32(0))
 
 
 def fetch(blocks: list[Any], runs: int) -> Any:
@@ -223,8 +226,8 @@ def fetch(blocks: list[Any], runs: int) -> Any:
 
 
 def _is_key(leaf: Array) -> bool:
-    return bool(jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key))
 
 
-def _plain(leaf: Array) -> Array:
+def key_as_data(leaf: Array) -> Array:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf

@@ -12,7 +12,6 @@ from typing import Any
 
 from gril_jax._study._experiment import Factory
 from gril_jax._support._errors import InputError, shown, unknown
-from gril_jax._support._fingerprint import fingerprint
 
 KIND = "python"
 
@@ -38,7 +37,7 @@ def named(
         raise InputError(f"factory: cannot read {path}: {error.strerror}") from None
     mark = hashlib.sha256(source).hexdigest()[:8]
     try:
-        names = vars(_module(f"gril_factory_{mark}", source, path))
+        names = vars(_module(source, path))
         usable = [x for x in names if callable(names[x]) or isinstance(names[x], base)]
         if name not in usable:
             raise unknown(f"name in {file}", name, usable)
@@ -60,11 +59,13 @@ def named(
         )
     stem = re.sub(r"[^\w.-]", "_", path.stem.removesuffix(f"-{mark}"))
     copy = f"{stem}-{mark}.py"
-    return made, Factory(f"{copy}:{name}", copy, source, fingerprint(made))
+    return made, Factory(f"{copy}:{name}", copy, source)
 
 
-def _module(name: str, source: bytes, path: Path) -> ModuleType:
-    """The same bytes give the same classes, so the points of a sweep share compiled code."""
+def _module(source: bytes, path: Path) -> ModuleType:
+    """A file runs once. Its twin in another folder may read other data, so that runs too."""
+    place = bytes(path.parent.resolve() / path.name)
+    name = f"gril_factory_{hashlib.sha256(place + source).hexdigest()[:16]}"
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)

@@ -14,9 +14,11 @@ from gril_jax._experiments._build import build
 from gril_jax._experiments._file import assign
 from gril_jax._results._storage._netcdf import SWEEP
 from gril_jax._results._storage._sweeps import Point, as_cell, point_of, read_points, read_table
+from gril_jax._study._execute import prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError, inside, shown
+from gril_jax._support._settings import has_user_code
 
 MOST_POINTS = 10**4
 _NAMES = "names."
@@ -65,7 +67,10 @@ class Sweep(NamedTuple):
             held = Sweep.of({"sweep": read_table(out)["sweep"]}, self.folder).points
             for (_, cells), values in zip(read_points(out), held, strict=True):
                 with suppress(InputError):  # its file may be gone, and then it has not changed
-                    points.append(point_of(cells, self.experiment(values).digest))
+                    experiment = self.experiment(values)
+                    traced = has_user_code(experiment.settings)
+                    digest = prepare(experiment).digest if traced else experiment.digest
+                    points.append(point_of(cells, digest))
         return points
 
     @property
@@ -90,6 +95,8 @@ def _check_names(key: str, names: list[Any], number: int) -> None:
         raise InputError(f"names.{key} is refused, since a summary has {key} as it is")
     for i, name in enumerate(names):
         _checks.label(f"names.{key}[{i}]", name)
+    if len(set(names)) < number:
+        raise InputError(f"names.{key} lists a name twice")
 
 
 def _lists(table: Any, prefix: str) -> Iterator[tuple[str, list[Any]]]:

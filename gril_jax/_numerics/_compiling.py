@@ -1,14 +1,20 @@
-"""The devices in use, and the options that XLA needs to compile rightly and well for a CPU."""
+"""The devices in use, XLA's options for a CPU, and what may be traced and compiled only once.
+
+JAX keeps a function's trace for as long as the function lives. A user's function may read data that
+has changed since, so it is traced again for each study, and its program decides what is reused.
+"""
 
 import functools
+import hashlib
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
 import jax
 
-from gril_jax._numerics._records import size_of
+from gril_jax._numerics._records import is_built_in, size_of
 from gril_jax._support._limits import cores
 
 P = ParamSpec("P")
@@ -23,6 +29,9 @@ QUICK: Options = {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen
 if jax.__version_info__ < (0, 11):
     QUICK["xla_cpu_use_fusion_emitters"] = False
 _SMALL = 2**20  # bytes of arguments
+_TRACING = jax.make_user_context()  # its value is a part of the key of each of JAX's caches
+# What a program's text does not show: a call to the host or to a library, or a constant held apart.
+_OPAQUE = re.compile(r"custom_call @(?!lapack_|Sharding|SPMD|xla\.sdy\.|[cm]hlo\.)|jax\.const\b")
 
 
 def devices() -> tuple[Any, ...]:
@@ -65,29 +74,136 @@ def cpu_options(*, threads: bool, barriers: bool) -> Options:
     }
 
 
+def afresh(function: Callable[P, R]) -> Callable[P, R]:
+    """A copy for which JAX has no traces yet, not even of the `jit`s and loops within it."""
+    mark = object()
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        with _TRACING(mark):
+            return function(*args, **kwargs)
+
+    return call
+
+
+class _UserCodeError(Exception):
+    """Stops a trace that JAX would keep for later studies."""
+
+
 class Jitted(Generic[P, R]):
-    """`jax.jit`, with `SAFE` and `tuning` on a CPU. No jitted function may call it."""
+    """`jax.jit`, with `SAFE` and `tuning` on a CPU. No jitted function may call it.
+
+    Arguments that bring a user's code are traced at each call; see `for_study`.
+    """
 
     def __init__(self, function: Callable[P, R], tuning: Options, settings: dict[str, Any]) -> None:
-        self._function, self._tuning, self._settings = function, tuning, settings
+        self.function, self._tuning, self.settings = function, tuning, settings
         self._platform = settings.pop("platform", None)  # by default, that of `devices`
         self._jitted: dict[str, Any] = {}
+        self.__module__ = function.__module__
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._for_device()(*args, **kwargs)
+        try:
+            return self._for_device()(*args, **kwargs)
+        except _UserCodeError:
+            pass
+        return Retraced(self)(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        """It is pickled by name, as the function that it decorates would be."""
+        return self.function.__qualname__
 
     def lower(self, *shapes: Any) -> jax.stages.Lowered:
         """Trace it. If any thread compiles the result, a later call uses that."""
         return self._for_device().lower(*shapes)
 
+    def for_study(self, parts: Any) -> "Jitted[P, R] | Retraced[P, R]":
+        """For many calls with arguments made of `parts`, over which no user's data changes."""
+        return self if is_built_in(parts) else Retraced(self)
+
+    def options(self) -> Options:
+        wanted = SAFE | self._tuning if (self._platform or devices()[0].platform) == "cpu" else {}
+        return {name: value for name, value in wanted.items() if _known(name, value)}
+
     def _for_device(self) -> Any:
         if (platform := self._platform or devices()[0].platform) not in self._jitted:
-            wanted = SAFE | self._tuning if platform == "cpu" else {}
-            options = {name: value for name, value in wanted.items() if _known(name, value)}
+
+            @functools.wraps(self.function)
+            def shared(*args: P.args, **kwargs: P.kwargs) -> R:
+                if not is_built_in((args, kwargs)):
+                    raise _UserCodeError
+                return self.function(*args, **kwargs)
+
             self._jitted[platform] = jax.jit(  # noqa: TID251
-                self._function, compiler_options=options, **self._settings
+                shared, compiler_options=self.options(), **self.settings
             )
         return self._jitted[platform]
+
+
+class Retraced(Generic[P, R]):
+    """A `Jitted` that keeps its traces to itself, and shares what is compiled from equal ones."""
+
+    def __init__(self, jitted: Jitted[P, R]) -> None:
+        self._jitted = jitted
+        self._programs: dict[Hashable, Program] = {}
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        assert not kwargs
+        program = self.lower(*args)
+        return program.results.unflatten(program.compile()(*map(jax.tree.leaves, args)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Retraced, (self._jitted,)
+
+    def lower(self, *shapes: Any) -> "Program":
+        leaves, structure = jax.tree.flatten(shapes)
+        key = (structure, *((x.shape, x.dtype, x.weak_type) for x in map(jax.typeof, leaves)))
+        if key not in self._programs:
+            settings: Any = self._jitted.settings | {"compiler_options": self._jitted.options()}
+            self._programs[key] = Program(self._jitted.function, shapes, **settings)
+        return self._programs[key]
+
+
+class Program:
+    """What a function computes now from the leaves of its arguments. Equal ones compile once.
+
+    `digest` is the same in every process, or None if the program does not show all that it does.
+    """
+
+    results: Any  # the structure of the function's result
+
+    def __init__(
+        self, function: Callable[..., Any], args: Any, platform: str | None = None, **settings: Any
+    ) -> None:
+        leaves, structures = zip(*map(jax.tree.flatten, args), strict=True)
+
+        def flat(*leaves: list[Any]) -> list[Any]:
+            found = function(*map(jax.tree.unflatten, structures, leaves))
+            arrays, self.results = jax.tree.flatten(found)
+            return arrays
+
+        # Were unused arguments dropped, programs that read different ones would look alike.
+        jitted = jax.jit(afresh(flat), keep_unused=True, **settings)  # noqa: TID251
+        platforms = (platform,) if platform else None
+        self._lowered = jitted.trace(*leaves).lower(lowering_platforms=platforms)
+        text = self._lowered.as_text()
+        self.digest = None if _OPAQUE.search(text) else hashlib.sha256(text.encode()).hexdigest()
+        self._key = self.digest or object(), repr(settings), devices()
+        self._executable: jax.stages.Compiled | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def compile(self) -> jax.stages.Compiled:
+        self._executable = self._executable or _compiled(self)
+        return self._executable
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled(program: Program) -> jax.stages.Compiled:
+    return program._lowered.compile()
 
 
 def jit(function: Callable[P, R], tuning: Options | None = None, **settings: Any) -> Jitted[P, R]:

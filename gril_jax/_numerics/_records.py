@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import sys
 from typing import Any, Self, TypeAlias, dataclass_transform
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Integer, Shaped
 
 from gril_jax._numerics._tunable import tunable
+from gril_jax._support._settings import is_ours
 
 Array: TypeAlias = jax.Array | np.ndarray  # NumPy's on the host, and JAX's in a kernel
 Index: TypeAlias = Integer[Array, ""] | np.integer | int  # a step, member, state or action
@@ -18,6 +20,7 @@ Indices: TypeAlias = Integer[Array, "..."] | Index  # any number of them
 Real: TypeAlias = Float[Array, ""] | float
 Flag: TypeAlias = Bool[Array, ""] | bool
 NEVER = 2**31 - 1  # a step that no run reaches
+_PLAIN = (int, float, str, np.generic, np.dtype, type(None))
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -59,6 +62,30 @@ def _unflatten(cls: Any, constants: Any, arrays: Any) -> Any:
     if hasattr(cls, "__post_init__"):
         record.__post_init__()
     return record
+
+
+def is_built_in(tree: Any) -> bool:
+    """Whether only gril_jax's own code can be reached through a pytree's nodes and constants.
+
+    That code reads nothing but its arguments, so what was traced for one study serves the next.
+    """
+    nodes: list[Any] = [jax.tree.structure(tree)]
+    for node in nodes:
+        nodes += node.children()
+        for part in jax.tree.leaves(node.node_data(), lambda x: type(x) not in (tuple, list)):
+            if isinstance(part, jax.tree_util.PyTreeDef):
+                nodes.append(part)
+            elif not (isinstance(part, _PLAIN) or is_ours(part) or _is_our_definition(part)):
+                return False
+    return True
+
+
+def _is_our_definition(part: Any) -> bool:
+    """A standard container, or one of gril_jax's top-level classes and functions."""
+    module, name = (str(getattr(part, x, "")) for x in ("__module__", "__qualname__"))
+    if module.startswith("gril_jax."):
+        return getattr(sys.modules.get(module), name, None) is part
+    return any(part is x for x in (tuple, list, dict, type(None), jax.tree_util.Partial))
 
 
 def pick(table: Array, *index: Indices) -> jax.Array:

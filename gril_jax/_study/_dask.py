@@ -153,9 +153,12 @@ class _Holder(distributed.WorkerPlugin):
         self.lock = threading.Lock()  # a study moves its windows as it runs
 
     @cached_property
-    def study(self) -> Study:
+    def runner(self) -> Runner:
+        """One for all tasks, so that a user's code is traced once."""
         with jax.enable_x64(True):
-            return pickle.loads(self.pickled)
+            study: Study = pickle.loads(self.pickled)
+        study.check_copy()
+        return Runner(study)
 
 
 class _Threads(distributed.WorkerPlugin):
@@ -194,5 +197,5 @@ def _compute(name: str, version: str, sealed: _Sealed, patience: float) -> tuple
         raise InputError(f"a worker has gril_jax {gril_jax.__version__}, and this is {version}")
     holder: Any = distributed.get_worker().plugins[name]
     with holder.lock:
-        shard = Runner(holder.study).compute(sealed.job, lambda _: None, patience)
+        shard = holder.runner.compute(sealed.job, lambda _: None, patience)
     return shard, _pool.Pool().device

@@ -1,5 +1,6 @@
 """An experiment's validated settings, and the digest that identifies it."""
 
+import copy
 import dataclasses
 import hashlib
 import json
@@ -16,7 +17,7 @@ from gril_jax._results._dataset import TRUTHS
 from gril_jax._study._target import Target
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError, inside, shown, unknown
-from gril_jax._support._settings import as_table
+from gril_jax._support._settings import as_table, has_user_code
 from gril_jax.agents import Agent
 from gril_jax.discounts import Discount
 from gril_jax.discounts._discount import GAP_MASS, lookahead, plan_lookahead
@@ -32,7 +33,6 @@ class Factory(NamedTuple):
     table: dict[str, Any] | str  # as an experiment file beside `name` would give it
     name: str
     source: bytes
-    fingerprint: str  # of what it made, which also covers the code that it imports
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +81,7 @@ class Experiment:
             raise InputError("an infinite class is cut for its own members, so it takes no truths")
         else:
             _expect("truths", truths, EnvironmentClass, "gril_jax.envs.bandits([[0.5]])")
+            environments = environments.for_study(reach, "prior")
             with inside("truths"):
                 apart = dataclasses.replace(truths.for_study(reach, truth))
                 environments, truths = aligned(environments, apart)
@@ -126,8 +127,8 @@ class Experiment:
         }
 
     @cached_property
-    def table(self) -> dict[str, Any]:
-        """The experiment as a file would hold it, with every default, and without `arrays`."""
+    def settings(self) -> dict[str, Any]:
+        """Every setting but `arrays`, with each object of the user's only named."""
         table = vars(self) | {"checkpoints": self.checkpoints.tolist()}
         for key, made in self.classes.items():
             table[key] = {k: x for k, x in made.recipe.items() if not isinstance(x, np.ndarray)}
@@ -141,7 +142,12 @@ class Experiment:
             "agents",
             "until",
         )
-        table = dict(as_table({key: table[key] for key in keys}))
+        return dict(as_table({key: table[key] for key in keys}))
+
+    @cached_property
+    def table(self) -> dict[str, Any]:
+        """The experiment as a file would hold it, with every default, and without `arrays`."""
+        table = copy.deepcopy(self.settings)
         for (*outer, key), factory in self.factories.items():
             (table[outer[0]] if outer else table)[key] = factory.table
         return table | {"metrics": list(table["metrics"].values())}
@@ -150,15 +156,26 @@ class Experiment:
     def sources(self) -> dict[str, bytes]:
         return {factory.name: factory.source for factory in self.factories.values()}
 
+    @property
+    def has_user_model(self) -> bool:
+        """Whether a model, a solver or the discount is the user's, and so may be in any array."""
+        recipes = [self.settings[key] for key, made in self.classes.items() if not made.family]
+        return has_user_code([*recipes, self.settings.get("discount", {})])
+
     @cached_property
     def digest(self) -> str:
-        """A hash of the settings and the tensors. More runs, or `until`, leave it as it is."""
-        settings = self.table | {"runs": None, "order": list(self.agents)}
-        settings.pop("until", None)
-        settings |= {str(place): factory.fingerprint for place, factory in self.factories.items()}
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+        """A hash of the settings and the tensors. More runs, or `until`, leave it as it is.
+
+        A `Study`'s digest adds what the user's code computes.
+        """
+        settings = self.settings | {"runs": None, "until": None, "order": list(self.agents)}
+        settings |= {str(place): factory.table for place, factory in self.factories.items()}
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
         for made in self.classes.values():
-            for tensor in (made.prior, *made.model.definition()):
+            drawn_from = [
+                x for x in made.recipe.values() if made.draw and isinstance(x, np.ndarray)
+            ]
+            for tensor in (made.prior, *made.model.definition(), *drawn_from):
                 digest.update(repr(tensor.shape).encode())
                 digest.update(np.ascontiguousarray(tensor).data)
         return digest.hexdigest()

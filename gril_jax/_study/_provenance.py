@@ -80,7 +80,7 @@ def header(study: Study, seconds: Any, kernels: Iterable[Sequence[str]], device:
         checkpoints=experiment.checkpoints,
         experiment=experiment.table,
         arrays=experiment.arrays,
-        digest=experiment.digest,
+        digest=study.digest,
         details=details,
         sources=experiment.sources,
     )

@@ -67,7 +67,7 @@ def store(study: Study, out: Path, how: Storing) -> tuple[pd.DataFrame, int]:
     """
     experiment, part = study.experiment, how.part
     wanted = part.runs(experiment.runs) if part else range(experiment.runs)
-    mark = experiment.digest + (f" {part_mark(*part)} of {experiment.runs}" if part else "")
+    mark = study.digest + (f" {part_mark(*part)} of {experiment.runs}" if part else "")
     _check_disk(out, (1 if experiment.until else len(wanted)) * study.run_bytes)
     names = file_names(study.columns.values()) + [f"{key}.npz" for key in experiment.classes]
     with claim(out, mark, overwrite=how.overwrite, names=names) as folder, ExitStack() as stack:
@@ -148,7 +148,7 @@ def _held(folder: Folder, study: Study, wanted: range, overwrite: bool) -> xr.Da
         return None
     try:
         with open_result(file) as held:
-            same = held.attrs["digest"] == experiment.digest
+            same = held.attrs["digest"] == study.digest
             fits = (
                 details_of(held)["versions"]["gril_jax"] == gril_jax.__version__
                 and np.array_equal(held["run"], wanted.start + np.arange(held.sizes["run"]))

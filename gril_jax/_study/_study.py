@@ -11,13 +11,15 @@ from jaxtyping import Int
 
 from gril_jax._kernels._reference import Setup
 from gril_jax._numerics._compiling import devices
-from gril_jax._numerics._records import Array, size_of
+from gril_jax._numerics._records import Array, is_built_in, size_of
 from gril_jax._numerics._timelines import windows
-from gril_jax._study import _hazards, _truths
+from gril_jax._study import _hazards, _identity, _truths
 from gril_jax._study._experiment import Experiment
+from gril_jax._study._identity import Traced
 from gril_jax._support import _checks, _limits
 from gril_jax._support._columns import Column
-from gril_jax._support._errors import inside
+from gril_jax._support._errors import InputError, inside
+from gril_jax._support._settings import has_user_code
 from gril_jax.agents import Actor, Problem
 from gril_jax.agents._problem import Use, planner_of
 from gril_jax.agents._protocol import prepared
@@ -25,11 +27,13 @@ from gril_jax.agents._thompson import ThompsonActor
 from gril_jax.envs._builders._aligning import can_refute_all
 from gril_jax.envs._contracts._class import FiniteClass, finite_class
 from gril_jax.metrics._expected_regret import obstacle
+from gril_jax.metrics._protocol import Metric, Tally
 from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
 
 SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that advance together
 _GPU_SHARD_BYTES = 2**32  # of its metrics where a GPU computes them, if the host has the room
 _CPU_SHARD, _GPU_SHARD = 2**14, 2**19  # the most runs of one agent in a shard
+_PROBED_RUNS = 16  # whose truths stand for a random family's in the digest
 
 
 class Study:
@@ -37,8 +41,8 @@ class Study:
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
-        possible = _truths.possible_truths(experiment)
-        self.problem = self.belief = self.problem_of(experiment.truths, possible)  # for metrics
+        possible, solved = _truths.possible_truths(experiment), _truths.solved_truths(experiment)
+        self.problem = self.belief = self.problem_of(experiment.truths, solved)  # for metrics
         if experiment.truths is not experiment.environments:
             self.belief = self.problem_of(experiment.environments, None)  # for agents that learn
         self.actors: dict[str, Actor] = {}
@@ -133,10 +137,9 @@ class Study:
             if use.prior is not None and use.prior is not environments.prior
         }
         notices, priors = [], priors if self.belief is self.problem else {}
+        possible = _truths.possible_truths(self.experiment)
         for owner, prior in priors.items():
-            if unlisted := [environments.names[m] for m in self.problem.truths if prior[m] == 0][
-                :5
-            ]:
+            if unlisted := [environments.names[m] for m in possible[prior[possible] == 0][:5]]:
                 notices += [f"{owner} is misspecified: the truth {', '.join(unlisted)} has prior 0"]
         model = environments.model
         if model.actions == getattr(model, "states", 0) == 1 < len(environments):
@@ -165,19 +168,65 @@ class Study:
 
     def setups_for(self, streams: Array, members: Array) -> tuple[dict[str, Setup], Array]:
         """What each agent's engine runs, and each run's truth as an index into that."""
-        environments = self.experiment.truths
-        if not environments.draw:
+        if not self.experiment.truths.draw:
             return self.setups, members
         size = max(min(self.shard_runs, self.experiment.runs), len(streams))  # one shape for all
-        drawn = finite_class(environments.draw(np.resize(streams, size)), None, None)
-        places = np.arange(size, dtype=np.int32)
-        problem = self.problem_of(drawn, places)
-        actors = self.actors | {
-            label: agent.prepare(problem)
-            for label, agent in self.experiment.agents.items()
-            if agent.knows_truth
-        }
-        return self._setups(problem, actors), places[: len(streams)]
+        setups = self._setups(*self._for_drawn(np.resize(streams, size)))
+        return setups, np.arange(len(streams), dtype=np.int32)
+
+    def _for_drawn(self, streams: Array) -> tuple[Problem, dict[str, Actor]]:
+        """The problem whose members a random family draws from `streams`, and the actors for it."""
+        assert self.experiment.truths.draw
+        drawn = finite_class(self.experiment.truths.draw(np.asarray(streams)), None, None)
+        problem = self.problem_of(drawn, np.arange(len(streams), dtype=np.int32))
+        agents = self.experiment.agents.items()
+        return problem, self.actors | {k: x.prepare(problem) for k, x in agents if x.knows_truth}
+
+    @cached_property
+    def digest(self) -> str:
+        """What identifies its runs: the experiment's digest, and what the user's code computes."""
+        if not has_user_code(self.experiment.settings):
+            return self.experiment.digest
+        known = self.experiment.digest, list(self.columns.values())
+        return _identity.digest_of(known, self._user_code, self.last)
+
+    def check_copy(self) -> None:
+        """Refuse if the user's code is not here what it was where this study was made."""
+        with jax.enable_x64(True):
+            here = [x.program for x in self._trace_user_code()]
+        if here != [x.program for x in self._user_code]:
+            raise InputError(
+                "your code computes something else on a worker than here. Give the workers the "
+                "same JAX, modules and data, and restart them after an edit"
+            )
+
+    @cached_property
+    def _user_code(self) -> list[Traced]:
+        with jax.enable_x64(True):
+            return self._trace_user_code()
+
+    def _trace_user_code(self) -> list[Traced]:
+        """It leaves out arrays that only gril_jax computed, which machines may round apart."""
+        experiment, problem, actors = self.experiment, self.problem, self.actors
+        everywhere = experiment.has_user_model
+        families = [made.family for made in experiment.classes.values() if made.family]
+        found = [Traced.of_law(x.law) for x in families if not is_built_in(x)]
+        metrics = [x for x in self.metrics if x not in BUILT_IN or everywhere]
+        agents = [k for k, x in experiment.agents.items() if has_user_code(x) or everywhere]
+        if experiment.truths.draw and (metrics or agents):
+            problem, actors = self._for_drawn(_truths.assign(experiment, range(_PROBED_RUNS))[0][0])
+        for label in actors if metrics else agents:
+            actor = actors[label]
+            # Built-in metrics call methods of a user's actor, so its program has them too.
+            traced = self.metrics if label in agents else metrics
+            tallies = {x.name: y for x in traced if (y := _tally(x, problem, actor))}
+            setup = Setup(problem.model, actor, (*tallies.values(),), label in self.forgiving)
+            own = [tallies.get(x.name) for x in metrics], actor if label in agents else None
+            plans = [] if everywhere else [planner_of(x) for x in (problem, self.belief)]
+            leaves = jax.tree.leaves(setup if everywhere else own)
+            with inside(f"agents.{label}"):
+                found += [Traced.of_run(setup, [x for x in leaves if id(x) not in map(id, plans)])]
+        return found
 
     @cached_property
     def setups(self) -> dict[str, Setup]:
@@ -196,6 +245,7 @@ class Study:
 
     def plan_ahead(self) -> None:
         """Make every plan now, so that copies of this study need not."""
+        _ = self._user_code  # for `check_copy`
         with jax.enable_x64(True):
             if not self.experiment.truths.draw:
                 windows(self.setups, 1)
@@ -205,11 +255,15 @@ class Study:
         for label, actor in actors.items():
             tallies, self.due[label] = [], []
             for metric, columns in zip(self.metrics, self._columns, strict=True):
-                with inside(f"metrics: {metric.name}"):
-                    if tally := metric.prepare(problem, actor):
-                        tallies.append(tally)
-                        self.due[label] += [] if metric in BUILT_IN else columns
+                if tally := _tally(metric, problem, actor):
+                    tallies.append(tally)
+                    self.due[label] += [] if metric in BUILT_IN else columns
             setups[label] = Setup(
                 problem.model, actor, tuple(tallies), forgiving=label in self.forgiving
             )
         return setups
+
+
+def _tally(metric: Metric, problem: Problem, actor: Actor) -> Tally | None:
+    with inside(f"metrics: {metric.name}"):
+        return metric.prepare(problem, actor)

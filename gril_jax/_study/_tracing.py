@@ -66,6 +66,6 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
         "t": np.arange(1, until + 1),
         "member": np.array(names, dtype=object),
     }
-    attrs = {"run": run, "truth": truth, "digest": experiment.digest}
+    attrs = {"run": run, "truth": truth, "digest": study.digest}
     variables = {name: (axes[: columns[name].ndim], columns[name]) for name in order}
     return xr.Dataset(variables, coords, attrs | {"labels": json.dumps(labels)})

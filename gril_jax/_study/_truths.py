@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from gril_jax._numerics import _streams
 from gril_jax._study._experiment import Experiment
+from gril_jax._support._settings import has_user_code, is_ours
 
 _DRAWN = 2**32  # stands for the truth's index in the streams of runs that draw theirs
 
@@ -33,13 +34,20 @@ def fixed_truths(experiment: Experiment) -> NDArray[Any] | None:
 
 
 def possible_truths(experiment: Experiment) -> NDArray[Any]:
-    """In ascending order, members among which every run's truth is."""
+    """In ascending order, the members that can be a run's truth, however many runs there are."""
     fixed = fixed_truths(experiment)
-    if fixed is not None:
-        return fixed
-    # The bounds of POMDPs share one budget of work, so they must not depend on the runs.
-    hidden = experiment.truths.model.name == "pomdps"
-    averaged = any(metric.name == "expected_regret" for metric in experiment.metrics)
-    if hidden or averaged or experiment.runs >= 4 * len(experiment.truths):
-        return np.flatnonzero(experiment.truths.prior)
+    return np.flatnonzero(experiment.truths.prior) if fixed is None else fixed
+
+
+def solved_truths(experiment: Experiment) -> NDArray[Any]:
+    """Those to find the optimum of: only the ones that runs draw, where that changes no number."""
+    together = (
+        experiment.truths.model.name == "pomdps"  # whose bounds share one budget of work
+        or any(metric.name == "expected_regret" for metric in experiment.metrics)
+        or experiment.has_user_model
+        or has_user_code(experiment.agents)
+        or not all(map(is_ours, experiment.metrics))
+    )
+    if together or experiment.truth != "prior" or experiment.runs >= 4 * len(experiment.truths):
+        return possible_truths(experiment)
     return np.unique(assign(experiment, range(experiment.runs))[1])

@@ -1,1 +1,1 @@
-"""Checks, errors, limits, fingerprints and timing."""
+"""Checks, errors, limits, settings and timing."""

@@ -1,10 +1,9 @@
 """Frozen, validated settings that can be written back as a table of an experiment file."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
-
-from gril_jax._support._fingerprint import fingerprint
 
 PYTHON_OBJECT = "python_object"  # the key that stands for what a file cannot hold
 
@@ -34,7 +33,7 @@ def as_table(value: Any) -> Any:
     """`value` as plain numbers, text, lists and tables."""
     if isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) and not callable(value):
         return [as_table(item) for item in value]
     if isinstance(value, Mapping):
         return {key: as_table(item) for key, item in value.items() if item is not None}
@@ -46,7 +45,9 @@ def as_table(value: Any) -> Any:
             if not ("added" in field.metadata and getattr(value, field.name) == field.default)
         }
         return as_table({"kind": getattr(value, "kind", None), **fields})
-    return {
-        PYTHON_OBJECT: getattr(value, "__qualname__", owner.__qualname__),
-        "fingerprint": fingerprint(value),
-    }
+    return {PYTHON_OBJECT: getattr(value, "__qualname__", owner.__qualname__)}
+
+
+def has_user_code(settings: Any) -> bool:
+    """Whether `settings` holds an object that its table can only name."""
+    return f'"{PYTHON_OBJECT}":' in json.dumps(as_table(settings))

@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 from scipy.special import softmax, stdtrit
 
-from gril_jax._numerics._compiling import jit
+from gril_jax._numerics._compiling import Retraced, jit
 from gril_jax._results._statistics._summary import summarise
 from gril_jax._study._execute import complete, prepare
 from gril_jax._study._experiment import Experiment
@@ -93,7 +93,7 @@ def tune(
             name = experiment.environments.names[member]
             raise InputError(f"member {name} can be the truth, so its prior must start above 0")
         logits = np.log(np.where(start > 0, start, 1))
-        state, update = optimiser.init(logits), jit(optimiser.update)
+        state, update = optimiser.init(logits), Retraced(jit(optimiser.update))
         for first in range(experiment.runs, experiment.runs + iterations * size, size):
             found = sampler.batch(_prior(logits, start), range(first, first + size))
             regret, gradient = _objective(found, worst=experiment.truth == "each")

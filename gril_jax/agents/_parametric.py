@@ -12,8 +12,9 @@ from gril_jax.agents._particles import Particles
 from gril_jax.agents._planning import Planned, Planning
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import tie_key
-from gril_jax.envs._contracts._family import Family, Theta
+from gril_jax.envs._contracts._family import Family
 from gril_jax.envs._contracts._model import Percept
+from gril_jax.envs._contracts._priors import Theta
 from gril_jax.planning._tabular._sampled import Outlook, best_actions
 from gril_jax.planning._units import Units
 

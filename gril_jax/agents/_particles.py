@@ -19,8 +19,9 @@ from gril_jax._numerics._records import Array, Flag, Index, Real, count, pick
 from gril_jax._numerics._singles import uniforms
 from gril_jax._numerics._streams import Key, split, uniform
 from gril_jax._numerics._vectors import kept
-from gril_jax.envs._contracts._family import Family, Theta
+from gril_jax.envs._contracts._family import Family
 from gril_jax.envs._contracts._model import Percept
+from gril_jax.envs._contracts._priors import Theta
 
 _IMPOSSIBLE = -1e4  # the log-probability of what θ rules out, far below any that float64 holds
 _SHARES = 2.0 ** -np.arange(0, 32, 2)  # of the evidence still to come, that a stage may take
@@ -112,7 +113,8 @@ def moved(
     """Metropolis steps, and the share that moved a particle.
 
     A step is a multiple of the difference between two particles, after ter Braak's differential
-    evolution, so it has the posterior's size and shape with no tuning.
+    evolution, so it has the posterior's size and shape with no tuning. Where the prior's density is
+    unknown no particle can enter, so none may leave.
     """
     anchors, (size, dimension) = swarm.points, swarm.points.shape
 
@@ -124,7 +126,7 @@ def moved(
         step = 2.5 / math.sqrt(2 * dimension) * (0.1 + 1.4 * length)[:, None] * (end - start)
         tried = swarm_at(kept(swarm.points + step))
         gain = tried.old - swarm.old + heat * (tried.new - swarm.new)
-        taken = kept((jnp.log(coin) < gain) & jnp.any(step != 0, axis=1))
+        taken = kept((jnp.log(coin) < gain) & jnp.any(step != 0, axis=1) & (swarm.old > -jnp.inf))
         points = jnp.where(taken[:, None], tried.points, swarm.points)
         logs = (jnp.where(taken, x, y) for x, y in zip(tried[1:], swarm[1:], strict=True))
         return Swarm(points, *logs), jnp.mean(taken, dtype=float)

@@ -67,6 +67,7 @@ class MemberEnv(gymnasium.Env[Any, Any]):
         )
         self.action_space = self._space = _Actions(form.actions)
         self._allowed = form.allowed if isinstance(form, Mdps) else None
+        self._reset, self._step = _reset.for_study(form), _step.for_study(form)
         self._seed: int | None = None
         self._run = 0
         self._form: Any = None
@@ -90,7 +91,7 @@ class MemberEnv(gymnasium.Env[Any, Any]):
             if environments.draw:
                 self._form = jax.device_put(environments.draw(streams[0]))
             self._form = self._form or jax.device_put(environments.form)
-            self._world, percept = _reset(self._form, self._stream, self._member)
+            self._world, percept = self._reset(self._form, self._stream, self._member)
         return int(percept.state) if self._nothing is None else self._nothing, self._mask()
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
@@ -110,7 +111,7 @@ class MemberEnv(gymnasium.Env[Any, Any]):
         self._space.untaken = None
         with jax.enable_x64(True):
             given = (self._stream, self._member, self._world, np.int32(t), np.int32(action))
-            self._world, percept = _step(self._form, *given)
+            self._world, percept = self._step(self._form, *given)
         seen, reward = int(percept.observation), float(np.nan_to_num(float(percept.reward)))
         over = t == self._experiment.steps
         if self._nothing is None:

@@ -61,6 +61,7 @@ class Tree:
         self.form, self.policies, self.depth, self.most = problem.form, policies, depth, most
         self.discount, self.origin = discount, Units.of(problem.form).origin
         self.width = self.form.actions * self.form.outcomes
+        self._expand = _expand.for_study((self.form, policies))
 
     def compare(self, roots: Nodes, t: int, streams: Array) -> dict[str, Array]:
         """For each history, the distance between the sides and the difference of their values."""
@@ -123,7 +124,9 @@ class Tree:
         page = min(page, 4096)
         form, policies = jax.device_put((self.form, windows(self.policies, t)[0]))
         pages = [
-            _expand(form, policies, nodes.take(np.arange(first, first + page) % size), np.int32(t))
+            self._expand(
+                form, policies, nodes.take(np.arange(first, first + page) % size), np.int32(t)
+            )
             for first in range(0, size, page)
         ]
         *grown, rewards = (np.concatenate(column)[:size] for column in zip(*pages, strict=True))

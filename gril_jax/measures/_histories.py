@@ -11,8 +11,8 @@ import xarray as xr
 
 from gril_jax._engine._driver import Engine, fetch, layout
 from gril_jax._kernels._reference import Run, Setup
-from gril_jax._numerics._compiling import jit
-from gril_jax._numerics._records import Array, Index
+from gril_jax._numerics._compiling import afresh, jit
+from gril_jax._numerics._records import Array, Index, is_built_in
 from gril_jax._numerics._streams import Purpose, fold, key_for, split
 from gril_jax._numerics._timelines import windows
 from gril_jax._study import _truths
@@ -111,14 +111,16 @@ class Brancher:
         self._engine: Engine | None = None
         with inside(f"agent {histories.label}"):  # refuse at once an agent that cannot branch
             past, _ = windows(histories._setup, 1)
-            run = layout(past)
-            jax.eval_shape(past.actor.rebranch, run.memory, 1, jax.random.key(0))
+            rebranch = type(past.actor).rebranch
+            rebranch = rebranch if is_built_in(past) else afresh(rebranch)
+            jax.eval_shape(rebranch, past.actor, layout(past).memory, 1, jax.random.key(0))
+        self._branch = _branch.for_study(past)
 
     def futures(self, stop: Stop, until: int) -> dict[str, Array]:
         """What the tally reads before step `until`, by (run, branch)."""
         runs = len(stop.runs.stream)
         past, tally = windows((self._histories._setup, self._setup.tallies[0]), stop.t)[0]
-        grown = _branch(past, tally, stop.runs, np.int32(stop.t), np.arange(self.branches))
+        grown = self._branch(past, tally, stop.runs, np.int32(stop.t), np.arange(self.branches))
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.device_get(grown))
         label, size = self._histories.label, runs * self.branches
         engine = self._engine = self._engine or Engine(

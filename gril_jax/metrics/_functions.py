@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gril_jax._numerics._compiling import afresh
 from gril_jax._numerics._records import NEVER, Index, Record, static
 from gril_jax._numerics._streams import Key
+from gril_jax._numerics._timelines import Timeline
 from gril_jax._support import _checks
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError, shown
-from gril_jax._support._fingerprint import fingerprint
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._model import Model, World
@@ -44,13 +45,13 @@ class _OfSteps(Metric):
 
     @property
     def _term(self) -> "_Function":
-        return _Function(self.function, fingerprint(self.function))
+        return _Function(self.function)
 
     def _by_outcome(self, problem: Problem, actor: Actor) -> bool:
         """Trace the function, to find its faults and whether it reads the time or the agent."""
         step = _example(problem.model, actor)
         try:
-            traced, found = jax.make_jaxpr(lambda x: self.function(x), return_shape=True)(step)
+            traced, found = jax.make_jaxpr(afresh(self.function), return_shape=True)(step)
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise InputError(
@@ -103,7 +104,6 @@ class Until(_OfSteps):
 
 class _Function(Record):
     function: Callable[[Step], Any] = static()
-    mark: str = static()  # its fingerprint, so that it is compiled again if a global of its changes
 
     def __call__(self, step: Step) -> jax.Array:
         return jnp.asarray(self.function(step))
@@ -153,8 +153,12 @@ class _CountedWait(_Wait, Absorbing):
 
 def _example(model: Model, actor: Actor) -> Step:
     """The shapes and types of a step."""
+    leaves, structure = jax.tree.flatten(actor)
+    # The arrays are traced, as in a kernel. The timelines stay as they are, so nothing is planned.
+    arrays = {i: x for i, x in enumerate(leaves) if not isinstance(x, Timeline)}
 
-    def first(model: Model, key: Key) -> Step:
+    def first(model: Model, arrays: dict[int, Any], key: Key) -> Step:
+        actor = jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(leaves)])
         one = jnp.int32(1)
         world, percept = model.reset(one, key)
         memory = actor.start(percept, key)
@@ -162,4 +166,4 @@ def _example(model: Model, actor: Actor) -> Step:
         reward = model.paid(after, percept)
         return Step(one, one, after, one, percept, reward, after, memory, jnp.bool_(True))
 
-    return jax.eval_shape(first, model, jax.random.key(0))
+    return jax.eval_shape(afresh(first), model, arrays, jax.random.key(0))

@@ -78,6 +78,62 @@ def test_draws_follow_a_dirichlet_posterior():
             assert stats.kstest(draws[:, stage, face], exact.cdf).pvalue > 1e-3, (stage, face)
 
 
+def dice(faces):
+    """One action for each row."""
+    rewards = np.arange(faces.shape[-1], dtype=float)[None, None]
+    return Mdp(faces.reshape(1, -1, faces.shape[-1]), np.zeros((1, 1, 1), int), rewards)
+
+
+def assert_beta(draws, a, b):
+    """The mean, and the mass below points as near to 0 and 1 as float64 holds them."""
+    exact, size = stats.beta(a, b), len(draws)
+    assert abs(draws.mean() - exact.mean()) < 4 * exact.std() / size**0.5, (a, b, draws.mean())
+    for x in (1e-100, 1e-30, 1e-10, 1e-3, exact.mean(), 1 - 1e-3, 1 - 1e-10):
+        low, high = stats.binom(size, exact.cdf(x).round(12)).interval(1 - 1e-4)
+        assert low <= np.sum(draws <= x) <= high, (a, b, x)
+
+
+ROWS = np.array([[0.01, 0.05, 1.0], [0.5, 0.02, 0.02]])
+SPARSE = {
+    "dirichlet": (lambda: dist.Dirichlet(np.full(4, 0.03)), dice, [[0.03] * 4]),
+    "rows": (lambda: dist.Independent(dist.Dirichlet(ROWS), 1), dice, ROWS),
+    "beta": (lambda: dist.Beta(np.full(1, 0.03), np.full(1, 0.03)), arms, [[0.03, 0.03]]),
+    "betas": (lambda: dist.Beta(ROWS[:, 1], ROWS[:, 0]), arms, ROWS[:, :2]),
+    "gammas": (lambda: dist.Gamma(ROWS[1], 2.0), lambda x: dice(x / x.sum()), ROWS[1:]),
+}
+
+
+@pytest.mark.usefixtures("x64", "optimised")
+@pytest.mark.parametrize("name", SPARSE)
+def test_sparse_priors_give_their_conjugate_posteriors(name):
+    """Twenty draws with no data, then one outcome of each row, and then more of two outcomes."""
+    prior, model, alpha = SPARSE[name]
+    family, batches = parametric(model, prior()).family, np.zeros((24, *np.shape(alpha)))
+    batches[20, :, 0], batches[22, :, :2] = 1, [30, 10]
+    draws = draws_after(family, np.tile(batches.reshape(24, -1), (1000, 1, 1)))
+    for stage in (19, 21, 23):
+        probs = np.asarray(jax.vmap(model)(draws[:, stage]).probs[:, 0])
+        counts = alpha + batches[: stage + 1].sum(axis=0)
+        for (row, face), own in np.ndenumerate(counts):
+            if model is not arms or face == 1:  # 1 − θ cannot be as small as θ can
+                assert_beta(probs[:, row, face], own, counts[row].sum() - own)
+
+
+@pytest.mark.usefixtures("x64", "optimised")
+def test_any_sparse_prior_of_numpyros_stays_put_with_no_data():
+    """A subclass has no formula here, so its density goes through θ, which NumPyro clips."""
+
+    class Own(dist.Dirichlet):
+        pass
+
+    family = parametric(dice, Own(np.full(4, 0.03))).family
+    draws = draws_after(family, np.zeros((1000, 20, 4)))[:, -1]
+    for face in draws.T:
+        assert abs(face.mean() - 0.25) < 4 * stats.beta(0.03, 0.09).std() / 1000**0.5
+        exact = stats.beta(0.03, 0.09).cdf(1e-10)
+        assert stats.binomtest(np.sum(face <= 1e-10), 1000, exact).pvalue > 1e-4
+
+
 @pytest.mark.usefixtures("x64", "optimised")
 def test_simulation_based_calibration():
     """The data see only a product, so the posterior is a curved ridge with no closed form.

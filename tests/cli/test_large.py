@@ -20,6 +20,7 @@ from gril_jax._experiments._build import build
 from gril_jax._experiments._file import read_table
 from gril_jax._results._storage._folder import claim
 from gril_jax._results._storage._shelf import Shelf
+from gril_jax._results._storage._sweeps import point_of
 from gril_jax._study import _dask, _pool, _runner, _study
 from gril_jax._study._execute import complete, open_pool, prepare
 from gril_jax._study._storing import Storing, store
@@ -182,18 +183,41 @@ def test_an_edited_object_is_another_experiment(tmp_path):
     def digest(text):
         exec(text, names := {"__name__": "script"})
         agents = {"a": names["Sticky"](1), "b": gril.agents.Thompson(epsilon=names["epsilon"])}
-        return _study.Experiment.of(gril.envs.trap(), agents, steps=2).digest
+        settings = {"steps": 9, "discount": gril.discounts.Geometric(0.9)}
+        return prepare(_study.Experiment.of(gril.envs.trap(), agents, **settings)).digest
 
     text = MINE + "SCALE = 0.25\ndef epsilon(t): return SCALE / t\n"
     edits = [
         ("", ""),
-        ("0.25", "0.5"),
-        ("/ t", "/ t / t"),
+        ("0.25", "0.75"),
+        ("/ t", "/ t / 9"),
         ("[0] % 2", "[1] % 2"),
         ("= first", "= 0"),
     ]
     assert digest(text) == digest(text)
     assert len({digest(text.replace(*edit)) for edit in edits}) == len(edits)
+
+
+def test_twin_files_read_their_own_data(cli):
+    code = (
+        "import pathlib, gril_jax\n"
+        "def make(): return gril_jax.envs.bandits([float(pathlib.Path(__file__).parent.name)])"
+    )
+    for mean in "01":
+        Path(mean).mkdir()
+        Path(mean, "arms.py").write_text(code)
+    Path("a.toml").write_text(
+        'steps = 3\nruns = 2\nenvironments.kind = "python"\n[agents.random]\n'
+        '[sweep]\nenvironments.factory = ["0/arms.py:make", "1/arms.py:make"]'
+    )
+    assert cli(*RUN).status == 0
+    totals = pd.read_csv("out/summary.csv").query("metric == 'total_reward' and t == 3")
+    assert totals["mean"].tolist() == [0, 3]
+
+
+def test_points_that_one_digest_covers_have_their_own_folders():
+    cells = [{"label": "long" * 20, "until.half_width": width} for width in (0.5, 0.1)]
+    assert len({point_of(x, "the same digest").folder for x in cells}) == 2
 
 
 def test_two_commands_on_one_folder(cli, computed):

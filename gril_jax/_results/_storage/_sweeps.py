@@ -1,5 +1,6 @@
 """A sweep's folder: a result folder for each point, under a joint summary."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -31,11 +32,14 @@ def as_cell(value: Any) -> Any:
 
 
 def point_of(cells: dict[str, Any], digest: str) -> Point:
-    """Its folder's name shows the values, in characters that every file system takes."""
+    """Its folder's name shows the values, in characters that every file system takes.
+
+    The name ends in a hash of them too, since it may be cut short and `digest` leaves some out.
+    """
     words = " ".join(f"{key.rpartition('.')[2]} {cell}" for key, cell in cells.items())
     slug = re.sub(r"[^A-Za-z0-9_.]+", "-", words).strip("-.")[:60]
-    runs = f"-{cells['runs']}" if "runs" in cells and len(slug) >= 60 else ""
-    return Point(f"{slug}{runs}-{digest[:8]}", cells)
+    mark = hashlib.sha256(json.dumps([digest, cells], sort_keys=True).encode()).hexdigest()
+    return Point(f"{slug}-{mark[:8]}", cells)
 
 
 def read_points(path: Path) -> list[Point]:

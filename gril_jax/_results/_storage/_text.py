@@ -1,6 +1,5 @@
 """The text files of a result folder: tables as CSV, and the resolved experiment."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import pandas as pd
 import tomli_w
 
 from gril_jax._results._dataset import TRUTHS
-from gril_jax._support._settings import PYTHON_OBJECT
+from gril_jax._support._settings import PYTHON_OBJECT, has_user_code
 
 _INLINE = 256  # the most entries of an array that is written into the experiment file itself
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -41,7 +40,7 @@ def write_experiment(
             inline["path"] = f"{table}.npz"
             np.savez_compressed(path.with_name(f"{table}.npz"), **large)
         experiment = experiment | {table: experiment[table] | inline}
-    if f'"{PYTHON_OBJECT}":' in json.dumps(experiment):
+    if has_user_code(experiment):
         comment += (
             f"# This experiment cannot be run again from this folder: each {PYTHON_OBJECT} below\n"
             "# was an object in a Python program.\n"

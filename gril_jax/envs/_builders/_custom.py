@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gril_jax._numerics._compiling import afresh
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError, shown
 from gril_jax.envs._contracts._class import FiniteClass, finite_class, with_recipe
@@ -49,17 +50,22 @@ def custom(
 
 def _check_steps(model: Model) -> None:
     """Trace one step, so that a fault shows here and not from deep within a compiled loop."""
+
+    def shapes(method: str, *arguments: Any) -> Any:
+        """The model is an argument, so that its NumPy fields are traced too."""
+        return jax.eval_shape(afresh(getattr(type(model), method)), model, *arguments)
+
     key, one = jax.random.key(0), np.int32(1)
-    first = jax.eval_shape(type(model).reset, model, one, key)
+    first = shapes("reset", one, key)
     _check_pair("reset", first)
-    later = jax.eval_shape(type(model).step, model, one, first[0], one, one, key)
+    later = shapes("step", one, first[0], one, one, key)
     _check_pair("step", later)
     before, after = (jax.tree.map(lambda x: list(x.shape), x[0]) for x in (first, later))
     if before != after:
         raise InputError(
             f"the world's shapes are {before} after reset, and {after} after step; they must agree"
         )
-    if (shape := jax.eval_shape(model.paid, *later).shape) != ():
+    if (shape := shapes("paid", *later).shape) != ():
         raise InputError(f"step gives a reward of shape {list(shape)}; it must be one number")
 
 

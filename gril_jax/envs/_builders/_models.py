@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gril_jax._numerics._compiling import QUICK, jit
+from gril_jax._numerics._compiling import QUICK, Retraced, afresh, jit
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError, inside, shown
 from gril_jax.envs._builders._mdps import mdps
@@ -39,7 +39,7 @@ def from_model(
         states, actions, branches = shape = shape_of(model, rows[0])
         factors = {"members": len(rows), "states": states, "actions": actions, "branches": branches}
         _limits.check_factors("the class", factors)
-        member = jit(lambda row: [jnp.broadcast_to(x, shape) for x in model(row)], QUICK)
+        member = Retraced(jit(lambda row: [jnp.broadcast_to(x, shape) for x in model(row)], QUICK))
         first = jax.device_get(member(rows[0]))
         tables: list[list[Any]] = [[], [], []]
         for row in rows:
@@ -72,7 +72,7 @@ def traced(what: str, advice: str = "") -> Iterator[None]:
 
 def shape_of(model: Callable[[Any], Mdp], row: Any) -> tuple[int, ...]:
     with traced("the model", "; for plain Python, use from_function"):
-        found = jax.eval_shape(lambda x: model(x), row)
+        found = jax.eval_shape(afresh(model), row)
     if not isinstance(found, Mdp):
         raise InputError(f"the model gave {shown(found)}; it must give a gril.functional.Mdp")
     shapes = [x.shape for x in found]

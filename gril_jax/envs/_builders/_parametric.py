@@ -1,9 +1,10 @@
 """A continuous family of MDPs, from a JAX function of θ and a prior on it."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +12,22 @@ import numpy as np
 from jaxtyping import Float, UInt64
 from numpy.typing import ArrayLike
 
-from gril_jax._numerics._compiling import QUICK, jit
+from gril_jax._numerics._compiling import QUICK, afresh, jit
 from gril_jax._numerics._draws import cumulative
-from gril_jax._numerics._records import Array
+from gril_jax._numerics._records import Array, is_built_in
 from gril_jax._numerics._streams import Purpose, key_for
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError, inside, shown
-from gril_jax._support._fingerprint import fingerprint
 from gril_jax.envs._builders._mdps import mdps
 from gril_jax.envs._builders._models import shape_of, traced
-from gril_jax.envs._contracts._class import FiniteClass, finite_class, with_recipe
-from gril_jax.envs._contracts._family import Family, Law, Theta
+from gril_jax.envs._contracts._class import FiniteClass, Reach, finite_class, with_recipe
+from gril_jax.envs._contracts._family import Drawn, Family, Law
+from gril_jax.envs._contracts._priors import Theta
 from gril_jax.envs._forms._mdps import Layout, Mdps, stand_ins
 from gril_jax.functional._bellman import Mdp
 
 _PROBES = 256  # draws of θ that are checked at once. Each run's own is checked too
+_Sampler: TypeAlias = Callable[[Law, Array], Drawn]
 
 
 def parametric(
@@ -55,12 +57,13 @@ def parametric(
         raise InputError(f"model is {shown(model)}; it must be a function")
     if not all(callable(getattr(prior, name, None)) for name in ("sample", "log_prob")):
         raise InputError(f"prior is {shown(prior)}; it must have the methods sample and log_prob")
-    law = Law(model, prior, fingerprint((model, prior)))
+    law = Law(model, prior)
+    sampler = _from_streams.for_study(law)
     with jax.enable_x64(True):
         theta, dimension = _example(law)
         shape = shape_of(model, theta)
         _limits.check_entries("a few hundred runs' truths", _PROBES, *shape)
-        probes = _drawn(law, np.arange(_PROBES, dtype=np.uint64))
+        probes = _drawn(sampler, law, np.arange(_PROBES, dtype=np.uint64))
     with inside("the model"):
         layout, branches = _laid_out(probes, start, allowed)
     usual = max(16 * dimension, 64) if particles is None else particles
@@ -75,7 +78,7 @@ def parametric(
     )
     _limits.check_entries("a few runs' particles", 8, family.particles, *shape)
     _checked(probes, family, layout)
-    given = {
+    given: dict[str, Any] = {
         "particles": family.particles,
         "moves": family.moves,
         "start": start,
@@ -83,31 +86,33 @@ def parametric(
     }
     made = with_recipe(finite_class(layout, None, None), "parametric", given)
     recipe = {**made.recipe, "model": model, "prior": prior}
-    return dataclasses.replace(
-        made, recipe=recipe, family=family, draw=partial(_draw, family, layout)
-    )
+    draw = partial(_draw, sampler, family, layout)
+    made = dataclasses.replace(made, recipe=recipe, family=family, draw=draw)
+    remake = partial(parametric, model, prior, **copy.deepcopy(given))
+    return made if is_built_in(law) else _UserFamily(**vars(made), remake=remake)
 
 
-class _Drawn(NamedTuple):
-    """For each of N draws."""
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _UserFamily(FiniteClass):
+    remake: Callable[[], FiniteClass]
 
-    theta: Theta
-    log_prob: Float[Array, " N"]
-    mdp: Mdp
+    def for_study(self, reach: Reach, truth: Any) -> FiniteClass:
+        """Made again, since the model and the prior may read data that has changed."""
+        return FiniteClass.for_study(self.remake(), reach, truth)
 
 
 def _example(law: Law) -> tuple[Theta, int]:
     """The shapes of θ, and how many coordinates it has."""
     with traced("the prior"):
-        theta = jax.eval_shape(law.prior.sample, key := jax.random.key(0))
+        theta = jax.eval_shape(afresh(law.prior.sample), key := jax.random.key(0))
         if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(theta)):
             raise InputError("the prior must draw real numbers; for whole ones, use from_model")
-        point = jax.eval_shape(law.sample, key)
-        theta, _ = jax.eval_shape(law.at, point)
+        point = jax.eval_shape(afresh(law.sample), key)
+        theta, _ = jax.eval_shape(afresh(law.at), point)
     return theta, _checks.integer("the number of parameters", point.size, 1, 2**10)
 
 
-def _laid_out(probes: _Drawn, start: ArrayLike, allowed: ArrayLike | None) -> tuple[Mdps, Array]:
+def _laid_out(probes: Drawn, start: ArrayLike, allowed: ArrayLike | None) -> tuple[Mdps, Array]:
     """A member in which every branch is possible, and the branches of each of its outcomes."""
     _, after, paid = (x[0] for x in probes.mdp)
     even = np.full(after.shape, 1 / after.shape[-1])
@@ -126,13 +131,15 @@ def _laid_out(probes: _Drawn, start: ArrayLike, allowed: ArrayLike | None) -> tu
     return layout, branches.reshape(-1, *layout.probs.shape[2:])
 
 
-def _draw(family: Family, layout: Mdps, streams: UInt64[np.ndarray, " N"]) -> Mdps:
-    probs = _checked(_drawn(family.law, streams), family, layout)[:, None]
+def _draw(
+    sampler: _Sampler, family: Family, layout: Mdps, streams: UInt64[np.ndarray, " N"]
+) -> Mdps:
+    probs = _checked(_drawn(sampler, family.law, streams), family, layout)[:, None]
     never = np.zeros((len(streams), 0), np.int32)
     return layout.replace(probs=probs, cuts=cumulative(probs), switch_at=never)
 
 
-def _checked(drawn: _Drawn, family: Family, layout: Mdps) -> Float[np.ndarray, "N S A B"]:
+def _checked(drawn: Drawn, family: Family, layout: Mdps) -> Float[np.ndarray, "N S A B"]:
     """The probabilities of each draw's outcomes."""
     probs, after, paid = (x.reshape(len(x), -1) for x in drawn.mdp)
     used = family.branches < probs.shape[1]
@@ -166,15 +173,10 @@ def _checked(drawn: _Drawn, family: Family, layout: Mdps) -> Float[np.ndarray, "
     return merged / sums
 
 
-def _drawn(law: Law, streams: UInt64[np.ndarray, " N"]) -> _Drawn:
-    return cast(_Drawn, jax.device_get(_from_streams(law, streams)))
+def _drawn(sampler: _Sampler, law: Law, streams: UInt64[np.ndarray, " N"]) -> Drawn:
+    return cast(Drawn, jax.device_get(sampler(law, streams)))
 
 
-@partial(jit, tuning=QUICK, static_argnums=0)
-def _from_streams(law: Law, streams: UInt64[Array, " N"]) -> _Drawn:
-    def one(stream: UInt64[Array, ""]) -> _Drawn:
-        theta = law.prior.sample(key_for(stream, Purpose.TRUTH, 0))
-        mdp = Mdp(*jnp.broadcast_arrays(*law.model(theta)))
-        return _Drawn(theta, jnp.sum(law.prior.log_prob(theta)), mdp)
-
-    return jax.vmap(one)(streams)
+@partial(jit, tuning=QUICK)
+def _from_streams(law: Law, streams: UInt64[Array, " N"]) -> Drawn:
+    return jax.vmap(lambda stream: law.draw(key_for(stream, Purpose.TRUTH, 0)))(streams)

@@ -99,7 +99,7 @@ class Model(Record, ABC):
 
     def definition(self) -> list[Array]:
         """The tensors from which the others follow. They enter an experiment's digest."""
-        return []  # a model of the user's enters by its fingerprint
+        return []  # a model of the user's enters by its traced program and its arrays
 
 
 def has(model: Model, method: str) -> bool:

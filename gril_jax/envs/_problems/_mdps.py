@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -54,7 +54,7 @@ def random_river_swim(*, states: int = 6, particles: int = 64, moves: int = 5) -
     It is a `parametric` family, whose `particles` and `moves` these are.
     """
     _, states = _sizes(1, states, outcomes=6)
-    return parametric(partial(_river_of, states), _Current(), particles=particles, moves=moves)
+    return parametric(_River(states), _Current(), particles=particles, moves=moves)
 
 
 def _banks(states: int) -> tuple[Array, Array]:
@@ -64,11 +64,16 @@ def _banks(states: int) -> tuple[Array, Array]:
     return np.clip(np.arange(states)[:, None, None] + [-1, 0, 1], 0, states - 1), reward
 
 
-def _river_of(states: int, current: Float[Array, " 2"]) -> Mdp:
-    down, up = current
-    return Mdp(jnp.array([[[1, 0, 0], [down, 1 - down - up, up]]]), *_banks(states))
+@dataclass(frozen=True)
+class _River:
+    states: int
+
+    def __call__(self, current: Float[Array, " 2"]) -> Mdp:
+        down, up = current
+        return Mdp(jnp.array([[[1, 0, 0], [down, 1 - down - up, up]]]), *_banks(self.states))
 
 
+@dataclass(frozen=True)
 class _Current:
     def sample(self, key: Key) -> Float[Array, " 2"]:
         return jax.random.uniform(key, (2,), minval=_LEAST, maxval=_MOST)
