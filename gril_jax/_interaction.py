@@ -75,9 +75,9 @@ def interaction(
         run, resampled = _reference.resample_if_due(setup, state.run, t)
         run, seen = _reference.step(setup, run, t, jnp.asarray(resampled))
         sound = (state.t <= last) & (run.truth >= 0) & (run.truth < len(made))
-        sound &= run.stray is None or ~run.stray.found
+        sound &= run.fault is None or run.fault.kind == 0
         reward = jnp.where(sound, seen.reward, jnp.nan)
-        return State(state.t + 1, run), seen._replace(t=state.t, reward=reward)
+        return State(state.t + 1, run), seen._replace(t=state.t, reward=reward, memory=run.memory)
 
     return (init, step) if is_built_in(setup) else (afresh(init), afresh(step))
 

@@ -1,10 +1,8 @@
 import gc
 import os
 from importlib.metadata import version
-from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["JAX_NUM_CPU_DEVICES"] = "1"  # since the tests themselves run on every core
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # so no test writes outside its folder
 os.environ["MPLBACKEND"] = "Agg"
 # The tests are short, so compiling takes most of their time. Workers must round as this does.
@@ -26,18 +24,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run the tests in tests/slow.txt")
-
-
-def pytest_collection_modifyitems(config, items):
-    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
-    slow = tuple(f"tests/{line}" for line in lines if not line.startswith("#"))
-    for item in () if config.getoption("--all") else items:
-        if item.nodeid.startswith(slow):
-            item.add_marker(pytest.mark.skip(reason="slow; run it with --all"))
-
-
 @pytest.fixture
 def x64():
     """For tests that call below the public entry points, which enter this scope themselves."""
@@ -51,3 +37,11 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def as_on_a_gpu():
+    from tests.support import pretending_a_gpu
+
+    with pretending_a_gpu():
+        yield

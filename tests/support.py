@@ -1,8 +1,12 @@
 """What several test files share."""
 
+import functools
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
+import jax
 import numpy as np
 
 import gril_jax as gril
@@ -78,6 +82,46 @@ def as_machines(transitions, rewards):
     return gril.envs.machines(flat, next_state, np.tile(paid, states))
 
 
+class Coins(gril.envs.Model):
+    """A user's own bandit, whose arms pay `prize` or nothing."""
+
+    means: np.ndarray
+    prize: float = 1.0
+    members, actions = 1, 2
+
+    def reset(self, member, key):
+        return (), gril.envs.Percept()
+
+    def step(self, member, world, t, action, key):
+        wins = jax.random.uniform(key) < self.means[action]
+        return world, gril.envs.Percept(reward=self.prize * wins)
+
+    def expected_reward(self, member, world, t, action):
+        return self.prize * self.means[action]
+
+    def action_gap(self, member, world, t, action):
+        return self.prize * (self.means.max() - self.means[action])
+
+
+@functools.cache
+def classes_of_each_kind():
+    """By the columns of the manual's table."""
+    envs = gril.envs
+    return {
+        "Bernoulli": envs.bandits([[0.8, 0.3], [0.5, 0.5]]),
+        "Gaussian": envs.gaussian_bandits([[0.8, 0.3], [0.2, 0.6]]),
+        "MDPs": envs.chain(members=3, states=3),
+        "Machines": envs.echo(members=2),
+        "POMDPs": envs.tiger(members=2),
+        "Random Bernoulli": envs.random_bandits(3),
+        "Random Gaussian": envs.random_gaussian_bandits(3),
+        "Linear": envs.linear_bandits(arms=3, dimension=2),
+        "Random MDPs": envs.random_mdps(2, 2, episode_length=3),
+        "Parametric": envs.random_river_swim(states=2, particles=8, moves=1),
+        "Your bandit": envs.custom(Coins(np.array([0.3, 0.6]))),
+    }
+
+
 def assert_mean(values, exact, slack=1e-9):
     """The mean over runs is within 4 standard errors of `exact`."""
     mean = values.mean("run", skipna=False).to_numpy().squeeze()
@@ -90,6 +134,12 @@ def assert_same_runs(first, second, metrics=METRICS):
     np.testing.assert_array_equal(first["total_reward"], second["total_reward"])
     for metric in metrics:
         np.testing.assert_allclose(first[metric], second[metric], rtol=1e-9, atol=1e-9)
+
+
+def pretending_a_gpu():
+    """Within, what is traced for the first time takes a GPU's branches, and runs on the CPU."""
+    mesh = SimpleNamespace(abstract_device=SimpleNamespace(device_kind="a GPU"))
+    return mock.patch("jax.sharding.get_abstract_mesh", return_value=mesh)
 
 
 def command(*arguments):

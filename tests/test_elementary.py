@@ -1,8 +1,7 @@
 import jax
 import numpy as np
 
-from gril_jax._kernels._cpu import _exponential, logarithm
-from gril_jax._numerics._elementary import exponential
+from gril_jax._numerics._elementary import exponential, logarithm
 
 
 def test_logarithm_to_the_last_bits(x64):
@@ -12,7 +11,7 @@ def test_logarithm_to_the_last_bits(x64):
     assert logarithm(np.float64(0)) == -np.inf
 
 
-def test_exponential_gives_zero_for_what_underflows(x64):
+def test_exponential_gives_zero_for_what_underflows(x64, as_on_a_gpu):
     logs = np.array([0, -1, -700, -720, -np.inf])
     np.testing.assert_allclose(exponential(logs), [*np.exp(logs[:3]), 0, 0], rtol=1e-14, atol=0)
 
@@ -20,4 +19,4 @@ def test_exponential_gives_zero_for_what_underflows(x64):
 def test_the_cpus_exponential(x64):
     logs = np.append(-np.geomspace(1e-20, 706, 10**5), [0, -708, -1e300, -np.inf, np.nan])
     exact = np.where(logs < -707, 0, np.exp(logs))
-    np.testing.assert_allclose(jax.jit(_exponential)(logs), exact, rtol=1e-13)
+    np.testing.assert_allclose(jax.jit(exponential)(logs), exact, rtol=1e-13)

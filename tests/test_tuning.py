@@ -6,10 +6,10 @@ import pytest
 from scipy.special import softmax
 
 import gril_jax as gril
-from gril_jax._kernels._counts import Counts
 from gril_jax._study._experiment import Experiment
 from gril_jax._tuning._gradient import Sampler
 from gril_jax.agents import Thompson
+from gril_jax.agents._members import Counts, Members
 from gril_jax.discounts import Geometric
 from tests import oracle
 
@@ -24,7 +24,10 @@ def exact_regrets(means, prior, steps, length):
 
 @pytest.mark.parametrize("by_counts", [False, True])
 def test_the_gradient_matches_finite_differences(by_counts, x64, monkeypatch):
-    monkeypatch.setattr(Counts, "pays", lambda *_: by_counts)
+    def condensed(self, *_):
+        return Counts.of(self.model, self.prior, refutable=False) if by_counts else self
+
+    monkeypatch.setattr(Members, "condensed", condensed)
     means, logits, runs = [[0.8, 0.3], [0.1, 0.6], [0.5, 0.4]], np.array([0.3, -0.5, 0]), 20_000
     exact = [
         np.subtract(*(exact_regrets(means, softmax(logits + d), 6, 2) for d in (h, -h))) / 2e-4

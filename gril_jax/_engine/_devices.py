@@ -13,9 +13,16 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gril_jax._kernels._reference import Kernel, Run, Setup
-from gril_jax._numerics._compiling import QUICK, Jitted, Options, Program, Retraced, jit
+from gril_jax._numerics._compiling import (
+    QUICK,
+    Jitted,
+    Options,
+    Program,
+    Retraced,
+    cpu_options,
+    jit,
+)
 from gril_jax._numerics._records import Array, Index, Record, static
-from gril_jax._numerics._tunable import substituting
 
 _CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2 cache
 _CPU_WIDTH, _GPU_WIDTH = 1024, 2**19  # the most runs that a device takes at a time
@@ -72,7 +79,8 @@ def describe(on: tuple[Any, ...]) -> str:
 
 
 @functools.cache
-def compiled(kernel: Kernel, on: tuple[Any, ...], slight: bool) -> Compiled:
+def compiled(kernel: Kernel, on: tuple[Any, ...], tiny: bool) -> Compiled:
+    """`tiny` says that a device takes a few small runs at a time."""
     mesh = Mesh(np.array(on), ("runs",))
     shared, split = PartitionSpec(), PartitionSpec(None, "runs")
 
@@ -81,8 +89,7 @@ def compiled(kernel: Kernel, on: tuple[Any, ...], slight: bool) -> Compiled:
 
         @jax.jit  # noqa: TID251  # it is compiled as a part of `block`
         def turn(flat: Flat, runs: Any, *t: Array) -> Any:
-            with substituting(kernel.substitutes):
-                return method(flat.structure.unflatten(flat.leaves), runs, *t)
+            return method(flat.structure.unflatten(flat.leaves), runs, *t)
 
         @functools.wraps(method, assigned=["__name__"])
         def block(flat: Flat, runs: Any, numbers: Array) -> Any:
@@ -114,7 +121,7 @@ def compiled(kernel: Kernel, on: tuple[Any, ...], slight: bool) -> Compiled:
             **options,
         )
 
-    tuned = kernel.options(len(on), slight)
+    tuned = cpu_options(threads=len(on) == 1, barriers=not tiny)  # else each core has its own work
     return Compiled(
         start=over_runs(kernel.start, 0, QUICK),
         advance=over_runs(kernel.advance, 2, tuned, donate_argnums=1),

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from gril_jax._engine import _devices
 from gril_jax._kernels._choice import choose
-from gril_jax._kernels._reference import Run, Setup, start
+from gril_jax._kernels._reference import Fault, Run, Setup, explained, start
 from gril_jax._numerics._compiling import afresh, devices
 from gril_jax._numerics._records import Array, is_built_in, size_of
 from gril_jax._numerics._timelines import windows
@@ -46,24 +47,24 @@ class Engine:
     ) -> None:
         """Get ready for about `runs` runs at a time of the agent `label`. See `choose`."""
         self.label, self._on = label, devices()
-        share = math.ceil(runs / len(self._on))
-        self.kernel = choose(
-            setup, self._on[0].platform, share, kernel, keeping_memory=keeping_memory
+        self._choose = partial(
+            choose,
+            platform=self._on[0].platform,
+            runs=math.ceil(runs / len(self._on)),
+            wanted=kernel,
+            keeping_memory=keeping_memory,
         )
-        self._given, self._setup = setup, self.kernel.adapt(setup)
+        self._given, (self.name, self._kernel, self._setup) = setup, self._choose(setup)
         self._placed: dict[int, tuple[Any, Any]] = {}
         self._served, self._flat = range(0), _devices.Flat([], None)
         self._stride = 1
         self.layout = layout(self._setup)
         self.run_bytes = size_of(self.layout)
-        untouched = sum(
-            max(size_of(x) - _HOT_COUNTS, 0) for x in jax.tree.leaves(self.layout.counts)
-        )
-        size = (
-            self.kernel.hot(self.run_bytes - untouched)
-            + untouched // 64
-            + 2 * self._setup.actor.scratch
-        )
+        counts = jax.tree.leaves(self.layout.counts)
+        untouched = sum(max(size_of(x) - _HOT_COUNTS, 0) for x in counts)
+        hot = self.run_bytes - untouched
+        lags = getattr(self._kernel, "pauses", False) and self._kernel.name == "epochs"
+        size = (hot // 4 if lags else hot) + untouched // 64 + 2 * self._setup.actor.scratch
         width, turns = _devices.block_size(self._on, runs, size)
         self._lay_out(width, turns)
         if self._on[0].platform != "cpu":
@@ -72,8 +73,8 @@ class Engine:
     def _lay_out(self, width: int, turns: int) -> None:
         self._shape = (turns, width * len(self._on))
         self.block = math.prod(self._shape)
-        slight = width < 32 and width * self._setup.actor.scratch < 2**14
-        shared = _devices.compiled(self.kernel, self._on, slight)
+        tiny = width < 32 and width * self._setup.actor.scratch < 2**14
+        shared = _devices.compiled(self._kernel, self._on, tiny)
         self._kernels = shared.for_study(windows(self._setup, 1)[0])
 
     def _bytes_at(self, width: int) -> int:
@@ -83,7 +84,10 @@ class Engine:
     def use(self, setup: Setup) -> None:
         """Go on with other arrays of the same shapes."""
         if setup is not self._given:
-            self._given, self._setup, self._served = setup, self.kernel.adapt(setup), range(0)
+            self._given, self._served, before = setup, range(0), self._kernel
+            self.name, self._kernel, self._setup = self._choose(setup)
+            if self._kernel != before:  # as when only some of a family's truths have ties
+                self._lay_out(self._shape[1] // len(self._on), self._shape[0])
 
     def programs(self) -> Iterator[_devices.Lowered]:
         """What it will run, the longest to compile first."""
@@ -136,7 +140,7 @@ class Engine:
                 blocks = self._each(
                     self._kernels.advance, setup, state.blocks, state.runs, state.t, until
                 )
-                self._check_actions(jax.block_until_ready(blocks), until - 1)
+                self._check(jax.block_until_ready(blocks), until - 1)
             pace = (until - state.t) / max(time.perf_counter() - began, 1e-6)
             self._stride = int(np.clip(pace * _PAUSE, 1, 16 * self._stride))
             taken, state = (until - state.t) * state.runs, State(until, state.runs, blocks)
@@ -149,15 +153,10 @@ class Engine:
         setup, _ = self._window(state.t - 1)
         return self._each(self._kernels.read, setup, state.blocks, state.runs, state.t - 1)
 
-    def _check_actions(self, blocks: list[Run], t: int) -> None:
-        for stray in (jax.device_get(block.stray) for block in blocks if block.stray is not None):
-            for action, state in zip(
-                stray.action[stray.found], stray.state[stray.found], strict=True
-            ):
-                last = self._setup.truths.actions - 1
-                rule = f"an action must be a whole number from 0 to {last:,}"
-                rule = rule if state < 0 else f"it is not allowed in state {state:,}"
-                raise InputError(f"it took the action {action:.15g} by step {t:,}; {rule}")
+    def _check(self, blocks: list[Run], t: int) -> None:
+        for faults in (jax.device_get(block.fault) for block in blocks if block.fault is not None):
+            for place in np.argwhere(faults.kind > 0):
+                raise InputError(explained(Fault(*(x[*place] for x in faults)), self._setup, t))
 
     def _rows(self, runs: int) -> Array:
         """Which run each place of each block holds."""

@@ -1,6 +1,7 @@
-"""A walk with no look-up, which a CPU takes for a whole vector of runs at once."""
+"""Walks with no look-up, on small MDPs under policies that hold for many steps."""
 
-import functools
+from collections.abc import Iterable
+from functools import partial, reduce
 from typing import Any, ClassVar, cast
 
 import jax
@@ -9,37 +10,35 @@ import numpy as np
 from jax import lax
 from jaxtyping import Int, Shaped, UInt32, UInt64
 
-from gril_jax._kernels._counts import Lookups, Walk
-from gril_jax._kernels._reference import Setup
+from gril_jax._kernels._walks import Lookups, Walk
 from gril_jax._numerics._draws import outcome_number
-from gril_jax._numerics._records import Array, Index, flat_index, pick
-from gril_jax._numerics._streams import noise_for
-from gril_jax._numerics._timelines import windows
+from gril_jax._numerics._records import NEVER, Array, Index, flat_index, pick
+from gril_jax._numerics._streams import Hashed, noise_for
 from gril_jax._numerics._vectors import runs_last
+from gril_jax.envs._forms._mdps import Mdps
 
 _STATE_BITS, _COUNT_BITS = 4, 8
 _MOST_PACKED = 64  # outcomes of one policy; past about this many, look-ups are the faster
+_PIECES, _PIECE = 32, 8  # in a turn of `Composed`, and the steps of each
 
 
 class Packed(Lookups):
-    """For small MDPs, under policies that hold for many steps."""
+    """A CPU takes a step for a whole vector of runs at once, by comparisons and shifts."""
 
+    name = "packed"
     longest: ClassVar[int] = 2**_COUNT_BITS - 1  # the most steps that `packed` takes
 
-    def serves(self, setup: Setup) -> bool:
-        if not super().serves(setup):
-            return False
-        actor: Any = setup.actor
-        states, _, branches = actor.model.evidence.shape
-        holds = jax.eval_shape(lambda plan: plan.holds(1), windows(actor.plan, 1)[0])
-        return holds is not None and states <= 2**_STATE_BITS and states * branches <= _MOST_PACKED
+    @staticmethod
+    def fits(form: Mdps) -> bool:
+        states, _, branches = form.evidence.shape
+        return states <= 2**_STATE_BITS and states * branches <= _MOST_PACKED
 
     def count(
         self, walk: Walk, state: Index, first: Index, end: Index
     ) -> tuple[Index, Int[Array, " SAB"]]:
         def stretch(carry: tuple[Index, Index, Index, Array]) -> tuple[Index, Index, Index, Array]:
             t, state, _, seen = carry
-            holds = cast(Index, walk.plan.holds(t))
+            holds = cast(Index, walk.actor.policy_holds(t))
             steps = jnp.minimum(jnp.minimum(end - t, holds), self.longest)
             outcome, more = self.under_one_policy(walk, state, t, t + steps)
             return t + steps, pick(walk.form.next_state.ravel(), outcome), outcome, seen + more
@@ -53,7 +52,7 @@ class Packed(Lookups):
         self, walk: Walk, state: Index, first: Index, end: Index
     ) -> tuple[Index, Int[Array, " SAB"]]:
         form, every = walk.form, jnp.arange(walk.form.states, dtype=jnp.int32)
-        policy = jnp.asarray(jax.vmap(walk.plan.action, (None, 0, None))(walk.member, every, first))
+        policy = jnp.asarray(walk.policy(first), jnp.int32)
         cuts = pick(form.cuts[..., :-1], walk.truth, 0, every, policy)
         arrivals = pick(form.next_state, 0, 0, every, policy)
         last, counts = self.packed((first, end), walk.stream, state, cuts, arrivals)
@@ -66,7 +65,7 @@ class Packed(Lookups):
         return _packed(span, *run)
 
 
-@functools.partial(runs_last, shared=1)
+@partial(runs_last, shared=1)
 def _packed(
     span: tuple[Index, Index],
     stream: UInt64[Array, " N"],
@@ -122,3 +121,72 @@ def _unpack(words: UInt32[Array, "W N"], width: int) -> Int[Array, "K N"]:
         words[:, None] >> jnp.arange(0, 32, width, dtype=jnp.uint32)[None, :, None] & 2**width - 1
     )
     return fields.reshape(-1, words.shape[1]).astype(jnp.int32)
+
+
+class Composed(Packed):
+    """For a GPU. Under one policy a step is a random map of the states, and maps compose.
+
+    So the pieces of a turn are taken side by side: first from every state, which tells where each
+    piece starts, and then from there. That is S times the arithmetic, in a few launches.
+    """
+
+    name = "composed"
+    longest = NEVER
+    turn: ClassVar[int] = _PIECES * _PIECE
+
+    def packed(self, span: tuple[Index, Index], *run: Any) -> tuple[Index, Int[Array, "S B"]]:
+        (first, end), (stream, state, cuts, arrivals) = span, run
+        (states, branches), pieces = arrivals.shape, np.arange(_PIECES, dtype=np.int32)
+        word: Any = np.uint32 if states <= 8 else np.uint64
+
+        def as_map(images: Iterable[Array]) -> Array:
+            return reduce(jnp.add, (x.astype(word) << 4 * s for s, x in enumerate(images)))
+
+        def image(map: Array, state: Array) -> Array:
+            return map >> 4 * state & 15
+
+        shifts = 4 * np.arange(states, dtype=word)[:, None]
+        first_branch = jnp.sum(arrivals[:, :1].astype(word) << shifts, dtype=word)
+        rises = jnp.diff(arrivals.astype(word)) << shifts, word(1) << shifts
+
+        def step(noise: Hashed) -> tuple[Array, Array]:
+            """The maps to the next state, and to the branch. Each passed cut adds to them."""
+            passed = outcome_number(noise, cuts) >= cuts
+            moves, taken = (jnp.sum(jnp.where(passed, rise, 0), dtype=word) for rise in rises)
+            return first_branch + moves, taken
+
+        def turn(carry: tuple[Index, Array, Array, Array]) -> tuple[Index, Array, Array, Array]:
+            t, state, _, counts = carry
+            times = t + np.arange(self.turn, dtype=np.int32).reshape(_PIECES, _PIECE).T
+            noise = jax.vmap(jax.vmap(partial(noise_for, stream)))(times)
+            both = jax.vmap(jax.vmap(step))(noise)
+            steps = list(zip(*both, strict=True))
+            whole = as_map(
+                reduce(lambda at, maps: image(maps[0], at), steps, word(s)) for s in range(states)
+            )
+            at: Array = jnp.full(_PIECES, state, word)
+            for piece in pieces[:-1]:
+                at = jnp.where(piece < pieces, image(whole[piece], at), at)
+            live = jnp.clip(end - t - _PIECE * pieces, 0, _PIECE).astype(jnp.uint64)
+            listed = ~np.uint64(0) << 8 * live  # a byte for each step's outcome, or 255
+            for k, (moves, taken) in enumerate(steps):
+                outcome = at * branches + image(taken, at)
+                listed, at = listed | outcome.astype(jnp.uint64) << 8 * k, image(moves, at)
+            place = np.arange(arrivals.size, dtype=np.uint64)[:, None]
+            seen = sum(
+                (listed[None] >> 8 * k & 255 == place).astype(jnp.int32) for k in range(_PIECE)
+            )
+            piece, byte = jnp.divmod(jnp.minimum(end - t, self.turn) - 1, _PIECE)
+            last = (pick(listed, piece) >> 8 * byte.astype(jnp.uint64) & 255).astype(jnp.int32)
+            counts += jnp.sum(seen, axis=1, dtype=jnp.int32)
+            return t + self.turn, pick(arrivals.ravel(), last), last, counts
+
+        start: tuple[Index, Array, Array, Array] = (
+            first,
+            state,
+            state,
+            jnp.zeros(arrivals.size, jnp.int32),
+        )
+        with jax.named_scope(f"turns_of_{self.turn}"):
+            *_, last, counts = lax.while_loop(lambda carry: carry[0] < end, turn, start)
+        return last, counts.reshape(arrivals.shape)

@@ -1,25 +1,23 @@
-"""The interaction of an agent and a truth, written plainly for one run, and the seam above it."""
+"""The interaction of an agent and a truth, written plainly for one run, and the plain loop."""
 
-import math
-from collections.abc import Callable
+import dataclasses
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float, Int, UInt64
+from jaxtyping import Float, Int, UInt64
 
-from gril_jax._numerics._compiling import Options
-from gril_jax._numerics._records import Array, Flag, Index, Record, pick, static
+from gril_jax._numerics._records import Array, Flag, Index, Record, is_built_in, pick, static
 from gril_jax._numerics._streams import Key, Purpose, key_for, noise_for
-from gril_jax._numerics._tunable import Substitutes
 from gril_jax._support._errors import InputError
 from gril_jax._support._settings import is_ours
-from gril_jax.agents._posterior import forgiving
+from gril_jax.agents._posterior import outliving_refutation
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._model import Model, World
+from gril_jax.envs._contracts._reading import Reader
 from gril_jax.metrics._protocol import Count, Step, Tally
 
 
@@ -29,13 +27,9 @@ class Setup(Record):
     truths: Model
     actor: Actor
     tallies: tuple[Tally, ...]
-    forgiving: bool = static(
-        default=False
-    )  # whether a truth may refute every member of the agent's
-
-    def shown(self, memory: Memory) -> Memory:
-        """The memory as tallies see it. It differs where a kernel has put in its own actor."""
-        return memory
+    reader: Reader | None = None  # unless the agent gets the truth's percepts as they are
+    refutable: bool = static(default=False)  # whether a truth may refute all of the agent's members
+    well_specified: bool = static(default=False)  # whether it is a member that the agent weighs
 
     def noise(self, stream: UInt64[Array, ""], t: Index) -> Key:
         """The truth's key of step `t`. A user's model gets one that `jax.random` takes."""
@@ -44,27 +38,21 @@ class Setup(Record):
         return key_for(stream, Purpose.ENVIRONMENT, t)
 
 
-class StandIn(Actor):
-    """What a kernel runs in place of an agent's own actor, for the same steps."""
+class Fault(NamedTuple):
+    """The first thing in a run that a user's code got wrong. The host turns it into an error."""
 
-    def plain(self, memory: Memory) -> Memory:
-        """The memory of the actor that it stands in for."""
-        return memory
+    kind: Int[Array, "*runs"]
+    value: Float[Array, "*runs"]  # the action or the reward
+    state: Int[Array, "*runs"]
+
+    def unless(self, sound: Flag, kind: Index, value: Any, state: Index = 0) -> "Fault":
+        now = Fault(
+            *(jnp.asarray(x, y.dtype) for x, y in zip((kind, value, state), self, strict=True))
+        )
+        return jax.tree.map(partial(jnp.where, sound | (self.kind > 0)), self, now)
 
 
-class StandingIn(Setup):
-    actor: StandIn
-
-    def shown(self, memory: Memory) -> Memory:
-        return self.actor.plain(memory)
-
-
-class Stray(NamedTuple):
-    """A run's first impossible action."""
-
-    found: Bool[Array, "*runs"]
-    action: Float[Array, "*runs"]
-    state: Int[Array, "*runs"]  # that does not allow it, or −1 if it is no action at all
+NO_ACTION, FORBIDDEN_ACTION, STRANGE_PERCEPT = 1, 2, 3  # the kinds of `Fault`
 
 
 class Run(NamedTuple):
@@ -75,21 +63,24 @@ class Run(NamedTuple):
     world: World
     memory: Memory
     counts: tuple[Count, ...]  # one for each tally
-    stray: "Stray | None"  # of a user's actor
+    fault: "Fault | None"  # None where no code of a user's could make one
+    context: Any = None  # what the reader keeps
 
 
 def start(setup: Setup, stream: UInt64[Array, ""], truth: Int[Array, ""]) -> Run:
     world, percept = setup.truths.reset(truth, key_for(stream, Purpose.ENVIRONMENT, 0))
-    with forgiving(setup.forgiving):
-        memory = setup.actor.start(percept, key_for(stream, Purpose.START, 0))
+    context, percept = setup.reader.first(percept) if setup.reader else (None, percept)
+    memory = setup.actor.start(percept, key_for(stream, Purpose.START, 0))
+    memory = outliving_refutation(memory) if setup.refutable else memory
     counts = tuple(tally.start(world) for tally in setup.tallies)
-    stray = None if is_ours(setup.actor) else Stray(jnp.bool_(False), jnp.zeros(()), jnp.int32(-1))
-    return Run(stream, truth, world, setup.actor.given_truth(memory, truth), counts, stray)
+    checked = not is_built_in(setup.actor) or (setup.reader and setup.reader.checks)
+    fault = Fault(jnp.int32(0), jnp.zeros(()), jnp.int32(0)) if checked else None
+    return Run(stream, truth, world, setup.actor.given_truth(memory, truth), counts, fault, context)
 
 
 def resample(setup: Setup, run: Run, t: Index) -> Run:
     memory = setup.actor.resample(run.memory, t, key_for(run.stream, Purpose.RESAMPLE, t))
-    pairs, shown = zip(setup.tallies, run.counts, strict=True), setup.shown(memory)
+    pairs, shown = zip(setup.tallies, run.counts, strict=True), setup.actor.shown(memory)
     counts = tuple(tally.resampled(count, t, shown) for tally, count in pairs)
     return run._replace(memory=memory, counts=counts)
 
@@ -102,20 +93,24 @@ def resample_if_due(setup: Setup, run: Run, t: Index) -> tuple[Run, Flag]:
 
 
 def step(setup: Setup, run: Run, t: Index, resampled: Flag) -> tuple[Run, Step]:
-    (stream, truth, world, memory, counts, stray), actor = run, setup.actor
+    (stream, truth, world, memory, counts, fault, context), actor = run, setup.actor
     memory, action = actor.act(memory, t, key_for(stream, Purpose.ACT, t))
-    if stray is not None:
-        action, stray = _checked(action, setup.truths, world, stray)
+    if fault is not None:
+        action, fault = checked_action(action, setup.truths, world, fault)
     after, percept = setup.truths.step(truth, world, t, action, setup.noise(stream, t))
-    memory, reward = actor.observe(memory, t, action, percept), setup.truths.paid(after, percept)
-    seen = Step(t, truth, world, action, percept, reward, after, setup.shown(memory), resampled)
+    received = percept
+    if setup.reader:
+        context, received, known = setup.reader.read(context, action, percept)
+        fault = fault and fault.unless(known, STRANGE_PERCEPT, percept.reward)
+    memory, reward = actor.observe(memory, t, action, received), setup.truths.paid(after, percept)
+    seen = Step(t, truth, world, action, percept, reward, after, actor.shown(memory), resampled)
     counts = tuple(x.update(count, seen) for x, count in zip(setup.tallies, counts, strict=True))
-    return Run(stream, truth, after, memory, counts, stray), seen
+    return Run(stream, truth, after, memory, counts, fault, context), seen
 
 
 def read(setup: Setup, run: Run, t: Index) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    shown = setup.shown(run.memory)
+    shown = setup.actor.shown(run.memory)
     for tally, count in zip(setup.tallies, run.counts, strict=True):
         reading: object = tally.read(count, t, run.truth, shown)
         if not isinstance(reading, dict) or found.keys() & reading.keys():
@@ -124,6 +119,7 @@ def read(setup: Setup, run: Run, t: Index) -> dict[str, Any]:
     return found
 
 
+@dataclasses.dataclass(frozen=True)
 class Kernel:
     """Advances blocks of runs. This one is the reference: it serves everything, and tunes nothing.
 
@@ -131,36 +127,6 @@ class Kernel:
     """
 
     name: ClassVar[str] = "reference"
-    platforms: ClassVar[tuple[str, ...] | None] = None  # where it is chosen; None for anywhere
-    substitutes: ClassVar[Substitutes] = {}
-    keeps_memory: ClassVar[bool] = True  # whether runs carry the memory of the agent's own actor
-
-    def serves(self, setup: Setup) -> bool:
-        return True
-
-    def pays(self, setup: Setup) -> bool:
-        """Whether, where it serves, it is faster than the kernels after it."""
-        return True
-
-    def most_runs(self, setup: Setup) -> float:
-        """On one device, up to which it pays."""
-        return math.inf
-
-    def fitted(self, setup: Setup) -> Self:
-        """With any constants that it is compiled for."""
-        return self
-
-    def adapt(self, setup: Setup) -> Setup:
-        """The setup that it runs. This is on the host, before timelines become windows."""
-        return setup
-
-    def hot(self, run_bytes: int) -> int:
-        """How many of a run's bytes are worth keeping in a cache."""
-        return run_bytes
-
-    def options(self, devices: int, slight: bool) -> Options:
-        """For the CPU's compiler. `slight` says that a device takes a few small runs at a time."""
-        return {}
 
     def start(self, setup: Setup, origins: tuple[Array, Array]) -> Run:
         return jax.vmap(partial(start, setup))(*origins)
@@ -202,20 +168,26 @@ class Kernel:
         with jax.named_scope("steps"):
             return lax.while_loop(goes_on, take, (first, run))
 
-    def repeat(self, first: Index, end: Index, take: Callable[[Index, Run], Run], run: Run) -> Run:
-        """For a subclass that knows where its steps end."""
-        return lax.fori_loop(first, end, take, run)
 
-
-def _checked(action: Any, truths: Model, world: World, stray: Stray) -> tuple[Index, Stray]:
+def checked_action(action: Any, truths: Model, world: World, fault: Fault) -> tuple[Index, Fault]:
     """Look-ups are unchecked, so an impossible action is noted, and 0 is taken in its place."""
     if np.shape(action) != ():
         raise InputError(f"its action has shape {list(np.shape(action))}; it must be one number")
     given = jnp.asarray(action).astype(float)
     valid = (given >= 0) & (given < truths.actions) & (given == jnp.floor(given))
-    taken = jnp.where(valid, given, 0).astype(jnp.int32)
-    now = Stray(~valid, given, jnp.int32(-1))
+    taken, fault = (
+        jnp.where(valid, given, 0).astype(jnp.int32),
+        fault.unless(valid, NO_ACTION, given),
+    )
     if (permitted := truths.permitted(world)) is not None:
-        state = jnp.where(valid, world, -1).astype(jnp.int32)
-        now = Stray(~(valid & pick(permitted, taken)), given, state)
-    return taken, jax.tree.map(partial(jnp.where, stray.found), stray, now)
+        fault = fault.unless(pick(permitted, taken), FORBIDDEN_ACTION, given, world)
+    return taken, fault
+
+
+def explained(fault: Fault, setup: Setup, t: int) -> str:
+    """The error for one run's fault, which was found by step `t`."""
+    if fault.kind == STRANGE_PERCEPT and setup.reader:
+        return f"by step {t:,} it got the reward {fault.value:.15g}; {setup.reader.rule}"
+    rule = f"an action must be a whole number from 0 to {setup.truths.actions - 1:,}"
+    rule = rule if fault.kind == NO_ACTION else f"it is not allowed in state {fault.state:,}"
+    return f"it took the action {fault.value:.15g} by step {t:,}; {rule}"

@@ -1,5 +1,6 @@
 """Exponentials, logarithms and polynomials."""
 
+import functools
 import math
 
 import jax.numpy as jnp
@@ -8,23 +9,31 @@ from jax import lax
 from jaxtyping import Float
 
 from gril_jax._numerics._records import Array
-from gril_jax._numerics._tunable import tunable
+from gril_jax._numerics._vectors import computed_once, on_cpu
 
+_EXP = [1 / math.factorial(k) for k in range(13)]
 _ATANH = [1 / k for k in range(1, 23, 2)]
 _ROOT_HALF = np.float64(math.sqrt(0.5)).view(np.int64)
 
 
-@tunable
 def from_top(logs: Float[Array, " M"]) -> Float[Array, " M"]:
     """`logs` less their maximum, or NaN if all are −∞."""
-    return logs - jnp.max(logs)
+    tops = logs = computed_once(logs)
+    if on_cpu() and len(logs) % 16 == 0 and 16 < len(logs) <= 256:  # compare a vector at a time
+        tops = functools.reduce(lambda a, b: jnp.where(a > b, a, b), logs.reshape(-1, 16))
+    return logs - computed_once(jnp.max(computed_once(tops)))
 
 
-@tunable
 def exponential(logs: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """exp, giving 0 for what would underflow without computing it, which a CPU does slowly."""
-    least = math.ceil(math.log(np.finfo(logs.dtype).tiny)) + 1
-    return jnp.where(logs < least, 0, jnp.exp(jnp.where(logs < least, 0, logs)))
+    """exp of numbers up to 0. What would underflow is 0 at once, since a CPU computes it slowly."""
+    if logs.dtype != jnp.float64 or not on_cpu():
+        least = math.ceil(math.log(np.finfo(logs.dtype).tiny)) + 1
+        return jnp.where(logs < least, 0, jnp.exp(jnp.where(logs < least, 0, logs)))
+    # 2ⁿ times a short series, which needs no division.
+    logs, rounding = jnp.where(logs < -707, -709, logs), 1.5 * 2**52 + 1023
+    bits = (logs / math.log(2) + rounding).view(jnp.uint64)  # it ends in the exponent of 2ⁿ
+    n = (bits | np.uint64(2**62)).view(float) - rounding  # that bit is set, but XLA cannot tell
+    return polynomial(_EXP, logs - n * math.log(2)) * (bits << 52).view(float)
 
 
 def log_prior(prior: Float[Array, " M"]) -> Float[Array, " M"]:

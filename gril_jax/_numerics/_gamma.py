@@ -15,8 +15,7 @@ from gril_jax._numerics._elementary import exponential, polynomial
 from gril_jax._numerics._records import Array
 from gril_jax._numerics._singles import Halves, box_muller, units_of
 from gril_jax._numerics._streams import Key, halves
-from gril_jax._numerics._tunable import tunable
-from gril_jax._numerics._vectors import across, kept, runs_last
+from gril_jax._numerics._vectors import across, computed_once, on_cpu, runs_last
 
 _ATTEMPTS = 8
 _MOST_TOGETHER, _GROUP = 128, 16  # draws of one run that share their rounds
@@ -43,17 +42,17 @@ def dirichlet(key: Key, concentration: Float[Array, "*rows K"]) -> Float[Array, 
 
 def _dirichlet(key: Halves, rows: Float[Array, "R K N"]) -> Float[Array, "R K N"]:
     draws, shrink = (x.reshape(rows.shape) for x in _boosted(key, rows.reshape(-1, rows.shape[-1])))
-    top = kept(across(jnp.maximum, shrink, 1))
-    weights = kept(draws * exponential(shrink - top)).astype(float)
-    return weights * kept(1 / across(jnp.add, weights, 1))
+    top = computed_once(across(jnp.maximum, shrink, 1))
+    weights = computed_once(draws * exponential(shrink - top)).astype(float)
+    return weights * computed_once(1 / across(jnp.add, weights, 1))
 
 
 def _boosted(key: Halves, shape: Float[Array, "K N"]) -> tuple[Array, Array]:
     """Gamma(a) = Gamma(a + 1) × U^(1/a). For a below 1: the first factor, and the second's log."""
-    key, shape = kept((key, shape))
+    key, shape = computed_once((key, shape))
     unit = next(units_of(key, ~np.arange(len(shape), dtype=np.uint32)[:, None]))
     shrink = jnp.where(shape < 1, jnp.log(unit) / shape, 0)
-    return accepted(key, shape + (shape < 1)), kept(shrink)
+    return accepted(key, shape + (shape < 1)), computed_once(shrink)
 
 
 def by_all_attempts(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
@@ -65,9 +64,10 @@ def by_all_attempts(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K 
     return draws
 
 
-@tunable
 def accepted(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
-    """The same draws, in rounds. A long row is cut into groups, so that rounds stay few."""
+    """The same draws. A CPU takes them in rounds, and cuts a long row into groups."""
+    if not on_cpu():  # a GPU would wait for the host at each round
+        return by_all_attempts(key, shape)
     size, runs = shape.shape
     if size <= _MOST_TOGETHER:
         return _in_rounds(key, shape, np.zeros(1, np.uint32), 1, size)
@@ -84,7 +84,7 @@ def _in_rounds(key: Halves, shape: Array, first: Array, apart: int, each: int) -
     Row i is draw `first` + i × `apart`, of `each`. One that waits for attempt j holds −j.
     """
     size, runs = shape.shape
-    key, shape, first = kept((key, shape, first[None]))
+    key, shape, first = computed_once((key, shape, first[None]))
     place = np.arange(size, dtype=np.int32)[:, None]
 
     def last_failure(draws: Array) -> Array:
@@ -97,15 +97,15 @@ def _in_rounds(key: Halves, shape: Array, first: Array, apart: int, each: int) -
         waiting, wanted = (x.take(at[None], mode="clip") for x in (draws, shape.ravel()))
         attempts = jnp.vstack([0 * waiting, -waiting]).astype(jnp.uint32)
         numbers = first + apart * failed[None].astype(jnp.uint32) + each * attempts
-        numbers, wanted, waiting = kept((numbers, wanted, waiting[0]))
-        original, fresh = kept(_attempt(units_of(key, numbers), wanted, _accepts))
+        numbers, wanted, waiting = computed_once((numbers, wanted, waiting[0]))
+        original, fresh = computed_once(_attempt(units_of(key, numbers), wanted, _accepts))
         lacking = jnp.where(waiting > 1 - _ATTEMPTS, waiting - 1, wanted[0] - 1 / 3)
         found = jnp.where(original < 0, jnp.where(fresh < 0, lacking, fresh), original)
         draws = jnp.asarray(draws).at[at].set(found, mode="drop")
         return draws, last_failure(draws)
 
     numbers = first + apart * place.astype(np.uint32)
-    draws = kept(_attempt(units_of(key, numbers), shape, _surely_accepts)).ravel()
+    draws = computed_once(_attempt(units_of(key, numbers), shape, _surely_accepts)).ravel()
     start = draws, last_failure(draws)
     return lax.while_loop(lambda carry: jnp.any(carry[1] >= 0), again, start)[0].reshape(size, runs)
 

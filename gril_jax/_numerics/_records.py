@@ -9,9 +9,8 @@ from typing import Any, Self, TypeAlias, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int, Integer, Shaped
+from jaxtyping import Bool, Float, Int, Integer
 
-from gril_jax._numerics._tunable import tunable
 from gril_jax._support._settings import is_ours
 
 Array: TypeAlias = jax.Array | np.ndarray  # NumPy's on the host, and JAX's in a kernel
@@ -107,14 +106,6 @@ def flat_index(shape: tuple[int, ...], *index: Indices) -> Int[jax.Array, "..."]
             before, i = jnp.broadcast_arrays(flat, jnp.asarray(i, jnp.int32))
             flat = before * size + i
     return flat
-
-
-@tunable
-def count(counts: Shaped[Array, " K"], index: Index, by: Array | float) -> Shaped[Array, " K"]:
-    """`counts` with `by` added at `index`. Keep counts flat: XLA copies what a loop reshapes."""
-    return (
-        jnp.asarray(counts).at[index].add(by, mode="promise_in_bounds", wrap_negative_indices=False)
-    )
 
 
 def size_of(tree: Any) -> int:

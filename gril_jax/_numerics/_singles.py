@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, UInt32
+from jaxtyping import Float, UInt32
 
 from gril_jax._numerics._elementary import polynomial
-from gril_jax._numerics._records import Array, Index
+from gril_jax._numerics._records import Array
 from gril_jax._numerics._streams import Hashed, Key, halves, is_word, word_of
-from gril_jax._numerics._vectors import kept, largest, runs_last
+from gril_jax._numerics._vectors import computed_once, runs_last
 
 Halves: TypeAlias = UInt32[Array, "2 N"]  # of each run's key
 
@@ -25,12 +25,14 @@ def normals(key: Key, *shape: int, deviation: float = 1.0) -> Float[Array, "..."
 
     def block(key: Halves) -> Array:
         """A radius and an angle give two draws. Each stage is stored, so none is done twice."""
-        key, places = kept(key), np.arange((size + 1) // 2, dtype=np.uint32)[:, None]
-        first, second = kept((next(units_of(key, places)), next(units_of(key[::-1], places))))
-        radius = kept(jnp.sqrt(-2 * deviation**2 * jnp.log(first)))
+        key, places = computed_once(key), np.arange((size + 1) // 2, dtype=np.uint32)[:, None]
+        first, second = computed_once(
+            (next(units_of(key, places)), next(units_of(key[::-1], places)))
+        )
+        radius = computed_once(jnp.sqrt(-2 * deviation**2 * jnp.log(first)))
         angle = 4 * second[None] - np.array([2, 1], np.float32)[: min(size, 2), None, None]
         angle = jnp.abs(jnp.where(angle > 2, angle - 4, angle)) - 1  # in quarter turns
-        draws = kept(radius[None] * angle * polynomial(_SINE, angle**2))
+        draws = computed_once(radius[None] * angle * polynomial(_SINE, angle**2))
         return draws.reshape(-1, key.shape[1])[:size].reshape(*shape, -1)
 
     return runs_last(block)(_halves_once(key))
@@ -42,18 +44,8 @@ def uniforms(key: Key, *shape: int) -> Float[Array, "..."]:
     return next(units_of(halves(key)[:, None], places)).reshape(shape)
 
 
-def any_of(marked: Bool[Array, " K"], key: Key) -> Index:
-    """Uniformly one that is marked, with no running sum."""
-    places = np.arange(len(marked), dtype=np.uint32)[:, None]
-
-    def block(key: Halves, marked: Array) -> Array:
-        return kept(jnp.where(marked, next(units_of(kept(key), places)), 0))
-
-    return largest(runs_last(block)(_halves_once(key), marked))
-
-
 def _halves_once(key: Key) -> Array:
-    return halves(Hashed(kept(word_of(key))) if is_word(key) else key)
+    return halves(Hashed(computed_once(word_of(key))) if is_word(key) else key)
 
 
 def box_muller(units: Iterator[Array], precision: Array | float) -> Array:

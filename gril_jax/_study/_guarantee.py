@@ -10,6 +10,7 @@ from gril_jax._study import _truths
 from gril_jax._study._experiment import Experiment
 from gril_jax.agents import Agent, Informed, Thompson
 from gril_jax.discounts import Epsilon
+from gril_jax.discounts._epochs import as_tolerance
 from gril_jax.envs._contracts._model import is_bandit
 from gril_jax.envs._forms._arms import Arms
 from gril_jax.envs._forms._tabular import Tabular
@@ -49,9 +50,10 @@ def _optimal_in_mean(agent: Agent, experiment: Experiment, truths: Any) -> list[
     if experiment.truths is not experiment.environments:
         return ["truths that are known to be in the class"]
     prior = experiment.truths.prior if agent.prior is None else np.array(agent.prior)
+    epsilon = as_tolerance(agent.epsilon)
     needs = {
-        "an epsilon that is known to tend to 0": isinstance(agent.epsilon, Epsilon)
-        and agent.epsilon.exponent > 0,
+        "an epsilon that is known to tend to 0": isinstance(epsilon, Epsilon)
+        and epsilon.exponent > 0,
         "a prior above 0 on the truth": prior[truths].all(),
     }
     return [need for need, met in needs.items() if not met]

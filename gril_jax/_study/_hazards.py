@@ -7,7 +7,6 @@ import numpy as np
 from gril_jax._study import _truths
 from gril_jax._study._experiment import Experiment
 from gril_jax.agents import Problem
-from gril_jax.agents._problem import planner_of
 from gril_jax.envs._contracts._class import Effort
 from gril_jax.envs._forms._machines import Machines, among
 from gril_jax.envs._forms._pomdps import Pomdps
@@ -21,14 +20,16 @@ _FIRST_RUNS = 2**13  # from whose truths those are taken
 _FEW = 5  # times that a study can expect to meet an outcome, below which it may well not
 
 
-def informed_totals(experiment: Experiment, problem: Problem) -> dict[str, Any] | None:
+def informed_totals(
+    experiment: Experiment, problem: Problem, random_ties: bool
+) -> dict[str, Any] | None:
     """What `informed` would earn in some of the truths, for up to 3% of the study's cost."""
     form = problem.model
     if not isinstance(form, Tabular) or experiment.truths.draw or experiment.truths.solver:
         return None
     if form.states == 1 and problem.discount.assumptions.positive:
         return None  # the best action now is the best for every horizon
-    planner: Any = planner_of(problem) or TableSolver(form, Effort()).plan(
+    planner: Any = problem.planner or TableSolver(form, Effort()).plan(
         problem.discount, problem.steps
     )
     runs = min(experiment.runs, _FIRST_RUNS // len(experiment.truth_names) + 1)
@@ -46,7 +47,9 @@ def informed_totals(experiment: Experiment, problem: Problem) -> dict[str, Any] 
             TablePlanner(few, problem.discount, problem.steps),
             np.arange(len(members)),
         )
-    t, totals = planned_totals(planner, places, experiment.checkpoints, 0.02 * (steps + 4e8))
+    t, totals = planned_totals(
+        planner, places, experiment.checkpoints, 0.02 * (steps + 4e8), random_ties
+    )
     return {"t": t, "members": members.tolist(), "totals": totals.tolist()} if t else None
 
 

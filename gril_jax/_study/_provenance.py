@@ -19,7 +19,6 @@ from gril_jax._study._guarantee import recoverable
 from gril_jax._study._hazards import rare_outcomes
 from gril_jax._study._study import Study
 from gril_jax._study._truths import fixed_truths
-from gril_jax.agents._problem import planner_of
 from gril_jax.agents._protocol import Actor
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Model, Percept
@@ -34,7 +33,7 @@ from gril_jax.planning._units import Units
 def header(study: Study, seconds: Any, kernels: Iterable[Sequence[str]], device: str) -> Header:
     """`seconds` are those of compiling and of running. `kernels` are (agent, name) pairs."""
     experiment, model = study.experiment, study.problem.model
-    planners = [x for x in map(planner_of, (study.problem, study.belief)) if x]
+    planners = [x.planner for x in (study.problem, study.belief) if x.planner]
     with jax.enable_x64(True):  # a bound may still have to be planned for
         bounds = {"planning": max(x.bound for x in planners)} if planners else {}
         agents = {label: _settled(use.notes) for label, use in study.uses.items()}
@@ -112,15 +111,20 @@ def _deterministic(study: Study) -> list[str]:
     def first_percept(key: Key, one: Index, model: Model) -> Percept:
         return model.reset(one, key)[1]
 
-    def truth_steps(key: Key, one: Index, model: Model) -> None:
-        model.step(one, model.reset(one, key)[0], one, one, key)
+    def truth_steps(key: Key, one: Index, model: Model) -> Any:
+        return model.step(one, model.reset(one, key)[0], one, one, key)
 
-    def actor_steps(key: Key, one: Index, actor: Actor, percept: Percept) -> None:
-        actor.act(actor.resample(actor.start(percept, key), one, key), one, key)
+    def actor_steps(key: Key, one: Index, actor: Actor, percept: Percept) -> Any:
+        return actor.act(actor.resample(actor.start(percept, key), one, key), one, key)
 
-    def uses_key(function: Callable[..., None], *arguments: Any) -> bool:
+    def uses_key(function: Callable[..., Any], *arguments: Any) -> bool:
+        """Whether anything that it returns may depend on the key."""
         jaxpr = jax.make_jaxpr(function)(key, one, *arguments).jaxpr
-        return any(x is jaxpr.invars[0] for operation in jaxpr.eqns for x in operation.invars)
+        random = {id(jaxpr.invars[0])}
+        for operation in jaxpr.eqns:
+            if random & set(map(id, operation.invars)):
+                random |= set(map(id, operation.outvars))
+        return bool(random & set(map(id, jaxpr.outvars)))
 
     key = jax.eval_shape(jax.random.key, 0)
     if study.experiment.truths.draw:

@@ -70,7 +70,7 @@ class Runner:
         for row, (label, setup) in list(enumerate(setups.items()))[begun:]:
             engine = self._engines[label]
             engine.use(setup)
-            if shard.kernels[-1:] != (using := ((label, engine.kernel.name),)):
+            if shard.kernels[-1:] != (using := ((label, engine.name),)):
                 # What another kernel saved has another layout, so those runs start again.
                 shard, saved = shard._replace(kernels=shard.kernels + using), []
             together = (

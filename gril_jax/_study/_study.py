@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -19,13 +20,15 @@ from gril_jax._study._identity import Traced
 from gril_jax._support import _checks, _limits
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError, inside
-from gril_jax._support._settings import has_user_code
+from gril_jax._support._settings import has_user_code, is_ours
 from gril_jax.agents import Actor, Problem
-from gril_jax.agents._problem import Use, planner_of
+from gril_jax.agents._problem import Preparation
 from gril_jax.agents._protocol import prepared
-from gril_jax.agents._thompson import ThompsonActor
-from gril_jax.envs._builders._aligning import can_refute_all
+from gril_jax.agents._thompson import followed_plan
+from gril_jax.envs._builders._aligning import can_refute_all, reader_for
 from gril_jax.envs._contracts._class import FiniteClass, finite_class
+from gril_jax.envs._contracts._model import Model
+from gril_jax.envs._contracts._reading import InRange
 from gril_jax.metrics._expected_regret import obstacle
 from gril_jax.metrics._protocol import Metric, Tally
 from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
@@ -46,18 +49,12 @@ class Study:
         if experiment.truths is not experiment.environments:
             self.belief = self.problem_of(experiment.environments, None)  # for agents that learn
         self.actors: dict[str, Actor] = {}
-        self.uses: dict[str, Use] = {}
+        self.uses: dict[str, Preparation] = {}
         for label, agent in experiment.agents.items():
             with inside(f"agents.{label}"):
                 problem = self.problem if agent.knows_truth else self.belief
                 self.actors[label], self.uses[label] = prepared(agent, problem)
-        # Those agents whose posterior may come to have no member left.
-        self.forgiving = {
-            label
-            for label, use in self.uses.items()
-            if use.prior is not None
-            and can_refute_all(self.belief.model, use.prior, self.problem.model, possible)
-        }
+        self._possible = possible
         priors = [use.prior for use in self.uses.values() if use.prior is not None]
         misspecified = any(self.belief is not self.problem or not x[possible].all() for x in priors)
         added = [REFUTED] if misspecified and REFUTED not in experiment.metrics else []
@@ -83,13 +80,31 @@ class Study:
         self, environments: FiniteClass, truths: Int[np.ndarray, " T"] | None
     ) -> Problem:
         given = self.experiment
-        problem = Problem(
-            environments, given.discount, given.steps, truths=truths, checkpoints=given.checkpoints
-        )
-        problem._shares_members = given.truths is given.environments
         drawn = given.truth == "prior" and truths is not None
-        problem._under_prior = drawn and len(problem.truths) == np.count_nonzero(environments.prior)
-        return problem
+        return Problem(
+            environments,
+            given.discount,
+            given.steps,
+            truths=truths,
+            checkpoints=given.checkpoints,
+            shares_members=given.truths is given.environments,
+            under_prior=drawn
+            and np.size(np.asarray(truths)) == np.count_nonzero(environments.prior),
+        )
+
+    def setup_of(self, label: str, truths: Model, actor: Actor, tallies: Iterable[Tally]) -> Setup:
+        """What an engine runs for the agent `label`, whose actor for these `truths` is `actor`."""
+        use, own = self.uses[label], self.belief
+        if self.experiment.agents[label].knows_truth:
+            return Setup(truths, actor, tuple(tallies))
+        reader = reader_for(own.model, self.problem.model)
+        if use.relies_on_range and not reader and not is_ours(truths):
+            reader = InRange(True, *np.array(own.reward_range, float))
+        if use.prior is None:
+            return Setup(truths, actor, tuple(tallies), reader)
+        refutable = can_refute_all(own.model, use.prior, self.problem.model, self._possible)
+        within = own is self.problem and bool(use.prior[self._possible].all())
+        return Setup(truths, actor, tuple(tallies), reader, refutable, within)
 
     @property
     def run_steps(self) -> int:
@@ -106,13 +121,13 @@ class Study:
     @property
     def working_bytes(self) -> int:
         """About the most memory that is needed beside the result."""
-        form, planner = self.problem.model, planner_of(self.problem)
+        form, planner = self.problem.model, self.problem.planner
         states = getattr(form, "states", 1) * getattr(form, "phases", 1)
         comparator = 8 * len(self.experiment.checkpoints) * len(self.problem.truths) * states
         shard = min(self.shard_runs, self.experiment.runs) * self.run_bytes
         tensors = 4 * size_of(form) + (planner.bytes if planner else 0)
         if self.belief is not self.problem:
-            tensors += 4 * size_of(self.belief.model) + getattr(planner_of(self.belief), "bytes", 0)
+            tensors += 4 * size_of(self.belief.model) + getattr(self.belief.planner, "bytes", 0)
         return tensors + comparator + 3 * shard + SHARD_BYTES
 
     def shard_runs_on(self, platform: str) -> int:
@@ -163,7 +178,7 @@ class Study:
         if "expected_regret" in self.columns or self.experiment.truth != "prior":
             return False
         with jax.enable_x64(True):
-            samplers = (x for x in self.actors.values() if isinstance(x, ThompsonActor))
+            samplers = (x for x in self.actors.values() if followed_plan(x))
             return any(obstacle(self.problem, actor) is None for actor in samplers)
 
     def setups_for(self, streams: Array, members: Array) -> tuple[dict[str, Setup], Array]:
@@ -220,9 +235,9 @@ class Study:
             # Built-in metrics call methods of a user's actor, so its program has them too.
             traced = self.metrics if label in agents else metrics
             tallies = {x.name: y for x in traced if (y := _tally(x, problem, actor))}
-            setup = Setup(problem.model, actor, (*tallies.values(),), label in self.forgiving)
+            setup = self.setup_of(label, problem.model, actor, tallies.values())
             own = [tallies.get(x.name) for x in metrics], actor if label in agents else None
-            plans = [] if everywhere else [planner_of(x) for x in (problem, self.belief)]
+            plans = [] if everywhere else [x.planner for x in (problem, self.belief)]
             leaves = jax.tree.leaves(setup if everywhere else own)
             with inside(f"agents.{label}"):
                 found += [Traced.of_run(setup, [x for x in leaves if id(x) not in map(id, plans)])]
@@ -240,7 +255,8 @@ class Study:
             for label, agent in self.experiment.agents.items()
             if self.uses[label].discounts and agent.seeks_reward and not agent.knows_truth
         ]
-        found = learners and _hazards.informed_totals(self.experiment, self.problem)
+        ties = any(getattr(self.experiment.agents[x], "random_ties", True) for x in learners)
+        found = learners and _hazards.informed_totals(self.experiment, self.problem, ties)
         return found | {"agents": learners} if found else None
 
     def plan_ahead(self) -> None:
@@ -258,9 +274,7 @@ class Study:
                 if tally := _tally(metric, problem, actor):
                     tallies.append(tally)
                     self.due[label] += [] if metric in BUILT_IN else columns
-            setups[label] = Setup(
-                problem.model, actor, tuple(tallies), forgiving=label in self.forgiving
-            )
+            setups[label] = self.setup_of(label, problem.model, actor, tallies)
         return setups
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import xarray as xr
 
 from gril_jax._engine._driver import Engine, fetch
-from gril_jax._kernels._reference import Setup
 from gril_jax._study import _truths
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
@@ -46,7 +45,7 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
         traces = []
         for label, actor in actors.items():
             recorder = Recorder(actor, len(names), _PAGE)
-            setup = Setup(form, actor, (recorder,), forgiving=label in study.forgiving)
+            setup = study.setup_of(label, form, actor, [recorder])
             engine = Engine(setup, label, 1, experiment.kernel)
             state, pages = engine.start(streams, members), []
             while state.t <= until:

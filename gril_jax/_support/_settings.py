@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 PYTHON_OBJECT = "python_object"  # the key that stands for what a file cannot hold
@@ -18,10 +18,11 @@ class Settings:
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
-
-def added(default: Any) -> Any:
-    """A setting that version 0.1 lacked. Tables leave its default out, so that digests hold."""
-    return dataclasses.field(default=default, metadata={"added": True})
+    def _store_given(self, **checks: Callable[[str, Any], Any]) -> None:
+        """The same for fields that may be None, each through its check."""
+        for name, check in checks.items():
+            if (value := getattr(self, name)) is not None:
+                self._store(**{name: check(name, value)})
 
 
 def is_ours(value: object) -> bool:
@@ -39,11 +40,7 @@ def as_table(value: Any) -> Any:
         return {key: as_table(item) for key, item in value.items() if item is not None}
     owner = type(value)
     if is_ours(value) and dataclasses.is_dataclass(value) and isinstance(value, Settings):
-        fields = {
-            field.name: getattr(value, field.name)
-            for field in dataclasses.fields(value)
-            if not ("added" in field.metadata and getattr(value, field.name) == field.default)
-        }
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return as_table({"kind": getattr(value, "kind", None), **fields})
     return {PYTHON_OBJECT: getattr(value, "__qualname__", owner.__qualname__)}
 

@@ -45,8 +45,8 @@ class Sampler:
         self._engine = Engine(self._setup(experiment.environments.prior), label, size)
 
     def _setup(self, prior: Float[Array, " M"]) -> Setup:
-        actor = self.actor.replace(prior=prior)
-        return Setup(self.actor.model, actor, (self._regret, Score(actor, len(prior))))
+        actor = self.actor.replace(belief=self.actor.belief.replace(prior=prior))
+        return Setup(actor.belief.model, actor, (self._regret, Score(actor, len(prior))))
 
     def batch(self, prior: Float[Array, " M"], runs: range) -> Batch:
         engine = self._engine

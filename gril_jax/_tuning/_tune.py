@@ -88,7 +88,7 @@ def tune(
     optimiser = optimiser or optax.adam(optax.cosine_decay_schedule(0.2, iterations), b2=0.95)
     with jax.enable_x64(True):
         sampler, curve = Sampler(experiment, size), []
-        start = sampler.actor.prior
+        start = sampler.actor.belief.prior
         for member in sampler.truths[start[sampler.truths] == 0][:1]:
             name = experiment.environments.names[member]
             raise InputError(f"member {name} can be the truth, so its prior must start above 0")

@@ -1,32 +1,29 @@
-"""The agents, and the protocol for writing another."""
+"""The agents, the parts of a sampler, and the protocol for writing any other agent."""
 
 from gril_jax._numerics._records import static
-from gril_jax.agents._bayes import Bayes
-from gril_jax.agents._bayes_exp import BayesExp
-from gril_jax.agents._bayesian_q import BayesianQ
-from gril_jax.agents._beta_thompson import BetaThompson
-from gril_jax.agents._boss import Boss
-from gril_jax.agents._epsilon_greedy import EpsilonGreedy
-from gril_jax.agents._gaussian_thompson import GaussianThompson
-from gril_jax.agents._gittins import Gittins
-from gril_jax.agents._greedy import Greedy
-from gril_jax.agents._informed import Informed
-from gril_jax.agents._inq import Inq
-from gril_jax.agents._knowledge_seeking import KnowledgeSeeking
-from gril_jax.agents._linear import LinearThompson, LinUcb
-from gril_jax.agents._mdl import Mdl
-from gril_jax.agents._optimistic import Optimistic
+from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
+from gril_jax.agents._estimating import Rlsvi, Ucbvi, Ucrl2
+from gril_jax.agents._index import EpsilonGreedy, Gittins, KlUcb, LinUcb, Ucb1
+from gril_jax.agents._members import Members
+from gril_jax.agents._model_free import BayesianQ, QLearning
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Agent
-from gril_jax.agents._psrl import Psrl
-from gril_jax.agents._q_learning import QLearning
-from gril_jax.agents._random import Random
-from gril_jax.agents._rlsvi import Rlsvi
-from gril_jax.agents._thompson import Thompson
-from gril_jax.agents._ucb import KlUcb, Ucb1
-from gril_jax.agents._ucbvi import Ucbvi
-from gril_jax.agents._ucrl2 import Ucrl2
+from gril_jax.agents._protocol import Actor, Agent, Pace
+from gril_jax.agents._sampler import Belief, Sampler, Schedule, Use
+from gril_jax.agents._schedules import Doubling, EveryStep, InEpochs, Return
+from gril_jax.agents._search import Bayes, BayesExp, Greedy, Inq, KnowledgeSeeking
+from gril_jax.agents._selecting import Mdl, Optimistic
+from gril_jax.agents._thompson import (
+    BetaThompson,
+    Boss,
+    GaussianThompson,
+    Informed,
+    LinearThompson,
+    Psrl,
+    Random,
+    Thompson,
+)
+from gril_jax.agents._uses import BestArm, FollowPlan, Replan
 
 __all__ = [
     "Actor",
@@ -34,29 +31,46 @@ __all__ = [
     "Bayes",
     "BayesExp",
     "BayesianQ",
+    "Belief",
+    "BestArm",
+    "BetaArms",
     "BetaThompson",
     "Boss",
+    "DirichletMdp",
+    "Doubling",
     "EpsilonGreedy",
+    "EveryStep",
+    "FollowPlan",
+    "GaussianArms",
     "GaussianThompson",
     "Gittins",
     "Greedy",
+    "InEpochs",
     "Informed",
     "Inq",
     "KlUcb",
     "KnowledgeSeeking",
     "LinUcb",
     "LinearThompson",
+    "LinearWeights",
     "Mdl",
+    "Members",
     "Optimistic",
+    "Pace",
     "Posterior",
     "Problem",
     "Psrl",
     "QLearning",
     "Random",
+    "Replan",
+    "Return",
     "Rlsvi",
+    "Sampler",
+    "Schedule",
     "Thompson",
     "Ucb1",
     "Ucbvi",
     "Ucrl2",
+    "Use",
     "static",
 ]

@@ -1,50 +1,397 @@
-"""What the agents that ignore the class share. They see only its sizes and its range of rewards."""
+"""Conjugate beliefs: Beta and Gaussian arms, linear regression, and Dirichlet transitions.
 
-from typing import NamedTuple
+Each has `of`, which takes from the class whatever its arguments leave open.
+"""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int, UInt64
 
-from gril_jax._numerics._records import Array, Real
+from gril_jax._numerics._draws import normal
+from gril_jax._numerics._gamma import dirichlet, gammas, log_gammas
+from gril_jax._numerics._records import Array, Index, Real, static
+from gril_jax._numerics._singles import normals
+from gril_jax._numerics._streams import Hashed, Key, fold, split, uniform, word_of
+from gril_jax._numerics._vectors import (
+    MOST_ARMS,
+    MOST_FEATURES,
+    across,
+    computed_once,
+    count,
+    fits_lanes,
+    in_lanes,
+    row_of,
+    times_vector,
+)
+from gril_jax._support import _limits
 from gril_jax._support._errors import InputError
-from gril_jax.agents._problem import Problem
+from gril_jax.agents._problem import Problem, RewardScale
+from gril_jax.agents._sampler import Belief, Evidence
+from gril_jax.agents._schedules import seen_state
 from gril_jax.envs._contracts._form import Form
-from gril_jax.envs._contracts._model import Model, is_bandit
+from gril_jax.envs._contracts._model import Model, Percept, has
+from gril_jax.planning._tabular._sampled import Outlook
+
+_FLAT = 1e-200  # the pulls that a flat prior is worth
+_MOST_SIGNAL = 1e13  # times the noise. A larger mean is rounded by over a 500th of that
 
 
-class Units(NamedTuple):
-    """Rewards as these agents see them: as they are if all lie in [0, 1], else moved into that."""
+def _first(*choices: Real | None) -> float:
+    return float(next(x for x in choices if x is not None))
 
-    low: Real
-    span: Real
-    least: Real = np.float64(0)
-    most: Real = np.float64(1)
+
+def _needs_coins(problem: Problem) -> bool:
+    """Whether a reward can be other than 0 or 1, so that a Beta prior must flip a coin for it."""
+    model = problem.model
+    problem.rely_on_range()
+    return not (isinstance(model, Form) and np.isin(model.outcome_rewards, [0, 1]).all())
+
+
+def _wins(coins: UInt64[Array, ""] | None, evidence: Evidence) -> Array:
+    """A reward r counts as a coin flip that wins with chance r."""
+    bar = 0.5 if coins is None else uniform(Hashed(fold(coins, jnp.asarray(evidence.t))))
+    return jnp.asarray(evidence.percept.reward > bar)
+
+
+class Flips(NamedTuple):
+    counts: Int[Array, " AA"]  # each arm's losses, then each arm's wins
+    coins: UInt64[Array, ""] | None  # the stream of the coin flips
+
+
+class BetaArms(Belief):
+    """An independent Beta law on each arm's mean. ρ rises with each arm's drawn mean."""
+
+    prior: Float[Array, " AA"]  # β for each arm, then α for each arm
+    small: bool = static()  # whether one of those is below 1
+    flips: bool = static()
 
     @classmethod
-    def of(cls, model: Model) -> "Units":
-        """Rewards that have no bounds stay as they are."""
-        if not isinstance(model, Form):
-            return cls(*np.array([0.0, 1.0]), *np.array([-np.inf, np.inf]))
-        low, high = model.reward_range()
-        inside = low >= 0 and high <= 1
-        return cls(*np.array([0.0, 1.0] if inside else [low, (high - low) or 1.0]))
+    def of(cls, problem: Problem, alpha: float | None = None, beta: float | None = None) -> Self:
+        """By default the family's prior, or else the uniform one."""
+        stated = problem.environments.stated
+        alpha, beta = _first(alpha, stated.alpha, 1.0), _first(beta, stated.beta, 1.0)
+        problem.note(alpha=alpha, beta=beta)
+        prior = np.repeat([beta, alpha], problem.model.actions)
+        return cls(prior, min(alpha, beta) < 1, _needs_coins(problem))
 
-    def __call__(self, reward: Array | float) -> Array:
-        return jnp.clip((reward - self.low) / self.span, self.least, self.most)
+    def start(self, key: Key) -> Flips:
+        return Flips(jnp.zeros(len(self.prior), jnp.int32), word_of(key) if self.flips else None)
+
+    def locate(self, percept: Percept) -> None:
+        return None
+
+    def learn(self, knowledge: Flips, evidence: Evidence) -> Flips:
+        place = evidence.action + len(self.prior) // 2 * _wins(knowledge.coins, evidence)
+        return knowledge._replace(counts=count(knowledge.counts, place, 1))
+
+    def draw(self, knowledge: Flips, key: Key) -> Float[Array, " A"]:
+        """A Beta draw is X / (X + Y) for two Gamma draws, so it rises with X / Y."""
+        shapes = self.prior.astype(jnp.float32) + knowledge.counts
+        y, x = (log_gammas if self.small else gammas)(key, shapes).reshape(2, -1)
+        return x - y if self.small else x / y
+
+    def mean_rewards(self, knowledge: Flips, place: None) -> Float[Array, " A"]:
+        losses, wins = (self.prior + knowledge.counts).reshape(2, -1)
+        return wins / (losses + wins)
+
+    @property
+    def has_private_draws(self) -> bool:
+        return self.flips
+
+    @property
+    def in_lanes(self) -> bool:
+        return len(self.prior) <= 2 * MOST_ARMS
+
+    @property
+    def scratch(self) -> int:
+        return 24 * len(self.prior)
 
 
-def arms_of(problem: Problem) -> Int[np.ndarray, " K"]:
-    """Those that are allowed."""
-    if not is_bandit(problem.model) and (states := problem.form.states) > 1:
-        raise InputError(f"it serves bandits, and the class has {states:,} states")
-    return np.flatnonzero(problem.allowed[0]).astype(np.int32)
+class Pulls(NamedTuple):
+    number: Float[Array, " A"]
+    total: Float[Array, " A"]  # of their rewards, each less the belief's `origin`
 
 
-def require_unit_rewards(form: Form, advice: str) -> None:
-    low, high = form.reward_range()
-    if low < 0 or high > 1:
-        raise InputError(
-            f"a Beta prior takes rewards in [0, 1], and the class's run from {low:g} to {high:g}; "
-            + advice
-        )
+class GaussianArms(Belief):
+    """An independent Gaussian law on each arm's mean. ρ is those means, less `origin`.
+
+    With n pulls, the prior's `weight` included, a mean is N(the average reward, `noise`² / n).
+    """
+
+    origin: Real
+    mean: Real  # of the prior, less `origin`
+    weight: Float[Array, " #A"]  # how many pulls the prior is worth
+    noise: Real
+    arms: int = static()
+
+    has_private_draws = False
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        mean: float | None = None,
+        scale: float | None = None,
+        noise: float | None = None,
+    ) -> Self:
+        """The noise is by default the class's, or half the range of its rewards.
+
+        The prior is by default the family's. Without one it is flat, unless `mean` is given.
+        """
+        model, units = problem.model, problem.reward_scale
+        stated_noise = units.span / 2 if model.stated_range() or model.stated_noise() else 1.0
+        noise, (usual_mean, usual_scale) = _first(noise, stated_noise), _prior_of_arms(problem)
+        flat = noise / np.sqrt(_FLAT) if mean is None else noise
+        scales = np.atleast_1d(next(x for x in (scale, usual_scale, flat) if x is not None))
+        mean = _first(mean, usual_mean, units.origin if scale is None else 0.0)
+        prior = {"mean": float(mean), "scale": float(scales.max())}
+        problem.note(**({"prior": "flat"} if scales.max() > 1e40 else prior), noise=float(noise))
+        weight = (noise / np.maximum(scales, noise * np.sqrt(_FLAT))) ** 2
+        centred = np.float64(mean - units.origin)
+        return cls(units.origin, centred, weight, np.float64(noise), model.actions)
+
+    @classmethod
+    def flat(cls, problem: Problem) -> Self:
+        """For agents that need only each arm's pulls and its average reward."""
+        zero, one = np.arange(2.0)
+        return cls(problem.reward_scale.origin, zero, np.zeros(1), one, problem.model.actions)
+
+    def start(self, key: Key) -> Pulls:
+        return Pulls(jnp.zeros(self.arms), jnp.zeros(self.arms))
+
+    def locate(self, percept: Percept) -> None:
+        return None
+
+    def learn(self, knowledge: Pulls, evidence: Evidence) -> Pulls:
+        arm, reward = evidence.action, evidence.percept.reward - self.origin
+        return Pulls(count(knowledge.number, arm, 1.0), count(knowledge.total, arm, reward))
+
+    def draw(self, knowledge: Pulls, key: Key) -> Float[Array, " A"]:
+        return self._means(knowledge, normals(key, self.arms))
+
+    def mean_rewards(self, knowledge: Pulls, place: None) -> Float[Array, " A"]:
+        return self._means(knowledge, jnp.zeros(self.arms))
+
+    def _means(self, knowledge: Pulls, deviations: Array) -> Float[Array, " A"]:
+        prior = self.weight, self.weight * self.mean, jnp.reshape(self.noise, 1)
+        return _posterior_means(*knowledge, deviations, *prior)
+
+    @property
+    def in_lanes(self) -> bool:
+        return self.arms <= MOST_ARMS
+
+    @property
+    def scratch(self) -> int:
+        return 8 * self.arms
+
+
+@in_lanes
+def _posterior_means(
+    pulls: Array, total: Array, deviations: Array, weight: Array, prior_total: Array, noise: Array
+) -> Array:
+    n = weight + pulls
+    return (prior_total + total + noise * jnp.sqrt(n) * deviations) / n
+
+
+def _prior_of_arms(problem: Problem) -> tuple[float | None, Any]:
+    """The mean and the standard deviation that a random family gives each arm's mean."""
+    model, (alpha, beta, _, mean, scale) = problem.model, problem.environments.stated
+    if alpha and beta:
+        mean = alpha / (alpha + beta)
+        return mean, np.sqrt(mean * (1 - mean) / (alpha + beta + 1))
+    if scale and has(model, "arm_features"):  # fresh features have a length of about 1
+        return mean, scale * np.linalg.norm(getattr(model, "features", [[1]]), axis=1)
+    return mean, scale
+
+
+class Regression(NamedTuple):
+    """θ is N(`mean`, `root` `root`ᵀ). Kept as a root, the covariance cannot turn indefinite."""
+
+    mean: Float[Array, " D"]
+    root: Float[Array, "D D"]
+
+
+class LinearWeights(Belief):
+    """A Gaussian law on θ, where an arm with features x has the mean x·θ. ρ is θ."""
+
+    model: Model
+    scale: Real
+    noise: Real
+    dimension: int = static()
+
+    has_private_draws = False
+
+    @classmethod
+    def of(cls, problem: Problem, scale: float | None = None, noise: float | None = None) -> Self:
+        """Each is by default the class's, or else 1."""
+        model = jax.tree.map(jnp.asarray, problem.model)  # a traced index cannot read NumPy's
+        features = np.asarray(model.arm_features(model.reset(0, jax.random.key(0))[1].state))
+        if features.ndim != 2 or len(features) != model.actions:
+            shape = list(features.shape)
+            raise InputError(f"the arms' features have shape {shape}; it must be [A, D]")
+        dimension = features.shape[1]
+        _limits.check_entries("a few dozen runs' posteriors", 64, dimension, dimension)
+        scale = _first(scale, problem.environments.stated.scale, 1.0)
+        noise = _first(noise, model.stated_noise(), 1.0)
+        if (signal := scale * np.linalg.norm(features, axis=1).max() / noise) > _MOST_SIGNAL:
+            raise InputError(
+                f"scale × the length of the features is {signal:.3g} times noise, and float64 "
+                f"keeps the posterior right only up to {_MOST_SIGNAL:g} times; lower scale, raise "
+                "noise, or centre the features"
+            )
+        problem.note(scale=scale, noise=noise)
+        return cls(problem.model, np.float64(scale), np.float64(noise), dimension)
+
+    def features(self, state: Any) -> Float[Array, "A D"]:
+        return jnp.asarray(self.model.arm_features(state))
+
+    def start(self, key: Key) -> Regression:
+        return Regression(jnp.zeros(self.dimension), self.scale * jnp.eye(self.dimension))
+
+    def learn(self, knowledge: Regression, evidence: Evidence) -> Regression:
+        x = row_of(self.features(evidence.place), evidence.action)
+        update = in_lanes(regressed) if fits_lanes(0, self.dimension) else regressed
+        return Regression(*update(*knowledge, x, evidence.percept.reward, self.noise))
+
+    def draw(self, knowledge: Regression, key: Key) -> Float[Array, " D"]:
+        return knowledge.mean + times_vector(knowledge.root, normals(key, self.dimension))
+
+    def arm_means(self, rho: Float[Array, " D"], place: Any, t: Index) -> Float[Array, " A"]:
+        return self.model.only_permitted(times_vector(self.features(place), rho), place)
+
+    def mean_rewards(self, knowledge: Regression, place: Any) -> Float[Array, " A"]:
+        return self.arm_means(knowledge.mean, place, 0)
+
+    def deviations(self, knowledge: Regression, place: Any) -> Float[Array, " A"]:
+        """The standard deviation of each arm's mean."""
+        features = self.features(place)
+        if fits_lanes(*features.shape):
+            return _lengths_in_lanes(features, knowledge.root)
+        return jnp.linalg.norm(features @ knowledge.root, axis=1)
+
+    @property
+    def in_lanes(self) -> bool:
+        return self.model.actions <= MOST_ARMS and self.dimension <= MOST_FEATURES
+
+    @property
+    def scratch(self) -> int:
+        return 8 * self.model.actions
+
+
+def regressed(
+    mean: Array, root: Array, x: Array, reward: Array, noise: Array
+) -> tuple[Array, Array]:
+    """Potter's update, for a `reward` of x·θ plus noise. The runs may be a last axis."""
+    seen = computed_once(_total(root * x[:, None], 0))
+    along = computed_once(_total(root * seen[None], 1))  # the covariance of θ and the reward
+    variance = _total(seen**2, 0) + noise**2  # of the reward
+    surprise = reward - _total(x * mean, 0)
+    gain, shrink = computed_once((surprise / variance, 1 / (variance + noise * jnp.sqrt(variance))))
+    return mean + gain[None] * along, root - (shrink[None] * along)[:, None] * seen[None]
+
+
+@in_lanes
+def _lengths_in_lanes(features: Array, root: Array) -> Array:
+    terms = [features[:, i, None] * root[None, i] for i in range(len(root))]
+    return jnp.sqrt(_total(computed_once(sum(terms[1:], terms[0])) ** 2, 1))
+
+
+def _total(terms: Array, axis: int) -> Array:
+    return across(jnp.add, terms, axis).squeeze(axis)
+
+
+class Moves(NamedTuple):
+    counts: Int[Array, " SAS"]
+    sums: tuple[Float[Array, " SA"], ...]  # wins; or rewards less the prior mean, and their squares
+    coins: UInt64[Array, ""] | None  # the stream of the coin flips
+
+
+class DirichletMdp(Belief):
+    """A Dirichlet law on each row of transitions, and a Beta or Normal-Gamma on each reward."""
+
+    concentration: Real
+    reward_prior: Float[Array, " K"]  # α and β; or the mean, its count, and the shape and rate
+    units: RewardScale  # of the rewards that `reward_prior` is about
+    shape: tuple[int, int, int] = static()  # S, A and S
+    flips: bool = static()
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        concentration: float | None = None,
+        normal_gamma: bool = False,
+        parameters: Sequence[float] | None = None,
+    ) -> Self:
+        """By default the family's prior. Without one: 1 / S, and Beta(1, 1) or [0, 1, 1, 1].
+
+        That Normal-Gamma is for rewards moved onto [0, 1]. Given `parameters` are in their units.
+        """
+        (states, actions), stated = problem.allowed.shape, problem.environments.stated
+        _limits.check_entries("a few hundred runs' counts", 256, states, actions, states)
+        weight = _first(concentration, stated.concentration, 1 / states)
+        if not normal_gamma:
+            units = RewardScale(*np.arange(2.0))
+            prior = np.array(parameters or [stated.alpha or 1.0, stated.beta or 1.0])
+        else:
+            units, prior = problem.reward_scale, np.array(parameters or [0.0, 1.0, 1.0, 1.0])
+            if problem.model.stated_noise():  # whose origin comes from the class's means
+                units = units._replace(origin=np.float64(stated.mean or 0))
+            if parameters:
+                prior[0], prior[3] = units(prior[0]), prior[3] / units.span**2
+        problem.note(concentration=weight, reward_prior="normal_gamma" if normal_gamma else "beta")
+        flips = not normal_gamma and _needs_coins(problem)
+        return cls(np.float64(weight), prior, units, (states, actions, states), flips)
+
+    def start(self, key: Key) -> Moves:
+        states, actions, _ = self.shape
+        sums = (jnp.zeros(states * actions),) * (len(self.reward_prior) // 2)
+        counts = jnp.zeros(states * actions * states, jnp.int32)
+        return Moves(counts, sums, word_of(key) if self.flips else None)
+
+    def locate(self, percept: Percept) -> Index:
+        return seen_state(percept, self.shape[0])
+
+    def learn(self, knowledge: Moves, evidence: Evidence) -> Moves:
+        (states, actions, _), percept = self.shape, evidence.percept
+        pair = evidence.place * actions + evidence.action
+        if len(self.reward_prior) == 2:
+            terms = [_wins(knowledge.coins, evidence).astype(float)]
+        else:
+            excess = self.units(percept.reward) - self.reward_prior[0]
+            terms = [excess, excess**2]
+        arrived = 0 if states == 1 else percept.observation
+        sums = tuple(count(x, pair, term) for x, term in zip(knowledge.sums, terms, strict=True))
+        return Moves(count(knowledge.counts, pair * states + arrived, 1), sums, knowledge.coins)
+
+    def draw(self, knowledge: Moves, key: Key) -> Outlook:
+        moves = knowledge.counts.reshape(self.shape)
+        visits, probs = moves.sum(axis=-1), dirichlet(split(key, 0), self.concentration + moves)
+        total, *squares = (x.reshape(visits.shape) for x in knowledge.sums)
+        if not squares:
+            flips = self.reward_prior[None, None] + jnp.stack([total, visits - total], axis=-1)
+            return Outlook(probs, dirichlet(split(key, 1), flips)[..., 0])
+        mean, weight, shape, rate = self.reward_prior
+        weight += visits
+        rate += (squares[0] - total**2 / weight) / 2
+        precision = jnp.exp(log_gammas(split(key, 1), shape + visits / 2).astype(float)) / rate
+        spread = jnp.minimum(1 / jnp.sqrt(weight * precision), 1e150)  # a tiny shape underflows
+        return Outlook(probs, mean + total / weight + spread * normal(split(key, 2), visits.shape))
+
+    def mean_rewards(self, knowledge: Moves, place: Index) -> Float[Array, " A"]:
+        """Under a Beta prior."""
+        visits = knowledge.counts.reshape(self.shape)[place].sum(axis=-1)
+        wins = knowledge.sums[0].reshape(self.shape[:2])[place]
+        return (self.reward_prior[0] + wins) / (self.reward_prior.sum() + visits)
+
+    @property
+    def has_private_draws(self) -> bool:
+        return self.flips
+
+    @property
+    def scratch(self) -> int:
+        return 12 * int(np.prod(self.shape))

@@ -1,68 +1,257 @@
-"""What the agents that plan in an estimated MDP share. Outcomes that were not seen count as 0."""
+"""Agents that count outcomes, estimate an MDP from the counts, and plan in it.
 
-import math
-from abc import abstractmethod
-from typing import Any, ClassVar, NamedTuple, cast
+They are samplers whose draw is that estimate, with a bonus or with noise. Their rewards are moved
+onto [0, 1].
+"""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Integer
 
-from gril_jax._numerics._draws import one_of
-from gril_jax._numerics._records import Array, Index, count, flat_index, pick, static
+from gril_jax._numerics._records import Array, Flag, Index, Real, flat_index, pick, static
+from gril_jax._numerics._singles import normals
 from gril_jax._numerics._streams import Key
-from gril_jax.agents._conjugate import Units
-from gril_jax.agents._planning import Planned, Planning
+from gril_jax._numerics._vectors import count
+from gril_jax._support import _checks, _limits
+from gril_jax.agents import _needs
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import tie_key
+from gril_jax.agents._protocol import Agent, Choosing
+from gril_jax.agents._sampler import Belief, Evidence, Sample, Sampler, Use
+from gril_jax.agents._schedules import Doubling, InEpochs, seen_state
+from gril_jax.agents._uses import Replan
+from gril_jax.discounts._epochs import Tolerance, checked_tolerance
 from gril_jax.envs._contracts._model import Percept
-from gril_jax.envs._forms._mdps import Mdps
-from gril_jax.planning._tabular._sampled import Outlook, best_actions
+from gril_jax.planning._tabular._sampled import Outlook, Plausible, tie_ranks
+
+_NEEDS = (_needs.seen_state, _needs.bounded_rewards, _needs.listed_mdp)
 
 
-class Estimates(NamedTuple):
-    state: Index
-    counts: Int[Array, " SAB"]
-    best: Bool[Array, "WS A"]  # the actions of the present plan
+class Counted(NamedTuple):
+    outcomes: Int[Array, " SAB"]
+    plans: Index  # that have been made
 
 
-class Estimating(Planned):
+class OutcomeCounts(Belief):
+    """How often each state and action had each outcome. ρ is those counts."""
+
     next_state: Int[Array, "S A B"]
-    reward: Float[Array, "S A B"]  # moved into [0, 1], if some were outside it
-    allowed: Bool[Array, "S A"]
-    draws_ties: bool = static()
+    reward: Float[Array, "S A B"]
 
-    most: ClassVar[float] = math.inf  # that a normalised Q can be
+    has_private_draws = False
 
     @staticmethod
-    def parts(problem: Problem, epsilon: Any) -> tuple[Planning, Array, Array, Array]:
-        form = cast(Mdps, problem.form)
-        reward = np.asarray(Units.of(form)(form.reward[0, 0]))
-        return Planning.of(problem, epsilon), form.next_state[0, 0], reward, problem.allowed
+    def tables(problem: Problem) -> tuple[Array, Array]:
+        form: Any = problem.form
+        return form.next_state[0, 0], np.asarray(problem.reward_scale(form.reward[0, 0]))
 
-    @abstractmethod
-    def outlook(self, counts: Float[Array, "S A B"], key: Key) -> Outlook:
-        """The MDP to plan in."""
+    def start(self, key: Key) -> Counted:
+        return Counted(jnp.zeros(self.reward.size, jnp.int32), jnp.int32(0))
 
-    def start(self, percept: Percept, key: Key) -> Estimates:
-        best = jnp.tile(self.allowed, (self.planning.rows, 1))
-        return Estimates(percept.state, jnp.zeros(self.reward.size, jnp.int32), best)
+    def locate(self, percept: Percept) -> Index:
+        return seen_state(percept, len(self.reward))
 
-    def resample(self, memory: Estimates, t: Index, key: Key) -> Estimates:
-        outlook = self.outlook(memory.counts.reshape(self.reward.shape).astype(float), key)
-        outlook = outlook._replace(bonus=jnp.where(self.allowed, outlook.bonus, -jnp.inf))
-        sweep, rows = self.planning.sweep.at(t), self.planning.rows
-        best = best_actions(self.next_state, sweep, outlook, rows, self.most)
-        return memory._replace(best=best.reshape(memory.best.shape))
+    def learn(self, knowledge: Counted, evidence: Evidence) -> Counted:
+        outcome = evidence.place, evidence.action, evidence.percept.outcome
+        counts = count(knowledge.outcomes, flat_index(self.reward.shape, *outcome), 1)
+        return knowledge._replace(outcomes=counts)
 
-    def act(self, memory: Estimates, t: Index, key: Key) -> tuple[Estimates, Index]:
-        best = pick(memory.best, self.planning.row(t) * len(self.allowed) + memory.state)
-        return memory, one_of(best, tie_key(key, self.draws_ties))
+    def update(self, knowledge: Counted, key: Key) -> Counted:
+        return knowledge._replace(plans=knowledge.plans + 1)
 
-    def observe(self, memory: Estimates, t: Index, action: Index, percept: Percept) -> Estimates:
-        place = flat_index(self.reward.shape, memory.state, action, percept.outcome)
-        return memory._replace(state=percept.state, counts=count(memory.counts, place, 1))
+    def draw(self, knowledge: Counted, key: Key) -> Any:
+        return knowledge.outcomes.reshape(self.reward.shape).astype(float)
+
+    @property
+    def absorbs(self) -> bool:
+        return True
+
+    def absorb(self, knowledge: Counted, counts: Int[Array, "S A B"]) -> Counted:
+        return knowledge._replace(outcomes=knowledge.outcomes + counts.ravel())
 
     @property
     def scratch(self) -> int:
         return 8 * int(self.reward.size)
+
+
+def _planning(belief: OutcomeCounts, problem: Problem, epsilon: Any, **more: Any) -> Sampler:
+    schedule = InEpochs.of(problem, epsilon, length=problem.episode_length or None)
+    return Sampler(belief, schedule, Replan.of(problem, schedule, belief.next_state, **more))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ucbvi(Choosing):
+    """At each episode's start, plan in the empirical MDP with a bonus, and follow that plan.
+
+    With h steps left and n visits, Q = min(h, mean of r + V(s′), plus `constant` × h / √n), after
+    Azar, Osband and Munos (2017). It is h where n is 0. By default `constant` is √(2 ln(2 + k)) in
+    episode k, as in Osband's TabulaRL. Without episodes it plans as `Psrl` does, with `epsilon`,
+    and h is Γ_t / γ_t.
+    """
+
+    constant: float | None = None
+    epsilon: Tolerance | Mapping[str, float] | None = None
+
+    kind = "ucbvi"
+    needs = _NEEDS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._store_given(constant=partial(_checks.number, low=0, high=1e6))
+        self._store(epsilon=checked_tolerance(self.epsilon))
+
+    def prepare(self, problem: Problem) -> Sampler:
+        constant = None if self.constant is None else np.float64(self.constant)
+        belief = WithBonus(*OutcomeCounts.tables(problem), constant)
+        return _planning(belief, problem, self.epsilon, random_ties=self.random_ties, ceiling=1.0)
+
+
+class WithBonus(OutcomeCounts):
+    constant: Real | None
+
+    def draw(self, knowledge: Counted, key: Key) -> Outlook:
+        counts = super().draw(knowledge, key)
+        visits, usual = jnp.sum(counts, axis=-1), jnp.sqrt(2 * jnp.log(2.0 + knowledge.plans))
+        probs = counts / jnp.maximum(visits, 1)[..., None]
+        bonus = (usual if self.constant is None else self.constant) / jnp.sqrt(visits)
+        return Outlook(probs, jnp.sum(probs * self.reward, -1), jnp.where(visits > 0, bonus, 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rlsvi(Agent):
+    """At each episode's start, fit Q to the steps so far with noise added, and follow that.
+
+    This is the tabular case of Osband, Van Roy, Russo and Wen (2019). With n visits, the prior's
+    included, and h steps left, the noise on Q has the deviation 1 / √n + h / n, as in rlberry. One
+    draw for each state and action serves the whole plan. Without episodes it plans as `Psrl` does,
+    with `epsilon`.
+
+    Args:
+        mean: of the Gaussian prior on each Q,
+        scale: and its standard deviation. The prior is worth (`noise` / `scale`)² visits.
+        noise: the deviation of a target r + V(s′). If it is given, Q's is `noise` / √n. Otherwise
+            it counts as 1 in the prior's worth.
+    """
+
+    mean: float = 0.0
+    scale: float = 1.0
+    noise: float | None = None
+    epsilon: Tolerance | Mapping[str, float] | None = None
+
+    kind = "rlsvi"
+    needs = _NEEDS
+
+    def __post_init__(self) -> None:
+        self._store(
+            mean=_checks.location("mean", self.mean),
+            scale=_checks.spread("scale", self.scale),
+            epsilon=checked_tolerance(self.epsilon),
+        )
+        self._store_given(noise=_checks.spread)
+
+    def prepare(self, problem: Problem) -> Sampler:
+        noise = self.noise or 1.0
+        settings = np.array([self.mean, (noise / self.scale) ** 2, noise, self.noise is None])
+        return _planning(
+            WithNoise(*OutcomeCounts.tables(problem), *settings), problem, self.epsilon
+        )
+
+
+class WithNoise(OutcomeCounts):
+    mean: Real
+    weight: Real  # how many visits the prior is worth
+    noise: Real
+    per_step: Real  # the part of the deviation that is this times h / n
+
+    def draw(self, knowledge: Counted, key: Key) -> Outlook:
+        """Outcomes that were not seen count as 0."""
+        counts = super().draw(knowledge, key)
+        n, z = jnp.sum(counts, axis=-1) + self.weight, normals(key, *counts.shape[:2])
+        reward = (jnp.sum(counts * self.reward, axis=-1) + self.weight * self.mean) / n
+        noisy = reward + self.noise * z / jnp.sqrt(n)
+        return Outlook(counts / n[..., None], noisy, self.per_step * z / n)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ucrl2(Choosing):
+    """Follow the best policy of the best plausible MDP, until some visit count has doubled.
+
+    After n visits by step t, a mean reward is plausible within √(7 ln(2SAt / `delta`) / 2n) of its
+    estimate, and a row of transitions within √(14 S ln(2At / `delta`) / n) in the 1-norm, as in
+    Jaksch, Ortner and Auer (2010). The best policy has the highest average reward, or on a class
+    with episodes the highest sum of one.
+    """
+
+    delta: float = 0.05
+
+    kind = "ucrl2"
+    needs = _NEEDS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._store(delta=_checks.number("delta", self.delta, 0, 1, ends="()"))
+
+    def prepare(self, problem: Problem) -> Sampler:
+        (states, actions), length = problem.allowed.shape, problem.episode_length
+        _limits.check_entries("a few hundred runs' transitions", 256, states, actions, states)
+        _limits.check_entries("a few hundred runs' policies", 256, length, states)
+        use = BestPlausible(np.float64(self.delta), problem.allowed, length, self.random_ties)
+        return Ucrl2Actor(OutcomeCounts(*OutcomeCounts.tables(problem)), Doubling.of(problem), use)
+
+
+class BestPlausible(Use):
+    delta: Real
+    allowed: Bool[Array, "S A"]
+    episode_length: int = static()
+    random_ties: bool = static()
+
+    def start(self) -> Integer[Array, " WS"]:
+        states, actions = self.allowed.shape
+        return jnp.zeros((self.episode_length or 1) * states, np.min_scalar_type(actions))
+
+    def adopt(self, memory: Sample, rho: Float[Array, "S A B"], t: Index, key: Key) -> Array:
+        (states, actions), belief = self.allowed.shape, memory.belief
+        n, level = jnp.maximum(jnp.sum(rho, axis=-1), 1), jnp.log(2 * actions / self.delta * t)
+        places = (
+            states * np.arange(states * actions).reshape(n.shape)[..., None] + belief.next_state
+        )
+        moves = jax.ops.segment_sum(rho.ravel(), places.ravel(), n.size * states)
+        bonus = jnp.sqrt(7 * (level + np.log(states)) / (2 * n))
+        plausible = Plausible(
+            probs=moves.reshape(states, actions, states) / n[..., None],
+            radius=jnp.sqrt(14 * states * level / n),
+            reward=jnp.where(self.allowed, jnp.sum(rho * belief.reward, -1) / n + bonus, -jnp.inf),
+        )
+        ranks = tie_ranks(key if self.random_ties else None, states, actions)
+        if self.episode_length:
+            policy = plausible.episode_policy(self.episode_length, ranks)
+        else:
+            policy = plausible.gain_policy(1 / jnp.sqrt(jnp.float64(t)), ranks)
+        return policy.ravel().astype(memory.policy.dtype)
+
+    def action(self, memory: Sample, t: Index, key: Key) -> Index:
+        row = (t - 1) % (self.episode_length or 1)
+        return pick(memory.policy, row * len(self.allowed) + memory.place).astype(jnp.int32)
+
+
+class Ucrl2Actor(Sampler):
+    """It goes on with its plan until it is about to take a pair whose count has doubled."""
+
+    schedule: Doubling
+
+    def due(self, memory: Sample, t: Index) -> Flag:
+        pair = memory.place * self.schedule.actions + self.use.action(memory, t, None)
+        return pick(memory.clock.taken, pair) >= pick(memory.clock.limit, pair)
+
+    def rebranch(self, memory: Sample, t: Index, key: Key) -> Sample:
+        """A future keeps the present plan's choices among ties."""
+        return memory
+
+    @property
+    def scratch(self) -> int:
+        return 4 * self.schedule.states**2 * self.schedule.actions

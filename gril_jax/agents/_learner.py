@@ -1,22 +1,23 @@
-"""What the agents that keep a posterior share."""
+"""What the agents with a posterior over the class share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 from jaxtyping import Float
 
-from gril_jax._numerics._draws import one_of
-from gril_jax._numerics._records import Array, Index
+from gril_jax._numerics._records import Array, Index, static
 from gril_jax._numerics._streams import Key
 from gril_jax._support import _checks
+from gril_jax._support._errors import InputError
+from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
+from gril_jax.agents._members import Members
+from gril_jax.agents._particles import ParticleBelief
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Choosing, Memory
-from gril_jax.envs._contracts._class import as_prior
-from gril_jax.envs._contracts._model import Filter, Model, Percept
-from gril_jax.planning._plan import Plan
+from gril_jax.agents._protocol import Actor, Choosing
+from gril_jax.agents._sampler import Belief
+from gril_jax.envs._contracts._model import Model, Percept, has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,45 +34,44 @@ class Bayesian(Choosing):
         if self.prior is not None:
             self._store(prior=tuple(_checks.array("prior", self.prior, "M", low=0).tolist()))
 
-    def prior_in(self, problem: Problem) -> Float[np.ndarray, " M"]:
-        prior = problem.prior
+    def belief_in(self, problem: Problem) -> Belief:
+        """The posterior under the class's own prior: over its members, or a family's truths."""
+        made = problem.environments
+        if not made.draw:
+            return Members(problem.model, problem.prior_or(self.prior))
         if self.prior is not None:
-            prior = problem._use.prior = as_prior(self.prior, len(prior))
-        return prior
+            raise InputError("prior weighs the members of a finite class; a family has its own")
+        if made.family:
+            return ParticleBelief.of(problem, made.family)
+        if made.stated.alpha:
+            return (BetaArms if problem.has_arms else DirichletMdp).of(problem)
+        return (LinearWeights if has(problem.model, "arm_features") else GaussianArms).of(problem)
 
 
-def follow(plan: Plan, member: Index, filter: Filter, t: Index, key: Key) -> Index:
-    """An action of `member`'s optimal policy. `key` is as `tie_key` gives it."""
-    return (
-        plan.action(member, filter, t) if key is None else one_of(plan.tied(member, filter, t), key)
-    )
-
-
-class Belief(NamedTuple):
+class Learnt(NamedTuple):
     posterior: Posterior
+    own: Any  # whatever else the agent keeps
 
 
 class Learner(Actor):
-    """Its memory is a named tuple with the field `posterior`, which it keeps up to date.
-
-    A subclass adds `act`, and `start` if it keeps more. One that keeps a private draw also adds
-    `for_branching`.
-    """
+    """Keeps the posterior over a finite class, and decides afresh at each step. Add `act`."""
 
     model: Model
     prior: Float[Array, " M"]
+    random_ties: bool = static()
 
-    def start(self, percept: Percept, key: Key) -> Memory:
-        return Belief(self._first(percept))
+    def first(self) -> Any:
+        """What else it keeps, before the first step."""
+        return None
 
-    def observe(self, memory: Memory, t: Index, action: Index, percept: Percept) -> Memory:
-        return memory._replace(posterior=memory.posterior.observe(self.model, t, action, percept))
+    def start(self, percept: Percept, key: Key) -> Learnt:
+        return Learnt(Posterior.start(self.model, self.prior, percept), self.first())
 
-    def log_posterior(self, memory: Memory) -> Float[Array, " M"]:
+    def observe(self, memory: Learnt, t: Index, action: Index, percept: Percept) -> Learnt:
+        return Learnt(memory.posterior.observe(self.model, t, action, percept), memory.own)
+
+    def log_posterior(self, memory: Learnt) -> Float[Array, " M"]:
         return memory.posterior.log_weights
 
-    def rebranch(self, memory: Memory, t: Index, key: Key) -> Memory:
+    def rebranch(self, memory: Learnt, t: Index, key: Key) -> Learnt:
         return memory
-
-    def _first(self, percept: Percept) -> Posterior:
-        return Posterior.start(self.model, self.prior, percept)

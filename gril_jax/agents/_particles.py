@@ -5,7 +5,7 @@ The counts of outcomes are sufficient, so no cost grows with the steps.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,16 @@ from jaxtyping import Float, Int
 
 from gril_jax._numerics._draws import below, cumulative
 from gril_jax._numerics._elementary import exponential, from_top, logarithm
-from gril_jax._numerics._records import Array, Flag, Index, Real, count, pick
+from gril_jax._numerics._records import Array, Flag, Index, Real, pick
 from gril_jax._numerics._singles import uniforms
 from gril_jax._numerics._streams import Key, split, uniform
-from gril_jax._numerics._vectors import kept
+from gril_jax._numerics._vectors import computed_once, count
+from gril_jax.agents._problem import Problem
+from gril_jax.agents._sampler import Belief, Evidence
 from gril_jax.envs._contracts._family import Family
-from gril_jax.envs._contracts._model import Percept
 from gril_jax.envs._contracts._priors import Theta
+from gril_jax.planning._tabular._sampled import Outlook
+from gril_jax.planning._units import Units
 
 _IMPOSSIBLE = -1e4  # the log-probability of what θ rules out, far below any that float64 holds
 _SHARES = 2.0 ** -np.arange(0, 32, 2)  # of the evidence still to come, that a stage may take
@@ -43,27 +46,45 @@ class Particles(NamedTuple):
     effective: Real  # the effective sample size at the last draw
     accepted: Real  # the share of its proposals that moved a particle
 
+
+class ParticleBelief(Belief):
+    """ρ is the θ of one particle."""
+
+    family: Family
+    units: Units
+
     @classmethod
-    def start(cls, family: Family, key: Key) -> "Particles":
+    def of(cls, problem: Problem, family: Family) -> Self:
+        problem.note(
+            posterior="particles, an approximation",
+            particles=family.particles,
+            moves=family.moves,
+            bound="none",
+        )
+        return cls(family, Units.of(problem.form))
+
+    def start(self, key: Key) -> Particles:
+        family = self.family
         points = jax.vmap(family.law.sample)(jax.random.split(key, family.particles))
         none, farthest = jnp.zeros(family.reward.size, jnp.int32), 1e300
         points = jnp.nan_to_num(points, posinf=farthest, neginf=-farthest)
-        return cls(points, none, none, jnp.float64(family.particles), jnp.float64(0))
+        return Particles(points, none, none, jnp.float64(family.particles), jnp.float64(0))
 
-    def observe(self, family: Family, state: Index, action: Index, percept: Percept) -> "Particles":
+    def learn(self, knowledge: Particles, evidence: Evidence) -> Particles:
         """An outcome that no θ allows changes nothing."""
-        place, known = family.outcome(state, action, percept)
-        return self._replace(counts=count(self.counts, place, jnp.int32(known)))
+        place, known = self.family.outcome(evidence.place, evidence.action, evidence.percept)
+        return knowledge._replace(counts=count(knowledge.counts, place, jnp.int32(known)))
 
-    def draw(self, family: Family, key: Key) -> tuple["Particles", Theta]:
+    def update(self, knowledge: Particles, key: Key) -> Particles:
         """Take in the new outcomes, in stages that each keep half of the effective particles."""
-        fresh = self.counts - self.weighed
+        family, (points, weighed, counts, *_) = self.family, knowledge
+        fresh = counts - weighed
 
         def swarm_at(points: Float[Array, "N D"]) -> Swarm:
-            return Swarm(points, *log_densities(family, points, self.weighed, fresh))
+            return Swarm(points, *log_densities(family, points, weighed, fresh))
 
         def stage(now: _Stage) -> _Stage:
-            swarm, own = now.swarm, split(key, 1 + now.number)
+            swarm, own = now.swarm, split(key, now.number)
             share, effective = _share(swarm.new, now.left, now.number + 1 == _MOST_STAGES)
             swarm = resampled(swarm, share * swarm.new, split(own, 0))
             left = now.left - share
@@ -71,13 +92,32 @@ class Particles(NamedTuple):
             least = jnp.minimum(now.effective, effective)
             return _Stage(swarm, left, now.number + 1, least, accepted)
 
-        first = _Stage(swarm_at(self.points), jnp.float64(1), jnp.int32(0), *jnp.full(2, jnp.inf))
+        first = _Stage(swarm_at(points), jnp.float64(1), jnp.int32(0), *jnp.full(2, jnp.inf))
         with jax.named_scope("stages"):
             last = lax.while_loop(lambda now: now.left > 0, stage, first)
-        points = last.swarm.points
-        effective = jnp.minimum(last.effective, _distinct(points))
-        theta, _ = family.law.at(pick(points, below(split(key, 0), len(points))))
-        return Particles(points, self.counts, self.counts, effective, last.accepted), theta
+        effective = jnp.minimum(last.effective, _distinct(last.swarm.points))
+        return Particles(last.swarm.points, counts, counts, effective, last.accepted)
+
+    def draw(self, knowledge: Particles, key: Key) -> Theta:
+        points = knowledge.points
+        return self.family.law.at(pick(points, below(key, len(points))))[0]
+
+    def outlook(self, rho: Theta) -> Outlook:
+        probs, _, reward = self.family.mdp(rho)
+        return Outlook(probs, jnp.sum(probs * self.units(reward), axis=-1))
+
+    def mean_rewards(self, knowledge: Particles, place: Index) -> Float[Array, " A"]:
+        def of(point: Array) -> Array:
+            return self.outlook(self.family.law.at(point)[0]).reward[place]
+
+        return jnp.mean(jax.vmap(of)(knowledge.points), axis=0)
+
+    def blank_draw(self) -> Theta:
+        return self.family.law.at(jnp.zeros(self.family.dimension))[0]
+
+    @property
+    def scratch(self) -> int:
+        return self.family.particles * int(self.family.reward.size)
 
 
 class _Stage(NamedTuple):
@@ -94,7 +134,7 @@ def log_densities(
     """log prior + `before` · log probs, and `since` · log probs."""
     theta, prior = jax.vmap(family.law.at)(points)
     probs = jax.vmap(lambda theta: family.mdp(theta).probs.ravel(), out_axes=1)(theta)
-    logs = kept(jnp.maximum(logarithm(kept(probs)), _IMPOSSIBLE))
+    logs = computed_once(jnp.maximum(logarithm(computed_once(probs)), _IMPOSSIBLE))
     old, new = jnp.stack([before, since]).astype(float) @ logs
     return prior + old, new
 
@@ -119,14 +159,16 @@ def moved(
     anchors, (size, dimension) = swarm.points, swarm.points.shape
 
     def move(swarm: Swarm, number: Index) -> tuple[Swarm, Real]:
-        first, second, length, coin = kept(uniforms(split(key, number), 4, size))
+        first, second, length, coin = computed_once(uniforms(split(key, number), 4, size))
         start, end = (
             pick(anchors, jnp.ceil(size * x).astype(jnp.int32) - 1) for x in (first, second)
         )
         step = 2.5 / math.sqrt(2 * dimension) * (0.1 + 1.4 * length)[:, None] * (end - start)
-        tried = swarm_at(kept(swarm.points + step))
+        tried = swarm_at(computed_once(swarm.points + step))
         gain = tried.old - swarm.old + heat * (tried.new - swarm.new)
-        taken = kept((jnp.log(coin) < gain) & jnp.any(step != 0, axis=1) & (swarm.old > -jnp.inf))
+        taken = computed_once(
+            (jnp.log(coin) < gain) & jnp.any(step != 0, axis=1) & (swarm.old > -jnp.inf)
+        )
         points = jnp.where(taken[:, None], tried.points, swarm.points)
         logs = (jnp.where(taken, x, y) for x, y in zip(tried[1:], swarm[1:], strict=True))
         return Swarm(points, *logs), jnp.mean(taken, dtype=float)

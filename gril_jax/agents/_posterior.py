@@ -1,11 +1,9 @@
 """The posterior over the members of a class."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
@@ -16,18 +14,6 @@ from gril_jax._numerics._records import NEVER, Array, Flag, Index, Record
 from gril_jax._numerics._streams import Key
 from gril_jax._support._errors import InputError
 from gril_jax.envs._contracts._model import Filter, Model, Percept
-
-_FORGIVING = ContextVar("forgiving", default=False)
-
-
-@contextmanager
-def forgiving(wanted: bool) -> Iterator[None]:
-    """If `wanted`, posteriors that start within can go on after every member is refuted."""
-    token = _FORGIVING.set(wanted)
-    try:
-        yield
-    finally:
-        _FORGIVING.reset(token)
 
 
 class Misses(NamedTuple):
@@ -58,22 +44,24 @@ class Posterior(Record):
 
     @classmethod
     def start(cls, form: Model, prior: Float[Array, " M"], percept: Percept) -> Self:
-        logs = log_prior(prior)
-        misses = Misses(jnp.where(logs > -jnp.inf, 0, NEVER).astype(jnp.int32), logs)
-        return cls(logs, form.start(percept), _misses=misses if _FORGIVING.get() else None)
+        return cls(log_prior(prior), form.start(percept))
 
     def observe(self, form: Model, t: Index, action: Index, percept: Percept) -> Self:
         """`functional.bayes_update` for the percept of step `t`, but for the constant."""
         filter, log_likelihood = form.update(self.filter, t, action, percept)
+        return self.times(log_likelihood).replace(filter=filter)
+
+    def times(self, log_likelihood: Float[Array, "..."]) -> Self:
+        """Bayes' rule, but for the constant."""
         if np.shape(log_likelihood) != np.shape(self.log_weights):
             raise InputError(
                 f"the model's update must give {len(self.log_weights):,} log-likelihoods, one for "
                 f"each member; their shape is {list(np.shape(log_likelihood))}"
             )
-        if self._misses is not None:
-            misses = self._misses.after(log_likelihood)
-            return self.replace(log_weights=misses.log_weights, filter=filter, _misses=misses)
-        return self.replace(log_weights=self.log_weights + log_likelihood, filter=filter)
+        if self._misses is None:
+            return self.replace(log_weights=self.log_weights + log_likelihood)
+        misses = self._misses.after(log_likelihood)
+        return self.replace(log_weights=misses.log_weights, _misses=misses)
 
     @property
     def weights(self) -> Float[Array, " M"]:
@@ -90,3 +78,16 @@ class Posterior(Record):
         """The same posterior with its largest log-weight at 0, and a member drawn from it."""
         log_weights = from_top(self.log_weights)
         return self.replace(log_weights=log_weights), draw_member(key, log_weights)
+
+
+def outliving_refutation(memory: Any) -> Any:
+    """A first memory, in which each `Posterior` can go on after every member is refuted."""
+
+    def counting_misses(part: Any) -> Any:
+        if not isinstance(part, Posterior):
+            return part
+        logs = part.log_weights
+        number = jnp.where(logs > -jnp.inf, 0, NEVER).astype(jnp.int32)
+        return part.replace(_misses=Misses(number, logs))
+
+    return jax.tree.map(counting_misses, memory, is_leaf=lambda x: isinstance(x, Posterior))

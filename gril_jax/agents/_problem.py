@@ -1,18 +1,23 @@
 """What agents and metrics are given to prepare with."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 from numpy.typing import NDArray
 
+from gril_jax._numerics._records import Array, Real
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError, shown
+from gril_jax._support._settings import is_ours
 from gril_jax.discounts._discount import GAP_MASS, Discount, lookahead
+from gril_jax.discounts._elementary import Geometric
 from gril_jax.discounts._epochs import Epochs, Horizons, as_tolerance
-from gril_jax.envs._contracts._class import FiniteClass
+from gril_jax.envs._contracts._class import FiniteClass, as_prior
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Model, is_bandit
 from gril_jax.envs._forms._mdps import Mdps
@@ -23,19 +28,32 @@ from gril_jax.planning._solvers import solver_of
 
 
 @dataclass
-class Use:
+class Preparation:
     """What one agent used and noted while it prepared."""
 
     notes: dict[str, Any] = field(default_factory=dict)
     discounts: bool = False
     prior: NDArray[np.float64] | None = None  # that its posterior starts from, if it has one
+    relies_on_range: bool = False  # whether a reward outside `reward_range` is an error
+
+
+class RewardScale(NamedTuple):
+    """Moves rewards onto about [0, 1], so that their units change no decision."""
+
+    origin: Real
+    span: Real
+
+    def __call__(self, reward: Array | float) -> Array | float:
+        return (reward - self.origin) / self.span
 
 
 class Problem:
     """A class, a discount and a number of steps. All agents of a study share one, and its plan.
 
     `truths` are the members that can be the truth, in ascending order, and `checkpoints` the steps
-    at which metrics are read. By default they are all members, and the last step.
+    at which metrics are read. By default they are all members, and the last step. `shares_members`
+    says that the agents' class is the truths', and `under_prior` that each run draws its truth and
+    `truths` are all that it can.
     """
 
     def __init__(
@@ -46,14 +64,26 @@ class Problem:
         *,
         truths: Int[np.ndarray, " T"] | None = None,
         checkpoints: Int[np.ndarray, " C"] | None = None,
+        shares_members: bool = True,
+        under_prior: bool = False,
     ) -> None:
-        self._environments, self._discount, self.steps = environments, discount, steps
+        self.environments, self._discount, self.steps = environments, discount, steps
         self.truths = np.arange(len(environments)) if truths is None else truths
         self.checkpoints = np.array([steps]) if checkpoints is None else checkpoints
         self.solver = solver_of(environments)
-        self._use = Use()  # of the agent that is being prepared
-        self._shares_members = True  # whether the agents' class is the truths'
-        self._under_prior = False  # whether each run draws its truth, and `truths` are all it can
+        self.shares_members, self.under_prior = shares_members, under_prior
+        self._preparation = Preparation()
+
+    @contextmanager
+    def preparing(self) -> Iterator[Preparation]:
+        """Records what one agent uses and notes within."""
+        self._preparation = Preparation()
+        if "cut" in self.environments.facts:
+            self.note(cut_bound="none")
+        try:
+            yield self._preparation
+        finally:
+            self._preparation = Preparation()
 
     @property
     def last(self) -> int:
@@ -63,27 +93,61 @@ class Problem:
     @property
     def model(self) -> Model:
         """The members. Of a random family, only their sizes hold."""
-        return self._environments.model
+        return self.environments.model
 
     @property
     def form(self) -> Form:
         """`model`, for an agent that needs it to list its outcomes."""
-        return self._environments.form
+        return self.environments.form
 
     @property
     def action_names(self) -> tuple[str, ...] | range:
-        names = tuple(self._environments.labels.get("action", ()))
+        names = tuple(self.environments.labels.get("action", ()))
         numbers = range(self.model.actions)
         return (
             names if len(set(names)) == len(numbers) and names != (*map(str, numbers),) else numbers
         )
 
     @property
+    def name(self) -> str:
+        """Of the class, as messages give it."""
+        kind = self.environments.recipe.get("kind", "the class")
+        return kind if is_ours(self.model) else type(self.model).__name__
+
+    @property
     def prior(self) -> NDArray[np.float64]:
+        return self.prior_or(None)
+
+    def prior_or(self, own: Sequence[float] | None) -> NDArray[np.float64]:
+        """An agent's `own` weights, normalised, or else the class's."""
         self._require_members()
-        if self._use.prior is None:
-            self._use.prior = self._environments.prior
-        return self._environments.prior
+        prior = self.environments.prior
+        self._preparation.prior = prior if own is None else as_prior(own, len(prior))
+        return self._preparation.prior
+
+    @property
+    def has_arms(self) -> bool:
+        """Whether it is a bandit: no action changes what follows, and rewards are seen."""
+        model = self.model
+        one_state = isinstance(model, Form) and model.states == 1
+        return is_bandit(model) or (one_state and getattr(model, "rewards_seen", True))
+
+    @property
+    def states(self) -> int | None:
+        """How many there are, if the agent sees them. A bandit has one."""
+        model = self.model
+        seen = model.states if isinstance(model, Form) and model.shows_state else None
+        return 1 if self.has_arms else seen
+
+    @property
+    def episode_length(self) -> int:
+        """0 for a class without episodes."""
+        return getattr(self.model, "episode_length", 0) if isinstance(self.model, Form) else 0
+
+    @property
+    def mask(self) -> Bool[np.ndarray, "S A"] | None:
+        """`allowed`, or None if all actions are."""
+        return None if self.allowed.all() else self.allowed
 
     @property
     def allowed(self) -> Bool[np.ndarray, "S A"]:
@@ -91,7 +155,37 @@ class Problem:
         model = self.model
         if isinstance(model, Mdps) and model.allowed is not None:
             return np.asarray(model.allowed)
-        return np.ones((model.states if isinstance(model, Mdps) else 1, model.actions), bool)
+        return np.ones((self.states or 1, model.actions), bool)
+
+    @property
+    def reward_range(self) -> tuple[float, float]:
+        """The model's. Where that states none, or its rewards are coin flips, it is [0, 1]."""
+        model = self.model
+        coins = isinstance(model, Form) and np.isin(model.outcome_rewards, [0, 1]).all()
+        return (0.0, 1.0) if coins else model.stated_range() or (0.0, 1.0)
+
+    def rely_on_range(self) -> None:
+        """Make a reward outside `reward_range` an error, for the agent that is being prepared."""
+        self._preparation.relies_on_range = True
+
+    @property
+    def reward_scale(self) -> RewardScale:
+        """From the range of rewards, or for Gaussian ones from twice their noise."""
+        low, high = self.reward_range
+        if (noise := self.model.stated_noise()) is not None:
+            return RewardScale(np.float64(self.model.usual_reward()), np.float64(2 * noise))
+        return RewardScale(np.float64(low), np.float64(high - low or 1))
+
+    @property
+    def gamma(self) -> float:
+        """Of a geometric discount. A class with episodes needs none, and then it is 1."""
+        if self._discount is None and self.episode_length:
+            return 1.0
+        if not isinstance(discount := self.discount, Geometric):
+            raise InputError(
+                "it needs a geometric discount, under which a plan holds at every step"
+            )
+        return discount.gamma
 
     @property
     def discount(self) -> Discount:
@@ -100,14 +194,14 @@ class Problem:
                 "it needs a discount, and none was given; add one, such as [discount] with "
                 'kind = "geometric" and gamma = 0.95'
             )
-        self._use.discounts = True
+        self._preparation.discounts = True
         return self._discount
 
     @property
     def plan(self) -> Plan:
         """The members' optimal policies. Put it in a field of the actor, and read it there."""
         self._require_members()
-        self._use.discounts = True
+        self._preparation.discounts = True
         return self.truth_plan
 
     @cached_property
@@ -143,23 +237,16 @@ class Problem:
 
     def note(self, **facts: Any) -> None:
         """Record plain numbers or text about the agent that is being prepared, in the result."""
-        self._use.notes.update(facts)
+        self._preparation.notes.update(facts)
+
+    @property
+    def planner(self) -> Planner[Any] | None:
+        """The built-in planner, if an agent or a metric has asked for its plan."""
+        plan = vars(self).get("truth_plan")
+        return plan if isinstance(plan, Planner) else None
 
     def _require_members(self) -> None:
-        if self._environments.draw:
+        if self.environments.draw:
             raise InputError(
-                f"it needs a finite class, and {self._environments.recipe['kind']} draws a new "
-                "member for each run; use an agent with a prior of its own, such as "
-                + ("gaussian_thompson" if is_bandit(self.model) else "psrl")
+                f"it needs a finite class, and {self.name} draws a new member for each run"
             )
-
-
-def planner_of(problem: Problem) -> Planner[Any] | None:
-    """The built-in planner, if an agent or a metric has asked for its plan."""
-    plan = vars(problem).get("truth_plan")
-    return plan if isinstance(plan, Planner) else None
-
-
-def mask_of(problem: Problem) -> Bool[np.ndarray, "S A"] | None:
-    """`allowed`, unless all actions are."""
-    return None if problem.allowed.all() else problem.allowed

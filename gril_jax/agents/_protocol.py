@@ -1,23 +1,50 @@
 """What the engine asks of an agent."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from gril_jax._numerics._draws import below, one_of
-from gril_jax._numerics._records import Array, Flag, Index, Record
+from gril_jax._numerics._records import NEVER, Array, Flag, Index, Record
 from gril_jax._numerics._streams import Key, split
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError
-from gril_jax._support._settings import Settings, added, is_ours
-from gril_jax.agents._problem import Problem, Use
+from gril_jax._support._overrides import unchanged
+from gril_jax._support._settings import Settings, is_ours
+from gril_jax.agents._needs import Need
+from gril_jax.agents._problem import Preparation, Problem
 from gril_jax.envs._contracts._model import Model, Percept
 from gril_jax.planning._units import most_lost
 
 Memory: TypeAlias = Any  # a pytree of arrays, whose shapes and types stay the same
+
+
+class Pace(NamedTuple):
+    """What an actor tells the engine about itself, so that it gets the fastest loop that suits."""
+
+    # The lengths of its epochs, if all runs have the same ones. It then has `epoch_end`.
+    lengths: tuple[int, ...] | None
+    mean_epoch: float = math.inf  # in steps
+    in_lockstep: bool = (
+        False  # whether a run that is due should resample without waiting for others
+    )
+    in_lanes: bool = False  # whether its steps are written for arrays that have the runs last
+    absorbs: bool = False  # whether it has `action_in` and `absorb`
+    period: int = 0  # the most steps between two calls of its `catch_up`, or 0 if it needs none
+
+
+class Conditions(NamedTuple):
+    """What is known of an actor's runs, which decides the shortcuts that it may take."""
+
+    truths: Model
+    on_cpu: bool
+    refutable: bool  # whether a truth may refute every member of the agent's class
+    well_specified: bool  # whether every truth is a member to which the agent gives weight
+    watched: bool  # whether a metric can tell identical actions apart, or read a hopeless member
 
 
 class Actor(Record, ABC):
@@ -25,8 +52,6 @@ class Actor(Record, ABC):
 
     Step t calls `resample` if it is `due`, then `act`, then `observe`.
     """
-
-    draws_at_each_step: ClassVar[bool] = False  # in `act`. The metric `draws` counts those too
 
     @abstractmethod
     def start(self, percept: Percept, key: Key) -> Memory:
@@ -45,6 +70,13 @@ class Actor(Record, ABC):
         """The action of step `t`."""
 
     def observe(self, memory: Memory, t: Index, action: Index, percept: Percept) -> Memory:
+        """The memory after the percept of step `t`."""
+        return memory
+
+    # For metrics and measures.
+
+    def shown(self, memory: Memory) -> Memory:
+        """The memory as metrics get it."""
         return memory
 
     def log_posterior(self, memory: Memory) -> Float[Array, " M"] | None:
@@ -55,6 +87,10 @@ class Actor(Record, ABC):
         """The member whose policy the agent follows, if there is one. Traces show it."""
         return None
 
+    def given_truth(self, memory: Memory, truth: Index) -> Memory:
+        """The first memory, for an agent that `knows_truth`."""
+        return memory
+
     def rebranch(self, memory: Memory, t: Index, key: Key) -> Memory:
         """The memory before step `t` with its private draws made afresh, given the history.
 
@@ -62,22 +98,51 @@ class Actor(Record, ABC):
         """
         raise InputError("it cannot redraw its private draws, so no future can branch off its runs")
 
+    def for_branching(self) -> "Actor":
+        """An actor with the same runs, which also keeps what its `rebranch` needs.
+
+        That `rebranch` gives this actor's memory. Other runs then need not pay for it.
+        """
+        return self
+
+    # For speed alone. A subclass that overrides a step's methods loses its parent's `pace`.
+
     @property
     def scratch(self) -> int:
         """About how many numbers a step of one run works on, beyond its memory. It sizes blocks."""
         return 0
 
-    def given_truth(self, memory: Memory, truth: Index) -> Memory:
-        """The first memory, for an agent that `knows_truth`."""
-        return memory
-
-    def for_branching(self) -> "Actor":
-        """An actor with the same runs, whose `rebranch` gives this one's memory.
-
-        It keeps what that takes, which other runs need not pay for. It stands in for one exact
-        type, never for a subclass with overrides.
-        """
+    def condensed(self, conditions: Conditions) -> "Actor":
+        """An actor that takes the same steps with less work, given these `conditions`."""
         return self
+
+    def pace(self) -> Pace:
+        """Which of the methods below it has, and how often it resamples."""
+        return Pace((NEVER,) if unchanged(self, Actor, "due") else None)
+
+    def epoch_end(self, t: Index) -> Index:
+        """The first step after `t` at which it is due."""
+        return NEVER
+
+    def action_in(self, memory: Memory, state: Index, t: Index, key: Key) -> Index:
+        """On an MDP, the action of step `t` in `state`. Only `resample` changes this table."""
+        raise NotImplementedError
+
+    def policy_holds(self, t: Index) -> Index | None:
+        """For how many steps from `t` that depends on the state alone; None if not for long."""
+        return None
+
+    def absorb(self, memory: Memory, counts: Int[Array, "S A B"], state: Index) -> Memory:
+        """The memory that `observe` would give after these outcomes, which end in `state`."""
+        raise NotImplementedError
+
+    def next_pause(self, t: Index) -> Index:
+        """The first step after `t` before which it must `catch_up`."""
+        return NEVER
+
+    def catch_up(self, memory: Memory, wanted: Flag) -> Memory:
+        """If `wanted`, do the costly work that the last steps have put off."""
+        return memory
 
 
 class Agent(Settings, ABC):
@@ -86,6 +151,11 @@ class Agent(Settings, ABC):
     forms: ClassVar[tuple[str, ...]] = ("mdps", "machines", "pomdps", "models")  # that it serves
     knows_truth: ClassVar[bool] = False  # if so, it is prepared afresh for a random family's truths
     seeks_reward: ClassVar[bool] = True
+
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        """The properties that a class must have."""
+        return ()
 
     @property
     def maximises_reward(self) -> bool:
@@ -99,43 +169,49 @@ class Agent(Settings, ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Choosing(Agent):
-    """An agent whose ties go to the lowest index, or with `ties="random"` to any, drawn afresh."""
+    """An agent whose ties go at random, or with `ties="first"` to the lowest index."""
 
-    ties: str = added("first")
+    ties: str = "random"
 
     def __post_init__(self) -> None:
         _checks.choice("ties", self.ties, ("first", "random"))
 
     @property
-    def draws_ties(self) -> bool:
+    def random_ties(self) -> bool:
         return self.ties == "random"
 
 
-def tie_key(key: Key, draws_ties: bool, number: int = 0) -> Key:
+def tie_key(key: Key, random_ties: bool, number: int = 0) -> Key:
     """For the `number`-th tie of a step, or None if ties go to the lowest index."""
-    return split(key, 2**33 + number) if draws_ties else None
+    return split(key, 2**33 + number) if random_ties else None
 
 
-def random_action(model: Model, state: Any, key: Key) -> Index:
-    """Uniformly, among those that exist there."""
-    permitted = model.permitted(state)
-    return below(key, model.actions) if permitted is None else one_of(permitted, key)
+def prepared(agent: Agent, problem: Problem) -> tuple[Actor, Preparation]:
+    """The agent's actor, and what it used and noted. A refusal names agents that would serve."""
+    if lack := lacking(agent, problem):
+        serving = sorted({x.kind for x in _built_in(Agent) if not lacking(x(), problem)})
+        raise InputError(f"{lack}. These agents serve this class: {', '.join(serving)}")
+    with problem.preparing() as preparation:
+        return agent.prepare(problem), preparation
 
 
-def prepared(agent: Agent, problem: Problem) -> tuple[Actor, Use]:
+def lacking(agent: Agent, problem: Problem) -> str | None:
+    """What keeps the agent from serving the class."""
     if problem.model.name not in agent.forms:
         form = problem.model.describe()["form"]
-        raise InputError(f"it serves {' and '.join(agent.forms)}, and the class is {form}")
-    use = problem._use = Use()
-    if "cut" in problem._environments.facts:
-        problem.note(cut_bound="none")
-    actor, problem._use = agent.prepare(problem), Use()
-    return actor, use
+        return f"it serves {' and '.join(agent.forms)}, and the class is {form}"
+    return next(filter(None, (need(problem) for need in agent.needs)), None)
+
+
+def _built_in(base: Any) -> Iterator[type[Agent]]:
+    for kind in base.__subclasses__():
+        if kind.__module__.startswith(__package__):
+            yield from [kind] * ("kind" in vars(kind)) + list(_built_in(kind))
 
 
 def largest_gap(agent: Agent, problem: Problem, t: int) -> float:
     """A bound on the agent's value gap at step `t`."""
-    if problem._environments.draw:  # whose model shows the rewards, and not their means
+    if problem.environments.draw:  # whose model shows the rewards, and not their means
         return float(np.ptp(problem.form.reward_range()))
-    maximises = agent.maximises_reward and is_ours(agent) and problem._shares_members
+    maximises = agent.maximises_reward and is_ours(agent) and problem.shares_members
     return most_lost(problem.form, problem.discount, t, maximises=maximises)

@@ -1,151 +1,175 @@
-"""When a sampler draws again, if the history decides that. Epochs depend on the step alone."""
+"""When a sampler draws: in epochs that depend on the step alone, or when the history says."""
 
-from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, cast
 
 import jax.numpy as jnp
-from jaxtyping import Float, Int
+import numpy as np
+from jaxtyping import Int
 
-from gril_jax._numerics._records import Array, Flag, Index, Record, count, pick, static
-from gril_jax._numerics._streams import Key
+from gril_jax._numerics._records import NEVER, Array, Flag, Index, Real, pick, static
+from gril_jax._numerics._timelines import Series
+from gril_jax._numerics._vectors import count
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError
+from gril_jax._support._overrides import unchanged
+from gril_jax.agents import _needs
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Memory
+from gril_jax.agents._sampler import Schedule
+from gril_jax.discounts._epochs import Epoch, Epochs
 from gril_jax.envs._contracts._model import Percept
-from gril_jax.envs._forms._arms import FixedArms
-from gril_jax.envs._forms._mdps import Mdps
 
 
-class Clock(NamedTuple):
-    due: Flag
-    state: Index
-    own: Any  # what the schedule keeps
+class InEpochs(Schedule):
+    """Algorithm 1's epochs, or those of a fixed length."""
+
+    epochs: Series[Epoch]
+    steps_per_draw: Real  # on average
+
+    @classmethod
+    def of(cls, problem: Problem, epsilon: Any = None, *, length: int | None = None) -> Schedule:
+        """With the arguments of `problem.epochs`."""
+        epochs = problem.epochs(epsilon, length=length)
+        draws = epochs.count(problem.steps)
+        problem.note(epochs=draws, first_epochs=epochs.starts(min(draws, 8)))
+        return EveryStep() if length == 1 else cls(epochs, np.float64(problem.steps / draws))
+
+    def due(self, clock: None, t: Index) -> Flag:
+        return self.epochs.at(t).start == t
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(cast(Epochs, self.epochs).lengths.tolist())
+
+    @property
+    def mean_epoch(self) -> float:
+        return float(self.steps_per_draw)
+
+    def epoch_end(self, t: Index) -> Index:
+        return self.epochs.at(t).end
 
 
-class Schedule(Record, ABC):
-    """It is due before the first step, and then when `after` says so."""
+class EveryStep(Schedule):
+    """A fresh draw before each step."""
 
+    draws_are_fleeting, lengths, mean_epoch = True, (1,), 1.0
+
+    def due(self, clock: None, t: Index) -> Flag:
+        return True
+
+    def epoch_end(self, t: Index) -> Index:
+        return t + 1
+
+
+def epochs_of(schedule: Schedule) -> Epochs | None:
+    """On the host: its epochs, if they depend on the step alone."""
+    if isinstance(schedule, EveryStep) and unchanged(schedule, EveryStep, "due"):
+        return Epochs.fixed(1)
+    known = isinstance(schedule, InEpochs) and unchanged(schedule, InEpochs, "due")
+    return cast(Epochs, cast(InEpochs, schedule).epochs) if known else None
+
+
+class Never(Schedule):
+    """For an agent whose policy needs no draw."""
+
+    draws_are_fleeting, lengths = True, (NEVER,)
+
+    def due(self, clock: None, t: Index) -> Flag:
+        return False
+
+    def epoch_end(self, t: Index) -> Index:
+        return NEVER
+
+
+def seen_state(percept: Percept, states: int) -> Index:
+    """A bandit has one state, whatever else its percepts show."""
+    return jnp.int32(0 if states == 1 or percept.state is None else percept.state)
+
+
+class _OnStates(Schedule):
     states: int = static()
     actions: int = static()
 
-    @abstractmethod
-    def first(self, state: Index) -> Any: ...
-
-    @abstractmethod
-    def after(self, own: Any, pair: Index, state: Index) -> tuple[Flag, Any]:
-        """After a step from the flat `pair` of a state and an action, to `state`."""
-
-    def drawn(self, own: Any) -> Any:
-        return own
+    @classmethod
+    def of(cls, problem: Problem, *settings: Any) -> Self:
+        """Refuses a class whose states the agent does not see."""
+        if lack := _needs.seen_state(problem):
+            raise InputError(f"on a schedule, {lack}")
+        return cls(*problem.allowed.shape, *settings)
 
 
-class Return(Schedule):
+class Return(_OnStates):
     """Before each step that begins in the run's first state."""
 
-    def first(self, state: Index) -> Index:
-        return state
+    mean_epoch = 1.0  # it may be
 
-    def after(self, own: Index, pair: Index, state: Index) -> tuple[Flag, Index]:
-        return state == own, own
+    def start(self, percept: Percept) -> tuple[Index, Flag]:
+        return seen_state(percept, self.states), jnp.bool_(True)
+
+    def due(self, clock: tuple[Index, Flag], t: Index) -> Flag:
+        return clock[1]
+
+    def tick(self, clock: Any, action: Index, percept: Percept) -> tuple[Index, Flag]:
+        return clock[0], seen_state(percept, self.states) == clock[0]
 
 
-class Doubling(Schedule):
-    """Once some pair has been taken, since the last draw, as often as before it."""
+class Visits(NamedTuple):
+    """A clock that counts each pair of a state and an action."""
 
-    def first(self, state: Index) -> tuple[Array, Array]:
+    due: Flag
+    state: Index
+    taken: Int[Array, " SA"]
+    limit: Int[Array, " SA"]  # the count at which a pair makes a draw due
+
+
+class _OnVisits(_OnStates):
+    def _first(self, percept: Percept, limit: Index) -> Visits:
         none = jnp.zeros(self.states * self.actions, jnp.int32)
-        return none, none
+        return Visits(jnp.bool_(True), seen_state(percept, self.states), none, none + limit)
 
-    def after(self, own: Any, pair: Index, state: Index) -> tuple[Flag, Any]:
-        before, since = own[0], count(own[1], pair, 1)
-        return pick(since, pair) >= pick(before, pair), (before, since)
+    def due(self, clock: Visits, t: Index) -> Flag:
+        return clock.due
 
-    def drawn(self, own: Any) -> Any:
-        return own[0] + own[1], jnp.zeros_like(own[1])
+    def tick(self, clock: Visits, action: Index, percept: Percept) -> Visits:
+        pair = clock.state * self.actions + action
+        taken = count(clock.taken, pair, 1)
+        due = pick(taken, pair) == pick(clock.limit, pair)
+        return Visits(due, seen_state(percept, self.states), taken, clock.limit)
 
 
-class Known(Schedule):
-    """When some pair is taken for the `known`-th time."""
+class Doubling(_OnVisits):
+    """Once some state and action has been taken, since the last draw, as often as before it."""
+
+    def start(self, percept: Percept) -> Visits:
+        return self._first(percept, 0)
+
+    def drawn(self, clock: Visits) -> Visits:
+        return clock._replace(limit=jnp.maximum(2 * clock.taken, 1))
+
+
+class Known(_OnVisits):
+    """When some state and action is taken for the `known`-th time."""
 
     known: Index
 
-    def first(self, state: Index) -> Int[Array, " SA"]:
-        return jnp.zeros(self.states * self.actions, jnp.int32)
-
-    def after(self, own: Array, pair: Index, state: Index) -> tuple[Flag, Array]:
-        visits = count(own, pair, 1)
-        return pick(visits, pair) == self.known, visits
+    def start(self, percept: Percept) -> Visits:
+        return self._first(percept, self.known)
 
 
-SCHEDULES = {"doubling": Doubling, "return": Return}
+_BY_NAME: dict[str, type[_OnStates]] = {"doubling": Doubling, "return": Return}
 
 
-def checked_schedule(schedule: Any, **others: Any) -> bool:
-    """Whether there is one. The `others` are the settings that it takes the place of."""
+def check_timing(schedule: Any, **others: Any) -> None:
+    """`schedule` and the `others` are the settings that say when to draw."""
     if schedule is not None:
-        _checks.choice("schedule", schedule, SCHEDULES)
-        for name in (name for name, value in others.items() if value is not None):
-            raise InputError(f"schedule and {name} both say when to draw; give one of them")
-    return schedule is not None
+        _checks.choice("schedule", schedule, _BY_NAME)
+    given = [name for name, x in {"schedule": schedule, **others}.items() if x is not None]
+    if len(given) > 1:
+        raise InputError(f"{given[0]} and {given[1]} both say when to draw; give one of them")
 
 
-def on_schedule(actor: Actor, problem: Problem, schedule: str | None) -> Actor:
-    """`actor`, which then draws when the named schedule says, and not in its own epochs."""
-    if schedule is None:
-        return actor
-    if not (isinstance(problem.model, Mdps | FixedArms)):
-        raise InputError("a schedule needs a state that the agent sees, as in MDPs and bandits")
-    problem.note(schedule=schedule)
-    return Scheduled(actor, SCHEDULES[schedule](*problem.allowed.shape))
-
-
-class Timed(Record):
-    """A sampler's memory, whose fields it offers as its own, and a clock."""
-
-    memory: Memory
-    clock: Clock
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "memory":
-            raise AttributeError(name)
-        return getattr(self.memory, name)
-
-
-class Scheduled(Actor):
-    sampler: Actor
-    schedule: Schedule
-
-    def start(self, percept: Percept, key: Key) -> Timed:
-        clock = Clock(jnp.bool_(True), _state(percept), self.schedule.first(_state(percept)))
-        return Timed(self.sampler.start(percept, key), clock)
-
-    def due(self, timed: Timed, t: Index) -> Flag:
-        return timed.clock.due
-
-    def resample(self, timed: Timed, t: Index, key: Key) -> Timed:
-        clock = timed.clock._replace(own=self.schedule.drawn(timed.clock.own))
-        return Timed(self.sampler.resample(timed.memory, t, key), clock)
-
-    def act(self, timed: Timed, t: Index, key: Key) -> tuple[Timed, Index]:
-        memory, action = self.sampler.act(timed.memory, t, key)
-        return Timed(memory, timed.clock), action
-
-    def observe(self, timed: Timed, t: Index, action: Index, percept: Percept) -> Timed:
-        pair, state = timed.clock.state * self.schedule.actions + action, _state(percept)
-        due, own = self.schedule.after(timed.clock.own, pair, state)
-        return Timed(self.sampler.observe(timed.memory, t, action, percept), Clock(due, state, own))
-
-    def log_posterior(self, timed: Timed) -> Float[Array, " M"] | None:
-        return self.sampler.log_posterior(timed.memory)
-
-    def drawn(self, timed: Timed) -> Index | None:
-        return self.sampler.drawn(timed.memory)
-
-    @property
-    def scratch(self) -> int:
-        return self.sampler.scratch
-
-
-def _state(percept: Percept) -> Index:
-    return jnp.int32(0 if percept.state is None else percept.state)
+def schedule_for(problem: Problem, name: str | None, epsilon: Any, length: int | None) -> Schedule:
+    """The schedule that an agent's settings ask for."""
+    if name is None:
+        return InEpochs.of(problem, epsilon, length=length)
+    problem.note(schedule=name)
+    return _BY_NAME[name].of(problem)

@@ -1,37 +1,47 @@
-"""Thompson sampling: Algorithm 1 of Leike, Lattimore, Orseau and Hutter (2016)."""
+"""Agents that sample from a posterior, each put together from a belief, a schedule and a use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Float
 
-from gril_jax._numerics._draws import draw_member
-from gril_jax._numerics._elementary import from_top, log_prior
-from gril_jax._numerics._records import Array, Flag, Index, Real, pick
-from gril_jax._numerics._streams import Key
-from gril_jax._numerics._timelines import Series
+from gril_jax._numerics._records import Array, Index, pick, static
+from gril_jax._numerics._streams import Key, split
 from gril_jax._support import _checks, _limits
-from gril_jax._support._errors import InputError
-from gril_jax.agents._learner import Bayesian, Learner, follow
-from gril_jax.agents._parametric import ParametricActor
-from gril_jax.agents._planning import Planning
-from gril_jax.agents._posterior import Posterior
+from gril_jax._support._errors import InputError, shown
+from gril_jax._support._overrides import unchanged
+from gril_jax.agents import _needs
+from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
+from gril_jax.agents._learner import Bayesian
+from gril_jax.agents._members import Members, Revealed, Unlearning
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor
-from gril_jax.agents._schedules import checked_schedule, on_schedule
-from gril_jax.discounts._epochs import Epoch, Tolerance, as_tolerance
-from gril_jax.envs._contracts._family import Family
+from gril_jax.agents._protocol import Actor, Agent, Choosing
+from gril_jax.agents._sampler import Belief, Draw, Knowledge, Place, Sample, Sampler, Schedule, Use
+from gril_jax.agents._schedules import EveryStep, Known, Never, check_timing, schedule_for
+from gril_jax.agents._uses import AtRandom, BestArm, BestArmOfEachStep, FollowPlan, Replan
+from gril_jax.discounts._epochs import Tolerance, checked_tolerance
 from gril_jax.envs._contracts._model import Percept
+from gril_jax.envs._forms._mdps import Mdps
 from gril_jax.planning._plan import Plan
+from gril_jax.planning._tabular._sampled import Outlook
+from gril_jax.planning._units import Units
+
+
+def _plans_unless_drawn(problem: Problem) -> str | None:
+    return None if problem.environments.draw else _needs.policies(problem)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Thompson(Bayesian):
     """Draw a member from the posterior, follow its optimal policy for an epoch, and repeat.
+
+    This is Algorithm 1 of Leike, Lattimore, Orseau and Hutter (2016). On a random family the
+    posterior is the family's own.
 
     Args:
         epsilon: ε_t, as a function of t; 0.5 / √t by default. The epoch that starts at step t
@@ -40,118 +50,316 @@ class Thompson(Bayesian):
         schedule: in place of both, on MDPs: "doubling" draws again once some state and action has
             been taken as often as before the last draw, and "return" in the run's first state.
         prior: `[M]` non-negative weights to start from; by default the class's.
-        ties: between actions, "first" or "random".
+        ties: between actions, "random" or "first".
     """
 
     epsilon: Tolerance | Mapping[str, float] | None = None
     epoch_length: int | None = None
     schedule: str | None = None
+
     kind = "thompson"
+    needs = (_needs.likelihoods, _plans_unless_drawn)
     maximises_reward = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if checked_schedule(self.schedule, epsilon=self.epsilon, epoch_length=self.epoch_length):
-            return
-        if self.epoch_length is None:
-            self._store(epsilon=as_tolerance(self.epsilon))
-        elif self.epsilon is None:
+        check_timing(self.schedule, epsilon=self.epsilon, epoch_length=self.epoch_length)
+        self._store(epsilon=checked_tolerance(self.epsilon))
+        if self.epoch_length is not None:
             length = _checks.integer("epoch_length", self.epoch_length, 1, _limits.STEPS)
             self._store(epoch_length=length)
-        else:
-            raise InputError("epsilon and epoch_length both set the epochs; give one of them")
 
-    def prepare(self, problem: Problem) -> Actor:
-        if family := problem._environments.family:
-            return on_schedule(self._on_family(problem, family), problem, self.schedule)
-        prior, plan = self.prior_in(problem), problem.plan
-        if type(self) is Thompson and (cut := problem._environments.facts.get("cut")):
+    def prepare(self, problem: Problem) -> Sampler:
+        belief = self.belief_in(problem)
+        schedule = schedule_for(problem, self.schedule, self.epsilon, self.epoch_length)
+        if problem.environments.draw:
+            return Sampler(belief, schedule, _acting_on(belief, schedule, problem, self))
+        if type(self).prepare is Thompson.prepare and (
+            cut := problem.environments.facts.get("cut")
+        ):
             problem.note(cut_bound=cut["bound"])
-        epochs = problem.epochs(
-            self.epsilon, length=_limits.STEPS if self.schedule else self.epoch_length
+        return Sampler(belief, schedule, FollowPlan(problem.plan, self.random_ties))
+
+
+def followed_plan(actor: Actor) -> Plan | None:
+    """If `actor` is Thompson sampling on a finite class, on any schedule: the members' plan."""
+    if not (isinstance(actor, Sampler) and unchanged(actor, Sampler, "resample", "act", "observe")):
+        return None
+    belief, use = actor.belief, actor.use
+    exact = isinstance(belief, Members) and unchanged(belief, Members, "track", "learn", "draw")
+    follows = isinstance(use, FollowPlan) and unchanged(use, FollowPlan, "adopt", "action")
+    return cast(FollowPlan, use).plan if exact and follows else None
+
+
+def _acting_on(
+    belief: Belief, schedule: Schedule, problem: Problem, agent: Choosing, copies: int = 1
+) -> Use:
+    """The optimal policy of a draw that no plan covers, under the study's discount."""
+    model, family = problem.model, problem.environments.family
+    inner = belief.inner if isinstance(belief, Merger) else belief
+    if isinstance(inner, BetaArms) or not isinstance(model, Mdps):
+        changing = jax.eval_shape(lambda x: x.reset(0, jax.random.key(0))[1].state, model)
+        if isinstance(model, Mdps) or changing is None:
+            return BestArm(problem.mask)
+        rho = jax.eval_shape(lambda x, key: x.draw(x.start(key), key), belief, jax.random.key(0))
+        return BestArmOfEachStep(problem.mask, np.zeros(rho.shape, rho.dtype))
+    listed = family.next_state if family else model.next_state[0, 0]
+    return Replan.of(
+        problem,
+        schedule,
+        None if isinstance(inner, DirichletMdp) else listed,
+        random_ties=agent.random_ties,
+        gamma=problem.gamma if problem.episode_length else 1.0,
+        copies=copies,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Boss(Bayesian):
+    """Draw `samples` members, and act optimally as if each step could also choose among them.
+
+    This is Asmuth and others' best of sampled set (2009). It draws again when some state and action
+    is taken for the `known`-th time. It needs a geometric discount, or episodes.
+    """
+
+    samples: int = 5
+    known: int = 10
+
+    kind = "boss"
+    needs = (_needs.seen_state, _needs.likelihoods)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._store(
+            samples=_checks.integer("samples", self.samples, 1, 2**12),
+            known=_checks.integer("known", self.known, 1, _limits.STEPS),
         )
-        draws = epochs.count(problem.steps)
-        if not self.schedule:
-            problem.note(epochs=draws, first_epochs=epochs.starts(min(draws, 8)))
-        kind = _DrawingTies if self.draws_ties else ThompsonActor
-        actor = kind(problem.model, prior, plan, epochs, np.float64(problem.steps / draws))
-        return on_schedule(actor, problem, self.schedule)
 
-    def _on_family(self, problem: Problem, family: Family) -> Actor:
-        if self.prior is not None:
-            raise InputError("prior weighs the members of a finite class; a family has its own")
-        planning = Planning.of(
-            problem, self.epsilon, length=self.epoch_length, scheduled=bool(self.schedule)
-        )
-        return ParametricActor.of(problem, family, planning, self.draws_ties)
+    def prepare(self, problem: Problem) -> Sampler:
+        inner, form = self.belief_in(problem), problem.model
+        if isinstance(form, Mdps):
+            _limits.check_entries("a few runs' merged MDPs", 8, self.samples, *form.probs.shape[2:])
+            if isinstance(inner, Members):
+                inner = _MemberMdps(form, inner.prior, Units.of(form))
+        belief, schedule = Merger(inner, self.samples), Known.of(problem, np.int32(self.known))
+        return Sampler(belief, schedule, _acting_on(belief, schedule, problem, self, self.samples))
 
 
-class Sample(NamedTuple):
-    posterior: Posterior  # w(· | æ_{<t})
-    rho: Index  # ρ, the member that was drawn from it
+class _MemberMdps(Members):
+    model: Mdps
+    units: Units
+
+    def outlook(self, rho: Index) -> Outlook:
+        probs = pick(self.model.probs, rho, 0)
+        return Outlook(probs, jnp.sum(probs * self.units(self.model.reward[0, 0]), axis=-1))
+
+    @property
+    def scratch(self) -> int:
+        return int(self.model.probs[0].size)
 
 
-class ThompsonActor(Learner):
-    """while true: sample ρ ~ w(· | æ_{<t}), and follow π*_ρ for H_t(ε_t) steps."""
+class Merger(Belief):
+    """ρ is several draws from `inner`, among which each step may choose."""
 
-    plan: Plan  # π*_ν for every member ν
-    epochs: Series[Epoch]
-    mean_epoch: Real  # in steps
+    inner: Belief
+    samples: int = static()
 
-    def start(self, percept: Percept, key: Key) -> Sample:
-        return Sample(self._first(percept), rho=jnp.int32(0))
+    def start(self, key: Key) -> Knowledge:
+        return self.inner.start(key)
 
-    def due(self, memory: Sample, t: Index) -> Flag:
-        return self.epochs.at(t).start == t
+    def locate(self, percept: Percept) -> Place:
+        return self.inner.locate(percept)
 
-    def resample(self, memory: Sample, t: Index, key: Key) -> Sample:
-        posterior, rho = memory.posterior.draw(key)
-        return Sample(posterior, rho)
+    def track(self, place: Place, t: Index, action: Index, percept: Percept) -> tuple[Place, Any]:
+        return self.inner.track(place, t, action, percept)
 
-    def act(self, memory: Sample, t: Index, key: Key) -> tuple[Sample, Index]:
-        return memory, self.plan.action(memory.rho, memory.posterior.filter, t)
+    def learn(self, knowledge: Knowledge, evidence: Any) -> Knowledge:
+        return self.inner.learn(knowledge, evidence)
 
-    def drawn(self, memory: Sample) -> Index:
-        return memory.rho
+    def update(self, knowledge: Knowledge, key: Key) -> Knowledge:
+        return self.inner.update(knowledge, key)
 
-    rebranch = Actor.rebranch  # only `_Tracking` knows the law of ρ
+    def draw(self, knowledge: Knowledge, key: Key) -> Draw:
+        numbers = jnp.arange(self.samples)
+        return lax.map(lambda number: self.inner.draw(knowledge, split(key, number)), numbers)
 
-    def for_branching(self) -> Actor:
-        return _Tracking(self.model, self.prior, self) if type(self) is ThompsonActor else self
+    def arm_means(self, rho: Draw, place: Place, t: Index) -> Float[Array, " A"]:
+        means = jax.vmap(lambda one: self.inner.arm_means(one, place, t))(rho)
+        return jnp.max(means, axis=0)
+
+    def outlook(self, rho: Draw) -> Outlook:
+        """Each action comes in one copy for each draw."""
+        each = jax.vmap(self.inner.outlook, out_axes=2)(rho)
+        return jax.tree.map(lambda x: x.reshape(len(x), -1, *x.shape[3:]), each)
+
+    def posterior(self, knowledge: Knowledge, place: Place) -> Any:
+        return self.inner.posterior(knowledge, place)
+
+    @property
+    def scratch(self) -> int:
+        return self.samples * self.inner.scratch
 
 
-class _DrawingTies(ThompsonActor):
-    def act(self, memory: Sample, t: Index, key: Key) -> tuple[Sample, Index]:
-        return memory, follow(self.plan, memory.rho, memory.posterior.filter, t, key)
+_REWARD_PRIORS = {"beta": ("alpha", "beta"), "normal_gamma": ("mean", "count", "shape", "rate")}
 
 
-class _Tracked(NamedTuple):
-    posterior: Posterior
-    rho: Index
-    law: Float[Array, " M"]  # of ρ given the history, as logarithms
+@dataclass(frozen=True, kw_only=True)
+class Psrl(Agent):
+    """At each episode's start, draw an MDP, and follow its undiscounted optimal policy.
+
+    On a class without episodes it follows the discounted optimal policy, for `Thompson`'s epochs.
+    On a random family, its prior is by default the family's.
+
+    Args:
+        concentration: of the Dirichlet prior on each row of transitions; otherwise 1 / S.
+        reward_prior: on each state and action's mean reward. "beta" counts a reward r as a coin
+            flip that wins with chance r; "normal_gamma" takes any rewards. By default it is "beta"
+            for rewards in [0, 1], and on Gaussian arms it is `GaussianThompson`'s.
+        reward_parameters: [alpha, beta], otherwise [1, 1]; or the Normal-Gamma's [mean, count,
+            shape, rate], otherwise [0, 1, 1, 1] for the rewards moved onto [0, 1].
+        epsilon: ε_t, as for `Thompson`. Only a class without episodes uses it.
+        schedule: as for `Thompson`, in place of episodes or epochs.
+    """
+
+    concentration: float | None = None
+    reward_prior: str | None = None
+    reward_parameters: Sequence[float] | None = None
+    epsilon: Tolerance | Mapping[str, float] | None = None
+    schedule: str | None = None
+
+    kind = "psrl"
+    needs = (_needs.seen_state,)
+
+    def __post_init__(self) -> None:
+        check_timing(self.schedule, epsilon=self.epsilon)
+        self._store(epsilon=checked_tolerance(self.epsilon))
+        self._store_given(concentration=_checks.shape)
+        prior = "beta" if self.reward_prior is None else self.reward_prior
+        names = _REWARD_PRIORS[_checks.choice("reward_prior", prior, _REWARD_PRIORS)]
+        if (given := self.reward_parameters) is None:
+            return
+        values = _checks.rewards("reward_parameters", given, "K").tolist()
+        if len(values) != len(names):
+            raise InputError(
+                f"reward_parameters is {shown(given)}; it must list {', '.join(names)}"
+            )
+        for name, value in zip(names, values, strict=True):
+            if name != "mean":
+                _checks.shape(f"the {name} in reward_parameters", value)
+        self._store(reward_parameters=tuple(values))
+
+    def prepare(self, problem: Problem) -> Sampler:
+        length = problem.episode_length or None
+        schedule = schedule_for(problem, self.schedule, self.epsilon, length)
+        asked = self.reward_prior or (self.reward_parameters and "beta")
+        if not asked and problem.model.stated_noise():
+            return Sampler(GaussianArms.of(problem), schedule, BestArm(problem.mask))
+        lack = _needs.unit_rewards(problem)
+        if lack and asked == "beta":
+            raise InputError(f'{lack}; use reward_prior = "normal_gamma"')
+        normal_gamma = asked == "normal_gamma" or bool(lack)
+        belief = DirichletMdp.of(problem, self.concentration, normal_gamma, self.reward_parameters)
+        return Sampler(belief, schedule, Replan.of(problem, schedule, None))
 
 
-class _Tracking(Learner):
-    """The law of ρ is the posterior at the epoch's start, among members that acted alike since."""
+@dataclass(frozen=True, kw_only=True)
+class BetaThompson(Agent):
+    """At each step, draw every arm's mean from its Beta posterior, and pull the largest.
 
-    actor: ThompsonActor
+    The prior is Beta(`alpha`, `beta`): by default a random family's own, and otherwise Beta(1, 1).
+    A reward r counts as a coin flip that wins with chance r.
+    """
 
-    def start(self, percept: Percept, key: Key) -> _Tracked:
-        return _Tracked(*self.actor.start(percept, key), log_prior(self.prior))
+    alpha: float | None = None
+    beta: float | None = None
 
-    def due(self, memory: _Tracked, t: Index) -> Flag:
-        return self.actor.due(Sample(*memory[:2]), t)
+    kind = "beta_thompson"
+    needs = (_needs.arms, _needs.unit_rewards)
 
-    def resample(self, memory: _Tracked, t: Index, key: Key) -> _Tracked:
-        posterior, rho = memory.posterior.draw(key)
-        return _Tracked(posterior, rho, posterior.log_weights)
+    def __post_init__(self) -> None:
+        self._store_given(alpha=_checks.shape, beta=_checks.shape)
 
-    def act(self, memory: _Tracked, t: Index, key: Key) -> tuple[_Tracked, Index]:
-        members = jnp.arange(self.model.members, dtype=jnp.int32)
-        each = jax.vmap(self.actor.plan.action, (0, None, None))
-        actions = jnp.asarray(each(members, memory.posterior.filter, t))
-        action = pick(actions, memory.rho)
-        return memory._replace(law=jnp.where(actions == action, memory.law, -jnp.inf)), action
+    def prepare(self, problem: Problem) -> Sampler:
+        belief = BetaArms.of(problem, self.alpha, self.beta)
+        return Sampler(belief, EveryStep(), BestArm(problem.mask))
 
-    def rebranch(self, memory: _Tracked, t: Index, key: Key) -> Sample:
-        return Sample(memory.posterior, draw_member(key, from_top(memory.law)))
+
+@dataclass(frozen=True, kw_only=True)
+class GaussianThompson(Agent):
+    """At each step, draw every arm's mean from its Gaussian posterior, and pull the largest.
+
+    Args:
+        mean: of the prior on each arm's mean,
+        scale: and its standard deviation. By default they are a random family's. On any other class
+            the prior is flat; with `mean` alone it is worth one pull, and with `scale` alone its
+            mean is 0.
+        noise: the standard deviation of a reward: by default the class's, or half the range of its
+            rewards, or 1 if it states neither.
+    """
+
+    mean: float | None = None
+    scale: float | None = None
+    noise: float | None = None
+
+    kind = "gaussian_thompson"
+    needs = (_needs.arms,)
+
+    def __post_init__(self) -> None:
+        self._store_given(mean=_checks.location, scale=_checks.spread, noise=_checks.spread)
+
+    def prepare(self, problem: Problem) -> Sampler:
+        belief = GaussianArms.of(problem, self.mean, self.scale, self.noise)
+        return Sampler(belief, EveryStep(), BestArm(problem.mask))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearThompson(Agent):
+    """At each step, draw θ from its Gaussian posterior, and pull the arm of the largest x·θ.
+
+    The prior is N(0, `scale`² I), and rewards have the standard deviation `noise`. Each is by
+    default the class's, or 1 if it states none.
+    """
+
+    scale: float | None = None
+    noise: float | None = None
+
+    kind = "linear_thompson"
+    needs = (_needs.features,)
+
+    def __post_init__(self) -> None:
+        self._store_given(scale=_checks.spread, noise=_checks.spread)
+
+    def prepare(self, problem: Problem) -> Sampler:
+        return Sampler(LinearWeights.of(problem, self.scale, self.noise), EveryStep(), BestArm())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Informed(Choosing):
+    """Follow the truth's own optimal policy. It discounts, so its regret need not be 0."""
+
+    kind = "informed"
+    needs = (_needs.policies,)
+    knows_truth = maximises_reward = True
+
+    def prepare(self, problem: Problem) -> Sampler:
+        belief = Revealed(isinstance(problem.model, Mdps), problem.model)
+        return InformedActor(belief, Never(), FollowPlan(problem.truth_plan, self.random_ties))
+
+
+class InformedActor(Sampler):
+    def given_truth(self, memory: Sample, truth: Index) -> Sample:
+        return memory.replace(knowledge=truth, policy=truth)
+
+    def drawn(self, memory: Sample) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class Random(Agent):
+    """Take a uniformly random action at every step."""
+
+    kind = "random"
+
+    def prepare(self, problem: Problem) -> Sampler:
+        belief = Unlearning(isinstance(problem.model, Mdps))
+        return Sampler(belief, Never(), AtRandom(problem.model.actions, problem.mask))

@@ -36,6 +36,11 @@ class Epsilon(Settings):
         return self.scale / np.power(t, self.exponent)
 
 
+def checked_tolerance(epsilon: Any) -> Tolerance | None:
+    """As `as_tolerance`, but None stays None."""
+    return None if epsilon is None else as_tolerance(epsilon)
+
+
 def as_tolerance(epsilon: Any) -> Tolerance:
     """An agent's `epsilon` setting: None for the default, a table, or a function of t."""
     if epsilon is None:

@@ -86,7 +86,7 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
         shard = Shard(
             range(len(streams)), members[None] - bool(experiment.environments.draw), metrics
         )
-        kernels = [(label, engine.kernel.name)]
+        kernels = [(label, engine.name)]
         head = header(study, (seconds.compiling, seconds.running), kernels, Pool().device)
         return finished(assemble(head, [shard]))
 

@@ -33,8 +33,7 @@ class Policy(NamedTuple):
     def law(self, form: Form, truth: Index, filter: Filter, t: Index) -> Float[Array, " A"]:
         if self.plan is None:
             return jnp.asarray(self.probs)
-        action = self.plan.action(truth if self.member is None else self.member, filter, t)
-        return jax.nn.one_hot(action, form.actions)
+        return self.plan.action_law(truth if self.member is None else self.member, filter, t, True)
 
 
 class Nodes(NamedTuple):

@@ -142,7 +142,7 @@ def _branch(past: Setup, tally: Tally, run: Run, t: Index, number: Index) -> Run
     world = cast(Form, past.truths).world_of(posterior.filter, truth, split(key, 1))
     memory = past.actor.rebranch(run.memory, t, split(key, 2))
     counts = (posterior if mixed else tally.start(world),)
-    return Run(stream, truth, world, memory, counts, run.stray)
+    return Run(stream, truth, world, memory, counts, run.fault)
 
 
 def mean_and_noise(values: Array) -> tuple[Array, Array]:

@@ -78,8 +78,7 @@ def _back(plan: TablePlan, means: Array, first: Index, stop: Index) -> Float[Arr
     def step(done: Index, means: Array) -> Array:
         t = stop - 1 - done
         worst, optimal, best = (backups.q(plan.form.onward(mean, t), t, 0.0) for mean in means)
-        policy = plan.policies(t)
-        followed = jnp.take_along_axis(optimal.T, policy[..., None], axis=-1)[..., 0]
+        followed = jnp.sum(optimal.T * plan.policies(t), axis=-1)
         return jnp.stack([-best_of(-worst), followed, best_of(best)])
 
     return lax.fori_loop(0, stop - first, step, means)

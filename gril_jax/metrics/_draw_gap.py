@@ -9,7 +9,7 @@ from gril_jax._numerics._records import Index, Real
 from gril_jax._support._columns import Column, aside
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
-from gril_jax.agents._thompson import ThompsonActor
+from gril_jax.agents._thompson import followed_plan
 from gril_jax.envs._contracts._model import World
 from gril_jax.metrics._protocol import BuiltIn, Tally
 from gril_jax.planning._beliefs._planner import BeliefPlanner
@@ -24,8 +24,8 @@ class DrawGap(BuiltIn):
         return self.COLUMNS if any(self.prepare(problem, actor) for actor in actors) else ()
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally | None:
-        if isinstance(actor, ThompsonActor) and isinstance(actor.plan, BeliefPlanner):
-            return _DrawGaps(actor.plan)
+        if isinstance(plan := followed_plan(actor), BeliefPlanner):
+            return _DrawGaps(plan)
         return None
 
 
@@ -42,8 +42,7 @@ class _DrawGaps(Tally):
         return Gaps(*jnp.zeros(3))
 
     def resampled(self, count: Gaps, t: Index, memory: Memory) -> Gaps:
-        posterior, member = memory
-        gap = self.plan.value_slack(member, posterior.filter, t)
+        gap = self.plan.value_slack(memory.policy, memory.belief.filter(memory.place), t)
         return Gaps(count.draws + 1, count.total + gap, jnp.maximum(count.largest, gap))
 
     def read(self, count: Gaps, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gril_jax._numerics._records import Index, static
+from gril_jax._numerics._records import Index
 from gril_jax._support._columns import Column
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
@@ -16,12 +16,10 @@ class Draws(BuiltIn):
     COLUMNS = (Column("draws"),)
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
-        return _Draws(actor.draws_at_each_step)
+        return _Draws()
 
 
 class _Draws(Absorbing):
-    at_each_step: bool = static()
-
     def start(self, world: World) -> Index:
         return jnp.int32(0)
 
@@ -29,4 +27,4 @@ class _Draws(Absorbing):
         return draws + 1
 
     def read(self, draws: Index, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
-        return {"draws": t if self.at_each_step else draws}
+        return {"draws": draws}

@@ -16,15 +16,17 @@ from jaxtyping import Float, Int
 from gril_jax._numerics._elementary import exponential, from_top
 from gril_jax._numerics._records import NEVER, Array, Index, Real, pick, static
 from gril_jax._numerics._timelines import Series
-from gril_jax._numerics._vectors import kept
+from gril_jax._numerics._vectors import computed_once
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError
-from gril_jax.agents._informed import InformedActor
+from gril_jax._support._overrides import unchanged
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
-from gril_jax.agents._thompson import ThompsonActor
+from gril_jax.agents._schedules import epochs_of
+from gril_jax.agents._thompson import InformedActor, followed_plan
 from gril_jax.discounts._discount import Cycle
 from gril_jax.discounts._epochs import Epochs
+from gril_jax.envs._builders._aligning import reader_for
 from gril_jax.envs._contracts._model import World
 from gril_jax.envs._forms._mdps import Mdps, plain_mdps
 from gril_jax.metrics._protocol import Absorbing, BuiltIn, Step, Stretch, Tally
@@ -57,23 +59,26 @@ class ExpectedRegret(BuiltIn):
             return None
         if isinstance(actor, InformedActor):
             own = own_totals(_mdps(problem), problem.truths, _policies(actor), problem.checkpoints)
-            rows = _under_prior(problem, problem.optimum.total - own.total, problem._under_prior)
+            rows = _under_prior(problem, problem.optimum.total - own.total, problem.under_prior)
             return _Exact(
-                _slots(problem, problem._under_prior), AtCheckpoints(problem.checkpoints, rows)
+                _slots(problem, problem.under_prior), AtCheckpoints(problem.checkpoints, rows)
             )
-        return _averaging(problem, cast(ThompsonActor, actor))
+        return _averaging(problem, actor)
 
 
 def obstacle(problem: Problem, actor: Any) -> str | None:
     """Why an agent cannot have it."""
-    if problem._environments.draw or not plain_mdps(problem.model):
+    if problem.environments.draw or not plain_mdps(problem.model):
         return "it needs a finite class of MDPs or Bernoulli bandits as truths, without episodes"
-    if type(actor) not in (ThompsonActor, InformedActor):
-        return 'it serves informed, and thompson in epochs, with ties = "first"'
-    if getattr(actor.plan, "cycle", None) != Cycle(1, 1):
+    informed = isinstance(actor, InformedActor) and unchanged(actor, InformedActor, "act")
+    if not informed and not (followed_plan(actor) and epochs_of(actor.schedule)):
+        return "it serves informed, and thompson in epochs"
+    if getattr(actor.use.plan, "cycle", None) != Cycle(1, 1):
         return "it needs a geometric discount, so that the members have a few fixed policies"
-    if isinstance(actor, ThompsonActor):
-        form, lengths = _mdps(problem), cast(Epochs, actor.epochs).lengths
+    if not informed:
+        if not problem.shares_members and reader_for(actor.belief.model, problem.model):
+            return "it needs truths of the class's own form"
+        form, lengths = _mdps(problem), cast(Epochs, epochs_of(actor.schedule)).lengths
         size = len(np.unique(_policies(actor), axis=0)) * len(problem.truths) * form.states
         work = size * form.probs.shape[-1] * float(min(lengths.max(), problem.steps))
         if work > _MOST_WORK or size * (len(lengths) + len(problem.checkpoints)) > _MOST_ENTRIES:
@@ -81,18 +86,18 @@ def obstacle(problem: Problem, actor: Any) -> str | None:
     return None
 
 
-def _averaging(problem: Problem, actor: ThompsonActor) -> Tally:
+def _averaging(problem: Problem, actor: Any) -> Tally:
     form, truths, t = _mdps(problem), problem.truths, problem.checkpoints
-    units, epochs = Units.of(form), cast(Epochs, actor.epochs)
+    units, epochs = Units.of(form), cast(Epochs, epochs_of(actor.schedule))
     form = form.replace(reward=units(form.reward))
     policies, group = np.unique(_policies(actor), axis=0, return_inverse=True)
-    chains = Chains.of(form, truths, policies.T[..., None])
+    chains = Chains.of(form, truths, policies)
     # The policy that the agent comes to follow in each truth. Under it, h leaves little noise.
     longest = int(min(epochs.lengths.max(), problem.steps))
     far = chains.earned(np.array([max(longest, _SETTLING)]), np.zeros((form.states, len(truths))))[
         0
     ]
-    usual = group[truths] if problem._shares_members else far.mean(axis=0).argmax(axis=0)
+    usual = group[truths] if problem.shares_members else far.mean(axis=0).argmax(axis=0)
     bias = far[:, usual, np.arange(len(truths))]
     bias = bias - (first := np.asarray(form.initial[0])) @ bias
 
@@ -109,8 +114,10 @@ def _averaging(problem: Problem, actor: ThompsonActor) -> Tally:
     finished = np.clip(np.minimum(starts[:, None], np.append(firsts[1:], NEVER)) - firsts, 0, None)
     taken_out = units.origin * t[:, None] + units.size * (finished // lengths @ each + rest)
     # The truth has a posterior if the agent's tells it: if the agent rules out no truth.
-    averages = problem._under_prior and problem._shares_members and bool(actor.prior[truths].all())
-    prior = problem._environments.prior
+    averages = (
+        problem.under_prior and problem.shares_members and bool(actor.belief.prior[truths].all())
+    )
+    prior = problem.environments.prior
     return _Averaging(
         slot=_slots(problem, averages),
         ahead=AtCheckpoints(
@@ -119,8 +126,8 @@ def _averaging(problem: Problem, actor: ThompsonActor) -> Tally:
         behind=AtCheckpoints(np.append(firsts[1:], problem.steps), whole),
         groups=np.eye(len(policies))[group],
         truths=truths.astype(np.int32),
-        tilt=np.log(prior[truths]) - np.log(actor.prior[truths]) if averages else None,
-        same=len(truths) == len(prior) and np.array_equal(actor.prior, prior),
+        tilt=np.log(prior[truths]) - np.log(actor.belief.prior[truths]) if averages else None,
+        same=len(truths) == len(prior) and np.array_equal(actor.belief.prior, prior),
     )
 
 
@@ -128,9 +135,9 @@ def _mdps(problem: Problem) -> Mdps:
     return cast(Mdps, problem.model)
 
 
-def _policies(actor: ThompsonActor | InformedActor) -> Int[np.ndarray, "M S"]:
-    plan: Any = actor.plan
-    return np.asarray(plan.window(1)[0].policy)[0].astype(np.int32)
+def _policies(actor: Any) -> Float[np.ndarray, "M S A"]:
+    """Each member's chance of each action."""
+    return actor.use.plan.window(1)[0].shares(actor.use.random_ties, 0)
 
 
 def _slots(problem: Problem, averages: bool) -> Int[np.ndarray, " M"]:
@@ -139,7 +146,7 @@ def _slots(problem: Problem, averages: bool) -> Int[np.ndarray, " M"]:
 
 
 def _under_prior(problem: Problem, table: Float[Array, "C T"], averages: bool) -> Array:
-    return table @ problem._environments.prior[problem.truths, None] if averages else table
+    return table @ problem.environments.prior[problem.truths, None] if averages else table
 
 
 class _Exact(Absorbing):
@@ -181,7 +188,7 @@ class _Averaging(Absorbing):
             truth = weights if self.same else _weights(pick(logs, self.truths) + self.tilt)
         policies = weights.astype(float) @ self.groups
         before = begun.before + self._term(begun, self.behind.at(t))
-        return _Begun(before, memory.posterior.filter, policies / jnp.sum(policies), truth)
+        return _Begun(before, memory.place, policies / jnp.sum(policies), truth)
 
     def update(self, begun: _Begun, step: Step) -> _Begun:
         return begun._replace(truth=pick(self.slot, step.truth)) if self.tilt is None else begun
@@ -198,7 +205,7 @@ class _Averaging(Absorbing):
         if self.tilt is None:
             each = pick(table, begun.state, np.arange(table.shape[1]), begun.truth)
             return jnp.sum(begun.policies * each)
-        weights = kept(begun.truth.astype(float))
+        weights = computed_once(begun.truth.astype(float))
         if len(table) <= _FEW_STATES:  # all runs then share one product
             each = pick(
                 (table.reshape(-1, len(weights)) @ weights).reshape(table.shape[:2]), begun.state
@@ -210,4 +217,4 @@ class _Averaging(Absorbing):
 
 def _weights(logs: Float[Array, " M"]) -> Float[Array, " M"]:
     """In float32, as a draw has them. The largest is 1."""
-    return kept(exponential(kept(from_top(logs).astype(jnp.float32))))
+    return computed_once(exponential(computed_once(from_top(logs).astype(jnp.float32))))

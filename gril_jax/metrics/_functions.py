@@ -161,7 +161,7 @@ def _example(model: Model, actor: Actor) -> Step:
         actor = jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(leaves)])
         one = jnp.int32(1)
         world, percept = model.reset(one, key)
-        memory = actor.start(percept, key)
+        memory = actor.shown(actor.start(percept, key))
         after, percept = model.step(one, world, one, one, key)
         reward = model.paid(after, percept)
         return Step(one, one, after, one, percept, reward, after, memory, jnp.bool_(True))

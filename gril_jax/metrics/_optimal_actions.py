@@ -7,7 +7,7 @@ from jaxtyping import Bool
 
 from gril_jax._numerics._records import Array, Flag, pick
 from gril_jax._support._columns import Column
-from gril_jax.agents._problem import Problem, planner_of
+from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor
 from gril_jax.discounts._discount import Cycle
 from gril_jax.envs._contracts._model import Model, is_bandit
@@ -34,7 +34,7 @@ class OptimalActions(BuiltIn):
             best = means >= units.least_tied(means.max(axis=-1, keepdims=True), 1.0)
             term, steady = Partial(_by_mean, form, best), True
         else:
-            term, planner = Partial(_by_value, problem.truth_plan), planner_of(problem)
+            term, planner = Partial(_by_value, problem.truth_plan), problem.planner
             steady = planner is not None and planner.cycle == Cycle(1, 1)
         return summed(self.name, term, problem.model, by_outcome=steady, per_step=True)
 

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 from gril_jax._numerics._records import Index, Real
 from gril_jax._support._columns import Column, aside
-from gril_jax.agents._parametric import ParametricActor
+from gril_jax.agents._particles import ParticleBelief
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
+from gril_jax.agents._sampler import Sampler
 from gril_jax.envs._contracts._model import World
 from gril_jax.metrics._protocol import BuiltIn, Tally
 
@@ -25,7 +26,11 @@ class ParticleHealth(BuiltIn):
         return self.COLUMNS if any(self.prepare(problem, actor) for actor in actors) else ()
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally | None:
-        return _Health() if isinstance(getattr(actor, "sampler", actor), ParametricActor) else None
+        return (
+            _Health()
+            if isinstance(actor, Sampler) and isinstance(actor.belief, ParticleBelief)
+            else None
+        )
 
 
 class _Health(Tally):

@@ -25,10 +25,10 @@ class Learning(BuiltIn):
     standard = True
 
     def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
-        return self.COLUMNS if problem._shares_members else self.COLUMNS[1:]
+        return self.COLUMNS if problem.shares_members else self.COLUMNS[1:]
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
-        return PosteriorTally(actor, problem._shares_members)
+        return PosteriorTally(actor, problem.shares_members)
 
 
 class PosteriorTally(Absorbing):

@@ -50,6 +50,10 @@ class Stretch(NamedTuple):
 class Tally(Record, ABC):
     """A metric made ready for one agent: arrays in its fields, and pure methods for one run."""
 
+    # Whether it can tell identical actions apart, or look at a member that has no weight left. Any
+    # tally of a user's is taken to.
+    watches: ClassVar[bool] = False
+
     def start(self, world: World) -> Count:
         return None
 

@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Int
 
-from gril_jax._numerics._records import Array, Index, count, static
+from gril_jax._numerics._records import Array, Index, static
+from gril_jax._numerics._vectors import count
 from gril_jax._support._columns import Column
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
@@ -26,6 +27,8 @@ class Pulls(BuiltIn):
 
 class _Pulls(Absorbing):
     actions: int = static()
+
+    watches = True
 
     def start(self, world: World) -> Int[Array, " A"]:
         return jnp.zeros(self.actions, jnp.int32)

@@ -18,6 +18,8 @@ class Recorder(Tally):
     members: int = static()
     length: int = static()
 
+    watches = True
+
     def start(self, world: World) -> dict[str, Any]:
         whole = ("action", "drawn", "resampled", "learns")
         columns = {name: jnp.full(self.length, -1, jnp.int32) for name in whole}

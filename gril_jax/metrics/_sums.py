@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float, Int, Shaped
 
-from gril_jax._numerics._records import Array, Index, count, flat_index, pick, static
+from gril_jax._numerics._records import Array, Index, flat_index, pick, static
+from gril_jax._numerics._vectors import count
 from gril_jax.agents._protocol import Memory
 from gril_jax.envs._contracts._model import Model, Percept, World
 from gril_jax.envs._forms._mdps import plain_mdps

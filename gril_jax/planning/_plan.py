@@ -8,7 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
+from gril_jax._numerics._draws import one_of
 from gril_jax._numerics._records import Array, Flag, Index, Real, Record, pick
+from gril_jax._numerics._streams import Key
+from gril_jax._support._overrides import covers
 from gril_jax.envs._contracts._model import Filter, World
 from gril_jax.planning._units import Units
 
@@ -50,13 +53,33 @@ class Plan(Record, ABC):
         q = self.scale.units(pick(self.q(filter, t), member))
         return q >= self.scale.units.least_tied(jnp.max(q), self._weight(t))
 
+    def choose(self, member: Index, filter: Filter, t: Index, key: Key) -> Index:
+        """One of the `tied` actions, uniformly. Without a `key` it is `action`."""
+        if key is None or not self.has_ties:
+            return self.action(member, filter, t)
+        return one_of(self.tied(member, filter, t), key)
+
+    def action_law(
+        self, member: Index, filter: Filter, t: Index, random: bool
+    ) -> Float[Array, " A"]:
+        """The law of what `choose` gives, with a key if `random`."""
+        tied = self.tied(member, filter, t)
+        if not (random and self.has_ties):
+            tied = jnp.arange(len(tied)) == self.action(member, filter, t)
+        return tied / jnp.sum(tied, dtype=float)
+
+    @property
+    def has_ties(self) -> bool:
+        """False where `action` says all: no actions tie, or a subclass has a rule of its own."""
+        return covers(self, "tied", "action")
+
     def value(self, filter: Filter, t: Index) -> Float[Array, " M"]:
         """Each member's optimal value."""
         return jnp.max(self.q(filter, t), axis=-1)
 
-    def best(self, values: Float[Array, " K"], t: Index) -> Index:
-        """The index of the largest of some values. Ties go to the lowest."""
-        return self.scale.units.best(values, self._weight(t))
+    def best(self, values: Float[Array, " K"], t: Index, key: Key = None) -> Index:
+        """The index of the largest of some values. Ties go to the lowest, unless there is a key."""
+        return self.scale.units.best(values, self._weight(t), key=key)
 
     def gap(self, member: Index, world: World, t: Index, action: Index) -> Real:
         """V*_t − Q*_t(`action`), where the truth `member` is in `world`."""

@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from gril_jax._numerics._records import NEVER, Array, Index
+from gril_jax._numerics._streams import Key
 from gril_jax._numerics._timelines import Timeline
 from gril_jax._support import _limits
 from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount, lookahead, plan_lookahead
 from gril_jax.envs._contracts._form import Form
-from gril_jax.envs._contracts._model import Filter
+from gril_jax.envs._contracts._model import Filter, Model
 from gril_jax.planning._plan import Plan, Scale
 from gril_jax.planning._units import Units
 
@@ -97,6 +98,13 @@ class Planner(Plan, Timeline, Generic[Window]):
     def tied(self, member: Index, filter: Filter, t: Index) -> Bool[Array, " A"]:
         return self._ask("tied", t, member, filter, t)
 
+    def choose(self, member: Index, filter: Filter, t: Index, key: Key) -> Index:
+        return self._ask("choose", t, member, filter, t, key)
+
+    def ties_matter(self, truths: Model) -> bool:
+        """Whether a choice among tied actions can change the course of a run in `truths`."""
+        return True
+
     def value(self, filter: Filter, t: Index) -> Float[Array, " M"]:
         return self._ask("value", t, filter, t)
 
@@ -134,6 +142,14 @@ class Planner(Plan, Timeline, Generic[Window]):
         assert self.cycle
         period = self.cycle.period
         return self._sweep(self._terminal, self._scale(self.end, period), period)[1]
+
+    def _in_use(self, scale: Scale, steps: int) -> Bool[Array, " W"]:
+        """The steps of a window whose decisions count: the run's, and later ones with weight."""
+        t = scale.first + np.arange(len(scale.weights))
+        counted = (t <= self.steps) | (scale.lives > 0)
+        if scale.first == self.end:  # it repeats, from here to the run's end
+            return counted
+        return counted & (t < scale.first + steps) & (t <= self.last)
 
     def _weights(self, first: int, number: int) -> Array:
         return self.discount.weight(np.arange(first, first + number))

@@ -153,7 +153,7 @@ def _solve_mdp(
     last, errors = np.zeros((1, form.states)), np.zeros((1, form.states))
     if horizon is None:
         last, errors = map(np.asarray, fixed_point(form, 1, weights, 10**7))
-    first, onward, policy = map(np.asarray, sweep(form, last, 1, len(weights), weights, units))
+    first, (onward, policy, _) = jax.device_get(sweep(form, last, 1, len(weights), weights, units))
     taken = np.any(policy[..., None] == np.arange(form.actions), axis=0)
     error = units.size * errors[states_met(form, taken)].max()
     middle = units.origin + units.size * ((first if horizon else last)[0] @ form.initial[0])

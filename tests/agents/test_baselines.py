@@ -7,6 +7,7 @@ from scipy import stats
 
 import gril_jax as gril
 from gril_jax import agents as ag
+from gril_jax.agents._conjugate import Flips
 from gril_jax.discounts import ExpSqrt, Geometric
 from gril_jax.planning._gittins import gittins_indices
 from tests.support import assert_mean, random_mdps
@@ -34,7 +35,7 @@ def test_the_deterministic_rules(length):
     agents = {
         "q": ag.QLearning(rate=0, step_size=0.3, initial=9),
         "vpi": ag.BayesianQ(selection="vpi", mean=6, count=0.5, shape=1.5, rate=20),
-        "ucbvi": ag.Ucbvi(constant=0.2, epsilon=lambda t: GAMMA**4.5),
+        "ucbvi": ag.Ucbvi(constant=0.2, epsilon=lambda t: GAMMA**4.5, ties="first"),
     }
     found, q = traces(agents, length), np.full((4, 3), 9.0)
     for t, s, a, r, after, _ in found["q"]:
@@ -93,7 +94,7 @@ def test_schedules_draw_when_their_rules_say():
 def test_boss_with_many_samples_follows_the_merger_of_all_members(length):
     transitions, rewards = random_mdps(3, members=3, states=5, actions=3, zeros=0)
     made = gril.envs.mdps(transitions, rewards, episode_length=length)
-    agent = ag.Boss(samples=64, known=1000)
+    agent = ag.Boss(samples=64, known=1000, ties="first")
     run = gril.trace(made, agent, discount=Geometric(0.9), steps=60).squeeze()
     value, plans = np.zeros(5), []
     for _ in range(length or 300):
@@ -130,13 +131,13 @@ def test_the_random_rules_on_two_sure_arms():
 
 
 def test_inq_explores_with_the_chances_of_its_expeditions():
-    """Arm 0 is known and best. Arm 1 tells all, so any expedition gains ln 2, until then."""
+    """Arm 0 is known and best. Arm 1 tells all, so any expedition gains one bit, until then."""
     made = gril.envs.mdps([[[[1.0], [1.0]]]] * 2, [[[1, 0]], [[1, 0.1]]])
-    agents = {"eager": ag.Inq(depth=2), "shy": ag.Inq(depth=2, eta=0.2)}
+    agents = {"eager": ag.Inq(depth=2, ties="first"), "shy": ag.Inq(depth=2, eta=0.2, ties="first")}
     found = gril.simulate(
         made, agents, discount=Geometric(0.5), steps=2, runs=2**15, metrics=["pulls"]
     )["pulls"].sel(action=1)
-    for label, short in (("eager", 1 / 2), ("shy", 0.2 * np.log(2))):
+    for label, short in (("eager", 1 / 2), ("shy", 0.2)):
         first = short + 1 / 12
         assert_mean(found.sel(agent=label), [first, first + (1 - first) * (first + 1 / 12)])
 
@@ -153,7 +154,10 @@ def test_gittins_indices():
 
 @pytest.mark.usefixtures("optimised")
 def test_gittins_follows_its_indices_and_past_its_table_stays_within_its_bound():
-    made, agent = gril.envs.bandits([0.45, 0.5, 0.4]), ag.Gittins(alpha=2, beta=3, depth=60)
+    made, agent = (
+        gril.envs.bandits([0.45, 0.5, 0.4]),
+        ag.Gittins(alpha=2, beta=3, depth=60, ties="first"),
+    )
     run = gril.trace(made, agent, discount=Geometric(0.9), steps=60).squeeze()
     table, pulls, wins = gittins_indices(2.0, 3.0, 0.9, 60).table, *np.zeros((2, 3), int)
     for action, reward in zip(run["action"].values, run["reward"].values, strict=True):
@@ -162,7 +166,8 @@ def test_gittins_follows_its_indices_and_past_its_table_stays_within_its_bound()
         wins[action] += reward
     with jax.enable_x64(True):
         short = ag.Gittins(alpha=2, beta=3, depth=20).prepare(ag.Problem(made, Geometric(0.9), 9))
-        beyond = short.index(np.full(41, 60), np.arange(10, 51))
+        wins = np.arange(10, 51)
+        beyond = short.indices(Flips(np.append(60 - wins, wins), None), None, 1, None)
     np.testing.assert_allclose(beyond, table[60, 10:51], atol=0.003)
 
 

@@ -27,8 +27,8 @@ def constrained():
 
 def test_no_agent_takes_an_action_that_does_not_exist():
     made, transitions, rewards = constrained()
-    agents = [ag.Thompson(), ag.Informed(ties="random"), ag.Random(), ag.Mdl(), ag.Psrl()]
-    agents += [ag.BayesExp(depth=1), ag.Ucrl2(ties="random"), ag.Optimistic(ties="random")]
+    agents = [ag.Thompson(), ag.Informed(), ag.Random(), ag.Mdl(), ag.Psrl()]
+    agents += [ag.BayesExp(depth=1), ag.Ucrl2(), ag.Optimistic()]
     strays = Sum("strays", lambda step: ~jnp.asarray(ALLOWED)[step.state, step.action])
     run = {"discount": USUAL, "steps": 30, "runs": 64, "truth": 0, "metrics": [strays]}
     result = gril.simulate(made, {x.kind: x for x in agents}, **run).sel(t=30)
@@ -47,7 +47,7 @@ def test_bandit_agents_pull_only_the_arms_that_exist():
         rewards=[[[0, 1]]],
         allowed=[[0, 1, 0, 1]],
     )
-    agents = {"beta": ag.BetaThompson(), "ucb": ag.Ucb1(), "kl": ag.KlUcb(ties="random")}
+    agents = {"beta": ag.BetaThompson(), "ucb": ag.Ucb1(), "kl": ag.KlUcb()}
     pulls = gril.simulate(made, agents, steps=20, runs=16, metrics=["pulls"])["pulls"]
     assert (pulls.sel(action=[0, 2]) == 0).all()
     assert (pulls.sel(agent=["ucb", "kl"], t=2, action=[1, 3]) == 1).all()
@@ -84,8 +84,8 @@ def test_the_action_mask():
 
 def test_random_ties_treat_symmetric_members_alike():
     made = gril.envs.bandits(0.3 + 0.4 * np.eye(3))
-    agents = {"first": ag.Greedy(), "greedy": ag.Greedy(ties="random")}
-    agents |= {"mdl": ag.Mdl(ties="random", bursts=False), "ucb1": ag.Ucb1(ties="random")}
+    agents = {"first": ag.Greedy(ties="first"), "greedy": ag.Greedy()}
+    agents |= {"mdl": ag.Mdl(bursts=False), "ucb1": ag.Ucb1()}
     run = {"discount": USUAL, "steps": 10, "runs": 3000, "truth": "each"}
     regret = gril.simulate(made, agents, **run)["regret"].sel(t=10)
     apart = regret.sel(truth="2") - regret.sel(truth="0")
@@ -95,7 +95,7 @@ def test_random_ties_treat_symmetric_members_alike():
 
 def test_tied_arms_get_equal_shares():
     made = gril.envs.bandits([0.7, 0.2, 0.7])
-    agents = {"thompson": ag.Thompson(ties="random"), "bayes": ag.Bayes(ties="random", depth=1)}
+    agents = {"thompson": ag.Thompson(), "bayes": ag.Bayes(depth=1)}
     pulls = gril.simulate(made, agents, discount=USUAL, steps=10, metrics=["pulls"])["pulls"]
     assert_mean(pulls.sel(t=10), [5, 0, 5])
 

@@ -10,6 +10,7 @@ from gril_jax._experiments._build import AGENTS
 from gril_jax._kernels._reference import Setup
 from gril_jax._numerics._timelines import windows
 from gril_jax.agents import Problem
+from gril_jax.agents._protocol import lacking
 from gril_jax.metrics._recorder import Recorder
 from tests.support import random_machines
 
@@ -20,7 +21,6 @@ CLASSES = {
     "models": gril.envs.gaussian_bandits([[0.8, 0.3], [0.2, 0.6]]),
 }
 LINEAR = gril.envs.linear_bandits(arms=3, dimension=2)
-LISTING = {"bayes", "bayes_exp", "inq", "knowledge_seeking"}  # they need a model's outcomes
 PROBLEMS = {
     form: Problem(made, gril.discounts.Geometric(0.7), 12) for form, made in CLASSES.items()
 }
@@ -33,20 +33,19 @@ QUICK = {
 }
 
 
-@pytest.mark.parametrize("kind", AGENTS)
-@pytest.mark.parametrize("form", CLASSES)
+SERVED = [
+    (kind, form)
+    for form, problem in PROBLEMS.items()
+    for kind in AGENTS
+    if not lacking(AGENTS[kind](), problem) or (kind.startswith("lin") and form == "models")
+]
+
+
+@pytest.mark.parametrize(("kind", "form"), SERVED)
 def test_conformance(kind, form, x64):
     agent, problem = AGENTS[kind](**QUICK.get(kind, {})), PROBLEMS[form]
-    if kind.startswith("lin") and form == "models":
+    if kind.startswith("lin"):
         problem = Problem(LINEAR, None, 12)
-    elif (
-        form not in agent.forms or kind.startswith("lin") or (form == "models" and kind in LISTING)
-    ):
-        with pytest.raises(
-            gril.InputError, match=f"agents.{kind}: it (serves|needs .*(feat|outc))"
-        ):
-            gril.simulate(CLASSES[form], agent, steps=1)
-        return
     actor = agent.prepare(problem)
     assert all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(windows(actor, 1)[0]))
     engine = Engine(

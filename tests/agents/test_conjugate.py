@@ -12,7 +12,7 @@ from scipy import integrate, optimize, special, stats
 
 import gril_jax as gril
 from gril_jax import agents as ag
-from gril_jax.agents import _ucb
+from gril_jax.agents import _index
 from gril_jax.discounts import ExpSqrt, Geometric
 from gril_jax.discounts._epochs import Epochs
 from gril_jax.envs import Percept
@@ -35,12 +35,13 @@ def kl_root(p, budget):
 
 def test_the_kl_index(x64):
     grid = np.meshgrid([0, 1e-6, 0.01, 0.3, 0.5, 0.9, 0.9999, 1], [1e-8, 1e-4, 0.02, 0.7, 3, 20])
-    found = _ucb.kl_index(*map(jnp.asarray, grid))
+    found = _index.kl_index(*map(jnp.asarray, grid))
     np.testing.assert_allclose(found, np.vectorize(kl_root)(*grid), atol=1e-10)
 
 
 @pytest.mark.parametrize(
-    ("agent", "index"), [(ag.Ucb1(), lambda p, d: p + math.sqrt(2 * d)), (ag.KlUcb(), kl_root)]
+    ("agent", "index"),
+    [(ag.Ucb1(ties="first"), lambda p, d: p + math.sqrt(2 * d)), (ag.KlUcb(ties="first"), kl_root)],
 )
 def test_ucb_takes_the_arm_of_its_index(agent, index):
     trace = gril.trace(gril.envs.bandits([[0.3, 0.6, 0.5]]), agent, steps=150).squeeze()
@@ -82,13 +83,15 @@ def test_beta_thompson_by_enumeration(alpha, beta, pays):
 def test_psrl_draws_from_the_conjugate_posterior(prior, x64):
     parameters = [2, 0.5] if prior == "beta" else [0.3, 2, 1.5, 0.4]
     agent = ag.Psrl(concentration=0.4, reward_prior=prior, reward_parameters=parameters)
-    actor = agent.prepare(ag.Problem(gril.envs.standard_river_swim(episode_length=3), None, 9))
+    belief = agent.prepare(
+        ag.Problem(gril.envs.standard_river_swim(episode_length=3), None, 9)
+    ).belief
     rewards = np.array([1, 0, 1, 1.0] if prior == "beta" else [1, -2, 0.5, 4])
-    memory = actor.start(Percept(0, 0, 0.0, 2), None)._replace(coin=0.5)
+    known = belief.start(jax.random.key(0))
     for reward, arrived in zip(rewards, [3, 3, 1, 3], strict=True):  # each from state 2
-        memory = actor.observe(memory, 1, 1, Percept(0, arrived, reward, 2))
+        known = belief.learn(known, belief.track(2, 1, 1, Percept(0, arrived, reward, 2))[1])
     keys = jax.random.split(jax.random.key(0), 20_000)
-    probs, means = jax.jit(jax.vmap(lambda key: actor.draw(memory, key)))(keys)
+    probs, means, _ = jax.jit(jax.vmap(lambda key: belief.draw(known, key)))(keys)
     if prior == "beta":
         law = stats.beta(2 + 3, 0.5 + 1)
     else:  # the textbook update, whose marginal for the mean is Student's
@@ -105,8 +108,9 @@ def test_a_drawn_mdp_gets_its_discounted_optimal_policy(discount, x64):
     sweeps = _sampled.DiscountedSweeps(discount[0], Epochs.fixed(4), 8)
     sweep = sweeps.at(6)
     means = np.sum(transitions * rewards, axis=-1)
-    found = jax.vmap(lambda *mdp: _sampled.optimal_policy(*mdp, sweep, sweeps.rows))(
-        transitions, means
+    ranks = _sampled.tie_ranks(None, 4, 3)
+    found = jax.vmap(lambda mdp: _sampled.optimal_policy(None, sweep, mdp, ranks, sweeps.rows))(
+        _sampled.Outlook(transitions, means)
     )
     for policy, member in zip(found, oracle.mdps(transitions, rewards), strict=True):
         q = oracle.optimal_q(member, oracle.Weights(discount[1]), 300)
@@ -162,7 +166,7 @@ def ucrl2(states, length, delta=0.9):
 def test_ucrl2_step_by_step(length):
     transitions, rewards = random_mdps(2, members=1)
     made = gril.envs.mdps(transitions, rewards, episode_length=length)
-    trace = gril.trace(made, ag.Ucrl2(delta=0.9), steps=6000).squeeze()
+    trace = gril.trace(made, ag.Ucrl2(delta=0.9, ties="first"), steps=6000).squeeze()
     (low, high), plan = made.form.reward_range(), ucrl2(3, length)
     moves, (paid, allowed) = np.zeros((3, 2, 3)), np.zeros((2, 3, 2))
     policy = np.zeros((1, 3), int)
@@ -202,7 +206,10 @@ def test_the_regret_estimate_by_enumeration(length):
 
     nothing = np.zeros((2, 2))
     sums = earned(1, 0, np.zeros((2, 2, 2)), nothing, nothing, np.zeros((1, 2), int))
-    agents = {"ucrl2": ag.Ucrl2(delta=0.9), "psrl": ag.Psrl(reward_prior="normal_gamma")}
+    agents = {
+        "ucrl2": ag.Ucrl2(delta=0.9, ties="first"),
+        "psrl": ag.Psrl(reward_prior="normal_gamma"),
+    }
     result = gril.simulate(made, agents, discount=Geometric(0.5), steps=7, runs=8000)
     assert_mean(result["regret"][0], [oracle.optimum(member, t) for t in range(1, 8)] - sums)
     assert_mean((result["regret"] - result["realised_regret"])[1], 0)
@@ -232,9 +239,9 @@ def test_psrl_learns_random_mdps_and_a_trace_is_the_same_run():
 @pytest.mark.parametrize(
     ("made", "agent", "words"),
     [
-        (gril.envs.random_bandits(2), ag.Thompson(), "needs a finite class"),
-        (gril.envs.random_mdps(2, 2), ag.Greedy(), "needs a finite class"),
-        (gril.envs.trap(), ag.Ucb1(), "it serves bandits"),
+        (gril.envs.random_bandits(2), ag.Optimistic(), "needs a finite class"),
+        (gril.envs.random_mdps(2, 2), ag.Bayes(), "needs a finite class"),
+        (gril.envs.trap(), ag.Ucb1(), "it needs a bandit"),
         (gril.envs.deep_sea(), ag.Psrl(reward_prior="beta"), "normal_gamma"),
         (gril.envs.trap(), ag.Psrl(), "needs a discount"),
     ],

@@ -10,13 +10,14 @@ from scipy import stats
 import gril_jax as gril
 from gril_jax._numerics._singles import normals
 from gril_jax.agents import GaussianThompson, LinearThompson, LinUcb, Thompson
-from gril_jax.agents._linear import regressed
+from gril_jax.agents._conjugate import regressed
 from gril_jax.envs import gaussian_bandits, linear_bandits, random_gaussian_bandits
 from gril_jax.metrics import Last
 from gril_jax.planning._arms import expected_maximum
 from tests.support import assert_mean
 
 USUAL = gril.discounts.Geometric(0.5)
+FIXED = gaussian_bandits([0, 1])
 FEATURES = np.array([[1, 0.2], [0.3, -2], [-1, 1], [0.1, 0.1]])
 
 
@@ -44,7 +45,7 @@ def test_the_second_draw_of_algorithm_1():
     assert_mean(result["posterior_truth"].sel(agent="ts", t=1), 1 - wrong)
     np.testing.assert_allclose(ts["optimal_actions"], 1 - ts["regret"] / 4)
     np.testing.assert_allclose(ts["realised_regret"] + ts["total_reward"], 14)
-    assert_mean(result["regret"].sel(agent="greedy", t=2), 2 + 2 * stats.norm.cdf(-1 / noise))
+    assert_mean(result["regret"].sel(agent="greedy", t=2), 1 + 2 * stats.norm.cdf(-1 / noise))
     assert 0 < ts["value_gap_bound"].max() < 1e-4
     assert 0.5 < ts["value_gap"].mean() < 2 * wrong
     assert json.loads(result.attrs["details"])["lai_robbins"] == {"1": pytest.approx(noise**2)}
@@ -130,11 +131,14 @@ def test_informed_takes_each_steps_best_arm():
         (lambda: LinUcb(width=-1), "width is -1"),
         (lambda: LinUcb(scale=0), "scale is 0"),
         (lambda: run(gril.agents.Bayes()), "lists outcomes, and gaussian_bandits does not"),
-        (lambda: run(gril.agents.KlUcb()), "it serves mdps, and the class is gaussian arms"),
+        (
+            lambda: run(gril.agents.BetaThompson()),
+            "are Gaussian. These agents .* gaussian_thompson",
+        ),
         (lambda: run(LinearThompson()), "arms with features"),
-        (lambda: run(Thompson(), random_gaussian_bandits(2)), "such as gaussian_thompson"),
-        (lambda: run(GaussianThompson(), gril.envs.river_swim(members=1)), "it serves bandits"),
-        (lambda: run(Thompson(), truths=linear_bandits(arms=2, dimension=3)), "must agree"),
+        (lambda: run(gril.agents.Mdl(), random_gaussian_bandits(2)), "needs a finite class"),
+        (lambda: run(GaussianThompson(), gril.envs.river_swim(members=1)), "it needs a bandit"),
+        (lambda: run(LinUcb(), linear_bandits(arms=2, dimension=3), truths=FIXED), "must agree"),
     ],
 )
 def test_bad_settings(job, words):

@@ -36,7 +36,7 @@ def test_runs_go_on_and_say_so_under_each_kernel():
     with pytest.warns(UserWarning, match="% of its runs refuted every member"):
         fast, plain = (gril.simulate(made, agents, kernel=x, **run) for x in ("auto", "reference"))
     assert list(json.loads(fast.attrs["details"])["kernels"].values())[:2] == [
-        "cpu-weights",
+        "cpu-lockstep",
         "cpu-packed",
     ]
     assert_same_runs(fast, plain, ["regret", "refuted", "posterior_entropy"])
@@ -96,9 +96,9 @@ def test_a_random_family_as_truths():
     ("truths", "message"),
     [
         (envs.bandits([0.5] * 3), "truths: they have 3 actions, and the class has 2"),
-        (envs.river_swim(members=1), "6 states"),
+        (envs.river_swim(members=1), "the reward 0.05"),
         (envs.mdps([[[[1.0], [1.0]]]], [[0, 0.5]]), "the reward 0.5"),
-        (envs.echo(members=1), "'machines' as their form"),
+        (envs.gaussian_bandits([0, 1]), "their rewards are Gaussian"),
         ([0.5, 0.5], "it must be an object"),
     ],
 )

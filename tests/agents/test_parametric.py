@@ -15,7 +15,7 @@ from gril_jax._study._execute import complete, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._pool import Pool
 from gril_jax.agents import Informed, Thompson
-from gril_jax.agents._particles import Particles
+from gril_jax.agents._particles import ParticleBelief
 from gril_jax.envs import parametric
 from gril_jax.functional import Mdp
 from gril_jax.metrics import Last, Sum
@@ -54,13 +54,16 @@ def river(up):
 def draws_after(family, batches):
     """For each run, the θ drawn once each of its batches of counts is taken in."""
 
+    belief = ParticleBelief(family, None)
+
     def run(key, batches):
         def take(posterior, given):
-            counts = posterior.counts + given[1]
-            return posterior._replace(counts=counts).draw(family, given[0])
+            posterior = posterior._replace(counts=posterior.counts + given[1])
+            posterior = belief.update(posterior, jax.random.fold_in(given[0], 0))
+            return posterior, belief.draw(posterior, given[0])
 
         keys = jax.random.split(jax.random.fold_in(key, 1), len(batches))
-        return jax.lax.scan(take, Particles.start(family, key), (keys, batches))[1]
+        return jax.lax.scan(take, belief.start(key), (keys, batches))[1]
 
     keys = jax.random.split(jax.random.key(0), len(batches))
     return np.asarray(jax.jit(jax.vmap(run))(keys, np.int32(batches)))

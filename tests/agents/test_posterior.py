@@ -5,16 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gril_jax as gril
-from gril_jax._kernels._counts import CountingThompson
 from gril_jax.agents import Posterior, Thompson
-from gril_jax.agents._thompson import ThompsonActor
+from gril_jax.agents._members import Counts
 from gril_jax.discounts import Geometric
 from gril_jax.envs import Percept
 from tests.support import random_mdps
-
-
-def counting(form, prior):
-    return CountingThompson.of(ThompsonActor(form, prior, None, None, 1.0), forgiving=False)
 
 
 @given(st.integers(0, 10**6))
@@ -40,24 +35,23 @@ def test_steps_and_counts_both_follow_bayes_rule(seed):
             exact = exact * transitions[:, state, action, after] * paid
             counts[state, action, percept.outcome] += 1
             state = after
-        actor = counting(form, environments.prior)
-        memory = actor.absorb(actor.start(percept, None), counts.ravel(), state)
-        at_once = Posterior(actor.log_posterior(memory), state)
+        belief = Counts.of(form, environments.prior, refutable=False)
+        at_once = belief.posterior(belief.absorb(belief.start(None), counts), state)
         for found in (posterior, at_once):
             np.testing.assert_allclose(found.weights, exact / exact.sum(), rtol=1e-12, atol=0)
 
 
 def test_a_member_far_behind_comes_back(x64):
     form = gril.envs.bandits([[0.01], [0.99]]).form
-    actor, losses = counting(form, np.ones(2)), np.array([3000, 0])
-    memory = actor.absorb(actor.start(Percept(0, 0, 0.0, 0), None), losses, 0)
-    posterior, member = Posterior(actor.log_posterior(memory), 0).draw(jax.random.key(0))
+    belief, losses = Counts.of(form, np.ones(2), refutable=False), np.array([[[3000, 0]]])
+    seen = belief.absorb(belief.start(None), losses)
+    posterior, member = belief.posterior(seen, 0).draw(jax.random.key(0))
     assert member == 0
     assert posterior.log_weights[1] < -10_000
     win = Percept(1, 0, 1.0, 0)
     weights = posterior.log_weights + 2999 * form.update(0, 1, 0, win)[1]
     np.testing.assert_allclose(Posterior(weights, 0).observe(form, 1, 0, win).weights, [0.5, 0.5])
-    even = Posterior(actor.log_posterior(actor.absorb(memory, losses[::-1], 0)), 0)
+    even = belief.posterior(belief.absorb(seen, losses[..., ::-1]), 0)
     np.testing.assert_allclose(
         even.observe(form, 1, 0, Percept(1, 0, 1.0, 0)).weights, [0.01, 0.99]
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import jax
@@ -13,19 +14,21 @@ import pytest
 import gril_jax as gril
 from gril_jax._engine import _devices
 from gril_jax._engine._driver import Engine, fetch
-from gril_jax._kernels import _choice, _cpu
-from gril_jax._kernels._counts import Counts
+from gril_jax._kernels import _choice
+from gril_jax._kernels._packed import Packed
 from gril_jax._study import _pool, _runner
 from gril_jax._study._execute import complete, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._truths import assign
 from gril_jax._support import _limits
 from gril_jax.agents import BetaThompson, Informed, Psrl, Thompson
+from gril_jax.agents._lagging import Lagging
+from gril_jax.agents._members import Counts, Members, Products
 from gril_jax.discounts import ExpSqrt, Geometric, Periodic
 from gril_jax.envs import bandits, river_swim
 from gril_jax.metrics import Last, Sum, Until
-from gril_jax.planning._tabular._sampled import Sweep, optimal_policy
-from tests.support import assert_same_runs, random_mdps
+from gril_jax.planning._tabular._sampled import Outlook, Sweep, optimal_policy, tie_ranks
+from tests.support import assert_same_runs, pretending_a_gpu, random_mdps
 
 USUAL, LONG = Geometric(0.9), Thompson(epoch_length=600)
 COUNTED = [
@@ -51,7 +54,7 @@ CASES = {
         Thompson(),
         ExpSqrt(),
         COUNTED,
-        "cpu-packed cpu-lookups cpu-counts gpu-composed gpu-lookups",
+        "cpu-packed cpu-lookups cpu-epochs gpu-composed gpu-lookups",
     ),
     "informed": (lambda: river_swim(members=4), Informed(), USUAL, [], "cpu-packed gpu-composed"),
     "short epochs": (
@@ -66,14 +69,14 @@ CASES = {
         Thompson(epoch_length=1),
         USUAL,
         ["draws"],
-        "cpu-weights gpu-counts",
+        "cpu-lockstep gpu-lockstep",
     ),
     "weights that fade": (
-        lambda: bandits([[0.5, 0.4]] + [[1e-9 * k, 1 - 1e-9 * k] for k in range(20)]),
+        lambda: bandits([[0.5, 0.4]] + [[1e-9 * k, 1 - 1e-9 * k] for k in range(1, 21)]),
         Thompson(epoch_length=3),
         USUAL,
         [],
-        "cpu-weights",
+        "cpu-lockstep",
     ),
     "one branch": (
         lambda: gril.envs.mdps([[[[1.0], [1.0]]]], [[0, 0.1]]),
@@ -109,32 +112,38 @@ CASES = {
         Thompson(),
         USUAL,
         [Sum("late", lambda step: step.t * step.memory.rho)],
-        "cpu-counts",
+        "cpu-epochs",
     ),
     "small machines": (
         lambda: machines(7),
         Thompson(),
         USUAL,
         [],
-        "cpu-lagging gpu-lagging cpu-steps",
+        "cpu-epochs gpu-epochs",
     ),
-    "larger machines": (lambda: machines(13), LONG, USUAL, [], "cpu-lagging cpu-steps"),
-    "pomdps": (lambda: gril.envs.tiger(members=2), Thompson(), Geometric(0.5), [], "cpu-lagging"),
+    "larger machines": (lambda: machines(13), LONG, USUAL, [], "cpu-epochs"),
+    "pomdps": (lambda: gril.envs.tiger(members=2), Thompson(), Geometric(0.5), [], "cpu-epochs"),
     "refuted machines": (
         lambda: gril.envs.echo(members=3, noise=0),
         Thompson(),
         USUAL,
         [],
-        "cpu-lagging",
+        "cpu-epochs",
     ),
     "refuted pomdps": (
         lambda: gril.envs.heaven_hell(),
         Thompson(),
         Geometric(0.7),
         [],
-        "cpu-lagging cpu-steps gpu-lagging",
+        "cpu-epochs gpu-epochs",
     ),
-    "arms": (lambda: bandits([[0.2, 0.5, 0.4]]), BetaThompson(), None, [], "cpu-steps gpu-steps"),
+    "arms": (
+        lambda: bandits([[0.2, 0.5, 0.4]]),
+        BetaThompson(),
+        None,
+        [],
+        "cpu-lanes gpu-lockstep",
+    ),
     "gaussian arms": (
         lambda: gril.envs.random_gaussian_bandits(5),
         gril.agents.GaussianThompson(),
@@ -147,7 +156,7 @@ CASES = {
         gril.agents.LinearThompson(),
         None,
         [],
-        "cpu-lanes gpu-steps",
+        "cpu-lanes gpu-lockstep",
     ),
     "fresh features": (
         lambda: gril.envs.linear_bandits(arms=4, dimension=3),
@@ -161,8 +170,26 @@ CASES = {
         Thompson(schedule="return"),
         USUAL,
         ["draws", Sum("fresh", lambda step: step.resampled * step.memory.rho)],
-        "cpu-lockstep",
+        "cpu-lockstep cpu-steps gpu-lockstep",
     ),
+    "doubling": (
+        lambda: river_swim(members=4),
+        Psrl(schedule="doubling"),
+        USUAL,
+        [],
+        "cpu-lockstep gpu-steps",
+    ),
+    "its own rule": (
+        lambda: gril.envs.trap(),
+        gril.agents.Ucrl2(),
+        None,
+        [],
+        "cpu-steps gpu-steps",
+    ),
+    "identical actions tie": (lambda: gril.envs.trap(members=9), LONG, USUAL, [], "cpu-packed"),
+    "a metric tells them apart": (lambda: gril.envs.trap(), LONG, USUAL, ["pulls"], "cpu-lookups"),
+    "real ties": (lambda: bandits([[0.5, 0.5], [0.5, 0.9]]), LONG, USUAL, [], "cpu-lookups"),
+    "no learning": (lambda: river_swim(members=4), gril.agents.Random(), None, [], "cpu-lookups"),
     "dithering": (
         lambda: bandits([0.2, 0.5, 0.5]),
         gril.agents.EpsilonGreedy(),
@@ -175,21 +202,21 @@ CASES = {
         gril.agents.Rlsvi(),
         None,
         [],
-        "cpu-steps",
+        "cpu-epochs",
     ),
     "particles": (
         lambda: gril.envs.random_river_swim(states=3),
         Thompson(),
         USUAL,
         [],
-        "cpu-steps gpu-steps",
+        "cpu-epochs gpu-epochs",
     ),
     "psrl": (
         lambda: gril.envs.standard_river_swim(episode_length=9),
         Psrl(),
         None,
         [],
-        "cpu-steps gpu-steps",
+        "cpu-epochs gpu-epochs",
     ),
 }
 
@@ -210,7 +237,8 @@ def test_conformance(case, optimised):
     found = {chosen: gril.simulate(make(), agent, **run)}
     for name in others:
         experiment = dataclasses.replace(Experiment.of(make(), agent, **run), kernel=name)
-        found[name] = complete(prepare(experiment), _pool.Pool())
+        with pretending_a_gpu() if name.startswith("gpu") else nullcontext():
+            found[name] = complete(prepare(experiment), _pool.Pool())
     assert kernel_of(reference) == "reference"
     assert list(map(kernel_of, found.values())) == names.split()
     for result in found.values():
@@ -220,21 +248,37 @@ def test_conformance(case, optimised):
             np.testing.assert_array_equal(result["total_reward"], reference["total_reward"])
 
 
-def test_every_kernel_has_a_case():
-    tried = {name for *_, names in CASES.values() for name in names.split()}
-    assert tried | {"reference"} == {kernel.name for kernel in _choice.KERNELS}
+@pytest.mark.parametrize(
+    ("case", "belief"),
+    [
+        ("rivers", Counts),
+        ("every step", Products),
+        ("weights that fade", Products),
+        ("small machines", Lagging),
+        ("refuted pomdps", Lagging),
+        ("a schedule", Members),
+    ],
+)
+def test_the_cases_cover_each_way_of_keeping_the_posterior(case, belief, x64):
+    make, agent, discount, *_ = CASES[case]
+    (given,) = prepare(Experiment.of(make(), agent, discount=discount, steps=700)).setups.values()
+    assert type(_choice.choose(given, "cpu", 40)[2].actor.belief) is belief
 
 
 @pytest.mark.parametrize("states", [5, 23])
-def test_a_cpu_plans_a_drawn_mdp_as_the_plain_induction_does(states, x64):
+def test_a_drawn_mdp_is_planned_as_by_backward_induction(states, x64):
     rng, sweep = np.random.default_rng(0), Sweep(1 / np.arange(9, 0, -1), np.int32(8))
-    probs = rng.dirichlet(np.full(states, 0.1), (4, states, 3))
-    reward = rng.random((4, states, 3))
-    plain, tuned = (
-        jax.jit(jax.vmap(functools.partial(plan, sweep=sweep, rows=6)))(probs, reward)
-        for plan in (optimal_policy, _cpu.SUBSTITUTES[optimal_policy])
+    probs, reward = (
+        rng.dirichlet(np.full(states, 0.1), (4, states, 20)),
+        rng.random((4, states, 20)),
     )
-    np.testing.assert_array_equal(tuned, plain)
+    plan = functools.partial(optimal_policy, None, sweep, ranks=tie_ranks(None, states, 20), rows=6)
+    value, exact = np.zeros((4, 1, states, 1)), []
+    for weight in sweep.weights[7::-1]:
+        q = weight * reward + (1 - weight) * (probs @ value)[..., 0]
+        value, exact = q.max(axis=-1)[:, None, :, None], [q.argmax(axis=-1), *exact]
+    found = jax.jit(jax.vmap(plan))(Outlook(probs, reward))
+    np.testing.assert_array_equal(found, np.stack(exact[:6], axis=1))
 
 
 def test_runs_that_another_kernel_saved_start_again(monkeypatch):
@@ -243,9 +287,9 @@ def test_runs_that_another_kernel_saved_start_again(monkeypatch):
     (whole,) = _pool.Pool().run(study, [range(8)], lambda _: None)
     begun = _runner.Runner(study).compute(range(8), lambda _: None, patience=0)
     assert begun.pending
-    monkeypatch.setattr(Counts, "pays", lambda *_: False)
+    monkeypatch.setattr(Packed, "fits", lambda *_: False)
     ended = _runner.Runner(study).compute(begun, lambda _: None)
-    assert [name for _, name in ended.kernels] == ["cpu-packed", "cpu-steps"]
+    assert [name for _, name in ended.kernels] == ["cpu-packed", "cpu-lookups"]
     np.testing.assert_array_equal(ended.metrics["total_reward"], whole.metrics["total_reward"])
 
 
@@ -267,7 +311,7 @@ def test_lost_members_are_left_alone_and_no_number_changes():
     with jax.enable_x64(True):
         engine = Engine(*study.setups.values(), "a", 24)
         state = engine.start(*(x[0] for x in assign(study.experiment, range(24))))
-        settled = fetch(engine.advance(state, 2000).blocks, 24).memory.settled
+        settled = fetch(engine.advance(state, 2000).blocks, 24).memory.knowledge.settled
     assert 0 < settled.sum() < 24
     plain = gril.simulate(machines(7), Thompson(), kernel="reference", **run)
     assert_same_runs(plain, complete(study, _pool.Pool()))
@@ -295,19 +339,19 @@ def test_stopping_changes_no_bit_of_a_lagging_or_weighing_run(case, x64):
         ("sixteen states", 2**12, "gpu-composed"),
         ("sixteen states", 2**18, "gpu-lookups"),
         ("too large to pack", 2**12, "gpu-lookups"),
-        ("every step", 2**12, "gpu-counts"),
-        ("small machines", 2**12, "gpu-lagging"),
-        ("psrl", 2**12, "gpu-steps"),
+        ("every step", 2**12, "gpu-lockstep"),
+        ("small machines", 2**12, "gpu-epochs"),
+        ("psrl", 2**12, "gpu-epochs"),
     ],
 )
 def test_what_a_gpu_gets_has_no_barrier(case, runs, name, x64):
     make, agent, discount, *_ = CASES[case]
     (given,) = prepare(Experiment.of(make(), agent, discount=discount, steps=700)).setups.values()
-    kernel = _choice.choose(given, "gpu", runs, "auto")
-    assert kernel.name == name
-    assert _choice.choose(given, "gpu", runs, "reference").name == "reference"
-    engine = Engine(given, "a", 2, name)
-    assert "optimization_barrier" not in next(engine.programs()).as_text()
+    assert _choice.choose(given, "gpu", runs)[0] == name
+    assert _choice.choose(given, "gpu", runs, "reference")[0] == "reference"
+    with pretending_a_gpu():
+        program = next(Engine(given, "a", 2, name).programs())
+    assert "optimization_barrier" not in program.as_text()
 
 
 @pytest.mark.parametrize(("stats", "width"), [(None, 2**11), ({"bytes_limit": 80 * 2**30}, 2**15)])

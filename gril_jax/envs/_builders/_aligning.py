@@ -10,8 +10,11 @@ from gril_jax._numerics._draws import cumulative
 from gril_jax._numerics._records import Array
 from gril_jax._support._errors import InputError, shown
 from gril_jax.envs._contracts._class import FiniteClass
+from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Model
+from gril_jax.envs._contracts._reading import Matching, Reader, RewardAlone
 from gril_jax.envs._forms import _machines, _pomdps
+from gril_jax.envs._forms._arms import Arms, FreshArms
 from gril_jax.envs._forms._machines import Machines
 from gril_jax.envs._forms._mdps import Layout, Mdps
 from gril_jax.envs._forms._pomdps import Pomdps
@@ -29,10 +32,92 @@ def aligned(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClass, Fin
     _require_same("actions", ours.actions, theirs.actions)
     if "action" in members.labels and "action" in truths.labels:
         _require_same("as their actions", *(list(x.labels["action"]) for x in (members, truths)))
-    _require_same("as their form", ours.describe()["form"], theirs.describe()["form"])
-    if type(ours) is type(theirs) and (align := _BY_FORM.get(type(ours))):
-        return align(members, truths)
-    return members, truths
+    if _of_one_form(ours, theirs):
+        align = _BY_FORM.get(type(ours))
+        return align(members, truths) if align else (members, truths)
+    return _able_to_read(members, theirs), truths
+
+
+def _of_one_form(ours: Model, theirs: Model) -> bool:
+    """A bandit reads only the reward, also of an MDP."""
+    if isinstance(ours, Mdps) and isinstance(theirs, Mdps) and ours.states == 1 < theirs.states:
+        return False
+    return bool(ours.describe()["form"] == theirs.describe()["form"])
+
+
+def reader_for(ours: Model, theirs: Model) -> Reader | None:
+    """How a class reads the percepts of truths that it is `aligned` with. None: as they are."""
+    if _of_one_form(ours, theirs):
+        return None
+    if not (isinstance(ours, Form) and (listed := ours.percepts())):
+        return RewardAlone(checks=False) if isinstance(ours, Arms) else None
+    return Matching(
+        checks=not (isinstance(theirs, Form) and theirs.percepts()),
+        observations=listed.observation.astype(np.int32),
+        rewards=listed.reward,
+        start=np.int32(ours.first_states[0]) if isinstance(ours, Mdps) else None,
+        reads_observation=_reads_observation(ours),
+        reads_reward=getattr(ours, "rewards_seen", True),
+    )
+
+
+def _reads_observation(form: Form) -> bool:
+    """A machine's percept is told by its reward alone, if those all differ."""
+    if isinstance(form, Machines):
+        return len(np.unique(form.reward)) < form.outcomes
+    return form.observations.shape[-1] > 1 if isinstance(form, Pomdps) else form.states > 1
+
+
+def _able_to_read(members: FiniteClass, theirs: Model) -> FiniteClass:
+    """The class, with an outcome for each percept of truths of another form."""
+    ours, listed = members.model, theirs.percepts() if isinstance(theirs, Form) else None
+    if getattr(theirs, "allowed", None) is not None:
+        raise InputError("they forbid some actions in some states, which the class cannot tell")
+    if getattr(ours, "rewards_seen", True) and not getattr(theirs, "rewards_seen", True):
+        raise InputError("they hide their rewards, which the class reads")
+    if isinstance(ours, FreshArms):
+        _require_same("as their form", ours.describe()["form"], theirs.describe()["form"])
+    if not (isinstance(ours, Form) and (known := ours.percepts())):
+        return members
+    if isinstance(theirs, Arms):
+        raise InputError("their rewards are Gaussian, and the class gives each of those no chance")
+    if isinstance(ours, Mdps) and ours.states > 1 and listed:
+        if len(ours.first_states) > 1 or ours.episode_length:
+            raise InputError("they do not show where a run or an episode starts, as the class does")
+        _require_known("observation", range(ours.states), listed.observation[listed.possible])
+    rewards = _with_both_sides(known.reward[known.possible])
+    if listed is None:  # a user's model, whose percepts are checked as they arrive
+        action, reward = (x.ravel() for x in np.meshgrid(np.arange(ours.actions), rewards))
+        return _widened(members, action, 0 * action, reward) if ours.states == 1 else members
+    action = np.nonzero(listed.possible)[1]
+    observation, reward = (x[listed.possible] for x in listed[:2])
+    if getattr(ours, "rewards_seen", True):
+        _require_known("reward", rewards, reward)
+    return _widened(members, action, observation * _reads_observation(ours), reward)
+
+
+def _with_both_sides(rewards: Array) -> Array:
+    """A coin that is sure to fall on one side could still fall on the other."""
+    return np.union1d(rewards, [0, 1] if np.isin(rewards, [0, 1]).all() else [])
+
+
+def _widened(members: FiniteClass, action: Array, observation: Array, reward: Array) -> FiniteClass:
+    """The class, which lists these percepts too, in every state."""
+    form: Any = members.model
+    action, observation, reward = np.unique([action, observation, np.nan_to_num(reward)], axis=1)
+    if isinstance(form, Pomdps):
+        _require_known("observation", range(form.observations.shape[-1]), observation)
+        return _pomdps_with(members, np.stack([action, observation, reward]))
+    if isinstance(form, Machines):
+        numbers = np.arange(form.outcomes) * _reads_observation(form)
+        ours = zip(numbers.tolist(), form.reward.ravel().tolist(), strict=True)
+        _require_known(
+            "percept and reward", ours, zip(observation.tolist(), reward.tolist(), strict=True)
+        )
+        return members
+    rows = (np.arange(form.states)[:, None] * form.actions + action).astype(int).ravel()
+    more = rows, np.tile(observation.astype(int), form.states), np.tile(reward, form.states)
+    return _on_one_layout([members], more)[0]
 
 
 def _require_same(what: str, ours: Any, theirs: Any) -> None:
@@ -56,18 +141,22 @@ def _of_mdps(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClass, Fi
     _require_same("steps in an episode", *(x.episode_length for x in forms))
     if not np.array_equal(*(x.allowed for x in forms)):
         raise InputError("they allow other actions than the class; give both the same allowed")
+    ours, theirs = (x.reward[x.possible] for x in (x.percepts() for x in forms))
+    _require_known("reward", _with_both_sides(ours), np.unique(theirs))
+    members, truths = _on_one_layout([members, truths], (np.zeros(0, int),) * 3)
+    return members, truths
+
+
+def _on_one_layout(classes: list[FiniteClass], more: tuple[Array, ...]) -> list[FiniteClass]:
+    """MDPs that list each other's outcomes, and `more`: rows s × A + a, next states, rewards."""
+    forms: list[Any] = [x.model for x in classes]
     entries = [np.flatnonzero(x.probs.any(axis=0)) for x in forms]
-    rows, after, paid = zip(
-        *(
-            (at // x.probs.shape[-1], x.next_state.flat[at], x.reward.flat[at])
-            for x, at in zip(forms, entries, strict=True)
-        ),
-        strict=True,
-    )
-    coin = [0, 1] if np.isin(paid[0], [0, 1]).all() else []  # a sure arm could still lose
-    _require_known("reward", np.union1d(paid[0], coin), np.unique(paid[1]))
+    own = [
+        (at // x.probs.shape[-1], x.next_state.flat[at], x.reward.flat[at])
+        for x, at in zip(forms, entries, strict=True)
+    ]
     shape = (max(x.members for x in forms), forms[0].states, forms[0].actions)
-    layout, places = Layout.of(shape, *map(np.concatenate, (rows, after, paid)))
+    layout, places = Layout.of(shape, *map(np.concatenate, zip(*own, more, strict=True)))
 
     def laid_out(given: FiniteClass, entries: Array, places: Array) -> FiniteClass:
         old: Any = given.model
@@ -76,8 +165,7 @@ def _of_mdps(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClass, Fi
         draw = given.draw and partial(_draw, given.draw, form, layout, entries, places)
         return dataclasses.replace(given, model=form, draw=draw)
 
-    ours, theirs = np.split(places, [len(entries[0])])
-    return laid_out(members, entries[0], ours), laid_out(truths, entries[1], theirs)
+    return list(map(laid_out, classes, entries, np.split(places, np.cumsum([*map(len, entries)]))))
 
 
 def _draw(
@@ -126,22 +214,21 @@ def _of_pomdps(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClass, 
             "as their observations", *(x.labels["observation"] for x in (members, truths))
         )
 
-    def percepts(form: Pomdps) -> Array:
-        probs = form.transitions.swapaxes(1, 2)[..., None] * form.observations[:, None]
-        _, _, action, _, observation = where = np.nonzero(probs)
-        paid = np.broadcast_to(form.reward, probs.shape)[where] * form.rewards_seen
-        return np.unique(np.stack([action, observation, paid]), axis=1)
+    def listed(form: Pomdps) -> Array:
+        observation, reward, possible = form.percepts()
+        rewards = np.nan_to_num(reward[possible])
+        return np.stack([np.nonzero(possible)[1], observation[possible], rewards])
 
-    ours, theirs = map(percepts, forms)
+    ours, theirs = map(listed, forms)
     _require_known("reward", ours[2], theirs[2])
+    return _pomdps_with(members, theirs), _pomdps_with(truths, ours)
 
-    def laid_out(given: FiniteClass, also: Array) -> FiniteClass:
-        old: Any = given.model
-        tables = old.transitions.swapaxes(1, 2), old.observations, old.reward, old.initial
-        model = _pomdps.stack(*tables, rewards_seen=old.rewards_seen, also=also)
-        return dataclasses.replace(given, model=model)
 
-    return laid_out(members, theirs), laid_out(truths, ours)
+def _pomdps_with(given: FiniteClass, percepts: Array) -> FiniteClass:
+    old: Any = given.model
+    tables = old.transitions.swapaxes(1, 2), old.observations, old.reward, old.initial
+    model = _pomdps.stack(*tables, rewards_seen=old.rewards_seen, also=percepts)
+    return dataclasses.replace(given, model=model)
 
 
 _BY_FORM = {Mdps: _of_mdps, Machines: _of_machines, Pomdps: _of_pomdps}

@@ -15,7 +15,7 @@ from gril_jax._numerics._records import Array
 from gril_jax._numerics._streams import Purpose, key_for, split
 from gril_jax._support import _checks, _limits
 from gril_jax.envs._builders._mdps import in_episodes
-from gril_jax.envs._contracts._class import EnvironmentClass, finite_class, kind
+from gril_jax.envs._contracts._class import EnvironmentClass, FamilyPrior, finite_class, kind
 from gril_jax.envs._forms._mdps import Mdps, from_branches
 
 
@@ -61,7 +61,8 @@ def _family(
         np.tile([beta, alpha], (states, actions, 1)),
     )
     made = finite_class(layout, None, None)
-    return dataclasses.replace(made, draw=partial(_draw, layout, *priors))
+    stated = FamilyPrior(alpha, beta, weight)
+    return dataclasses.replace(made, draw=partial(_draw, layout, *priors), stated=stated)
 
 
 def _draw(layout: Mdps, moves: Array, rewards: Array, streams: Array) -> Mdps:

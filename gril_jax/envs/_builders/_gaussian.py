@@ -15,7 +15,13 @@ from gril_jax._numerics._records import Array
 from gril_jax._numerics._streams import Purpose, key_for
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError
-from gril_jax.envs._contracts._class import EnvironmentClass, FiniteClass, finite_class, kind
+from gril_jax.envs._contracts._class import (
+    EnvironmentClass,
+    FamilyPrior,
+    FiniteClass,
+    finite_class,
+    kind,
+)
 from gril_jax.envs._forms._arms import Arms, FixedArms, FreshArms, LinearArms
 
 
@@ -53,7 +59,7 @@ def random_gaussian_bandits(
         means = mean + scale * draws
         return FixedArms(deviation, means, means.max(axis=1))
 
-    return _family(of, arms)
+    return _family(of, arms, mean, scale)
 
 
 @kind
@@ -81,20 +87,26 @@ def linear_bandits(
         count = _checks.integer("arms", arms, 1, 2**16)
         size = _checks.integer("dimension", dimension, 1, 2**16)
         _limits.check_entries("a few hundred runs' features", 256, count, size)
-        return _family(lambda draws: FreshArms(deviation, scale * draws, count), size)
+        return _family(lambda draws: FreshArms(deviation, scale * draws, count), size, 0.0, scale)
     table = _checks.locations("features", features, "A D")
 
     def of(draws: Array) -> Arms:
         means = np.einsum("md,ad->ma", scale * draws, table)  # BLAS would round by the shard's size
         return LinearArms(deviation, means, means.max(axis=1), table)
 
-    return _family(of, table.shape[1])
+    return _family(of, table.shape[1], 0.0, scale)
 
 
-def _family(of: Callable[[Float[np.ndarray, "M K"]], Arms], size: int) -> EnvironmentClass:
+def _family(
+    of: Callable[[Float[np.ndarray, "M K"]], Arms], size: int, mean: float, scale: float
+) -> EnvironmentClass:
     """`of` makes the truths from so many standard normal draws for each."""
     made = finite_class(of(np.zeros((1, size))), None, None)
-    return dataclasses.replace(made, draw=lambda streams: of(np.asarray(_normals(streams, size))))
+    return dataclasses.replace(
+        made,
+        draw=lambda streams: of(np.asarray(_normals(streams, size))),
+        stated=FamilyPrior(mean=mean, scale=scale),
+    )
 
 
 @partial(jit, tuning=QUICK, static_argnums=1)

@@ -47,6 +47,16 @@ class Effort(NamedTuple):
         )
 
 
+class FamilyPrior(NamedTuple):
+    """What a random family states about its truths. Bayesian agents take it as their prior."""
+
+    alpha: float | None = None  # of the Beta law of each mean reward
+    beta: float | None = None
+    concentration: float | None = None  # of the Dirichlet law of each row of transitions
+    mean: float | None = None  # of the Gaussian law of each arm's mean, or of each entry of θ
+    scale: float | None = None
+
+
 class EnvironmentClass(ABC):
     """A class of environments. The functions of `gril_jax.envs` make these.
 
@@ -69,6 +79,7 @@ class FiniteClass(EnvironmentClass):
     effort: Effort = dataclasses.field(default_factory=Effort)
     # For a random family: the truths of runs, from their streams. `model` shows only the layout.
     draw: Callable[[NDArray[np.uint64]], Model] | None = None
+    stated: FamilyPrior = FamilyPrior()  # noqa: RUF009  # it is immutable
     family: Family | None = None  # if that is parametric: what a posterior over θ needs
     solver: "Solver | None" = None  # the user's. Each built-in form has its own
     as_machines: Callable[[], "FiniteClass"] | None = None  # of MDPs that a function described

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from gril_jax._numerics._records import Array, Index
 from gril_jax._numerics._streams import Key
@@ -18,6 +18,14 @@ class Forecast(NamedTuple):
     filter: Filter  # after each outcome, along a first axis
     reward: Float[Array, " M"]  # the mean
     entropy: Float[Array, " M"]  # of `probs`
+
+
+class Percepts(NamedTuple):
+    """For each state that the agent sees, action and outcome. A hidden reward is NaN."""
+
+    observation: Int[np.ndarray, "S A E"]
+    reward: Float[np.ndarray, "S A E"]
+    possible: Bool[np.ndarray, "S A E"]  # in some member
 
 
 class Form(Model):
@@ -54,6 +62,13 @@ class Form(Model):
     @abstractmethod
     def reward_range(self) -> tuple[float, float]:
         """The least and the largest reward that some member can give. For the host."""
+
+    def stated_range(self) -> tuple[float, float]:
+        return self.reward_range()
+
+    def percepts(self) -> Percepts | None:
+        """What each outcome shows, so that it can meet a class or a truth of another form."""
+        return None
 
     @property
     def outcome_rewards(self) -> Array:

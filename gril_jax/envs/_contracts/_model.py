@@ -70,6 +70,18 @@ class Model(Record, ABC):
         """For linear agents: a vector for each action, given the last percept's `state`."""
         return None
 
+    def stated_range(self) -> tuple[float, float] | None:
+        """The least and the largest reward, if they are known. Agents scale their bonuses to it."""
+        return None
+
+    def stated_noise(self) -> float | None:
+        """The standard deviation of a reward, if that is Gaussian. Agents take it as theirs."""
+        return None
+
+    def usual_reward(self) -> float:
+        """Of Gaussian rewards: any that is near the good ones. Sums from there lose no digits."""
+        return 0.0
+
     def permitted(self, state: Any) -> Bool[Array, " A"] | None:
         """The actions that exist in a state that the agent sees, or None if all always do."""
         return None

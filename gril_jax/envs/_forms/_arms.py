@@ -10,7 +10,7 @@ from jaxtyping import Float
 from gril_jax._numerics._records import Array, Index, Indices, Real, pick, static
 from gril_jax._numerics._singles import normals
 from gril_jax._numerics._streams import Key, split
-from gril_jax._numerics._vectors import kept, largest, row_of, times_vector
+from gril_jax._numerics._vectors import computed_once, largest, row_of, times_vector
 from gril_jax.envs._contracts._model import Filter, Model, Percept, World
 
 
@@ -52,6 +52,12 @@ class Arms(Model):
         means = jnp.take(self.arm_means(np.arange(self.members), filter), action, 1, mode="clip")
         return percept.state, -0.5 * ((percept.reward - means) / self.noise) ** 2
 
+    def stated_range(self) -> tuple[float, float]:
+        return -np.inf, np.inf
+
+    def stated_noise(self) -> float:
+        return float(self.noise)
+
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"form": "gaussian arms", "states": 1}
 
@@ -76,6 +82,9 @@ class FixedArms(Arms):
 
     def action_gap(self, member: Index, world: World, t: Index, action: Index) -> Real:
         return pick(self.best, member) - pick(self.means, member, action)
+
+    def usual_reward(self) -> float:
+        return float(self.best[0])
 
     def definition(self) -> list[Array]:
         return [self.means]
@@ -111,7 +120,7 @@ class FreshArms(Arms):
 
     def arm_means(self, member: Indices, world: World) -> Float[Array, "... A"]:
         theta = pick(self.weights, member)
-        return theta @ world.T if theta.ndim > 1 else times_vector(world, kept(theta))
+        return theta @ world.T if theta.ndim > 1 else times_vector(world, computed_once(theta))
 
     def arm_features(self, state: Float[Array, "A D"]) -> Float[Array, "A D"]:
         return state

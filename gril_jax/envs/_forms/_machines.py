@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import entr
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt
 
 from gril_jax._numerics._draws import thresholds
-from gril_jax._numerics._records import Array, Index, Indices, pick
+from gril_jax._numerics._records import Array, Index, pick
 from gril_jax._numerics._streams import Key
-from gril_jax.envs._contracts._form import Forecast
+from gril_jax.envs._contracts._form import Forecast, Percepts
 from gril_jax.envs._contracts._model import Percept
 from gril_jax.envs._forms._tabular import Tabular
 
@@ -23,6 +23,8 @@ class Machines(Tabular):
     first_state: Int[Array, " M"]
     moves: Int[Array, "A E P S M"]
     log_probs: Float[Array, "A E P S M"]
+    # With one phase and up to 16 states: a member's next states as one word, four bits for each.
+    packed_moves: UInt[Array, "A E M"] | None
     name = "machines"
 
     @property
@@ -45,10 +47,15 @@ class Machines(Tabular):
     ) -> tuple[Int[Array, " M"], Float[Array, " M"]]:
         members = jnp.arange(self.members, dtype=jnp.int32)
         place = (action, percept.outcome, self.phase(members, t), filter, members)
-        return self.moved(filter, place), pick(self.log_probs, *place)
+        if self.packed_moves is None:
+            return pick(self.moves, *place), pick(self.log_probs, *place)
+        words = pick(self.packed_moves, action, percept.outcome)  # a shift vectorises, no look-up
+        moved = words >> 4 * filter.astype(words.dtype) & 15
+        return moved.astype(jnp.int32), pick(self.log_probs, *place)
 
-    def moved(self, filter: Int[Array, " M"], place: tuple[Indices, ...]) -> Int[Array, " M"]:
-        return pick(self.moves, *place)
+    def percepts(self) -> Percepts:
+        possible = np.any(self.probs > 0, axis=(0, 1, 2))[None]
+        return Percepts(*np.broadcast_arrays(np.arange(self.outcomes), self.reward[0, 0], possible))
 
     def state_of(self, filter: Int[Array, " M"], member: Index) -> Index:
         return pick(filter, member)
@@ -79,6 +86,11 @@ def stack(
 
     with np.errstate(divide="ignore"):
         log_probs = np.log(members_last(probs))
+    moves, packed = members_last(next_state), None
+    if probs.shape[1] == 1 and (states := probs.shape[2]) <= 16:
+        word: type = np.uint32 if states <= 8 else np.uint64
+        shifts: np.ndarray = 4 * np.arange(states, dtype=word)[:, None]
+        packed = np.bitwise_or.reduce(moves[:, :, 0].astype(word) << shifts, axis=2)
     return Machines(
         probs=probs,
         cuts=thresholds(probs),
@@ -88,8 +100,9 @@ def stack(
         switch_at=switch_at,
         episode_length=0,
         first_state=np.ascontiguousarray(start),
-        moves=members_last(next_state),
+        moves=moves,
         log_probs=log_probs,
+        packed_moves=packed,
     )
 
 

@@ -1,6 +1,6 @@
 """The MDP form: one state, which the agent sees and every member shares."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +12,8 @@ from gril_jax._numerics._draws import draw_outcome, thresholds
 from gril_jax._numerics._records import Array, Index, pick
 from gril_jax._numerics._streams import Key, split
 from gril_jax._support import _limits
-from gril_jax.envs._contracts._form import Forecast
+from gril_jax._support._overrides import unchanged
+from gril_jax.envs._contracts._form import Forecast, Percepts
 from gril_jax.envs._contracts._model import Model, Percept
 from gril_jax.envs._forms._tabular import Tabular
 
@@ -64,6 +65,15 @@ class Mdps(Tabular):
     def permitted(self, state: Index) -> Bool[Array, " A"] | None:
         return None if self.allowed is None else pick(self.allowed, state)
 
+    def percepts(self) -> Percepts:
+        tables = self.next_state[0, 0], self.reward[0, 0], np.any(self.probs[:, 0] > 0, axis=0)
+        return Percepts(*np.broadcast_arrays(*tables))
+
+    def identical(self, states: Array, first: Array, second: Array) -> bool:
+        """Whether each of these states' two actions have the same outcomes in every member."""
+        tables = map(np.asarray, (self.probs, self.next_state, self.reward))
+        return all(np.array_equal(x[:, 0, states, first], x[:, 0, states, second]) for x in tables)
+
     def definition(self) -> list[Array]:
         return super().definition() + ([] if self.allowed is None else [self.allowed])
 
@@ -100,7 +110,8 @@ class Mdps(Tabular):
 
 def plain_mdps(model: Model) -> Mdps | None:
     """`model`, if a step's state, action and outcome say all about it but its number."""
-    return model if type(model) is Mdps and not model.episode_length else None
+    plain = isinstance(model, Mdps) and unchanged(model, Mdps, "step", "paid", "update")
+    return cast(Mdps, model) if plain and not cast(Mdps, model).episode_length else None
 
 
 def stand_ins(allowed: Bool[np.ndarray, "S A"]) -> Int[np.ndarray, "S A"]:

@@ -8,11 +8,12 @@ from jax.scipy.special import entr
 from jaxtyping import Float, Int, Shaped
 
 from gril_jax._numerics._draws import cumulative, draw_outcome, thresholds
+from gril_jax._numerics._elementary import logarithm
 from gril_jax._numerics._records import Array, Index, Real, pick, static
 from gril_jax._numerics._streams import Key
-from gril_jax._numerics._tunable import tunable
+from gril_jax._numerics._vectors import belief_times, computed_once
 from gril_jax._support import _limits
-from gril_jax.envs._contracts._form import Forecast, Form
+from gril_jax.envs._contracts._form import Forecast, Form, Percepts
 from gril_jax.envs._contracts._model import Percept
 
 
@@ -35,6 +36,7 @@ class Pomdps(Form):
     transitions: Float[Array, "M A S S"]
     observations: Float[Array, "M A S O"]
     observation: Int[Array, "A E"]  # of each percept
+    percept_reward: Float[Array, "A E"]  # NaN if rewards are hidden
     reward: Float[Array, "#M #S #A #S #O"]
     mean_reward: Float[Array, "M A S"]
     initial: Float[Array, "M S"]
@@ -75,7 +77,7 @@ class Pomdps(Form):
         outcome, state = jnp.divmod(drawn, self.states)
         observation = pick(self.observation, action, outcome)
         reward = pick(self.reward, member, world.state, action, state, observation)
-        belief = times(world.belief, pick(self.joint, member, action, outcome))
+        belief = belief_times(world.belief, pick(self.joint, member, action, outcome))
         percept = Percept(
             outcome, observation, reward if self.rewards_seen else jnp.full((), np.nan)
         )
@@ -98,11 +100,13 @@ class Pomdps(Form):
 
     def forecast(self, filter: Float[Array, "M S"], t: Index, action: Index) -> Forecast:
         members = jnp.arange(self.members)
-        after = times(filter, pick(self.joint, members, action, jnp.arange(self.outcomes)[:, None]))
+        after = belief_times(
+            filter, pick(self.joint, members, action, jnp.arange(self.outcomes)[:, None])
+        )
         after = jnp.broadcast_to(after, (self.outcomes, *filter.shape))
         probs = jnp.sum(after, axis=-1)
         reward = jnp.sum(filter * pick(self.mean_reward, members, action), axis=-1)
-        predicted = times(filter, pick(self.transitions, members, action))
+        predicted = belief_times(filter, pick(self.transitions, members, action))
         moved = jnp.where(probs[..., None] > 0, after / probs[..., None], predicted)
         return Forecast(probs, moved, reward, jnp.sum(entr(probs), axis=0))
 
@@ -112,6 +116,12 @@ class Pomdps(Form):
 
     def beliefs(self, filter: Float[Array, "M S"]) -> Float[Array, "M S"]:
         return filter
+
+    def percepts(self) -> Percepts:
+        possible = np.any(self.joint > 0, axis=(0, 3, 4))
+        return Percepts(
+            *(np.asarray(x)[None] for x in (self.observation, self.percept_reward, possible))
+        )
 
     def reward_range(self) -> tuple[float, float]:
         return float(self.extremes[0]), float(self.extremes[1])
@@ -130,12 +140,6 @@ class Pomdps(Form):
         return [self.joint, self.observation, self.reward, self.initial]
 
 
-@tunable
-def times(belief: Float[Array, "... S"], matrix: Float[Array, "... S S"]) -> Float[Array, "... S"]:
-    return jnp.einsum("...s,...st->...t", belief, matrix)
-
-
-@tunable
 def filtered(
     beliefs: Float[Array, "M S"], joint: Float[Array, "M S S"], moves: Float[Array, "M S S"]
 ) -> tuple[Float[Array, "M S"], Float[Array, " M"]]:
@@ -143,10 +147,10 @@ def filtered(
 
     A member that cannot give the percept ignores it, and only predicts its next state.
     """
-    after = times(beliefs, joint)
-    likelihood = jnp.sum(after, axis=-1, keepdims=True)
-    moved = jnp.where(likelihood > 0, after / likelihood, times(beliefs, moves))
-    return moved, jnp.log(likelihood[:, 0])
+    after = computed_once(belief_times(beliefs, joint))
+    likelihood = computed_once(jnp.sum(after, axis=-1, keepdims=True))
+    moved = jnp.where(likelihood > 0, after / likelihood, belief_times(beliefs, moves))
+    return moved, logarithm(likelihood[:, 0])
 
 
 def stack(
@@ -181,12 +185,15 @@ def stack(
     np.add.at(mean_reward, (m, a, s), probs[where] * paid)
     observation = np.zeros(shape[1:3], np.int32)
     observation[kind_action, outcome] = kind_signal
+    percept_reward = np.full(observation.shape, np.nan)
+    percept_reward[kind_action, outcome] = values[kinds % len(values)] if rewards_seen else np.nan
     return Pomdps(
         joint=joint,
         cuts=thresholds(joint.swapaxes(2, 3).reshape(members, actions, states, -1)),
         transitions=np.ascontiguousarray(transitions.swapaxes(1, 2)),
         observations=np.ascontiguousarray(observations),
         observation=observation,
+        percept_reward=percept_reward,
         reward=reward,
         mean_reward=mean_reward,
         initial=np.ascontiguousarray(initial),

@@ -96,7 +96,7 @@ def _bounds(
     to_go = np.arange(in_full, 0, -1)
     weights = np.resize(1 / to_go, _IN_FULL)
     graph = search.graph
-    _, each, _ = sweep(model, graph, widest(model, graph.beliefs), np.int32(in_full), weights)
+    _, (each, _, _) = sweep(model, graph, widest(model, graph.beliefs), np.int32(in_full), weights)
     alphas, upper = np.asarray(each.alphas)[:in_full, 0], np.asarray(each.upper)[:in_full, 0]
     sums = to_go * np.stack([(alphas @ start).max(axis=-1), upper[:, search.start]])
     found = sums[:, in_full - np.minimum(checkpoints, in_full)]

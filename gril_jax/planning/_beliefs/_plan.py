@@ -1,25 +1,29 @@
 """A plan of α-vectors, as kernels read it."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from gril_jax._numerics._compiling import sized_jit
-from gril_jax._numerics._records import Array, Index, Real, pick
+from gril_jax._numerics._records import Array, Index, Real, pick, static
 from gril_jax.envs._forms._pomdps import Hidden
 from gril_jax.planning._beliefs._backups import (
     Bounds,
     Graph,
     Pomdp,
+    action_values,
     backup_bounds,
     lower_at,
     over_members,
 )
 from gril_jax.planning._beliefs._interpolation import mixture
 from gril_jax.planning._plan import Plan
+from gril_jax.planning._units import tie_slack
 
 
 class BeliefPlan(Plan):
@@ -29,12 +33,20 @@ class BeliefPlan(Plan):
     beliefs: Float[Array, "M N S"]
     now: Bounds  # with the leading axes W and M
     onward: Float[Array, "W M K S"]  # the α-vectors of the next step
+    has_ties: bool = static(default=True)  # at any of the `beliefs`
 
     def action(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Index:
         alphas, actions = (pick(x, self._slot(t), member) for x in self.now[:2])
         values = jnp.sum(alphas * pick(filter, member)[None], axis=-1)
         good = values >= self.scale.units.least_tied(jnp.max(values), self._weight(t))
         return jnp.min(jnp.where(good, actions, self.model.reward.shape[1] - 1))
+
+    def tied(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Bool[Array, " A"]:
+        """By one step of lookahead on the lower bound, which earns at least that bound."""
+        if not self.has_ties:
+            return np.arange(self.model.reward.shape[1]) == self.action(member, filter, t)
+        q = self._q(member, Hidden(0, pick(filter, member), 0.0), t)
+        return q >= self.scale.units.least_tied(jnp.max(q), self._weight(t))
 
     def q(self, filter: Float[Array, "M S"], t: Index) -> Float[Array, "M A"]:
         """From the lower bound."""
@@ -82,18 +94,23 @@ class BeliefPlan(Plan):
 @sized_jit
 def sweep(
     model: Pomdp, graph: Graph, bounds: Bounds, steps: Index, weights: Float[Array, " W"]
-) -> tuple[Bounds, Bounds, Array]:
-    """From the bounds after `steps` steps: those before, those of each step, and the next α's."""
+) -> tuple[Bounds, tuple[Bounds, Array, Bool[Array, " W"]]]:
+    """From the bounds after `steps` steps, those before them.
 
-    def back(done: Index, carry: tuple[Bounds, Bounds, Array]) -> tuple[Bounds, Bounds, Array]:
+    Also for each step: its bounds, the next step's α-vectors, and whether any actions tie.
+    """
+
+    def back(done: Index, carry: tuple[Bounds, Any]) -> tuple[Bounds, Any]:
         later, slot = carry[0], steps - 1 - done
-        now = over_members(partial(backup_bounds, weight=weights[slot]), model, graph, later)[0]
-        written = jax.tree.map(
-            lambda table, row: lax.dynamic_update_index_in_dim(table, row, slot, 0),
-            carry[1:],
-            (now, later.alphas),
-        )
-        return now, *written
+        now, lower = over_members(partial(backup_bounds, weight=weights[slot]), model, graph, later)
+        q = jax.vmap(partial(action_values, weight=weights[slot]))(model, graph, lower)
+        write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
+        return now, jax.tree.map(write, carry[1], (now, later.alphas, any_tie(q, weights[slot])))
 
     empty = jax.tree.map(lambda x: jnp.zeros((len(weights), *x.shape), x.dtype), bounds)
-    return lax.fori_loop(0, steps, back, (bounds, empty, empty.alphas))
+    return lax.fori_loop(0, steps, back, (bounds, (empty, empty.alphas, weights < 0)))
+
+
+def any_tie(q: Float[Array, "*rows A"], weight: Real) -> Bool[Array, ""]:
+    best = q.max(axis=-1, keepdims=True)
+    return ((q >= best - tie_slack(best, weight)).sum(axis=-1) > 1).any()

@@ -24,7 +24,7 @@ from gril_jax.planning._beliefs._backups import (
     over_members,
 )
 from gril_jax.planning._beliefs._foreign import foreign_beliefs
-from gril_jax.planning._beliefs._plan import BeliefPlan, sweep
+from gril_jax.planning._beliefs._plan import BeliefPlan, any_tie, sweep
 from gril_jax.planning._beliefs._rounds import widest
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search
 from gril_jax.planning._plan import Scale
@@ -68,6 +68,7 @@ class BeliefPlanner(Planner[BeliefPlan]):
         """`strays` says that the policy will also meet beliefs that it did not lead to."""
         super().__init__(discount, steps, form, unit.units)
         self.model, self.effort = unit.model, effort
+        self._has_ties = False  # in the windows that have been planned
         # Where no action is safe to repeat, the first lower bound is a penalty. It must wash out.
         self._mass = PLAN_MASS / max(-1e-3 * float(self.model.sure.max(axis=1).min()), 1)
         self.end = max(self.end, steps + lookahead(discount, steps, self._mass) + 1)
@@ -91,6 +92,20 @@ class BeliefPlanner(Planner[BeliefPlan]):
         alphas, _, upper, _ = (np.asarray(table[0]) for table in plan.now)
         lower = (self._search.beliefs[:, self._starts] @ alphas.swapaxes(1, 2)).max(axis=-1)
         return float(self.units.size * max(np.max(upper[:, self._starts] - lower), 0))
+
+    def window(self, t: int) -> tuple[BeliefPlan, int]:
+        has_ties = self._ties_anywhere
+        plan, end = super().window(t)
+        return plan.replace(has_ties=has_ties), end
+
+    def whole(self, last: int) -> BeliefPlan:
+        has_ties = self._ties_anywhere
+        return super().whole(last).replace(has_ties=has_ties)
+
+    @cached_property
+    def _ties_anywhere(self) -> bool:
+        _ = self._stored, self.cycle and self._repeating
+        return self._has_ties
 
     @cached_property
     def _graph(self) -> Graph:
@@ -135,10 +150,19 @@ class BeliefPlanner(Planner[BeliefPlan]):
         if self.cycle.period > 1:
             return self._sweep(bounds, scale, self.cycle.period)[1]
         now = jax.tree.map(lambda x: np.asarray(x)[None], _distinct(bounds))
+        for member in zip(
+            self._graph.beliefs, self._graph.after, self.model.reward, now.alphas[0], strict=True
+        ):
+            beliefs, after, reward, alphas = map(np.asarray, member)
+            later = np.array([(rows @ alphas.T).max(axis=-1).sum(axis=-1) for rows in after])
+            q = scale.weights * (beliefs @ reward.T) + (1 - scale.weights) * later
+            self._has_ties |= bool(self._in_use(scale, 1)[0] and any_tie(q, scale.weights[0]))
         return BeliefPlan(self.model, self._graph.beliefs, now, now.alphas, scale=scale)
 
     def _sweep(self, values: Bounds, scale: Scale, steps: int) -> tuple[Bounds, BeliefPlan]:
-        values, now, onward = sweep(self.model, self._graph, values, np.int32(steps), scale.weights)
+        found = sweep(self.model, self._graph, values, np.int32(steps), scale.weights)
+        values, (now, onward, ties) = found
+        self._has_ties |= bool(np.any(np.asarray(ties)[self._in_use(scale, steps)]))
         return values, BeliefPlan(self.model, self._graph.beliefs, now, onward, scale=scale)
 
     def _sweeps_to_settle(self, t: int) -> int:

@@ -47,17 +47,13 @@ class Certified(BayesPolicy):
 
     def action(self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key) -> Index:
         belief = self.clock.belief(self.form, weights, filter, t)[None]
-        permitted = self.form.permitted(filter)
-        if key is not None:
-            return one_of(
-                self.plan.tied(0, belief, t) & (True if permitted is None else permitted), key
-            )
-        action = self.plan.action(0, belief, t)
+        action, permitted = self.plan.choose(0, belief, t, key), self.form.permitted(filter)
         if permitted is None:
             return action
-        return jnp.where(
-            pick(permitted, action), action, one_of(permitted)
-        )  # of which it is a copy
+        if key is not None:
+            return one_of(self.plan.tied(0, belief, t) & permitted, key)
+        # An action that is not allowed is a copy of the first that is.
+        return jnp.where(pick(permitted, action), action, one_of(permitted))
 
 
 class Leaves(Record, ABC):

@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from gril_jax._numerics._records import NEVER, Array
-from gril_jax.planning._tabular._planner import TablePlanner
+from gril_jax.planning._tabular._planner import TablePlanner, changes
+from gril_jax.planning._tabular._stretches import under
 
 _MOST_DENSE = 2**24  # members × states³, up to which a chain's matrix is squared
 _OVERHEAD = 4000  # of one step in Python, in outcomes
@@ -42,13 +43,17 @@ class _Chain(NamedTuple):
 
 
 def planned_totals(
-    planner: TablePlanner, members: Int[np.ndarray, " N"], checkpoints: np.ndarray, work: float
+    planner: TablePlanner,
+    members: Int[np.ndarray, " N"],
+    checkpoints: np.ndarray,
+    work: float,
+    random_ties: bool,
 ) -> tuple[int, Float[Array, " N"]]:
     """The last checkpoint that about `work` outcomes reach, or 0, and each member's sum by then."""
     form, last = planner.form, int(checkpoints[-1])
     steps = int(work / (_OVERHEAD + len(members) * form.states * form.probs.shape[-1]))
     starts, policies = [], []
-    for t, policy in _changes(planner, members, last):
+    for t, policy in _changes(planner, members, last, random_ties):
         starts.append(t)
         policies.append(policy)
         if len(starts) > max(steps // 4, 2):
@@ -67,8 +72,8 @@ def planned_totals(
 
 
 def _changes(
-    planner: TablePlanner, members: np.ndarray, last: int
-) -> Iterator[tuple[int, Int[np.ndarray, "K N S"]]]:
+    planner: TablePlanner, members: np.ndarray, last: int, random_ties: bool
+) -> Iterator[tuple[int, Float[np.ndarray, "K N S A"]]]:
     """The steps from which the next K policies repeat, and then the step where that is not known.
 
     A window that is computed again costs as much as planning it did, so few are.
@@ -78,25 +83,29 @@ def _changes(
         if t > last or t >= planner.end:
             break
         plan, stop = planner.window(t)
-        policy, steps = np.asarray(plan.policy)[: stop - t, members], np.arange(t, stop)
-        fresh = np.append(True, (policy[1:] != policy[:-1]).any(axis=(1, 2)))
+        table = plan.policy if plan.ties is None or not random_ties else plan.ties
+        steps, fresh = (
+            np.arange(t, stop),
+            np.append(True, changes(np.asarray(table)[: stop - t, members])),
+        )
         fresh |= np.isin(steps, form.switch_at[members])
         fresh |= steps % (form.episode_length or NEVER) <= 1
-        yield from ((t + k, policy[k : k + 1]) for k in np.flatnonzero(fresh).tolist())
+        for k in np.flatnonzero(fresh).tolist():
+            yield t + k, plan.shares(random_ties, (k, members))[None]
         t = stop
     if t <= last and t >= planner.end:
-        yield t, np.asarray(planner.window(t)[0].policy)[:, members]
+        yield t, planner.window(t)[0].shares(random_ties, np.s_[:, members])
         t = last + 1
-    yield t, np.empty((0, 0, 0), int)
+    yield t, np.empty((0, 0, 0, 0))
 
 
 def _chain(planner: TablePlanner, members: np.ndarray, policy: np.ndarray, t: int) -> _Chain:
     form, phases = planner.form, np.sum(planner.form.switch_at[members] <= t, axis=-1)
-    row = members[:, None], phases[:, None], np.arange(form.states), policy
     tables = (form.probs, form.next_state, form.reward)
-    probs, after, reward = (np.broadcast_to(x, form.probs.shape)[row] for x in tables)
+    own = (np.broadcast_to(x, form.probs.shape)[members, phases] for x in tables)
+    probs, after, reward = under(policy, *own)
     ends = form.episode_length and t % form.episode_length == 0
-    afresh = np.broadcast_to(form.initial, policy.shape) if ends else None
+    afresh = np.broadcast_to(form.initial, policy.shape[:2]) if ends else None
     return _Chain(probs, after, np.sum(probs * reward, axis=-1), afresh)
 
 

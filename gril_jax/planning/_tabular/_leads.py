@@ -67,7 +67,7 @@ class LeadPlanner(Planner[LeadPlan]):
     @cached_property
     def _repeating(self) -> LeadPlan:
         rows = self._shared.whole(self._longest + 1)
-        tables = rows.onward, rows.policy, self.bound, None, self._kind
+        tables = rows.onward, rows.policy, rows.ties, self.bound, None, self._kind
         return LeadPlan(self.form, *tables, scale=self._scale(1, 1))
 
 

@@ -1,23 +1,25 @@
 """Planning in an MDP that one run has drawn or estimated for itself."""
 
 import math
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Float, Int
 
 from gril_jax._numerics._records import NEVER, Array, Index, Real, pick
+from gril_jax._numerics._singles import uniforms
 from gril_jax._numerics._streams import Key
 from gril_jax._numerics._timelines import Piecewise
-from gril_jax._numerics._tunable import tunable
-from gril_jax._numerics._vectors import across, kept
+from gril_jax._numerics._vectors import across, computed_once, on_cpu, runs_last
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
 from gril_jax.discounts._epochs import Epochs
-from gril_jax.functional._bellman import Mdp, backup
-from gril_jax.planning._units import first_best, tie_slack
+from gril_jax.planning._units import tie_slack
+
+_FEW_STATES = 16
 
 
 class Sweep(NamedTuple):
@@ -48,79 +50,88 @@ class DiscountedSweeps(Piecewise[Sweep]):
         return Sweep(weights, np.int32(depth)), NEVER if self.stationary else end
 
 
-@tunable
-def optimal_policy(
-    probs: Float[Array, "S A S"], reward: Float[Array, "S A"], sweep: Sweep, rows: int
-) -> Shaped[Array, "W S"]:
-    """Backward induction. Row k of the `rows` is the policy k steps into the sweep."""
-    states, actions = reward.shape
-    mdp = Mdp(*jnp.broadcast_arrays(probs, jnp.arange(states), reward[..., None]))
-
-    def back(done: Index, carry: tuple[Array, jax.Array]) -> tuple[Array, Array]:
-        (value, policy), k = carry, sweep.depth - 1 - done
-        q = backup(mdp, value, pick(sweep.weights, k))
-        best = q.argmax(axis=-1).astype(policy.dtype)
-        return q.max(axis=-1), policy.at[jnp.minimum(k, rows - 1)].set(best)
-
-    empty = jnp.zeros(states), jnp.zeros((rows, states), np.min_scalar_type(actions))
-    return lax.fori_loop(0, sweep.depth, back, empty)[1]
-
-
 class Outlook(NamedTuple):
-    """An MDP as one run plans in it. The runs may be a last axis."""
+    """An MDP as one run plans in it. Its rewards have a size of about 1."""
 
     probs: Float[Array, "S A B ..."]
-    reward: Float[Array, "S A ..."]  # the mean, of a size about 1
-    bonus: Float[
-        Array, "S A ..."
-    ]  # added to the normalised Q; −∞ for an action that does not exist
-
-    def q(self, next_state: Int[Array, "S A B"], value: Array, weight: Real) -> Array:
-        later = across(jnp.add, self.probs * pick(value, next_state), 2)[:, :, 0]
-        return weight * self.reward + (1 - weight) * later + self.bonus
+    reward: Float[Array, "S A ..."]  # the mean
+    bonus: Float[Array, "S A ..."] | None = None  # added to the normalised Q; −∞ forbids an action
 
 
-@tunable
-def best_actions(
-    next_state: Int[Array, "S A B"],
+def tie_ranks(key: Key, states: int, actions: int) -> Int[Array, "S A"]:
+    """Of tied actions, the one of the highest rank is taken: the first, or with a `key` any.
+
+    A rank's last bits count down from the first action, and the others are random.
+    """
+    ranks, bits = np.arange(actions, dtype=np.int32)[None, ::-1], actions.bit_length()
+    if key is None:
+        return jnp.broadcast_to(ranks, (states, actions))
+    return (uniforms(key, states, actions) * 2.0 ** (30 - bits)).astype(jnp.int32) << bits | ranks
+
+
+def _ranked_best(tied: Bool[Array, "S A ..."], ranks: Int[Array, "S A ..."]) -> Array:
+    actions = tied.shape[1]
+    highest = across(jnp.maximum, jnp.where(tied, ranks, 0), 1)[:, 0]
+    return actions - 1 - (highest & 2 ** actions.bit_length() - 1)
+
+
+def optimal_policy(
+    next_state: Int[Array, "S A B"] | None,
     sweep: Sweep,
     outlook: Outlook,
+    ranks: Int[Array, "S A"],
     rows: int,
-    most: float = math.inf,
-) -> Bool[Array, "W S A ..."]:
-    """All that tie for the best, k steps into the sweep, where no Q is above `most`."""
-    outlook = kept(outlook)
+    ceiling: float = math.inf,
+) -> Int[Array, "W S"]:
+    """Backward induction, with no Q above `ceiling`. Row k is the policy k steps into the sweep.
+
+    Without `next_state`, branch s leads to state s.
+    """
+    induct = partial(_induct, rows, ceiling)
+    large = next_state is None and len(ranks) > _FEW_STATES  # then one run's rows fill the vectors
+    if on_cpu() and not large:
+        return runs_last(induct, shared=2)(next_state, sweep, outlook, ranks)
+    return induct(next_state, sweep, *jax.tree.map(lambda x: x[..., None], (outlook, ranks)))[
+        ..., 0
+    ]
+
+
+def _induct(
+    rows: int,
+    ceiling: float,
+    next_state: Array | None,
+    sweep: Sweep,
+    outlook: Outlook,
+    ranks: Array,
+) -> Int[Array, "W S N"]:
+    """For N runs, which are the last axis."""
+    (probs, reward, bonus), ranks = computed_once((outlook, ranks))
+    states = len(reward)
+
+    def expected(value: Float[Array, "S N"]) -> Float[Array, "S A N"]:
+        if next_state is not None:
+            return across(jnp.add, probs * pick(value, next_state), 2)[:, :, 0]
+        if states <= _FEW_STATES:  # written out, the sum is vectorised over the runs
+            return reduce(jnp.add, (probs[:, :, s] * value[None, None, s] for s in range(states)))
+        return (probs.reshape(-1, states) @ value[:, 0]).reshape(reward.shape)
 
     def back(value: jax.Array, k: Index) -> tuple[jax.Array, Array]:
         weight = pick(sweep.weights, k)
-        top, best = _tied(kept(jnp.minimum(outlook.q(next_state, value, weight), most)), weight)
-        return jnp.where(k < sweep.depth, top, 0), best
+        q = weight * reward + (1 - weight) * expected(value)
+        q = q if bonus is None else q + bonus
+        q = computed_once(q if ceiling == math.inf else jnp.minimum(q, ceiling))
+        top = across(jnp.maximum, q, 1)
+        best = computed_once(_ranked_best(q >= top - tie_slack(top, weight), ranks))
+        return jnp.where(k < sweep.depth, top[:, 0], 0), best
 
-    steps = np.arange(len(sweep.weights), dtype=np.int32)  # a GPU waits on a loop of unknown length
-    last = jnp.zeros_like(outlook.reward[:, 0])
-    value, _ = lax.scan(lambda *x: (back(*x)[0], None), last, steps[rows:], reverse=True)
-    return lax.scan(back, value, steps[:rows], reverse=True)[1]
+    def backward(step: Any, value: Array, steps: Array) -> Any:
+        """A GPU waits at each turn of a loop of unknown length, and launches at each of any."""
+        unroll = 1 if on_cpu() else len(steps) if len(steps) <= 24 else 8
+        return lax.scan(step, value, steps, reverse=True, unroll=max(unroll, 1))
 
-
-def steady_actions(
-    next_state: Int[Array, "S A B"], sweep: Sweep, outlook: Outlook, value: Float[Array, " S"]
-) -> tuple[Float[Array, " S"], Bool[Array, "S A"]]:
-    """Where all weights are equal: from any `value`, until a sweep moves all states alike."""
-    weight = sweep.weights[0]
-
-    def once(carry: tuple[Index, Array, Array]) -> tuple[Index, Array, Array]:
-        return carry[0] + 1, carry[2], outlook.q(next_state, carry[2], weight).max(axis=1)
-
-    def unsettled(carry: tuple[Index, Array, Array]) -> Array:
-        return (carry[0] < sweep.depth) & (jnp.ptp(carry[2] - carry[1]) > 1e-13 * weight)
-
-    *_, found = lax.while_loop(unsettled, once, once((jnp.int32(0), value, value)))
-    return _tied(outlook.q(next_state, found, weight), weight)
-
-
-def _tied(q: Array, weight: Real) -> tuple[Array, Array]:
-    top = across(jnp.maximum, q, 1)
-    return top[:, 0], q >= top - tie_slack(top, weight)
+    steps, last = np.arange(len(sweep.weights), dtype=np.int32), jnp.zeros_like(reward[:, 0])
+    value, _ = backward(lambda *x: (back(*x)[0], None), last, steps[rows:])
+    return backward(back, value, steps[:rows])[1]
 
 
 class Plausible(NamedTuple):
@@ -137,7 +148,7 @@ class Plausible(NamedTuple):
         left = jnp.maximum(at_most - self.radius[..., None] / 2, 0)
         return self.reward + levels[-1] - jnp.sum(left * jnp.diff(levels)[None, None], axis=-1)
 
-    def gain_policy(self, tolerance: Real, key: Key = None) -> Int[Array, "1 S"]:
+    def gain_policy(self, tolerance: Real, ranks: Int[Array, "S A"]) -> Int[Array, "1 S"]:
         """Extended value iteration, until a round's changes span less than `tolerance`."""
 
         def once(carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -149,12 +160,15 @@ class Plausible(NamedTuple):
 
         start: tuple[Array, Array] = jnp.zeros(len(self.reward)), self.reward
         _, q = lax.while_loop(unsettled, once, start)
-        return first_best(q, 1e-9, key)[None]
+        return _best(q, ranks)[None]
 
-    def episode_policy(self, length: int, key: Key = None) -> Int[Array, "length S"]:
+    def episode_policy(self, length: int, ranks: Int[Array, "S A"]) -> Int[Array, "length S"]:
         def back(value: jax.Array, _: None) -> tuple[jax.Array, Array]:
             q = self.q(value)
-            return jnp.max(q, axis=-1), q
+            return jnp.max(q, axis=-1), _best(q, ranks)
 
-        _, q = lax.scan(back, jnp.zeros(len(self.reward)), length=length, reverse=True)
-        return first_best(q, 1e-9, key)
+        return lax.scan(back, jnp.zeros(len(self.reward)), length=length, reverse=True)[1]
+
+
+def _best(q: Float[Array, "S A"], ranks: Int[Array, "S A"]) -> Int[Array, " S"]:
+    return _ranked_best(q >= jnp.max(q, axis=-1, keepdims=True) - 1e-9, ranks)

@@ -19,11 +19,15 @@ class Chains(NamedTuple):
 
     @classmethod
     def of(
-        cls, form: Mdps, truths: Int[np.ndarray, " T"], policies: Int[np.ndarray, "S K #T"]
+        cls, form: Mdps, truths: Int[np.ndarray, " T"], policies: Float[np.ndarray, "K S A"]
     ) -> "Chains":
-        row = np.arange(form.states)[:, None, None], policies
-        probs = np.asarray(form.probs)[truths, 0, *row]  # [S, K, T, B]
-        after, reward = (np.asarray(x)[0, 0][row] for x in (form.next_state, form.reward))
+        """A policy is each action's chance in each state."""
+        tables = (
+            np.broadcast_to(x, form.probs.shape)[truths, 0]
+            for x in (form.probs, form.next_state, form.reward)
+        )
+        each = under(policies[:, None], *(x[None] for x in tables))
+        probs, after, reward = (np.moveaxis(x, 2, 0) for x in each)  # [S, K, T, B]
         places = np.arange(probs[..., 0].size).reshape(*probs.shape[:-1], 1)
         targets = after.astype(np.int64) * places[0].size + places[0]
         rows = np.broadcast_to(places, probs.shape)
@@ -44,15 +48,27 @@ class Chains(NamedTuple):
         return found
 
 
+def under(
+    policy: Float[np.ndarray, "... S A"], probs: Array, next_state: Array, reward: Array
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """One step under a `policy` of chances. [S, A, B] becomes [S, the taken actions × B]."""
+    taken = np.argsort(-policy, axis=-1, kind="stable")[..., : np.max(np.sum(policy > 0, axis=-1))]
+    chances = np.take_along_axis(policy, taken, -1)[..., None]
+    rows = [np.take_along_axis(x, taken[..., None], -2) for x in (probs, next_state, reward)]
+    probs, next_state, reward = (
+        x.reshape(*x.shape[:-2], -1) for x in (chances * rows[0], *rows[1:])
+    )
+    return probs, next_state, reward
+
+
 def own_totals(
-    form: Mdps, truths: Int[np.ndarray, " T"], policies: Int[np.ndarray, "M S"], checkpoints: Array
+    form: Mdps, truths: Int[np.ndarray, " T"], policies: Float[np.ndarray, "M S A"], steps: Array
 ) -> BiasedOptimum:
     """What each truth's own policy earns in it: the optimum of an MDP with no other action."""
-    row = np.arange(len(policies))[:, None], np.arange(form.states), policies
-    probs, after, reward = (
-        np.broadcast_to(x[:, 0], form.probs[:, 0].shape)[row][:, None, :, None]
-        for x in (form.probs, form.next_state, form.reward)
+    tables = (form.probs, form.next_state, form.reward)
+    own = under(policies, *(np.broadcast_to(x, form.probs.shape)[:, 0] for x in tables))
+    probs, after, reward = (x[:, None, :, None] for x in own)
+    unused: Any = {"cuts": probs, "evidence": np.zeros(probs.shape[2:], int), "allowed": None}
+    return optimum(
+        form.replace(probs=probs, next_state=after, reward=reward, **unused), truths, steps
     )
-    unused: Any = {"cuts": probs, "evidence": form.evidence[:, :1], "allowed": None}
-    alone = form.replace(probs=probs, next_state=after, reward=reward, **unused)
-    return optimum(alone, truths, checkpoints)

@@ -3,6 +3,7 @@
 It is tested against `functional.backward_induction`, which says the same plainly.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax import lax
-from jaxtyping import Bool, Float, Int, Integer
+from jaxtyping import Bool, Float, Int, Integer, UInt8
 
 from gril_jax._numerics._compiling import tuned_jit
 from gril_jax._numerics._records import Array, Index, Real, pick
@@ -59,6 +60,14 @@ def best_of(q: Float[Array, "A S M"]) -> Float[Array, "M S"]:
     return across(jnp.maximum, q, 0)[0].T
 
 
+class Tabulated(NamedTuple):
+    """A plan for W steps."""
+
+    onward: Float[Array, "*W M S"]  # V_{t+1} of the state that step t arrives in
+    policy: Integer[Array, "*W M S"]  # the first of the best actions
+    best: UInt8[Array, "*W M S bytes"]  # all of them, as a bit for each action
+
+
 @tuned_jit
 def sweep(
     form: Tables,
@@ -67,29 +76,26 @@ def sweep(
     steps: Index,
     weights: Array,
     units: Units,
-) -> tuple[Float[Array, "M S"], Float[Array, "W M S"], Integer[Array, "W M S"]]:
+) -> tuple[Float[Array, "M S"], Tabulated]:
     """From V at step `first + steps`, V at `first` and the plan's tables for the steps between."""
-    backups = Backups.of(form)
-    actions = np.arange(form.actions, dtype=np.min_scalar_type(form.actions))
+    backups, allowed = Backups.of(form), getattr(form, "allowed", None)
+    actions = np.arange(form.actions, dtype=np.min_scalar_type(form.actions))[:, None, None]
 
-    def back(done: Index, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        value, onward, policy = carry
+    def back(done: Index, carry: tuple[Array, Tabulated]) -> tuple[Array, Tabulated]:
         slot = steps - 1 - done
-        value = form.onward(value, first + slot)
+        value = form.onward(carry[0], first + slot)
         q = backups.q(value, first + slot, weights[slot])
         # The rule of `first_best`, whose argmax over a last axis slows the sweep by a third.
-        best = best_of(q).T[None]
-        good = q >= units.least_tied(best, weights[slot])
-        lowest = across(jnp.minimum, jnp.where(good, actions[:, None, None], actions[-1]), 0)
-        return (
-            best_of(q),
-            lax.dynamic_update_index_in_dim(onward, value, slot, 0),
-            lax.dynamic_update_index_in_dim(policy, lowest[0].T, slot, 0),
-        )
+        good = q >= units.least_tied(best_of(q).T[None], weights[slot])
+        good = good if allowed is None else good & allowed.T[..., None]
+        lowest = across(jnp.minimum, jnp.where(good, actions, actions[-1:]), 0)
+        row = Tabulated(value, lowest[0].T, jnp.packbits(good, axis=0, bitorder="little").T)
+        write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
+        return best_of(q), jax.tree.map(write, carry[1], row)
 
-    shape = (len(weights), *value.shape)
-    empty = jnp.zeros(shape), jnp.zeros(shape, actions.dtype)
-    return lax.fori_loop(0, steps, back, (value, *empty))
+    shape, words = (len(weights), *value.shape), -(-form.actions // 8)
+    empty = jnp.zeros(shape), jnp.zeros(shape, actions.dtype), jnp.zeros((*shape, words), jnp.uint8)
+    return lax.fori_loop(0, steps, back, (value, Tabulated(*empty)))
 
 
 def fixed_point(

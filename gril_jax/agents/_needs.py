@@ -1,0 +1,93 @@
+"""The properties that agents ask of a class. Each function says what is missing, or gives None."""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+from gril_jax.agents._problem import Problem
+from gril_jax.envs._contracts._form import Form
+from gril_jax.envs._contracts._model import has
+from gril_jax.envs._forms._mdps import Mdps
+
+Need: TypeAlias = Callable[[Problem], str | None]
+
+
+def members(problem: Problem) -> str | None:
+    if not problem.environments.draw:
+        return None
+    return f"it needs a finite class, and {problem.name} draws a new member for each run"
+
+
+def likelihoods(problem: Problem) -> str | None:
+    if problem.environments.draw or has(problem.model, "update"):
+        return None
+    return f"it keeps a posterior, and {problem.name} has no method update"
+
+
+def policies(problem: Problem) -> str | None:
+    if problem.solver:
+        return None
+    return "it needs the members' optimal policies, and the class has no solver"
+
+
+def outcomes(problem: Problem) -> str | None:
+    if isinstance(problem.model, Form):
+        return None
+    return f"it needs a model that lists outcomes, and {problem.name} does not"
+
+
+def arms_or_outcomes(problem: Problem) -> str | None:
+    return arms(problem) and outcomes(problem)
+
+
+def arms(problem: Problem) -> str | None:
+    if problem.has_arms:
+        return None
+    return f"it needs a bandit, where no action changes what follows, and {_state_of(problem)}"
+
+
+def seen_state(problem: Problem) -> str | None:
+    if problem.states:
+        return None
+    return f"it needs a state that the agent sees, as in MDPs and bandits, and {_state_of(problem)}"
+
+
+def _state_of(problem: Problem) -> str:
+    model = problem.model
+    if not isinstance(model, Form):
+        return f"{problem.name} does not say that it is a bandit, by action_gap and expected_reward"
+    if model.states == 1:
+        return "the class hides its rewards"
+    return f"the class has {model.states:,} {'' if model.shows_state else 'hidden '}states"
+
+
+def bounded_rewards(problem: Problem) -> str | None:
+    if math.isfinite(problem.reward_range[1]):
+        return None
+    return "it needs bounded rewards, and these are Gaussian"
+
+
+def typical_reward(problem: Problem) -> str | None:
+    if problem.environments.stated.mean is not None or not bounded_rewards(problem):
+        return None
+    return "its prior needs a mean, and the class states no range of rewards; give mean"
+
+
+def unit_rewards(problem: Problem) -> str | None:
+    low, high = problem.reward_range
+    if low >= 0 and high <= 1:
+        return None
+    found = f"run from {low:g} to {high:g}" if math.isfinite(high) else "are Gaussian"
+    return f"its Beta prior needs rewards in [0, 1], and the class's {found}"
+
+
+def features(problem: Problem) -> str | None:
+    if has(problem.model, "arm_features"):
+        return None
+    return f"it needs arms with features, and {problem.name} has none"
+
+
+def listed_mdp(problem: Problem) -> str | None:
+    if isinstance(problem.model, Mdps):
+        return None
+    return f"it needs an MDP that lists its next states and rewards, and {problem.name} is none"

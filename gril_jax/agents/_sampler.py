@@ -1,0 +1,324 @@
+"""Posterior sampling as three parts: a belief, a schedule for its draws, and a use of each draw."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self, TypeAlias
+
+from jaxtyping import Float, Int
+
+from gril_jax._numerics._records import Array, Flag, Index, Record
+from gril_jax._numerics._streams import Key, split
+from gril_jax._numerics._vectors import only_if
+from gril_jax._support._overrides import covers
+from gril_jax.agents._posterior import Posterior
+from gril_jax.agents._protocol import Actor, Conditions, Pace
+from gril_jax.envs._contracts._model import Percept
+
+# Each is any pytree of arrays, whose shapes and types stay the same.
+Knowledge: TypeAlias = Any  # what a belief has learnt
+Place: TypeAlias = Any  # where the run is, such as an MDP's state
+Draw: TypeAlias = Any  # ρ: a member's index, the arms' means, an MDP, ...
+Policy: TypeAlias = Any  # what a use has made of ρ
+Clock: TypeAlias = Any  # what a schedule keeps
+
+_UPDATE, _ADOPT = 2**34, 2**34 + 1  # split from a draw's key, apart from what a belief splits
+
+
+class Sample(Record):
+    """A sampler's memory."""
+
+    knowledge: Knowledge
+    place: Place
+    clock: Clock
+    policy: Policy
+    rho: Draw  # None unless the belief has a `blank_draw`
+    belief: Any = None  # given to uses and metrics, and never carried through a loop
+
+    @property
+    def posterior(self) -> Any:
+        """Over a finite class, a `Posterior`. Otherwise the belief's own knowledge."""
+        of = type(self.belief) if self.belief else Belief
+        return of.posterior(self.belief, self.knowledge, self.place)
+
+
+class Sampler(Actor):
+    """Algorithm 1. When the schedule says: draw ρ from the belief. Between draws: act on ρ."""
+
+    belief: "Belief"
+    schedule: "Schedule"
+    use: "Use"
+
+    def start(self, percept: Percept, key: Key) -> Sample:
+        knowledge, place = self.belief.start(key), self.belief.locate(percept)
+        clock, policy = self.schedule.start(percept), self.use.start()
+        return Sample(knowledge, place, clock, policy, self.belief.blank_draw())
+
+    def due(self, memory: Sample, t: Index) -> Flag:
+        return self.schedule.due(memory.clock, t)
+
+    def resample(self, memory: Sample, t: Index, key: Key) -> Sample:
+        knowledge = self.belief.update(memory.knowledge, split(key, _UPDATE))
+        rho = self.belief.draw(knowledge, key)
+        place = self.belief.follow(knowledge, memory.place, rho)
+        policy = self.use.adopt(self.shown(memory), rho, t, split(key, _ADOPT))
+        clock = self.schedule.drawn(memory.clock)
+        return Sample(knowledge, place, clock, policy, None if memory.rho is None else rho)
+
+    def act(self, memory: Sample, t: Index, key: Key) -> tuple[Sample, Index]:
+        return memory, self.use.action(self.shown(memory), t, key)
+
+    def observe(self, memory: Sample, t: Index, action: Index, percept: Percept) -> Sample:
+        place, evidence = self.belief.track(memory.place, t, action, percept)
+        knowledge = self.belief.learn(memory.knowledge, evidence)
+        clock = self.schedule.tick(memory.clock, action, percept)
+        return memory.replace(knowledge=knowledge, place=place, clock=clock)
+
+    # The rest tells metrics and the engine what the parts can do.
+
+    def shown(self, memory: Sample) -> Sample:
+        return memory.replace(belief=self.belief)
+
+    def log_posterior(self, memory: Sample) -> Float[Array, " M"] | None:
+        posterior = (memory if memory.belief else self.shown(memory)).posterior
+        return posterior.log_weights if isinstance(posterior, Posterior) else None
+
+    def drawn(self, memory: Sample) -> Index | None:
+        return self.use.member(memory.policy)
+
+    def rebranch(self, memory: Sample, t: Index, key: Key) -> Sample:
+        as_written = covers(self, "rebranch", "act")
+        if as_written and self.schedule.draws_are_fleeting and not self.belief.has_private_draws:
+            return memory
+        return super().rebranch(memory, t, key)
+
+    def for_branching(self) -> Actor:
+        as_written = covers(self, "for_branching", "resample", "act")
+        return self.use.for_branching(self) if as_written else self
+
+    @property
+    def scratch(self) -> int:
+        return self.belief.scratch
+
+    def condensed(self, conditions: Conditions) -> Self:
+        belief, use = self.belief, self.use
+        if covers(use, "condensed", "adopt", "action") and not self.schedule.has_clock:
+            use = use.condensed(conditions)
+        if covers(belief, "condensed", "start", "track", "learn", "update", "draw"):
+            belief = belief.condensed(self, conditions)
+        return self.replace(belief=belief, use=use)
+
+    def pace(self) -> Pace:
+        belief, schedule = self.belief, self.schedule
+        absorbs = belief.absorbs and covers(belief, "absorb", "track", "learn")
+        return Pace(
+            schedule.lengths if covers(schedule, "epoch_end", "due") else None,
+            schedule.mean_epoch,
+            in_lockstep=True,
+            in_lanes=belief.in_lanes,
+            absorbs=absorbs and not schedule.has_clock,
+            period=belief.period,
+        )
+
+    def epoch_end(self, t: Index) -> Index:
+        return self.schedule.epoch_end(t)
+
+    def action_in(self, memory: Sample, state: Index, t: Index, key: Key) -> Index:
+        return self.act(memory.replace(place=state), t, key)[1]
+
+    def policy_holds(self, t: Index) -> Index | None:
+        return self.use.holds(t) if covers(self.use, "holds", "action") else None
+
+    def absorb(self, memory: Sample, counts: Int[Array, "S A B"], state: Index) -> Sample:
+        return memory.replace(knowledge=self.belief.absorb(memory.knowledge, counts), place=state)
+
+    def next_pause(self, t: Index) -> Index:
+        return self.belief.next_pause(t)
+
+    def catch_up(self, memory: Sample, wanted: Flag) -> Sample:
+        wanted &= self.belief.is_behind(memory.knowledge)
+        knowledge = only_if(wanted, type(self.belief).catch_up, self.belief, memory.knowledge)
+        return memory.replace(knowledge=knowledge)
+
+
+class Evidence(NamedTuple):
+    """What one step teaches, unless a belief's `track` gives something else."""
+
+    t: Index
+    place: Place  # before the action
+    action: Index
+    percept: Percept
+
+
+class Belief(Record, ABC):
+    """What an agent knows, and how it draws. A subclass needs `start`, `learn` and `draw`.
+
+    It tracks where the run is apart from what it learns, so learning may come later or in bulk.
+    """
+
+    @abstractmethod
+    def start(self, key: Key) -> Knowledge:
+        """The prior."""
+
+    def locate(self, percept: Percept) -> Place:
+        """The place before the first step."""
+        return percept.state
+
+    def track(self, place: Place, t: Index, action: Index, percept: Percept) -> tuple[Place, Any]:
+        """The place after step `t`, and that step's evidence."""
+        return self.locate(percept), Evidence(t, place, action, percept)
+
+    @abstractmethod
+    def learn(self, knowledge: Knowledge, evidence: Any) -> Knowledge:
+        """The knowledge after one step's evidence."""
+
+    def update(self, knowledge: Knowledge, key: Key) -> Knowledge:
+        """Costly work that can wait until just before a draw."""
+        return knowledge
+
+    @abstractmethod
+    def draw(self, knowledge: Knowledge, key: Key) -> Draw:
+        """ρ, from the posterior."""
+
+    # How uses and metrics read it.
+
+    def arm_means(self, rho: Draw, place: Place, t: Index) -> Float[Array, " A"]:
+        """Each arm's mean under ρ, up to a constant. By default ρ is just that."""
+        return rho
+
+    def outlook(self, rho: Draw) -> Any:
+        """ρ as an MDP to plan in. By default it is one."""
+        return rho
+
+    def filter(self, place: Place) -> Any:
+        """What a `Plan` needs of the place."""
+        return place
+
+    def posterior(self, knowledge: Knowledge, place: Place) -> Any:
+        """What metrics get as `memory.posterior`."""
+        return knowledge.replace(filter=place) if isinstance(knowledge, Posterior) else knowledge
+
+    def blank_draw(self) -> Draw:
+        """Zeros in the shape of ρ, if metrics should get it as `memory.rho`."""
+        return None
+
+    @property
+    def has_private_draws(self) -> bool:
+        """Whether the knowledge may depend on random numbers as well as on the history."""
+        return True
+
+    # For speed alone: see `Actor`, whose methods of these names they serve.
+
+    @property
+    def scratch(self) -> int:
+        return 0
+
+    @property
+    def in_lanes(self) -> bool:
+        return False
+
+    @property
+    def absorbs(self) -> bool:
+        """Whether the place is an MDP's state, and it has `absorb`."""
+        return False
+
+    @property
+    def period(self) -> int:
+        """The most steps between two calls of `catch_up`, or 0 if it needs none."""
+        return 0
+
+    def condensed(self, sampler: Sampler, conditions: Conditions) -> "Belief":
+        return self
+
+    def absorb(self, knowledge: Knowledge, counts: Int[Array, "S A B"]) -> Knowledge:
+        raise NotImplementedError
+
+    def follow(self, knowledge: Knowledge, place: Place, rho: Draw) -> Place:
+        """The place after a draw, if it is ρ's alone."""
+        return place
+
+    def next_pause(self, t: Index) -> Index:
+        return t + self.period - (t - 1) % self.period
+
+    def is_behind(self, knowledge: Knowledge) -> Flag:
+        return True
+
+    def catch_up(self, knowledge: Knowledge) -> Knowledge:
+        return knowledge
+
+
+class Schedule(Record, ABC):
+    """When a sampler draws. A subclass needs `due`, which must hold at step 1."""
+
+    def start(self, percept: Percept) -> Clock:
+        """The clock before the first step."""
+        return None
+
+    @abstractmethod
+    def due(self, clock: Clock, t: Index) -> Flag:
+        """Whether to draw before step `t`."""
+
+    def drawn(self, clock: Clock) -> Clock:
+        """The clock after a draw."""
+        return clock
+
+    def tick(self, clock: Clock, action: Index, percept: Percept) -> Clock:
+        """The clock after a step."""
+        return clock
+
+    # For speed alone: see `Pace`.
+
+    @property
+    def has_clock(self) -> bool:
+        return type(self).tick is not Schedule.tick
+
+    @property
+    def draws_are_fleeting(self) -> bool:
+        """Whether no draw outlasts its step."""
+        return False
+
+    @property
+    def lengths(self) -> tuple[int, ...] | None:
+        return None
+
+    @property
+    def mean_epoch(self) -> float:
+        return math.inf
+
+    def epoch_end(self, t: Index) -> Index:
+        raise NotImplementedError
+
+
+class Use(Record, ABC):
+    """What a sampler does with a draw. Its methods get the sampler's memory as metrics do."""
+
+    @abstractmethod
+    def start(self) -> Policy:
+        """Any policy of the right shape. The first draw replaces it."""
+
+    @abstractmethod
+    def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Policy:
+        """The policy for ρ, which was drawn before step `t`."""
+
+    @abstractmethod
+    def action(self, memory: Sample, t: Index, key: Key) -> Index:
+        """The action of `memory.policy` at step `t`."""
+
+    def member(self, policy: Policy) -> Index | None:
+        """The member whose policy it is, if any."""
+        return None
+
+    # See `Actor`, whose methods they serve.
+
+    @property
+    def reads_one_filter(self) -> bool:
+        """Whether it needs to know where ρ is, and no other member."""
+        return False
+
+    def holds(self, t: Index) -> Index | None:
+        return None
+
+    def condensed(self, conditions: Conditions) -> "Use":
+        return self
+
+    def for_branching(self, sampler: Sampler) -> Actor:
+        return sampler

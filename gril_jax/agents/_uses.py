@@ -1,0 +1,231 @@
+"""What a sampler does with a draw: follow its plan, pull its best arm, or plan for it."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int, Integer
+
+from gril_jax._numerics._draws import below, draw_member, one_of
+from gril_jax._numerics._elementary import from_top
+from gril_jax._numerics._records import NEVER, Array, Index, pick, static
+from gril_jax._numerics._streams import Key
+from gril_jax._numerics._timelines import Fixed, Series
+from gril_jax._numerics._vectors import largest
+from gril_jax._support import _limits
+from gril_jax.agents._problem import Problem
+from gril_jax.agents._protocol import Actor, Conditions
+from gril_jax.agents._sampler import Draw, Policy, Sample, Sampler, Schedule, Use
+from gril_jax.agents._schedules import epochs_of
+from gril_jax.discounts._epochs import Epoch, Epochs
+from gril_jax.envs._contracts._model import Percept
+from gril_jax.planning._plan import Plan
+from gril_jax.planning._planner import Planner
+from gril_jax.planning._tabular._sampled import DiscountedSweeps, Sweep, optimal_policy, tie_ranks
+
+
+class FollowPlan(Use):
+    """ρ is a member of the class, whose optimal policy is in `plan`."""
+
+    plan: Plan
+    random_ties: bool = static(default=True)
+
+    def start(self) -> Index:
+        return jnp.int32(0)
+
+    def adopt(self, memory: Sample, rho: Index, t: Index, key: Key) -> Index:
+        return jnp.asarray(rho, jnp.int32)
+
+    def action(self, memory: Sample, t: Index, key: Key) -> Index:
+        filter = memory.belief.filter(memory.place)
+        return self.plan.choose(memory.policy, filter, t, key if self.random_ties else None)
+
+    def member(self, policy: Index) -> Index:
+        return policy
+
+    @property
+    def reads_one_filter(self) -> bool:
+        return isinstance(self.plan, Planner)
+
+    def holds(self, t: Index) -> Index | None:
+        return None if self.random_ties and self.plan.has_ties else self.plan.holds(t)
+
+    def condensed(self, conditions: Conditions) -> Use:
+        """A choice among identical actions needs no draw, unless a metric looks at it."""
+        needless = self.random_ties and not conditions.watched and isinstance(self.plan, Planner)
+        if needless and not self.plan.ties_matter(conditions.truths):  # type: ignore[attr-defined]
+            return self.replace(random_ties=False)
+        return self
+
+    def for_branching(self, sampler: Sampler) -> Actor:
+        lasting = not sampler.schedule.draws_are_fleeting
+        exact = not sampler.belief.has_private_draws and type(self).action is FollowPlan.action
+        return _Branching(sampler, sampler.use) if lasting and exact else sampler
+
+
+class _Branching(Actor):
+    """A sampler, and the law of its ρ given the history, as logarithms.
+
+    That is the posterior at the last draw, times each member's chance of the actions since.
+    """
+
+    sampler: Sampler
+    use: Any
+
+    def start(self, percept: Percept, key: Key) -> tuple[Sample, Array]:
+        return self._with_law(self.sampler.start(percept, key))
+
+    def due(self, memory: tuple[Sample, Array], t: Index) -> Any:
+        return self.sampler.due(memory[0], t)
+
+    def resample(self, memory: tuple[Sample, Array], t: Index, key: Key) -> tuple[Sample, Array]:
+        return self._with_law(self.sampler.resample(memory[0], t, key))
+
+    def act(self, memory: Any, t: Index, key: Key) -> tuple[tuple[Sample, Array], Index]:
+        (sample, law), (_, action) = memory, self.sampler.act(memory[0], t, key)
+
+        def chance(member: Index) -> Array:
+            return self.use.plan.action_law(member, sample.place, t, self.use.random_ties)[action]
+
+        return (sample, law + jnp.log(jax.vmap(chance)(jnp.arange(len(law))))), action
+
+    def observe(self, memory: Any, t: Index, action: Index, percept: Percept) -> Any:
+        return self.sampler.observe(memory[0], t, action, percept), memory[1]
+
+    def rebranch(self, memory: tuple[Sample, Array], t: Index, key: Key) -> Sample:
+        rho = draw_member(key, from_top(memory[1]))
+        return memory[0].replace(policy=rho, rho=None if memory[0].rho is None else rho)
+
+    def _with_law(self, sample: Sample) -> tuple[Sample, Array]:
+        if (law := self.sampler.log_posterior(sample)) is None:
+            super().rebranch(sample, 1, None)
+        return sample, law  # type: ignore[return-value]
+
+
+class BestArm(Use):
+    """Pull the arm whose mean is the largest under ρ."""
+
+    allowed: Bool[Array, "1 A"] | None = None
+
+    def start(self) -> Policy:
+        return jnp.int32(0)
+
+    def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Policy:
+        means = memory.belief.arm_means(rho, memory.place, t)
+        return largest(
+            means if self.allowed is None else jnp.where(self.allowed[0], means, -jnp.inf)
+        )
+
+    def action(self, memory: Sample, t: Index, key: Key) -> Index:
+        return memory.policy
+
+
+class BestArmOfEachStep(BestArm):
+    """The same, for arms whose features change while ρ stays. The policy is ρ itself."""
+
+    blank: Draw = None
+
+    def start(self) -> Policy:
+        return jax.tree.map(jnp.asarray, self.blank)
+
+    def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Policy:
+        return rho
+
+    def action(self, memory: Sample, t: Index, key: Key) -> Index:
+        return super().adopt(memory, memory.policy, t, key)
+
+
+class AtRandom(Use):
+    """Any action that exists in the state, uniformly."""
+
+    actions: int = static()
+    allowed: Bool[Array, "S A"] | None
+
+    def start(self) -> None:
+        return None
+
+    def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> None:
+        return None
+
+    def action(self, memory: Sample, t: Index, key: Key) -> Index:
+        if self.allowed is None:
+            return below(key, self.actions)
+        return one_of(pick(self.allowed, memory.place), key)
+
+
+class Replan(Use):
+    """ρ is an MDP. Plan for it on the device, and break that plan's ties once.
+
+    With episodes the plan is for the rest of one, and otherwise it is discounted. Each action of ρ
+    may come in several `copies`, as in a merger of MDPs.
+    """
+
+    next_state: Int[Array, "S AK B"] | None  # of ρ's branches; None if branch s leads to state s
+    allowed: Bool[Array, "S AK"] | None
+    epochs: Series[Epoch]  # from whose starts the rows of a policy count
+    sweep: Series[Sweep]
+    shape: tuple[int, int, int] = static()  # the steps that a policy tells apart, S and A
+    random_ties: bool = static()
+    copies: int = static(default=1)
+    ceiling: float = static(default=np.inf)  # of a normalised Q
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        schedule: Schedule,
+        next_state: Array | None,
+        *,
+        random_ties: bool = True,
+        gamma: float = 1.0,
+        **more: Any,
+    ) -> Self:
+        """`gamma` discounts within an episode."""
+        sweep: Series[Sweep]
+        if rows := problem.episode_length:  # later episodes do not depend on this one
+            _limits.check_entries("a few hundred runs' policies", 256, rows, len(problem.allowed))
+            weights = 1 / np.cumsum(gamma ** np.arange(rows))[::-1]
+            epochs, sweep = Epochs.fixed(rows), Fixed(Sweep(weights, np.int32(rows)))
+        else:
+            if (known := epochs_of(schedule)) is None:
+                _ = problem.gamma  # a plan must hold for however long the history makes an epoch
+            epochs = known or Epochs.fixed(_limits.STEPS)
+            sweep = sweeps = DiscountedSweeps(problem.discount, epochs, problem.last)
+            rows = sweeps.rows
+            _limits.check_entries("a few hundred runs' policies", 256, rows, len(problem.allowed))
+            problem.note(discount_mass_left_out=sweeps.bound)
+        after, mask = (
+            x if x is None else np.repeat(x, more.get("copies", 1), axis=1)
+            for x in (next_state, problem.mask)
+        )
+        return cls(
+            after,
+            mask,
+            epochs,
+            sweep,
+            (rows, len(problem.allowed), problem.model.actions),
+            random_ties,
+            **more,
+        )
+
+    def start(self) -> Integer[Array, " WS"]:
+        rows, states, actions = self.shape
+        return jnp.zeros(rows * states, np.min_scalar_type(actions))
+
+    def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Integer[Array, " WS"]:
+        outlook, (rows, states, actions) = memory.belief.outlook(rho), self.shape
+        if self.allowed is not None:
+            bonus: Float[Array, "S AK"] | float = 0.0 if outlook.bonus is None else outlook.bonus
+            outlook = outlook._replace(bonus=jnp.where(self.allowed, bonus, -jnp.inf))
+        ranks = tie_ranks(key if self.random_ties else None, states, actions * self.copies)
+        best = optimal_policy(self.next_state, self.sweep.at(t), outlook, ranks, rows, self.ceiling)
+        return (best // self.copies).astype(memory.policy.dtype).ravel()
+
+    def action(self, memory: Sample, t: Index, key: Key) -> Index:
+        rows, states, _ = self.shape
+        row = jnp.minimum(t - self.epochs.at(t).start, rows - 1)
+        return pick(memory.policy, row * states + memory.place).astype(jnp.int32)
+
+    def holds(self, t: Index) -> Index | None:
+        return NEVER if self.shape[0] == 1 else None
