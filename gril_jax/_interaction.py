@@ -16,12 +16,12 @@ from gril_jax._study._experiment import Experiment
 from gril_jax._support import _checks
 from gril_jax._support._checks import check_shape
 from gril_jax._support._errors import InputError, shown
+from gril_jax._tallies import Step
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Agent, Memory, prepared
 from gril_jax.discounts._discount import Discount
 from gril_jax.envs._contracts._class import EnvironmentClass
 from gril_jax.envs._contracts._model import World
-from gril_jax.metrics._protocol import Step
 
 
 class State(NamedTuple):
@@ -54,7 +54,7 @@ def interaction(
         raise InputError(f"agent is {shown(agent)}; it must be one agent")
     experiment = Experiment.of(environments, agent, steps=steps, discount=discount)
     made, last = experiment.environments, experiment.steps
-    if made.draw:
+    if made.is_random:
         raise InputError(
             "interaction takes a finite class, and this one draws a member for each run"
         )

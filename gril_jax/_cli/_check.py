@@ -30,7 +30,7 @@ def check(
 
 def _facts(study: "Study") -> Iterator[tuple[str, str]]:
     from gril_jax._study._guarantee import guarantees
-    from gril_jax._support._limits import in_units
+    from gril_jax._support._limits import format_bytes
 
     experiment, about = study.experiment, study.belief.model.describe()
     rewards = ", rewards from {:g} to {:g}".format(*x) if (x := about.get("reward_range")) else ""
@@ -47,8 +47,8 @@ def _facts(study: "Study") -> Iterator[tuple[str, str]]:
     )
     checkpoints = f"{len(experiment.checkpoints):,} checkpoints"
     yield "work", f"{runs}, {checkpoints}; {experiment.runs * study.run_steps:,} steps in all"
-    result = in_units(experiment.runs * study.run_bytes)
-    yield "memory", f"about {in_units(study.working_bytes)} to work in; the result is {result}"
+    result = format_bytes(experiment.runs * study.run_bytes)
+    yield "memory", f"about {format_bytes(study.working_bytes)} to work in; the result is {result}"
     for label, use in study.uses.items():
         yield f"agents.{label}", listed(use.notes) or "ready"
     if experiment.discount:
@@ -68,10 +68,10 @@ def _recoverability(study: "Study") -> Iterator[tuple[str, str]]:
     from gril_jax.discounts._discount import plan_lookahead
     from gril_jax.envs._forms._tabular import Tabular
     from gril_jax.measures import recoverability_gaps
-    from gril_jax.planning._units import Units
+    from gril_jax.planning._units import RewardUnits
 
     experiment, form = study.experiment, study.problem.model
-    if not isinstance(form, Tabular) or experiment.discount is None or experiment.truths.draw:
+    if not isinstance(form, Tabular) or experiment.discount is None or experiment.truths.is_random:
         return
     planned = plan_lookahead(experiment.discount, 10**4)
     reach = min(max(experiment.steps, 100), 10**4, _WORK // form.probs.size - planned // 3)
@@ -81,6 +81,6 @@ def _recoverability(study: "Study") -> Iterator[tuple[str, str]]:
         return
     gaps = recoverability_gaps(experiment.truths, discount=experiment.discount, at=steps)
     worst = gaps["recoverability_gap"][study.problem.truths].max("member").to_numpy()
-    worst = np.where(worst > 1e-12 * Units.of(form).size, worst, 0)
+    worst = np.where(worst > 1e-12 * RewardUnits.of(form).size, worst, 0)
     shown = ", ".join(f"{gap:.3g} at t = {t:,}" for t, gap in zip(steps, worst, strict=True))
     yield "recoverability gap", f"{shown} (the largest among the truths)"

@@ -12,9 +12,9 @@ from gril_jax._numerics._records import is_built_in
 from gril_jax._numerics._timelines import windows
 from gril_jax._support._errors import InputError
 from gril_jax._support._overrides import covers
+from gril_jax._tallies import Absorbing, Tally
 from gril_jax.agents._protocol import Actor, Conditions, Pace
 from gril_jax.envs._forms._mdps import plain_mdps
-from gril_jax.metrics._protocol import Absorbing, Tally
 
 CHOICES = ("auto", "reference")
 _SHORT = 4  # epochs up to this length are drawn for within the loop over steps

@@ -14,11 +14,11 @@ from gril_jax._numerics._records import Array, Flag, Index, Record, is_built_in,
 from gril_jax._numerics._streams import Key, Purpose, key_for, noise_for
 from gril_jax._support._errors import InputError
 from gril_jax._support._settings import is_ours
+from gril_jax._tallies import Count, Step, Tally
 from gril_jax.agents._posterior import outliving_refutation
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._model import Model, World
 from gril_jax.envs._contracts._reading import Reader
-from gril_jax.metrics._protocol import Count, Step, Tally
 
 
 class Setup(Record):

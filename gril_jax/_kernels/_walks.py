@@ -15,9 +15,9 @@ from gril_jax._kernels._reference import Fault, Kernel, Run, Setup, checked_acti
 from gril_jax._numerics._records import NEVER, Array, Flag, Index, flat_index, pick
 from gril_jax._numerics._streams import Purpose, key_for, noise_for
 from gril_jax._numerics._vectors import count
+from gril_jax._tallies import Absorbing, CountedSteps
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._forms._mdps import Mdps
-from gril_jax.metrics._protocol import Absorbing, Stretch
 from gril_jax.metrics._sums import step_to
 
 
@@ -77,7 +77,7 @@ class Lookups(Kernel):
         end = jnp.minimum(actor.epoch_end(first), stop)
         outcome, seen = self.count(walk, run.world, first, end)
         last = step_to(form, run.truth, end - 1, outcome)
-        stretch = Stretch(
+        stretch = CountedSteps(
             seen.reshape(form.evidence.shape),
             last._replace(resampled=resampled & (first == end - 1)),
             partial(walk.find, run.world, first, seen),

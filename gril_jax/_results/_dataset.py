@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from gril_jax._support._columns import Column, aside
+from gril_jax._support._columns import Column, minor_column
 from gril_jax._support._errors import InputError
 
 FORMAT_VERSION = 1
@@ -147,7 +147,7 @@ def series_of(result: xr.Dataset) -> dict[str, Variable]:
     """Each metric, and of one with an axis of its own each entry, named as in `pulls[0]`."""
     found, columns = {}, columns_of(result)
     for name in metrics_of(result):
-        values, column = result[name], columns.get(name, aside(name))
+        values, column = result[name], columns.get(name, minor_column(name))
         if column.dim in values.coords:
             values = values if column.dim in values.dims else values.expand_dims(column.dim)
             for i, label in enumerate(values[column.dim].to_numpy()):

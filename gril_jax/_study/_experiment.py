@@ -173,7 +173,7 @@ class Experiment:
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
         for made in self.classes.values():
             drawn_from = [
-                x for x in made.recipe.values() if made.draw and isinstance(x, np.ndarray)
+                x for x in made.recipe.values() if made.is_random and isinstance(x, np.ndarray)
             ]
             for tensor in (made.prior, *made.model.definition(), *drawn_from):
                 digest.update(repr(tensor.shape).encode())

@@ -27,7 +27,7 @@ def guarantees(experiment: Experiment) -> dict[str, str]:
     else:
         verdicts = zip(_ASSUMPTIONS, discount.assumptions, strict=True)
         shared += [f"assumption {name}" for name, met in verdicts if not met]
-    if experiment.truths.draw:
+    if experiment.truths.is_random:
         shared += ["a countable class"]
     if isinstance(experiment.truths.model, Arms):
         shared += ["finitely many percepts, and bounded rewards"]
@@ -74,7 +74,7 @@ def recoverable(experiment: Experiment) -> str | None:
         return None
     if form.episode_length:
         return "episodes start afresh and the horizon grows, so the class is recoverable"
-    if form.phases == 1 and not experiment.truths.draw and len(truths) <= _MOST_SEARCHED:
+    if form.phases == 1 and not experiment.truths.is_random and len(truths) <= _MOST_SEARCHED:
         communicate = all(_communicates(form, member) for member in truths)
         return "the truths communicate and the horizon grows" if communicate else None
     return None

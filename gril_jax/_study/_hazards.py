@@ -25,7 +25,7 @@ def informed_totals(
 ) -> dict[str, Any] | None:
     """What `informed` would earn in some of the truths, for up to 3% of the study's cost."""
     form = problem.model
-    if not isinstance(form, Tabular) or experiment.truths.draw or experiment.truths.solver:
+    if not isinstance(form, Tabular) or experiment.truths.is_random or experiment.truths.solver:
         return None
     if form.states == 1 and problem.discount.assumptions.positive:
         return None  # the best action now is the best for every horizon

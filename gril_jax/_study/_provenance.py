@@ -27,7 +27,7 @@ from gril_jax.envs._forms._mdps import Mdps
 from gril_jax.envs._forms._pomdps import Pomdps
 from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.planning._planner import Planner
-from gril_jax.planning._units import Units
+from gril_jax.planning._units import RewardUnits
 
 
 def header(study: Study, seconds: Any, kernels: Iterable[Sequence[str]], device: str) -> Header:
@@ -41,8 +41,8 @@ def header(study: Study, seconds: Any, kernels: Iterable[Sequence[str]], device:
     details = {
         "class": {
             **model.describe(),
-            **({"members": None} if experiment.truths.draw else {}),
-            **({"ordinary_reward": Units.of(model).size} if isinstance(model, Form) else {}),
+            **({"members": None} if experiment.truths.is_random else {}),
+            **({"ordinary_reward": RewardUnits.of(model).size} if isinstance(model, Form) else {}),
             **experiment.truths.facts,
         },
         "assumptions": experiment.discount and experiment.discount.assumptions._asdict(),
@@ -92,7 +92,7 @@ def _settled(notes: dict[str, Any]) -> dict[str, Any]:
 
 def _possible_truths(experiment: Experiment) -> int | None:
     """How many a run may meet at one place of the `truth` axis. None for a random family."""
-    if experiment.truths.draw:
+    if experiment.truths.is_random:
         return None
     return int(np.count_nonzero(experiment.truths.prior)) if experiment.truth == "prior" else 1
 
@@ -127,7 +127,7 @@ def _deterministic(study: Study) -> list[str]:
         return bool(random & set(map(id, jaxpr.outvars)))
 
     key = jax.eval_shape(jax.random.key, 0)
-    if study.experiment.truths.draw:
+    if study.experiment.truths.is_random:
         return []
     if isinstance(model, Tabular | Pomdps):  # these draw every outcome, even a certain one
         if model.least_probability(study.problem.truths) < 1 or np.any(model.initial % 1):
@@ -142,7 +142,7 @@ def _deterministic(study: Study) -> list[str]:
 def _lai_robbins(experiment: Experiment) -> dict[str, float]:
     """Σ gap / KL(arm ‖ best arm) for each truth of a finite class of Bernoulli or Gaussian arms."""
     environments, model = experiment.truths, experiment.truths.model
-    if environments.draw:
+    if environments.is_random:
         return {}
     if isinstance(model, FixedArms):
         gaps = model.best[:, None] - model.means

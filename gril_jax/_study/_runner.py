@@ -52,7 +52,7 @@ class Runner:
         _, members = _truths.assign(experiment, runs)
         shape = (len(experiment.agents), *members.shape, len(experiment.checkpoints))
         metrics = {k: np.full(shape + x.shape, np.nan) for k, x in self.study.columns.items()}
-        return Shard(runs, members - bool(experiment.truths.draw), metrics)
+        return Shard(runs, members - experiment.truths.is_random, metrics)
 
     def _go_on(self, shard: Shard, halts: Callable[[int], bool]) -> Shard:
         """Agents take turns, and each takes as many runs at once as its state allows."""

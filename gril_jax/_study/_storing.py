@@ -28,7 +28,7 @@ from gril_jax._study._stopping import stopping_point
 from gril_jax._study._study import Study
 from gril_jax._support._alongside import alongside
 from gril_jax._support._errors import InputError, shown
-from gril_jax._support._limits import in_units
+from gril_jax._support._limits import format_bytes
 
 
 class Part(NamedTuple):
@@ -178,6 +178,6 @@ def _check_disk(out: Path, size: int) -> None:
     free = shutil.disk_usage(next(x for x in (out, *out.absolute().parents) if x.exists())).free
     if size > free:
         raise InputError(
-            f"the result would need {in_units(size)} in {out}, and {in_units(free)} is free; "
+            f"the result would need {format_bytes(size)} in {out}, and {format_bytes(free)} is free; "
             "use fewer runs or checkpoints"
         )

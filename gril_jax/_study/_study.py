@@ -21,6 +21,7 @@ from gril_jax._support import _checks, _limits
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError, inside
 from gril_jax._support._settings import has_user_code, is_ours
+from gril_jax._tallies import Tally
 from gril_jax.agents import Actor, Problem
 from gril_jax.agents._problem import Preparation
 from gril_jax.agents._protocol import prepared
@@ -30,7 +31,7 @@ from gril_jax.envs._contracts._class import FiniteClass, finite_class
 from gril_jax.envs._contracts._model import Model
 from gril_jax.envs._contracts._reading import InRange
 from gril_jax.metrics._expected_regret import obstacle
-from gril_jax.metrics._protocol import Metric, Tally
+from gril_jax.metrics._protocol import Metric
 from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
 
 SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that advance together
@@ -135,7 +136,7 @@ class Study:
         if platform != "cpu":
             together, room = _GPU_SHARD, max(min(_GPU_SHARD_BYTES, _limits.memory() // 16), room)
         size = self.run_bytes
-        if experiment.truths.draw:  # each run also brings a truth, and its comparator
+        if experiment.truths.is_random:  # each run also brings a truth, and its comparator
             model, states = self.problem.model, getattr(self.problem.model, "states", 1)
             size += 16 * size_of(model) + 8 * len(experiment.checkpoints) * states
             size += 16 * getattr(model, "episode_length", 0) * states * model.actions
@@ -183,7 +184,7 @@ class Study:
 
     def setups_for(self, streams: Array, members: Array) -> tuple[dict[str, Setup], Array]:
         """What each agent's engine runs, and each run's truth as an index into that."""
-        if not self.experiment.truths.draw:
+        if not self.experiment.truths.is_random:
             return self.setups, members
         size = max(min(self.shard_runs, self.experiment.runs), len(streams))  # one shape for all
         setups = self._setups(*self._for_drawn(np.resize(streams, size)))
@@ -191,8 +192,8 @@ class Study:
 
     def _for_drawn(self, streams: Array) -> tuple[Problem, dict[str, Actor]]:
         """The problem whose members a random family draws from `streams`, and the actors for it."""
-        assert self.experiment.truths.draw
-        drawn = finite_class(self.experiment.truths.draw(np.asarray(streams)), None, None)
+        assert self.experiment.truths.is_random
+        drawn = finite_class(self.experiment.truths.draw_truths(np.asarray(streams)), None, None)
         problem = self.problem_of(drawn, np.arange(len(streams), dtype=np.int32))
         agents = self.experiment.agents.items()
         return problem, self.actors | {k: x.prepare(problem) for k, x in agents if x.knows_truth}
@@ -228,7 +229,7 @@ class Study:
         found = [Traced.of_law(x.law) for x in families if not is_built_in(x)]
         metrics = [x for x in self.metrics if x not in BUILT_IN or everywhere]
         agents = [k for k, x in experiment.agents.items() if has_user_code(x) or everywhere]
-        if experiment.truths.draw and (metrics or agents):
+        if experiment.truths.is_random and (metrics or agents):
             problem, actors = self._for_drawn(_truths.assign(experiment, range(_PROBED_RUNS))[0][0])
         for label in actors if metrics else agents:
             actor = actors[label]
@@ -263,7 +264,7 @@ class Study:
         """Make every plan now, so that copies of this study need not."""
         _ = self._user_code  # for `check_copy`
         with jax.enable_x64(True):
-            if not self.experiment.truths.draw:
+            if not self.experiment.truths.is_random:
                 windows(self.setups, 1)
 
     def _setups(self, problem: Problem, actors: dict[str, Actor]) -> dict[str, Setup]:

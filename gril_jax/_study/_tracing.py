@@ -37,11 +37,11 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
     with jax.enable_x64(True):
         study = Study(experiment)
         actors = study.actors
-        if experiment.truths.draw:
+        if experiment.truths.is_random:
             study.shard_runs, truth = 1, "drawn for this run"
             setups, _ = study.setups_for(streams, members)
             actors = {label: setup.actor for label, setup in setups.items()}
-            form = experiment.truths.draw(streams)
+            form = experiment.truths.draw_truths(streams)
         traces = []
         for label, actor in actors.items():
             recorder = Recorder(actor, len(names), _PAGE)

@@ -25,6 +25,6 @@ class Column(NamedTuple):
         return (len(self.labels),) if self.dim else ()
 
 
-def aside(name: str, title: str = "", **more: Any) -> Column:
+def minor_column(name: str, title: str = "", **more: Any) -> Column:
     """A column that is stored and summarised, and shown only when asked for."""
     return Column(name, title, plotted=False, printed=False, compared=False)._replace(**more)

@@ -57,9 +57,8 @@ def memory() -> int:
 def check_memory(what: str, size: float, advice: str) -> None:
     """Refuse work that needs `size` bytes if the machine does not have them free."""
     if size > (free := memory()):
-        raise InputError(
-            f"{what} would need {in_units(size)} of memory, and {in_units(free)} is free; {advice}"
-        )
+        needed, left = format_bytes(size), format_bytes(free)
+        raise InputError(f"{what} would need {needed} of memory, and {left} is free; {advice}")
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
@@ -97,7 +96,7 @@ def _cpu_quotas(root: Path) -> list[int]:
     return quotas
 
 
-def in_units(size: float) -> str:
+def format_bytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 

@@ -37,7 +37,7 @@ class Bayesian(Choosing):
     def belief_in(self, problem: Problem) -> Belief:
         """The posterior under the class's own prior: over its members, or a family's truths."""
         made = problem.environments
-        if not made.draw:
+        if not made.is_random:
             return Members(problem.model, problem.prior_or(self.prior))
         if self.prior is not None:
             raise InputError("prior weighs the members of a finite class; a family has its own")

@@ -13,13 +13,13 @@ Need: TypeAlias = Callable[[Problem], str | None]
 
 
 def members(problem: Problem) -> str | None:
-    if not problem.environments.draw:
+    if not problem.environments.is_random:
         return None
     return f"it needs a finite class, and {problem.name} draws a new member for each run"
 
 
 def likelihoods(problem: Problem) -> str | None:
-    if problem.environments.draw or has(problem.model, "update"):
+    if problem.environments.is_random or has(problem.model, "update"):
         return None
     return f"it keeps a posterior, and {problem.name} has no method update"
 

@@ -24,7 +24,7 @@ from gril_jax.agents._sampler import Belief, Evidence
 from gril_jax.envs._contracts._family import Family
 from gril_jax.envs._contracts._priors import Theta
 from gril_jax.planning._tabular._sampled import Outlook
-from gril_jax.planning._units import Units
+from gril_jax.planning._units import RewardUnits
 
 _IMPOSSIBLE = -1e4  # the log-probability of what θ rules out, far below any that float64 holds
 _SHARES = 2.0 ** -np.arange(0, 32, 2)  # of the evidence still to come, that a stage may take
@@ -51,7 +51,7 @@ class ParticleBelief(Belief):
     """ρ is the θ of one particle."""
 
     family: Family
-    units: Units
+    units: RewardUnits
 
     @classmethod
     def of(cls, problem: Problem, family: Family) -> Self:
@@ -61,7 +61,7 @@ class ParticleBelief(Belief):
             moves=family.moves,
             bound="none",
         )
-        return cls(family, Units.of(problem.form))
+        return cls(family, RewardUnits.of(problem.form))
 
     def start(self, key: Key) -> Particles:
         family = self.family

@@ -246,7 +246,7 @@ class Problem:
         return plan if isinstance(plan, Planner) else None
 
     def _require_members(self) -> None:
-        if self.environments.draw:
+        if self.environments.is_random:
             raise InputError(
                 f"it needs a finite class, and {self.name} draws a new member for each run"
             )

@@ -211,7 +211,7 @@ def _built_in(base: Any) -> Iterator[type[Agent]]:
 
 def largest_gap(agent: Agent, problem: Problem, t: int) -> float:
     """A bound on the agent's value gap at step `t`."""
-    if problem.environments.draw:  # whose model shows the rewards, and not their means
+    if problem.environments.is_random:  # whose model shows the rewards, and not their means
         return float(np.ptp(problem.form.reward_range()))
     maximises = agent.maximises_reward and is_ours(agent) and problem.shares_members
     return most_lost(problem.form, problem.discount, t, maximises=maximises)

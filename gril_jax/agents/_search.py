@@ -28,7 +28,7 @@ from gril_jax.planning._beliefs._planner import BeliefPlanner
 from gril_jax.planning._planner import Planner
 from gril_jax.planning._search import _expectimax, _mixture
 from gril_jax.planning._search._bayes import BayesPolicy, Certified, searched
-from gril_jax.planning._units import MEMBER_SLACK, Units, first_best
+from gril_jax.planning._units import MEMBER_SLACK, RewardUnits, first_best
 
 _NEEDS = (_needs.members, _needs.outcomes)
 _UTILITIES = {
@@ -104,17 +104,19 @@ class Greedy(Bayesian):
     maximises_reward = True
 
     def prepare(self, problem: Problem) -> Actor:
-        if problem.environments.draw:
+        if problem.environments.is_random:
             return PosteriorMeans(self.belief_in(problem), problem.mask, self.random_ties)
         model: Any = problem.model
         policy = (
-            _LeastGap(model) if is_bandit(model) else _NextReward(model, Units.of(problem.form))
+            _LeastGap(model)
+            if is_bandit(model)
+            else _NextReward(model, RewardUnits.of(problem.form))
         )
         return Searching(model, problem.prior_or(self.prior), self.random_ties, policy)
 
 
 class _NextReward(BayesPolicy):
-    units: Units
+    units: RewardUnits
 
     scratch = 0
 
@@ -171,15 +173,17 @@ class Bayes(Bayesian):
 
 
 def _bayes_policy(
-    problem: Problem, prior: Array, depth: int | None, effort: Effort, *, strays: bool = False
+    problem: Problem, prior: Array, depth: int | None, effort: Effort, *, off_policy: bool = False
 ) -> BayesPolicy:
-    """`strays` says that the agent also takes other actions, which the bound does not cover."""
+    """`off_policy` says that the agent also takes other actions, which the bound does not cover."""
     form = problem.form
     if depth is None and _mixture.within_reach(form):
         model = _mixture.mixture_model(form, prior)
-        planner = BeliefPlanner(form, model, problem.discount, problem.steps, effort, strays=strays)
-        problem.note(planner="belief planning", bound="none" if strays else planner)
-        return Certified(form, _mixture.Clock.of(form), planner)
+        planner = BeliefPlanner(
+            form, model, problem.discount, problem.steps, effort, off_policy=off_policy
+        )
+        problem.note(planner="belief planning", bound="none" if off_policy else planner)
+        return Certified(form, _mixture.TimeState.of(form), planner)
     if not isinstance(plan := problem.plan, Planner):
         raise InputError("its search needs a built-in planner, and the class has its own solver")
     depth = _expectimax.choose_depth(form, depth, leaves=True)
@@ -192,7 +196,7 @@ def _exploring(agent: "BayesExp | Inq", problem: Problem, exploration: Explorati
     """The Bayes agent, but for the steps that `exploration` takes."""
     prior = problem.prior_or(agent.prior)
     depth = None if _mixture.within_reach(problem.form) else agent.depth
-    policy = _bayes_policy(problem, prior, depth, Effort(), strays=True)
+    policy = _bayes_policy(problem, prior, depth, Effort(), off_policy=True)
     problem.note(information_depth=exploration.depth)
     return Searching(problem.form, prior, agent.random_ties, policy, exploration)
 

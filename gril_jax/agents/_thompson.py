@@ -29,11 +29,11 @@ from gril_jax.envs._contracts._model import Percept
 from gril_jax.envs._forms._mdps import Mdps
 from gril_jax.planning._plan import Plan
 from gril_jax.planning._tabular._sampled import Outlook
-from gril_jax.planning._units import Units
+from gril_jax.planning._units import RewardUnits
 
 
 def _plans_unless_drawn(problem: Problem) -> str | None:
-    return None if problem.environments.draw else _needs.policies(problem)
+    return None if problem.environments.is_random else _needs.policies(problem)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ class Thompson(Bayesian):
     def prepare(self, problem: Problem) -> Sampler:
         belief = self.belief_in(problem)
         schedule = schedule_for(problem, self.schedule, self.epsilon, self.epoch_length)
-        if problem.environments.draw:
+        if problem.environments.is_random:
             return Sampler(belief, schedule, _acting_on(belief, schedule, problem, self))
         if type(self).prepare is Thompson.prepare and (
             cut := problem.environments.facts.get("cut")
@@ -140,14 +140,14 @@ class Boss(Bayesian):
         if isinstance(form, Mdps):
             _limits.check_entries("a few runs' merged MDPs", 8, self.samples, *form.probs.shape[2:])
             if isinstance(inner, Members):
-                inner = _MemberMdps(form, inner.prior, Units.of(form))
+                inner = _MemberMdps(form, inner.prior, RewardUnits.of(form))
         belief, schedule = Merger(inner, self.samples), Known.of(problem, np.int32(self.known))
         return Sampler(belief, schedule, _acting_on(belief, schedule, problem, self, self.samples))
 
 
 class _MemberMdps(Members):
     model: Mdps
-    units: Units
+    units: RewardUnits
 
     def outlook(self, rho: Index) -> Outlook:
         probs = pick(self.model.probs, rho, 0)

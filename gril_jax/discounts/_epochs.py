@@ -139,7 +139,7 @@ class Horizons(Formula[tuple[Array, Array]]):
         return np.resize(epsilon, len(t)), np.resize(horizon, len(t))
 
 
-class Weights(Formula[Array]):
+class StepWeights(Formula[Array]):
     """λ_t."""
 
     def __init__(self, discount: Discount) -> None:

@@ -88,8 +88,8 @@ class MemberEnv(gymnasium.Env[Any, Any]):
         streams, members = _truths.assign(seeded, [self._run])
         self._stream, self._member, self._actions = streams[0, 0], members[0, 0], []
         with jax.enable_x64(True):
-            if environments.draw:
-                self._form = jax.device_put(environments.draw(streams[0]))
+            if environments.is_random:
+                self._form = jax.device_put(environments.draw_truths(streams[0]))
             self._form = self._form or jax.device_put(environments.form)
             self._world, percept = self._reset(self._form, self._stream, self._member)
         return int(percept.state) if self._nothing is None else self._nothing, self._mask()

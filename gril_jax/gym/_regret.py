@@ -84,7 +84,7 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
             name: np.stack([x[name] for x in columns], -1)[None, None] for name in columns[0]
         }
         shard = Shard(
-            range(len(streams)), members[None] - bool(experiment.environments.draw), metrics
+            range(len(streams)), members[None] - experiment.environments.is_random, metrics
         )
         kernels = [(label, engine.name)]
         head = header(study, (seconds.compiling, seconds.running), kernels, Pool().device)

@@ -18,7 +18,7 @@ from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Filter
 from gril_jax.measures._histories import mean_and_noise
 from gril_jax.planning import Plan
-from gril_jax.planning._units import Units
+from gril_jax.planning._units import RewardUnits
 
 _PAGE_NUMBERS = 2**19  # that one compiled call makes
 
@@ -58,7 +58,7 @@ class Tree:
         most: int,
     ) -> None:
         self.form, self.policies, self.depth, self.most = problem.form, policies, depth, most
-        self.discount, self.origin = discount, Units.of(problem.form).origin
+        self.discount, self.origin = discount, RewardUnits.of(problem.form).origin
         self.width = self.form.actions * self.form.outcomes
         self._expand = _expand.for_study((self.form, policies))
 

@@ -20,10 +20,10 @@ from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError, inside, shown
+from gril_jax._tallies import Tally
 from gril_jax.agents import Agent
 from gril_jax.envs._contracts._form import Form
 from gril_jax.metrics._posterior import Observer
-from gril_jax.metrics._protocol import Tally
 
 _BATCH_BYTES = 2**27
 _MOST_BRANCHES = 2**20

@@ -24,7 +24,7 @@ from gril_jax.agents import Agent, Problem
 from gril_jax.agents._protocol import largest_gap
 from gril_jax.discounts import Discount
 from gril_jax.discounts._discount import GAP_MASS, lookahead
-from gril_jax.discounts._epochs import Weights
+from gril_jax.discounts._epochs import StepWeights
 from gril_jax.envs import EnvironmentClass
 from gril_jax.measures._histories import Brancher, Histories, Stop, mean_and_noise
 from gril_jax.metrics._value_gap import Future
@@ -61,7 +61,9 @@ def value_gaps(
     with jax.enable_x64(True):
         histories = Histories(environments, agent, at=at, steps=steps, runs=runs, **settings)
         problem = histories.problem
-        brancher = Brancher(histories, Future(problem.plan, Weights(problem.discount)), branches)
+        brancher = Brancher(
+            histories, Future(problem.plan, StepWeights(problem.discount)), branches
+        )
 
         def gaps(stop: Stop) -> dict[str, Array]:
             until, lost = _reach(problem, agent, stop.t)
@@ -181,7 +183,9 @@ def _values(histories: Histories, until: int, stop: Stop) -> dict[str, Array]:
     """V* less the gaps, which has the mean of the discounted rewards and less noise."""
     problem, runs = histories.problem, len(stop.runs.stream)
     engine = Engine(
-        Setup(problem.form, histories.actor, (Future(problem.plan, Weights(problem.discount)),)),
+        Setup(
+            problem.form, histories.actor, (Future(problem.plan, StepWeights(problem.discount)),)
+        ),
         histories.label,
         runs,
     )

@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from gril_jax._numerics._records import Index, Real
-from gril_jax._support._columns import Column, aside
+from gril_jax._support._columns import Column, minor_column
+from gril_jax._tallies import Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.agents._thompson import followed_plan
 from gril_jax.envs._contracts._model import World
-from gril_jax.metrics._protocol import BuiltIn, Tally
+from gril_jax.metrics._protocol import BuiltIn
 from gril_jax.planning._beliefs._planner import BeliefPlanner
 from gril_jax.planning._plan import Plan
 
 
 class DrawGap(BuiltIn):
-    COLUMNS = (aside("draw_gap"), aside("largest_draw_gap"))
+    COLUMNS = (minor_column("draw_gap"), minor_column("largest_draw_gap"))
     standard = True
 
     def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 
 from gril_jax._numerics._records import Index
 from gril_jax._support._columns import Column
+from gril_jax._tallies import Absorbing, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._model import World
-from gril_jax.metrics._protocol import Absorbing, BuiltIn, Tally
+from gril_jax.metrics._protocol import BuiltIn
 
 
 class Draws(BuiltIn):

@@ -20,6 +20,7 @@ from gril_jax._numerics._vectors import computed_once
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError
 from gril_jax._support._overrides import unchanged
+from gril_jax._tallies import Absorbing, AtCheckpoints, CountedSteps, Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.agents._schedules import epochs_of
@@ -29,10 +30,9 @@ from gril_jax.discounts._epochs import Epochs
 from gril_jax.envs._builders._aligning import reader_for
 from gril_jax.envs._contracts._model import World
 from gril_jax.envs._forms._mdps import Mdps, plain_mdps
-from gril_jax.metrics._protocol import Absorbing, BuiltIn, Step, Stretch, Tally
-from gril_jax.metrics._regret import AtCheckpoints
+from gril_jax.metrics._protocol import BuiltIn
 from gril_jax.planning._tabular._stretches import Chains, own_totals
-from gril_jax.planning._units import Units
+from gril_jax.planning._units import RewardUnits
 
 _MOST_WORK, _MOST_ENTRIES = 4e10, 2**26  # outcomes that the tables visit, and the numbers in them
 _FEW_STATES = 16
@@ -68,7 +68,7 @@ class ExpectedRegret(BuiltIn):
 
 def obstacle(problem: Problem, actor: Any) -> str | None:
     """Why an agent cannot have it."""
-    if problem.environments.draw or not plain_mdps(problem.model):
+    if problem.environments.is_random or not plain_mdps(problem.model):
         return "it needs a finite class of MDPs or Bernoulli bandits as truths, without episodes"
     informed = isinstance(actor, InformedActor) and unchanged(actor, InformedActor, "act")
     if not informed and not (followed_plan(actor) and epochs_of(actor.schedule)):
@@ -88,7 +88,7 @@ def obstacle(problem: Problem, actor: Any) -> str | None:
 
 def _averaging(problem: Problem, actor: Any) -> Tally:
     form, truths, t = _mdps(problem), problem.truths, problem.checkpoints
-    units, epochs = Units.of(form), cast(Epochs, epochs_of(actor.schedule))
+    units, epochs = RewardUnits.of(form), cast(Epochs, epochs_of(actor.schedule))
     form = form.replace(reward=units(form.reward))
     policies, group = np.unique(_policies(actor), axis=0, return_inverse=True)
     chains = Chains.of(form, truths, policies)
@@ -193,8 +193,8 @@ class _Averaging(Absorbing):
     def update(self, begun: _Begun, step: Step) -> _Begun:
         return begun._replace(truth=pick(self.slot, step.truth)) if self.tilt is None else begun
 
-    def absorb(self, begun: _Begun, stretch: Stretch) -> _Begun:
-        return self.update(begun, stretch.last)
+    def absorb(self, begun: _Begun, steps: CountedSteps) -> _Begun:
+        return self.update(begun, steps.last)
 
     def read(self, begun: _Begun, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         usual, table = self.ahead.at(t)

@@ -15,12 +15,13 @@ from gril_jax._numerics._timelines import Timeline
 from gril_jax._support import _checks
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError, shown
+from gril_jax._tallies import Absorbing, CountedSteps, Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._model import Model, World
 from gril_jax.envs._forms._mdps import plain_mdps
 from gril_jax.envs._forms._tabular import Tabular
-from gril_jax.metrics._protocol import Absorbing, Metric, Step, Stretch, Tally
+from gril_jax.metrics._protocol import Metric
 from gril_jax.metrics._sums import on_every_outcome, summed
 
 
@@ -120,8 +121,8 @@ class _Latest(Absorbing):
     def update(self, last: Step, step: Step) -> Step:
         return jax.tree.map(lambda x, y: jnp.asarray(y, x.dtype), last, step._replace(memory=None))
 
-    def absorb(self, last: Step, stretch: Stretch) -> Step:
-        return self.update(last, stretch.last)
+    def absorb(self, last: Step, steps: CountedSteps) -> Step:
+        return self.update(last, steps.last)
 
     def read(self, last: Step, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         return {self.name: self.term(last._replace(memory=memory)).astype(float)}
@@ -146,9 +147,9 @@ class _Wait(Tally):
 class _CountedWait(_Wait, Absorbing):
     form: Tabular
 
-    def absorb(self, first: Index, stretch: Stretch) -> Index:
-        holds = on_every_outcome(self.term, self.form, stretch.last.truth, stretch.last.t)
-        return jnp.minimum(first, stretch.first(holds.astype(bool) & (first == NEVER)))
+    def absorb(self, first: Index, steps: CountedSteps) -> Index:
+        holds = on_every_outcome(self.term, self.form, steps.last.truth, steps.last.t)
+        return jnp.minimum(first, steps.first(holds.astype(bool) & (first == NEVER)))
 
 
 def _example(model: Model, actor: Actor) -> Step:

@@ -10,12 +10,13 @@ from jaxtyping import Bool, Int
 from gril_jax._numerics._records import NEVER, Array, Flag, Index, pick
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError
+from gril_jax._tallies import Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._model import World
-from gril_jax.metrics._protocol import BuiltIn, Step, Tally
+from gril_jax.metrics._protocol import BuiltIn
 from gril_jax.planning._tabular._comparator import EpisodicOptimum
-from gril_jax.planning._units import Units
+from gril_jax.planning._units import RewardUnits
 
 
 class LearningTime(BuiltIn):
@@ -31,7 +32,9 @@ class LearningTime(BuiltIn):
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
         episode = cast(EpisodicOptimum, problem.optimum).episode
-        rounding = 1e-12 * (Units.of(problem.form).size + np.abs(episode.value[:, 1:, :, None]))
+        rounding = 1e-12 * (
+            RewardUnits.of(problem.form).size + np.abs(episode.value[:, 1:, :, None])
+        )
         slot = np.searchsorted(problem.truths, np.arange(problem.model.members)).astype(np.int32)
         return _Episodes(slot, np.asarray(episode.gap) <= rounding)
 

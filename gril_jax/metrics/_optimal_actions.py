@@ -7,15 +7,16 @@ from jaxtyping import Bool
 
 from gril_jax._numerics._records import Array, Flag, pick
 from gril_jax._support._columns import Column
+from gril_jax._tallies import Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor
 from gril_jax.discounts._discount import Cycle
 from gril_jax.envs._contracts._model import Model, is_bandit
 from gril_jax.envs._forms._tabular import Tabular
-from gril_jax.metrics._protocol import BuiltIn, Step, Tally
+from gril_jax.metrics._protocol import BuiltIn
 from gril_jax.metrics._sums import summed
 from gril_jax.planning._plan import Plan
-from gril_jax.planning._units import Units
+from gril_jax.planning._units import RewardUnits
 
 
 class OptimalActions(BuiltIn):
@@ -29,7 +30,7 @@ class OptimalActions(BuiltIn):
         if is_bandit(problem.model):
             term, steady = Partial(_by_gap, problem.model), False
         elif form := _bandit(problem):
-            units = Units.of(form)
+            units = RewardUnits.of(form)
             means = form.mean_of(units(form.reward))
             best = means >= units.least_tied(means.max(axis=-1, keepdims=True), 1.0)
             term, steady = Partial(_by_mean, form, best), True

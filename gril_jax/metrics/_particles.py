@@ -6,19 +6,20 @@ from typing import Any
 import jax.numpy as jnp
 
 from gril_jax._numerics._records import Index, Real
-from gril_jax._support._columns import Column, aside
+from gril_jax._support._columns import Column, minor_column
+from gril_jax._tallies import Tally
 from gril_jax.agents._particles import ParticleBelief
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.agents._sampler import Sampler
 from gril_jax.envs._contracts._model import World
-from gril_jax.metrics._protocol import BuiltIn, Tally
+from gril_jax.metrics._protocol import BuiltIn
 
 
 class ParticleHealth(BuiltIn):
     COLUMNS = (
-        aside("effective_particles", "least effective sample size", printed=True),
-        aside("acceptance_rate", is_share=True, printed=True),
+        minor_column("effective_particles", "least effective sample size", printed=True),
+        minor_column("acceptance_rate", is_share=True, printed=True),
     )
     standard = True
 

@@ -8,19 +8,20 @@ from jaxtyping import Float
 
 from gril_jax._numerics._elementary import exponential, from_top
 from gril_jax._numerics._records import Array, Index, pick, static
-from gril_jax._support._columns import Column, aside
+from gril_jax._support._columns import Column, minor_column
+from gril_jax._tallies import Absorbing, Step, Tally
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Percept, World, state_in
-from gril_jax.metrics._protocol import Absorbing, BuiltIn, Step, Tally
+from gril_jax.metrics._protocol import BuiltIn
 
 
 class Learning(BuiltIn):
     COLUMNS = (
         Column("posterior_truth", "posterior of the truth", compared=False, is_share=True),
-        aside("posterior_entropy", "posterior entropy (nats)"),
+        minor_column("posterior_entropy", "posterior entropy (nats)"),
     )
     standard = True
 

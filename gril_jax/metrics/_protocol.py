@@ -1,80 +1,14 @@
 """What a study asks of a metric, and a kernel of its tally."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar
 
-from jaxtyping import Int
-
-from gril_jax._numerics._records import Array, Flag, Index, Real, Record
 from gril_jax._support._columns import Column
 from gril_jax._support._settings import Settings
+from gril_jax._tallies import Tally
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Agent, Memory
-from gril_jax.envs._contracts._model import Percept, World, state_in
-
-Count: TypeAlias = Any  # what a tally carries for one run: a pytree of arrays
-
-
-class Step(NamedTuple):
-    """One step of one run."""
-
-    t: Index  # counted from 1
-    truth: Index
-    world: World  # before the action
-    action: Index
-    percept: Percept
-    reward: Real  # even if the percept hides it
-    after: World
-    memory: Memory  # the agent's, after the percept
-    resampled: Flag  # whether the agent did so before this step
-
-    @property
-    def state(self) -> Any:
-        """The truth's, before the action, hidden or not."""
-        return state_in(self.world)
-
-    @property
-    def observation(self) -> Any:
-        return self.percept.observation
-
-
-class Stretch(NamedTuple):
-    """Some steps on an MDP, as a kernel that only counts outcomes knows them."""
-
-    counts: Int[Array, "S A B"]
-    last: Step  # without its memory
-    first: Callable[[Array], Index]  # the first step whose outcome is marked in [S, A, B], or NEVER
-
-
-class Tally(Record, ABC):
-    """A metric made ready for one agent: arrays in its fields, and pure methods for one run."""
-
-    # Whether it can tell identical actions apart, or look at a member that has no weight left. Any
-    # tally of a user's is taken to.
-    watches: ClassVar[bool] = False
-
-    def start(self, world: World) -> Count:
-        return None
-
-    def resampled(self, count: Count, t: Index, memory: Memory) -> Count:
-        """Told when the agent has resampled, before step `t`."""
-        return count
-
-    def update(self, count: Count, step: Step) -> Count:
-        return count
-
-    @abstractmethod
-    def read(self, count: Count, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
-        """Its columns after step `t`, by name."""
-
-
-class Absorbing(Tally):
-    """A tally that can take a stretch at once, and so leaves a study its fastest kernel."""
-
-    def absorb(self, count: Count, stretch: Stretch) -> Count:
-        """What `update` would give after each of its steps."""
-        return count
+from gril_jax.agents._protocol import Actor, Agent
 
 
 class Metric(Settings, ABC):

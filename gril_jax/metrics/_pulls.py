@@ -9,10 +9,11 @@ from jaxtyping import Int
 from gril_jax._numerics._records import Array, Index, static
 from gril_jax._numerics._vectors import count
 from gril_jax._support._columns import Column
+from gril_jax._tallies import Absorbing, CountedSteps, Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._model import World
-from gril_jax.metrics._protocol import Absorbing, BuiltIn, Step, Stretch, Tally
+from gril_jax.metrics._protocol import BuiltIn
 
 
 class Pulls(BuiltIn):
@@ -36,8 +37,8 @@ class _Pulls(Absorbing):
     def update(self, pulls: Int[Array, " A"], step: Step) -> Int[Array, " A"]:
         return count(pulls, step.action, 1)
 
-    def absorb(self, pulls: Int[Array, " A"], stretch: Stretch) -> Int[Array, " A"]:
-        return pulls + jnp.sum(stretch.counts, axis=(0, 2), dtype=jnp.int32)
+    def absorb(self, pulls: Int[Array, " A"], steps: CountedSteps) -> Int[Array, " A"]:
+        return pulls + jnp.sum(steps.counts, axis=(0, 2), dtype=jnp.int32)
 
     def read(self, pulls: Array, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         return {"pulls": pulls}

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from gril_jax._numerics._records import Index, static
+from gril_jax._tallies import Step, Tally
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._model import World
-from gril_jax.metrics._protocol import Step, Tally
 
 
 class Recorder(Tally):

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 
 from gril_jax._numerics._records import Index
 from gril_jax._support._columns import Column
+from gril_jax._tallies import Absorbing, Tally
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.agents._sampler import Sample
-from gril_jax.metrics._protocol import Absorbing, BuiltIn, Tally
+from gril_jax.metrics._protocol import BuiltIn
 
 
 class Refuted(BuiltIn):

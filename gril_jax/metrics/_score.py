@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from gril_jax._numerics._records import Array, Index, static
+from gril_jax._tallies import Absorbing
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._model import World
-from gril_jax.metrics._protocol import Absorbing
 
 
 class Score(Absorbing):

@@ -3,50 +3,20 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Shaped
 
-from gril_jax._numerics._records import Array, Index, flat_index, pick, static
-from gril_jax._numerics._vectors import count
+from gril_jax._numerics._records import Array, Index, pick, static
+from gril_jax._tallies import Counting, Step, Tally, Total
 from gril_jax.agents._protocol import Memory
 from gril_jax.envs._contracts._model import Model, Percept, World
 from gril_jax.envs._forms._mdps import plain_mdps
 from gril_jax.envs._forms._tabular import Tabular
-from gril_jax.metrics._protocol import Absorbing, Step, Stretch, Tally
 
 Term: TypeAlias = Callable[[Step], Any]  # a pytree
-
-
-class Total(NamedTuple):
-    """Kahan's compensated sum. A plain one of 10⁹ equal rewards drifts by whole units."""
-
-    value: Float[Array, "..."]
-    excess: Float[Array, "..."]
-
-    def add(self, term: Array | float) -> "Total":
-        term = term - self.excess
-        value = self.value + term
-        return Total(value, jnp.where(jnp.isfinite(value), (value - self.value) - term, 0))
-
-
-class Counting(Absorbing):
-    """Counts each outcome, and leaves the rest to the checkpoints."""
-
-    form: Tabular
-
-    def start(self, world: World) -> Int[Array, " PSAB"]:
-        return jnp.zeros(self.form.probs[0].size, jnp.int32)
-
-    def update(self, counts: Int[Array, " PSAB"], step: Step) -> Int[Array, " PSAB"]:
-        phase = self.form.phase(step.truth, step.t)
-        outcome = (phase, step.world, step.action, step.percept.outcome)
-        return count(counts, flat_index(self.form.probs.shape[1:], *outcome), 1)
-
-    def absorb(self, counts: Int[Array, " PSAB"], stretch: Stretch) -> Int[Array, " PSAB"]:
-        return counts + stretch.counts.ravel()
 
 
 class _CountedSum(Counting):

@@ -11,19 +11,20 @@ import numpy as np
 
 from gril_jax._numerics._records import Array, Index, Real
 from gril_jax._numerics._timelines import Formula, Series
-from gril_jax._support._columns import Column, aside
+from gril_jax._support._columns import Column, minor_column
+from gril_jax._tallies import Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, Memory, largest_gap
 from gril_jax.discounts._discount import GAP_MASS, Discount
 from gril_jax.envs._contracts._model import World
-from gril_jax.metrics._protocol import BuiltIn, Step, Tally
+from gril_jax.metrics._protocol import BuiltIn
 from gril_jax.planning._plan import Plan
 
 
 class ValueGap(BuiltIn):
     COLUMNS = (
         Column("value_gap", "mean value gap", slack="value_gap_bound"),
-        aside("value_gap_bound"),
+        minor_column("value_gap_bound"),
     )
     looks_ahead = True
 

@@ -8,12 +8,13 @@ from jaxtyping import Bool
 
 from gril_jax._numerics._records import Array, Index
 from gril_jax._support._columns import Column
+from gril_jax._tallies import Absorbing, CountedSteps, Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import World, state_in
 from gril_jax.envs._forms._tabular import Tabular
-from gril_jax.metrics._protocol import Absorbing, BuiltIn, Step, Stretch, Tally
+from gril_jax.metrics._protocol import BuiltIn
 
 
 class StatesVisited(BuiltIn):
@@ -39,9 +40,9 @@ class _Visits(Absorbing):
             return visited
         return visited | self._only(step.percept.observation)  # where an episode ends
 
-    def absorb(self, count: Array, stretch: Stretch) -> Bool[Array, " S"]:
+    def absorb(self, count: Array, steps: CountedSteps) -> Bool[Array, " S"]:
         arrivals = cast(Tabular, self.form).next_state
-        return jnp.asarray(count).at[arrivals.ravel()].max(stretch.counts.ravel() > 0)
+        return jnp.asarray(count).at[arrivals.ravel()].max(steps.counts.ravel() > 0)
 
     def read(self, count: Array, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         return {"states_visited": jnp.sum(count, dtype=jnp.float64)}

@@ -9,7 +9,7 @@ from gril_jax._numerics._draws import one_of
 from gril_jax._numerics._records import Array, Flag, Index, Real, pick
 from gril_jax._numerics._timelines import Series
 from gril_jax.discounts._discount import Discount
-from gril_jax.discounts._epochs import Weights
+from gril_jax.discounts._epochs import StepWeights
 from gril_jax.envs._contracts._model import Filter, World
 from gril_jax.envs._forms._arms import Arms, FixedArms, FreshArms
 from gril_jax.planning._plan import Plan
@@ -55,7 +55,7 @@ class ArmSolver(Solver):
             self.span = 2 * self.best
 
     def plan(self, discount: Discount, steps: int) -> ArmPlan:
-        return ArmPlan(self.model, self.best, self.span, Weights(discount))
+        return ArmPlan(self.model, self.best, self.span, StepWeights(discount))
 
     def optimum(self, truths: np.ndarray, checkpoints: np.ndarray) -> Optimum:
         return Optimum(np.outer(checkpoints, self.best[truths]))

@@ -13,7 +13,7 @@ from gril_jax._numerics._records import Array, Flag, Index, Real, Record, pick
 from gril_jax._numerics._streams import Key
 from gril_jax._support._overrides import covers
 from gril_jax.envs._contracts._model import Filter, World
-from gril_jax.planning._units import Units
+from gril_jax.planning._units import RewardUnits
 
 
 class Scale(NamedTuple):
@@ -23,12 +23,12 @@ class Scale(NamedTuple):
     weights: Float[Array, " W"]  # λ_t
     low: Float[Array, " W"]  # the least reward; 0 where Γ_t = 0, since all values are 0 there
     span: Real  # of the rewards
-    units: Units  # that the planner worked in
-    lives: Float[Array, " W"]  # 0 where Γ_t = 0, and otherwise 1
+    units: RewardUnits  # that the planner worked in
+    has_mass: Float[Array, " W"]  # 0 where Γ_t = 0, and otherwise 1
 
 
 _UNSCALED = Scale(
-    np.int32(1), np.ones(1), np.zeros(1), np.float64(1), Units(*np.arange(2.0)), np.ones(1)
+    np.int32(1), np.ones(1), np.zeros(1), np.float64(1), RewardUnits(*np.arange(2.0)), np.ones(1)
 )
 
 
@@ -111,9 +111,9 @@ class Plan(Record, ABC):
         """In the planner's units. By default the truth's world must serve as a filter."""
         return pick(self.q(world, t), member)
 
-    def _in_units(self, values: Array, t: Index) -> Array:
+    def _in_reward_units(self, values: Array, t: Index) -> Array:
         origin, size = self.scale.units
-        return origin * pick(self.scale.lives, self._slot(t)) + size * values
+        return origin * pick(self.scale.has_mass, self._slot(t)) + size * values
 
     def _slot(self, t: Index) -> Index:
         return jnp.remainder(t - self.scale.first, len(self.scale.weights))

@@ -17,7 +17,7 @@ from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount, lookahead, p
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Filter, Model
 from gril_jax.planning._plan import Plan, Scale
-from gril_jax.planning._units import Units
+from gril_jax.planning._units import RewardUnits
 
 DEEPEST = 16  # the most steps that a search looks past the present one
 _WINDOW_BYTES = 2**24
@@ -35,7 +35,7 @@ class Planner(Plan, Timeline, Generic[Window]):
     On the host, it answers for one step at a time.
     """
 
-    def __init__(self, discount: Discount, steps: int, form: Form, units: Units) -> None:
+    def __init__(self, discount: Discount, steps: int, form: Form, units: RewardUnits) -> None:
         self.discount, self.steps, self.units = discount, steps, units
         self._range = form.reward_range()
         self.last = steps + lookahead(discount, steps, GAP_MASS) + DEEPEST  # that may be asked for
@@ -146,7 +146,7 @@ class Planner(Plan, Timeline, Generic[Window]):
     def _in_use(self, scale: Scale, steps: int) -> Bool[Array, " W"]:
         """The steps of a window whose decisions count: the run's, and later ones with weight."""
         t = scale.first + np.arange(len(scale.weights))
-        counted = (t <= self.steps) | (scale.lives > 0)
+        counted = (t <= self.steps) | (scale.has_mass > 0)
         if scale.first == self.end:  # it repeats, from here to the run's end
             return counted
         return counted & (t < scale.first + steps) & (t <= self.last)
@@ -155,9 +155,9 @@ class Planner(Plan, Timeline, Generic[Window]):
         return self.discount.weight(np.arange(first, first + number))
 
     def _scale(self, first: int, width: int) -> Scale:
-        lives, (low, high) = (
+        has_mass, (low, high) = (
             self.discount.remaining(np.arange(first, first + width), 0),
             self._range,
         )
         weights, span = self._weights(first, width), np.float64(high - low or 1)
-        return Scale(np.int32(first), weights, low * lives, span, self.units, lives)
+        return Scale(np.int32(first), weights, low * has_mass, span, self.units, has_mass)

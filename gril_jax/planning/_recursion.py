@@ -35,7 +35,7 @@ class Backup(Record, ABC):
         return self
 
 
-class Sums(NamedTuple):
+class PartialSums(NamedTuple):
     """The sums of one member are `offset + value`."""
 
     value: Float[np.ndarray, "S T"]  # its smallest in size is 0, so rounding does not grow with t
@@ -47,7 +47,9 @@ class Sums(NamedTuple):
     reach: Int[np.ndarray, " T"]  # the most strides that the next jump tries
 
     @classmethod
-    def fresh(cls, value: Float[np.ndarray, "S T"], offset: np.ndarray | float = 0.0) -> "Sums":
+    def fresh(
+        cls, value: Float[np.ndarray, "S T"], offset: np.ndarray | float = 0.0
+    ) -> "PartialSums":
         none, slope = np.zeros(value.shape[1], int), np.full(value.shape, np.inf)
         return cls(value, none + offset, slope, none > 0, none, none, none + 2**31)
 
@@ -66,18 +68,20 @@ class Recursion:
         self.backup = backup
         self._work: Counter[int] = Counter()  # done or asked for, by the number of members
 
-    def extend(self, sums: Sums, steps: Int[np.ndarray, " T"]) -> Sums:
+    def extend(self, sums: PartialSums, steps: Int[np.ndarray, " T"]) -> PartialSums:
         """Back each member up its number of `steps` times. One that is done costs nothing more."""
-        sums, left = Sums(*map(np.array, sums)), np.array(steps)
+        sums, left = PartialSums(*map(np.array, sums)), np.array(steps)
         while len(members := np.flatnonzero(left)):
-            own = Sums(*(x[..., members] for x in sums))
+            own = PartialSums(*(x[..., members] for x in sums))
             with np.errstate(invalid="ignore"):  # the first slope is infinite
                 own, left[members] = self._stride(members, own, left[members])
             for whole, part in zip(sums, own, strict=True):
                 whole[..., members] = part
         return sums
 
-    def _stride(self, members: np.ndarray, sums: Sums, left: np.ndarray) -> tuple[Sums, np.ndarray]:
+    def _stride(
+        self, members: np.ndarray, sums: PartialSums, left: np.ndarray
+    ) -> tuple[PartialSums, np.ndarray]:
         """Add one stride of the `left` steps, and then jump ahead if the sums have turned linear.
 
         A stride maps values convexly. So if it adds the same slope here and at the far end of a

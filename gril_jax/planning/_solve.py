@@ -125,7 +125,7 @@ def _of_file(path: Path) -> tuple[Any, dict[str, Any], float | None, bool]:
 
 def _member(made: Any, member: int | str | None) -> Any:
     """As a form of its own."""
-    if not isinstance(made, FiniteClass) or made.draw:
+    if not isinstance(made, FiniteClass) or made.is_random:
         raise InputError(f"it is {shown(made)}; it must be a file's path, or a finite class")
     if member is None and len(made) > 1:
         raise InputError(f"the class has {len(made):,} members; choose one with member")

@@ -1,15 +1,21 @@
 """What a class supplies so that agents can follow its members, and studies can measure regret."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._numerics._records import Array, Record
+from gril_jax._numerics._records import Array, Index, Real, Record, pick
+from gril_jax._numerics._timelines import Series
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError, shown
+from gril_jax._support._overrides import unchanged
+from gril_jax._tallies import AtCheckpoints, Memory, Step, Tally, Total, truth_slots
 from gril_jax.discounts._discount import Discount
+from gril_jax.envs._contracts._model import Model, World
 from gril_jax.planning._plan import Plan
 
 
@@ -18,6 +24,11 @@ class Optimum(Record):
 
     total: Float[Array, "*C T"]
     upper: Float[Array, "*C T"] | None = None  # if `total` is only known to be at most the optimum
+
+    def estimator(self, model: Model, truths: np.ndarray, checkpoints: np.ndarray) -> Tally:
+        """The tally that measures regret against this optimum. A subclass may have less noise."""
+        slot = truth_slots(truths, model.members)
+        return SummedRegret(model, slot, AtCheckpoints(checkpoints, self))
 
 
 class Solver(ABC):
@@ -37,7 +48,7 @@ class Solver(ABC):
 def checked_optimum(found: object, shape: tuple[int, int]) -> Optimum:
     if not isinstance(found, Optimum):
         raise InputError(f"the solver's optimum is {shown(found)}; it must be an Optimum")
-    if type(found) is not Optimum:  # a built-in solver's, with more in it
+    if not unchanged(found, Optimum, "estimator"):  # it has fields of its own
         return found
     total, upper = (
         _checks.broadcast(name, _checks.array(name, x, "C T"), "C T", shape)
@@ -48,3 +59,27 @@ def checked_optimum(found: object, shape: tuple[int, int]) -> Optimum:
     )
     _checks.require("the optimum's upper", upper, upper >= total, "it must be at least the total")
     return Optimum(total, upper)
+
+
+def regret_columns(best: Real, received: Real, smoothed: Real) -> dict[str, Any]:
+    """`smoothed` has the mean of `received`, and less noise."""
+    return {"regret": best - smoothed, "realised_regret": best - received, "total_reward": received}
+
+
+class SummedRegret(Tally):
+    """The estimate counts each reward at its mean given the history, if the model knows that."""
+
+    model: Model
+    slot: Int[Array, " M"]  # of each member among the truths
+    optimum: Series[Optimum]
+
+    def start(self, world: World) -> Total:
+        return Total(jnp.zeros(2), jnp.zeros(2))
+
+    def update(self, total: Total, step: Step) -> Total:
+        mean = self.model.expected_reward(step.truth, step.world, step.t, step.action)
+        return total.add(jnp.array([step.reward, step.reward if mean is None else mean], float))
+
+    def read(self, total: Total, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        best = jax.tree.map(lambda x: pick(x, pick(self.slot, truth)), self.optimum.at(t))
+        return regret_columns(best.total, *total.value) | {"optimum_gap": best.upper - best.total}

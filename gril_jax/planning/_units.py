@@ -21,14 +21,14 @@ MEMBER_SLACK = 1e-9  # nats within which two members tie
 _ORDINARY = 1000  # the most times farther from the origin than the nearest other reward
 
 
-class Units(NamedTuple):
+class RewardUnits(NamedTuple):
     """A reward r counts as (r − `origin`) / `size`, which is about 1 unless r is extreme."""
 
     origin: Real  # a reward that some best action gives, so that a shift costs no digit
     size: Real  # a power of 2, so that scaling is exact
 
     @classmethod
-    def of(cls, form: Form) -> "Units":
+    def of(cls, form: Form) -> "RewardUnits":
         rewards, means = np.asarray(form.outcome_rewards), form.mean_of(form.outcome_rewards)
         best = means.max(axis=-1)
         origin = rewards.flat[np.abs(rewards - best.flat[np.abs(best).argmin()]).argmin()]
@@ -92,7 +92,7 @@ def most_lost(form: Form, discount: Discount, t: int, *, maximises: bool) -> flo
     span, sure = float(most.max() - least.min()), least.max(axis=-1, keepdims=True)
     if not maximises or span == 0:
         return span
-    beyond = max(min(1e-9 * float(Units.of(form).size) / span, 1e-9), 1e-300)
+    beyond = max(min(1e-9 * float(RewardUnits.of(form).size) / span, 1e-9), 1e-300)
     weight = _least_weight(discount, t, beyond)
     taken = weight * (sure - most) <= 2 * (most.max() - sure.min())
     return min(float(most.max() - least[taken].min() + beyond * span), span)

@@ -1,15 +1,13 @@
 """Give a class and truths from outside it one list of outcomes, so that agents can weigh them."""
 
 import dataclasses
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from gril_jax._numerics._draws import cumulative
 from gril_jax._numerics._records import Array
 from gril_jax._support._errors import InputError, shown
-from gril_jax.envs._contracts._class import FiniteClass
+from gril_jax.envs._contracts._class import FiniteClass, RandomFamily
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Model
 from gril_jax.envs._contracts._reading import Matching, Reader, RewardAlone
@@ -162,18 +160,16 @@ def _on_one_layout(classes: list[FiniteClass], more: tuple[Array, ...]) -> list[
         old: Any = given.model
         form = layout.form(layout.placed(old.probs, entries, places), old.initial[0])
         form = form.replace(episode_length=old.episode_length, allowed=old.allowed)
-        draw = given.draw and partial(_draw, given.draw, form, layout, entries, places)
-        return dataclasses.replace(given, model=form, draw=draw)
+
+        def draw(streams: np.ndarray) -> Mdps:
+            probs = layout.placed(cast(Mdps, given.draw_truths(streams)).probs, entries, places)
+            return form.with_members(probs.reshape(-1, *form.probs.shape[1:]))
+
+        if isinstance(given, RandomFamily):
+            return dataclasses.replace(given, model=form, sampler=draw)
+        return dataclasses.replace(given, model=form)
 
     return list(map(laid_out, classes, entries, np.split(places, np.cumsum([*map(len, entries)]))))
-
-
-def _draw(
-    draw: Any, form: Mdps, layout: Layout, entries: Array, places: Array, streams: Array
-) -> Mdps:
-    drawn = draw(streams)
-    probs = layout.placed(drawn.probs, entries, places).reshape(-1, *form.probs.shape[1:])
-    return form.replace(probs=probs, cuts=cumulative(probs), switch_at=drawn.switch_at)
 
 
 def _of_machines(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClass, FiniteClass]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,13 +14,10 @@ from gril_jax._support._errors import InputError, shown
 from gril_jax.envs._contracts._class import FiniteClass, finite_class, with_recipe
 from gril_jax.envs._contracts._model import Model, Percept
 
-if TYPE_CHECKING:
-    from gril_jax.planning import Solver
-
 
 def custom(
     model: Model,
-    solver: "Solver | None" = None,
+    solver: Any = None,
     *,
     prior: ArrayLike | None = None,
     names: Sequence[str] | None = None,
@@ -29,7 +26,8 @@ def custom(
 
     Args:
         model: how each member steps.
-        solver: their optimal policies and totals. Without one a study reports rewards, no regret.
+        solver: a `planning.Solver`, which gives their optimal policies and totals. Without one a
+            study reports rewards, and no regret.
         prior: `[M]` non-negative weights; uniform by default.
         names: one for each member; by default their indices.
     """

@@ -1,6 +1,5 @@
 """Random families: each run draws its own truth from a continuous prior."""
 
-import dataclasses
 from functools import partial
 
 import jax
@@ -9,13 +8,12 @@ import numpy as np
 from jaxtyping import Float, UInt64
 
 from gril_jax._numerics._compiling import jit
-from gril_jax._numerics._draws import cumulative
 from gril_jax._numerics._gamma import dirichlet
 from gril_jax._numerics._records import Array
 from gril_jax._numerics._streams import Purpose, key_for, split
 from gril_jax._support import _checks, _limits
 from gril_jax.envs._builders._mdps import in_episodes
-from gril_jax.envs._contracts._class import EnvironmentClass, FamilyPrior, finite_class, kind
+from gril_jax.envs._contracts._class import EnvironmentClass, FamilyPrior, RandomFamily, kind
 from gril_jax.envs._forms._mdps import Mdps, from_branches
 
 
@@ -56,20 +54,13 @@ def _family(
     outcome = np.arange(2 * states)  # 2 × the next state + the reward
     even = np.full((1, states, actions, len(outcome)), 1 / len(outcome))
     layout = in_episodes(from_branches(even, outcome // 2, outcome % 2), length)
-    priors = (
-        np.full((states, actions, states), weight),
-        np.tile([beta, alpha], (states, actions, 1)),
-    )
-    made = finite_class(layout, None, None)
-    stated = FamilyPrior(alpha, beta, weight)
-    return dataclasses.replace(made, draw=partial(_draw, layout, *priors), stated=stated)
+    moves = np.full((states, actions, states), weight)
+    rewards = np.tile([beta, alpha], (states, actions, 1))
 
+    def draw(streams: Array) -> Mdps:
+        return layout.with_members(np.asarray(_outcome_probs(moves, rewards, streams)))
 
-def _draw(layout: Mdps, moves: Array, rewards: Array, streams: Array) -> Mdps:
-    probs = np.asarray(_outcome_probs(moves, rewards, streams))
-    never = np.zeros((len(streams), 0), np.int32)
-    # Some run's truth has a rare outcome, and no run may depend on the others in its shard.
-    return layout.replace(probs=probs, cuts=cumulative(probs), switch_at=never)
+    return RandomFamily.of(layout, sampler=draw, stated=FamilyPrior(alpha, beta, weight))
 
 
 @jit

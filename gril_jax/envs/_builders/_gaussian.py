@@ -1,6 +1,5 @@
 """Bandits with Gaussian rewards: a finite class, independent arms, and linear ones."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -19,6 +18,7 @@ from gril_jax.envs._contracts._class import (
     EnvironmentClass,
     FamilyPrior,
     FiniteClass,
+    RandomFamily,
     finite_class,
     kind,
 )
@@ -101,10 +101,9 @@ def _family(
     of: Callable[[Float[np.ndarray, "M K"]], Arms], size: int, mean: float, scale: float
 ) -> EnvironmentClass:
     """`of` makes the truths from so many standard normal draws for each."""
-    made = finite_class(of(np.zeros((1, size))), None, None)
-    return dataclasses.replace(
-        made,
-        draw=lambda streams: of(np.asarray(_normals(streams, size))),
+    return RandomFamily.of(
+        of(np.zeros((1, size))),
+        sampler=lambda streams: of(np.asarray(_normals(streams, size))),
         stated=FamilyPrior(mean=mean, scale=scale),
     )
 

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +13,24 @@ from jaxtyping import Float, UInt64
 from numpy.typing import ArrayLike
 
 from gril_jax._numerics._compiling import QUICK, afresh, jit
-from gril_jax._numerics._draws import cumulative
 from gril_jax._numerics._records import Array, is_built_in
 from gril_jax._numerics._streams import Purpose, key_for
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError, inside, shown
 from gril_jax.envs._builders._mdps import mdps
 from gril_jax.envs._builders._models import shape_of, traced
-from gril_jax.envs._contracts._class import FiniteClass, Reach, finite_class, with_recipe
+from gril_jax.envs._contracts._class import (
+    FiniteClass,
+    RandomFamily,
+    Reach,
+    with_recipe,
+)
 from gril_jax.envs._contracts._family import Drawn, Family, Law
 from gril_jax.envs._contracts._priors import Theta
 from gril_jax.envs._forms._mdps import Layout, Mdps, stand_ins
 from gril_jax.functional._bellman import Mdp
 
 _PROBES = 256  # draws of θ that are checked at once. Each run's own is checked too
-_Sampler: TypeAlias = Callable[[Law, Array], Drawn]
 
 
 def parametric(
@@ -63,7 +66,7 @@ def parametric(
         theta, dimension = _example(law)
         shape = shape_of(model, theta)
         _limits.check_entries("a few hundred runs' truths", _PROBES, *shape)
-        probes = _drawn(sampler, law, np.arange(_PROBES, dtype=np.uint64))
+        probes = jax.device_get(sampler(law, np.arange(_PROBES, dtype=np.uint64)))
     with inside("the model"):
         layout, branches = _laid_out(probes, start, allowed)
     usual = max(16 * dimension, 64) if particles is None else particles
@@ -78,27 +81,26 @@ def parametric(
     )
     _limits.check_entries("a few runs' particles", 8, family.particles, *shape)
     _checked(probes, family, layout)
-    given: dict[str, Any] = {
-        "particles": family.particles,
-        "moves": family.moves,
-        "start": start,
-        "allowed": allowed,
-    }
-    made = with_recipe(finite_class(layout, None, None), "parametric", given)
-    recipe = {**made.recipe, "model": model, "prior": prior}
-    draw = partial(_draw, sampler, family, layout)
-    made = dataclasses.replace(made, recipe=recipe, family=family, draw=draw)
+
+    def draw(streams: UInt64[np.ndarray, " N"]) -> Mdps:
+        drawn = jax.device_get(sampler(law, streams))
+        return layout.with_members(_checked(drawn, family, layout)[:, None])
+
+    given: dict[str, Any] = {"particles": family.particles, "moves": family.moves}
+    given |= {"start": start, "allowed": allowed}
+    made = with_recipe(RandomFamily.of(layout, sampler=draw, family=family), "parametric", given)
+    made = dataclasses.replace(made, recipe={**made.recipe, "model": model, "prior": prior})
     remake = partial(parametric, model, prior, **copy.deepcopy(given))
     return made if is_built_in(law) else _UserFamily(**vars(made), remake=remake)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class _UserFamily(FiniteClass):
-    remake: Callable[[], FiniteClass]
+class _UserFamily(RandomFamily):
+    remake: Callable[[], Any]
 
     def for_study(self, reach: Reach, truth: Any) -> FiniteClass:
         """Made again, since the model and the prior may read data that has changed."""
-        return FiniteClass.for_study(self.remake(), reach, truth)
+        return RandomFamily.for_study(self.remake(), reach, truth)
 
 
 def _example(law: Law) -> tuple[Theta, int]:
@@ -129,14 +131,6 @@ def _laid_out(probes: Drawn, start: ArrayLike, allowed: ArrayLike | None) -> tup
     branches = np.full((rank.max() + 1, layout.probs.size), even.size, np.int32)
     branches[rank, places[order]] = source.ravel()[order]
     return layout, branches.reshape(-1, *layout.probs.shape[2:])
-
-
-def _draw(
-    sampler: _Sampler, family: Family, layout: Mdps, streams: UInt64[np.ndarray, " N"]
-) -> Mdps:
-    probs = _checked(_drawn(sampler, family.law, streams), family, layout)[:, None]
-    never = np.zeros((len(streams), 0), np.int32)
-    return layout.replace(probs=probs, cuts=cumulative(probs), switch_at=never)
 
 
 def _checked(drawn: Drawn, family: Family, layout: Mdps) -> Float[np.ndarray, "N S A B"]:
@@ -171,10 +165,6 @@ def _checked(drawn: Drawn, family: Family, layout: Mdps) -> Float[np.ndarray, "N
             exists = True if layout.allowed is None else layout.allowed[..., None]
             _checks.distributions("probs", np.where(exists, rows, 1 / rows.shape[-1]), "S A B")
     return merged / sums
-
-
-def _drawn(sampler: _Sampler, law: Law, streams: UInt64[np.ndarray, " N"]) -> Drawn:
-    return cast(Drawn, jax.device_get(sampler(law, streams)))
 
 
 @partial(jit, tuning=QUICK)

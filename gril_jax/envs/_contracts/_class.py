@@ -6,7 +6,7 @@ import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, ParamSpec, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,12 +18,10 @@ from gril_jax.envs._contracts._family import Family
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Model
 
-if TYPE_CHECKING:
-    from gril_jax.planning import Solver
-
 P = ParamSpec("P")
 Made = TypeVar("Made", bound="EnvironmentClass")
 
+Finite = TypeVar("Finite", bound="FiniteClass")
 RESERVED_NAMES = ("prior", "each", "worst")
 
 
@@ -77,12 +75,12 @@ class FiniteClass(EnvironmentClass):
     labels: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what traces show
     facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what results record
     effort: Effort = dataclasses.field(default_factory=Effort)
-    # For a random family: the truths of runs, from their streams. `model` shows only the layout.
-    draw: Callable[[NDArray[np.uint64]], Model] | None = None
     stated: FamilyPrior = FamilyPrior()  # noqa: RUF009  # it is immutable
     family: Family | None = None  # if that is parametric: what a posterior over θ needs
-    solver: "Solver | None" = None  # the user's. Each built-in form has its own
+    solver: Any = None  # a user's `planning.Solver`; each built-in form has its own
     as_machines: Callable[[], "FiniteClass"] | None = None  # of MDPs that a function described
+
+    is_random: ClassVar[bool] = False  # whether each run draws a truth that is not a member
 
     @property
     def form(self) -> Form:
@@ -92,21 +90,43 @@ class FiniteClass(EnvironmentClass):
         return self.model
 
     def for_study(self, reach: Reach, truth: Any) -> "FiniteClass":
-        if self.draw and not (isinstance(truth, str) and truth == "prior"):
-            raise InputError(f'truth is {shown(truth)}; a random family takes only "prior"')
         return self
+
+    def draw_truths(self, streams: NDArray[np.uint64]) -> Model:
+        """If the class `is_random`: a model with one member for each run's random stream."""
+        raise NotImplementedError
 
     def __len__(self) -> int:
         return len(self.names)
 
     @property
     def sizes(self) -> str:
-        members = "a new member in each run" if self.draw else f"{len(self):,} members"
+        members = "a new member in each run" if self.is_random else f"{len(self):,} members"
         states = f"{self.model.states:,} states, " if isinstance(self.model, Form) else ""
         return f"{members}, {states}{self.model.actions:,} actions"
 
     def __repr__(self) -> str:
         return f"<{self.recipe['kind']}: {self.sizes}>"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RandomFamily(FiniteClass):
+    """Each run draws its own truth. `model` has one member, and gives only sizes and outcomes."""
+
+    sampler: Callable[[NDArray[np.uint64]], Model]
+    is_random = True
+
+    @classmethod
+    def of(cls, example: Model, **fields: Any) -> Self:
+        return cls(example, np.ones(1), ("0",), **fields)
+
+    def draw_truths(self, streams: NDArray[np.uint64]) -> Model:
+        return self.sampler(streams)
+
+    def for_study(self, reach: Reach, truth: Any) -> FiniteClass:
+        if not (isinstance(truth, str) and truth == "prior"):
+            raise InputError(f'truth is {shown(truth)}; a random family takes only "prior"')
+        return self
 
 
 def finite_class(model: Model, prior: ArrayLike | None, names: Sequence[str] | None) -> FiniteClass:
@@ -146,13 +166,13 @@ def kind(build: Callable[P, Made]) -> Callable[P, Made]:
             return built  # in the second case it has called itself, with plainer arguments
         given = inspect.signature(build).bind(*args, **kwargs)
         given.apply_defaults()
-        return cast(Made, with_recipe(built, build.__name__, given.arguments))
+        return with_recipe(built, build.__name__, given.arguments)
 
     recorded.kind = build.__name__  # type: ignore[attr-defined]
     return recorded
 
 
-def with_recipe(built: FiniteClass, name: str, settings: Mapping[str, Any]) -> FiniteClass:
+def with_recipe(built: Finite, name: str, settings: Mapping[str, Any]) -> Finite:
     kept = {key: _copy(key, value) for key, value in settings.items() if value is not None}
     return dataclasses.replace(built, recipe={"kind": name, **kept})
 

@@ -8,7 +8,7 @@ from jax.scipy.special import entr
 from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 
-from gril_jax._numerics._draws import draw_outcome, thresholds
+from gril_jax._numerics._draws import cumulative, draw_outcome, thresholds
 from gril_jax._numerics._records import Array, Index, pick
 from gril_jax._numerics._streams import Key, split
 from gril_jax._support import _limits
@@ -73,6 +73,12 @@ class Mdps(Tabular):
         """Whether each of these states' two actions have the same outcomes in every member."""
         tables = map(np.asarray, (self.probs, self.next_state, self.reward))
         return all(np.array_equal(x[:, 0, states, first], x[:, 0, states, second]) for x in tables)
+
+    def with_members(self, probs: Float[np.ndarray, "N 1 S A B"]) -> "Mdps":
+        """Truths that a random family drew. They can step, but have no likelihoods for `update`."""
+        # Not `thresholds`, whose precision depends on all rows: a run would depend on its shard.
+        no_switch = np.zeros((len(probs), 0), np.int32)
+        return self.replace(probs=probs, cuts=cumulative(probs), switch_at=no_switch)
 
     def definition(self) -> list[Array]:
         return super().definition() + ([] if self.allowed is None else [self.allowed])

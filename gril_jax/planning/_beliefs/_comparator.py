@@ -7,14 +7,19 @@ recursions, which turn linear as an MDP's does.
 
 from dataclasses import field
 from functools import partial
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from gril_jax._numerics._compiling import sized_jit
-from gril_jax._numerics._records import Array, Real
+from gril_jax._numerics._records import Array, Index, Real, pick
+from gril_jax._numerics._vectors import across
+from gril_jax._tallies import AtCheckpoints, Memory, Step, Tally, truth_slots
 from gril_jax.envs._contracts._class import Effort
+from gril_jax.envs._contracts._model import Model, World
 from gril_jax.envs._forms._pomdps import Pomdps
 from gril_jax.planning._beliefs._backups import (
     Controller,
@@ -29,8 +34,8 @@ from gril_jax.planning._beliefs._plan import sweep
 from gril_jax.planning._beliefs._planner import unit_model
 from gril_jax.planning._beliefs._rounds import widest
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search
-from gril_jax.planning._recursion import Backup, Recursion, Sums
-from gril_jax.planning._solver import Optimum
+from gril_jax.planning._recursion import Backup, PartialSums, Recursion
+from gril_jax.planning._solver import Optimum, SummedRegret
 
 _SEARCHED = 32  # the longest horizon for which beliefs are chosen as it is
 _IN_FULL = 512  # steps
@@ -60,6 +65,12 @@ class _Mix(Backup):
 class BeliefOptimum(Optimum):
     # The largest of these α-vectors is near the optimal sum of a few dozen steps, less a constant.
     bias: Float[Array, "T K S"] = field(kw_only=True)
+
+    def estimator(self, model: Model, truths: np.ndarray, checkpoints: np.ndarray) -> Tally:
+        joint = cast(Pomdps, model).joint[truths]
+        onward = np.einsum("maest,mkt->maeks", joint, self.bias, optimize=True)
+        bounds = AtCheckpoints(checkpoints, Optimum(self.total, self.upper))
+        return BeliefRegret(model, truth_slots(truths, model.members), bounds, self.bias, onward)
 
 
 def optimum_bounds(form: Pomdps, members: Array, checkpoints: Array, effort: Effort) -> Optimum:
@@ -109,7 +120,7 @@ def _bounds(
     model, graph, controller = jax.tree.map(lambda x: np.asarray(x)[0], (model, graph, controller))
     follow = Recursion(_Follow(model, controller))
     mix = Recursion(_Mix(graph.mixture, graph.beliefs @ model.reward.T))
-    low, high = (Sums.fresh(in_full * x.reshape(-1, 1)) for x in (alphas[0], upper[0]))
+    low, high = (PartialSums.fresh(in_full * x.reshape(-1, 1)) for x in (alphas[0], upper[0]))
     covered = in_full
     for c in np.flatnonzero(checkpoints > in_full):
         more, covered = np.array([checkpoints[c] - covered]), int(checkpoints[c])
@@ -131,3 +142,32 @@ def _few(alphas: Float[np.ndarray, "N S"], beliefs: Float[np.ndarray, "N S"]) ->
 @sized_jit
 def _controller(model: Pomdp, graph: Graph, alphas: Array, weight: Real) -> Controller:
     return over_members(partial(choose, weight=weight), model, graph, alphas)[0]
+
+
+class BeliefRegret(SummedRegret):
+    """On POMDPs, h(b′) − E[h(b′) | b, a] is also taken off, for the truth's own beliefs b.
+
+    A step's term waits for the next, since after the last step no reward follows that it cancels.
+    """
+
+    bias: Float[Array, "T K S"]
+    onward: Float[Array, "T A E K S"]  # `bias` after each percept, times that percept's probability
+
+    def start(self, world: World) -> Any:
+        return super().start(world), jnp.zeros(())
+
+    def update(self, count: Any, step: Step) -> Any:
+        (total, waiting), slot = count, pick(self.slot, step.truth)
+        mean = self.model.expected_reward(step.truth, step.world, step.t, step.action)
+        expected = _largest_at(step.world.belief, pick(self.onward, slot, step.action))
+        surprise = _largest_at(step.after.belief, pick(self.bias, slot)[None]) - expected
+        return total.add(jnp.array([step.reward, mean - waiting], float)), surprise
+
+    def read(self, count: Any, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        return super().read(count[0], t, truth, memory)
+
+
+def _largest_at(belief: Float[Array, " S"], vectors: Float[Array, "E K S"]) -> Real:
+    """Summed over the first axis."""
+    values = across(jnp.add, vectors * belief[None, None], 2)
+    return across(jnp.add, across(jnp.maximum, values, 1), 0).squeeze()

@@ -55,10 +55,12 @@ class BeliefPlan(Plan):
             return self._lookahead(model, alphas, belief, t)
 
         alphas = pick(self.onward, self._slot(t))
-        return self._in_units(jax.vmap(of)(self.model, alphas, filter), t)
+        return self._in_reward_units(jax.vmap(of)(self.model, alphas, filter), t)
 
     def value(self, filter: Float[Array, "M S"], t: Index) -> Float[Array, " M"]:
-        return self._in_units(jax.vmap(lower_at)(filter, pick(self.now.alphas, self._slot(t))), t)
+        return self._in_reward_units(
+            jax.vmap(lower_at)(filter, pick(self.now.alphas, self._slot(t))), t
+        )
 
     def gap(self, member: Index, world: Hidden, t: Index, action: Index) -> Real:
         """From the lower bound L, so the gaps sum to L less the agent's value."""

@@ -29,7 +29,7 @@ from gril_jax.planning._beliefs._rounds import widest
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search
 from gril_jax.planning._plan import Scale
 from gril_jax.planning._planner import Planner
-from gril_jax.planning._units import EPS, Units
+from gril_jax.planning._units import EPS, RewardUnits
 
 _SHORT = 128  # a discount that ends within so many steps is searched as it is
 _MOST_SWEEPS = 10**5  # in search of a periodic solution
@@ -40,12 +40,12 @@ class UnitModel(NamedTuple):
 
     model: Pomdp
     start: Array
-    units: Units
+    units: RewardUnits
     other_starts: Array = np.empty(0)  # of a single member, which the agent can tell from `start`
 
 
 def unit_model(form: Pomdps) -> UnitModel:
-    units = Units.of(form)
+    units = RewardUnits.of(form)
     reward = np.ascontiguousarray(form.mean_of(units(form.reward)).swapaxes(1, 2))
     return UnitModel(Pomdp.of(form.joint, reward), form.initial, units)
 
@@ -63,9 +63,9 @@ class BeliefPlanner(Planner[BeliefPlan]):
         steps: int,
         effort: Effort,
         *,
-        strays: bool = False,
+        off_policy: bool = False,
     ) -> None:
-        """`strays` says that the policy will also meet beliefs that it did not lead to."""
+        """`off_policy` says that the policy will also meet beliefs that it did not lead to."""
         super().__init__(discount, steps, form, unit.units)
         self.model, self.effort = unit.model, effort
         self._has_ties = False  # in the windows that have been planned
@@ -79,7 +79,7 @@ class BeliefPlanner(Planner[BeliefPlan]):
         sweeps += 1000  # the runs look through the beliefs too, at every step
         self._search = Search(unit.model, unit.start, 2 * effort.work * STANDARD_WORK / sweeps)
         members, states = unit.start.shape
-        self._strays = strays or members > 1
+        self._off_policy = off_policy or members > 1
         if len(unit.other_starts):
             self._search.add_roots([unit.other_starts], [np.ones(len(unit.other_starts))])
         self._starts = np.flatnonzero(self._search.roots[0])
@@ -119,8 +119,8 @@ class BeliefPlanner(Planner[BeliefPlan]):
             rates = dict.fromkeys(float(self._weights(t, period).mean()) for t in steps)
             stages = [partial(search.stationary, rate) for rate in rates if rate > 0]
             stages = stages or [partial(search.stationary, 1 / self.end)]
-        share = work * STANDARD_WORK / (len(stages) + self._strays)
-        if self._strays:
+        share = work * STANDARD_WORK / (len(stages) + self._off_policy)
+        if self._off_policy:
             stages[0](precision, Budget(work=share, beliefs=search.most // 2))
             search.add_roots(*foreign_beliefs(search))
         for later, refine in zip(reversed(range(len(stages))), stages, strict=True):

@@ -21,10 +21,10 @@ from gril_jax.planning._beliefs._interpolation import argmax
 from gril_jax.planning._plan import Plan
 from gril_jax.planning._planner import Planner
 from gril_jax.planning._search import _expectimax
-from gril_jax.planning._search._mixture import Clock
+from gril_jax.planning._search._mixture import TimeState
 from gril_jax.planning._tabular._planner import TablePlan
 from gril_jax.planning._tabular._sweeps import fixed_point
-from gril_jax.planning._units import Units
+from gril_jax.planning._units import RewardUnits
 
 _LARGEST_CROSS = 2**22  # members² × states × outcomes
 
@@ -42,7 +42,7 @@ class BayesPolicy(Record, ABC):
 
 
 class Certified(BayesPolicy):
-    clock: Clock
+    clock: TimeState
     plan: Plan  # of the mixture
 
     def action(self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key) -> Index:
@@ -89,7 +89,7 @@ class Searched(BayesPolicy):
     shares: Series[
         Array
     ]  # γ_{t+k} / Γ_t for each step k of the search, and then the mass that is left
-    units: Units
+    units: RewardUnits
     depth: int = static()
 
     @property

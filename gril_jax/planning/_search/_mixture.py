@@ -16,19 +16,19 @@ from gril_jax.envs._forms._pomdps import Pomdps
 from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.planning._beliefs._backups import Pomdp
 from gril_jax.planning._beliefs._planner import UnitModel
-from gril_jax.planning._units import Units
+from gril_jax.planning._units import RewardUnits
 
 MOST_STATES = 160  # beyond this, belief planning is too slow and too loose to be worth having
 
 
-class Clock(Record):
+class TimeState(Record):
     """What the dynamics need of the step: its place in an episode, or up to the last switch."""
 
     length: int = static()
     cyclic: bool = static()
 
     @classmethod
-    def of(cls, form: Form) -> "Clock":
+    def of(cls, form: Form) -> "TimeState":
         if not isinstance(form, Tabular):
             return cls(1, cyclic=False)
         if form.episode_length:
@@ -45,12 +45,12 @@ class Clock(Record):
 
 
 def within_reach(form: Form) -> bool:
-    states = Clock.of(form).length * form.members * form.states
+    states = TimeState.of(form).length * form.members * form.states
     return states <= MOST_STATES and form.actions * form.outcomes * states**2 <= 2**22
 
 
 def mixture_model(form: Form, prior: Array) -> UnitModel:
-    clock, units = Clock.of(form), Units.of(form)
+    clock, units = TimeState.of(form), RewardUnits.of(form)
     reward: Array
     if isinstance(form, Pomdps):
         joint, reward = (
@@ -76,7 +76,7 @@ def _side_by_side(joint: Float[Array, "M A E S S"]) -> Array:
     )
 
 
-def _from_tables(form: Tabular, clock: Clock) -> tuple[Array, Array]:
+def _from_tables(form: Tabular, clock: TimeState) -> tuple[Array, Array]:
     members, shape = jnp.arange(form.members), (clock.length, form.members, form.states)
 
     def tables(form: Tabular, tick: Index, state: Index, action: Index) -> Any:

@@ -2,7 +2,7 @@
 
 from dataclasses import field
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,25 @@ from jax import lax
 from jaxtyping import Float, Int
 
 from gril_jax._numerics._compiling import sized_jit
-from gril_jax._numerics._records import Array, Index, pick
+from gril_jax._numerics._records import Array, Index, Real, pick
+from gril_jax._numerics._timelines import Series
 from gril_jax._support import _limits
+from gril_jax._tallies import AtCheckpoints, Counting, Memory, Step, Tally, Total, truth_slots
+from gril_jax.envs._contracts._model import Model, World
 from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.functional._bellman import one_step
-from gril_jax.planning._recursion import Backup, Recursion, Sums
-from gril_jax.planning._solver import Optimum
+from gril_jax.planning._recursion import Backup, PartialSums, Recursion
+from gril_jax.planning._solver import Optimum, regret_columns
 from gril_jax.planning._tabular._sweeps import in_units
 
 
 class BiasedOptimum(Optimum):
     # The optimal sum after each of P phases' first step, less a constant.
     bias: Float[Array, "*C T P S"] = field(kw_only=True)
+
+    def estimator(self, model: Model, truths: np.ndarray, checkpoints: np.ndarray) -> Tally:
+        slot = truth_slots(truths, model.members)
+        return CountedRegret(cast(Tabular, model), slot, AtCheckpoints(checkpoints, self))
 
 
 class _Best(Backup):
@@ -65,7 +72,7 @@ def optimum(form: Tabular, members: Array, checkpoints: Array) -> BiasedOptimum:
     phases = [Recursion(_Best.in_phase(scaled, members, phase)) for phase in range(form.phases)]
     total = np.zeros((len(checkpoints), truths))
     bias = np.zeros((len(checkpoints), truths, form.phases, form.states))
-    sums = nothing = Sums.fresh(np.zeros((form.states, truths)))
+    sums = nothing = PartialSums.fresh(np.zeros((form.states, truths)))
     covered = 0
     for c, t in enumerate(checkpoints):
         if form.phases > 1:  # the last step is in another phase for each t, so start again
@@ -76,7 +83,7 @@ def optimum(form: Tabular, members: Array, checkpoints: Array) -> BiasedOptimum:
             bias[c, :, phase] = sums.value.T
             sums = phases[phase].extend(sums, np.minimum(lengths[:, phase], 1))
             if phase:
-                sums = Sums.fresh(sums.value, sums.offset)
+                sums = PartialSums.fresh(sums.value, sums.offset)
         total[c], covered = sums.offset + np.sum(initial * sums.value.T, axis=-1), t
     return BiasedOptimum(origin * checkpoints[:, None] + size * total, bias=size * bias)
 
@@ -92,6 +99,9 @@ class Episode(NamedTuple):
 
 class EpisodicOptimum(Optimum):
     episode: Episode = field(kw_only=True)
+
+    def estimator(self, model: Model, truths: np.ndarray, checkpoints: np.ndarray) -> Tally:
+        return EpisodicRegret(truth_slots(truths, model.members), self.episode)
 
 
 def episodic_optimum(form: Tabular, members: Array, checkpoints: Array) -> EpisodicOptimum:
@@ -115,3 +125,72 @@ def _solve_episode(form: Tabular, member: Index) -> Episode:
     _, q = lax.scan(back, nothing, length=form.episode_length)
     value = jnp.concatenate([nothing[None], q.max(axis=-1)])
     return Episode(value, value @ pick(form.initial, member), value[1:, :, None] - q, q[0])
+
+
+class CountedRegret(Counting):
+    """For any h, r + h(s') − E[r + h(s') | s, a] has mean 0.
+
+    Taking it from each reward leaves E[r + h(s') | s, a] − h(s'), which has little noise if h is
+    near the optimal bias. With counts, each checkpoint can have its own h.
+    """
+
+    slot: Int[Array, " M"]
+    optimum: Series[BiasedOptimum]
+
+    def read(self, count: Array, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        slot, optimum = pick(self.slot, truth), self.optimum.at(t)
+        received = smoothed = jnp.float64(0)
+        for phase, counts in enumerate(count.reshape(self.form.probs.shape[1:])):
+            mdp, bias = self.form.mdp(truth, phase), pick(optimum.bias, slot, phase)
+            rise = pick(bias, mdp.next_state) - bias[:, None, None]  # small, where h is not
+            mean = jnp.sum(mdp.probs * (mdp.reward + rise), axis=-1, keepdims=True)
+            received += jnp.sum(counts * mdp.reward)
+            smoothed += jnp.sum(counts * (mean - rise))
+        return regret_columns(pick(optimum.total, slot), received, smoothed)
+
+
+class _EpisodeTotals(NamedTuple):
+    received: Total
+    closed: Real  # the action gaps of the finished episodes
+    gaps: Real  # of this episode
+    expected: Real  # the mean rewards of this episode
+    state: Index
+
+
+class EpisodicRegret(Tally):
+    """On MDPs that start again after every L steps.
+
+    Here h is the optimal value to the episode's end, and a whole episode's regret is its gaps.
+    In the first half of an unfinished episode that h would add more noise than it removes, so that
+    part uses h = 0. The choice depends on t alone, so the estimate stays unbiased.
+    """
+
+    slot: Int[Array, " M"]  # of each member among the truths
+    episode: Episode
+
+    def start(self, world: World) -> _EpisodeTotals:
+        zero = jnp.float64(0)
+        return _EpisodeTotals(Total(zero, zero), zero, zero, zero, world)
+
+    def update(self, count: _EpisodeTotals, step: Step) -> _EpisodeTotals:
+        slot, length = pick(self.slot, step.truth), self.episode.gap.shape[1]
+        left = length - (step.t - 1) % length
+        gaps = count.gaps + pick(self.episode.gap, slot, left - 1, step.world, step.action)
+        expected = count.expected + pick(self.episode.reward, slot, step.world, step.action)
+        ends = left == 1
+        return _EpisodeTotals(
+            received=count.received.add(step.reward),
+            closed=count.closed + jnp.where(ends, gaps, 0),
+            gaps=jnp.where(ends, 0, gaps),
+            expected=jnp.where(ends, 0, expected),
+            state=step.after,
+        )
+
+    def read(self, count: _EpisodeTotals, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        slot, length = pick(self.slot, truth), self.episode.gap.shape[1]
+        episodes, taken = jnp.divmod(t, length)
+        whole, part = (pick(self.episode.total, slot, steps) for steps in (length, taken))
+        to_come = pick(self.episode.value, slot, length - taken, count.state)
+        smoothed = jnp.where(2 * taken > length, whole - count.gaps - to_come, count.expected)
+        found = regret_columns(episodes * whole + part, count.received.value, smoothed)
+        return found | {"regret": count.closed + part - smoothed}

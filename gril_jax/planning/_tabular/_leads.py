@@ -18,7 +18,7 @@ from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.planning._planner import Planner
 from gril_jax.planning._tabular._planner import TablePlan, TablePlanner
 from gril_jax.planning._tabular._sweeps import in_units
-from gril_jax.planning._units import EPS, Units
+from gril_jax.planning._units import EPS, RewardUnits
 
 _MOST_BYTES = 2**26
 
@@ -74,5 +74,5 @@ class LeadPlanner(Planner[LeadPlan]):
 def _longest_lead(form: Tabular, discount: Discount) -> int:
     """From which a switch moves no value by more than its rounding."""
     low, high = form.reward_range()
-    size = float(Units.of(form).size)
+    size = float(RewardUnits.of(form).size)
     return max(int(discount.horizon(1, EPS / 8 * size / max(high - low, size))), 1)

@@ -48,7 +48,7 @@ class TablePlan(Plan):
         def of(member: Index) -> Float[Array, " A"]:
             return self._q(member, self.form.state_of(filter, member), t)
 
-        return self._in_units(jax.vmap(of)(jnp.arange(self.form.members)), t)
+        return self._in_reward_units(jax.vmap(of)(jnp.arange(self.form.members)), t)
 
     def policies(self, t: Index) -> Float[Array, "M S A"]:
         """Each action's chance, under random ties."""
@@ -158,7 +158,7 @@ class TablePlanner(Planner[TablePlan]):
             self.form, values, scale.first, np.int32(steps), scale.weights, self.units
         )
         counted = self._in_use(scale, steps)
-        for rows in _distinct(np.asarray(best)[counted & (scale.lives > 0)]):
+        for rows in _distinct(np.asarray(best)[counted & (scale.has_mass > 0)]):
             self._taken |= _unpacked(rows, self.form.actions)
         for rows in _distinct(np.asarray(best)[counted]):
             self._note_ties(rows)

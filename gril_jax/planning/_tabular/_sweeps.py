@@ -18,14 +18,14 @@ from gril_jax._numerics._records import Array, Index, Real, pick
 from gril_jax._numerics._vectors import across
 from gril_jax.envs._forms._tabular import Tables, Tabular
 from gril_jax.planning._tabular._policies import iterate_policies
-from gril_jax.planning._units import EPS, Units
+from gril_jax.planning._units import EPS, RewardUnits
 
 _SMALL, _MOST_PATIENCE = 1000, 4096  # sweeps: what compiling them costs, and the most to wait for
 _SWEEPS_PER_CALL = 256  # between returns to Python, where Ctrl-C is heard
 
 
-def in_units(form: Tabular) -> tuple[Tabular, Units]:
-    units = Units.of(form)
+def in_units(form: Tabular) -> tuple[Tabular, RewardUnits]:
+    units = RewardUnits.of(form)
     return form.replace(reward=units(form.reward)), units
 
 
@@ -75,7 +75,7 @@ def sweep(
     first: Index,
     steps: Index,
     weights: Array,
-    units: Units,
+    units: RewardUnits,
 ) -> tuple[Float[Array, "M S"], Tabulated]:
     """From V at step `first + steps`, V at `first` and the plan's tables for the steps between."""
     backups, allowed = Backups.of(form), getattr(form, "allowed", None)

@@ -1,0 +1,140 @@
+"""Tallies: what a kernel carries through a run in order to measure it.
+
+They stand below `planning`, so that each kind of optimum can bring its own estimator of regret.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from gril_jax._numerics._records import NEVER, Array, Flag, Index, Real, Record, flat_index, size_of
+from gril_jax._numerics._timelines import Pieces, Series, Timeline
+from gril_jax._numerics._vectors import count
+from gril_jax.envs._contracts._model import Percept, World, state_in
+from gril_jax.envs._forms._tabular import Tabular
+
+Count: TypeAlias = Any  # what a tally carries for one run: a pytree of arrays
+Memory: TypeAlias = Any  # what an agent carries for one run
+
+_WINDOW_BYTES = 2**20
+
+
+class Step(NamedTuple):
+    """One step of one run."""
+
+    t: Index  # counted from 1
+    truth: Index
+    world: World  # before the action
+    action: Index
+    percept: Percept
+    reward: Real  # even if the percept hides it
+    after: World
+    memory: Memory  # the agent's, after the percept
+    resampled: Flag  # whether the agent did so before this step
+
+    @property
+    def state(self) -> Any:
+        """The truth's, before the action, hidden or not."""
+        return state_in(self.world)
+
+    @property
+    def observation(self) -> Any:
+        return self.percept.observation
+
+
+class CountedSteps(NamedTuple):
+    """Some steps on an MDP, as a kernel that only counts outcomes knows them."""
+
+    counts: Int[Array, "S A B"]
+    last: Step  # without its memory
+    first: Callable[[Array], Index]  # the first step whose outcome is marked in [S, A, B], or NEVER
+
+
+class Tally(Record, ABC):
+    """A metric made ready for one agent: arrays in its fields, and pure methods for one run."""
+
+    # Whether it can tell identical actions apart, or look at a member that has no weight left. Any
+    # tally of a user's is taken to.
+    watches: ClassVar[bool] = False
+
+    def start(self, world: World) -> Count:
+        return None
+
+    def resampled(self, count: Count, t: Index, memory: Memory) -> Count:
+        """Told when the agent has resampled, before step `t`."""
+        return count
+
+    def update(self, count: Count, step: Step) -> Count:
+        return count
+
+    @abstractmethod
+    def read(self, count: Count, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        """Its columns after step `t`, by name."""
+
+
+class Absorbing(Tally):
+    """A tally that can take a stretch at once, and so leaves a study its fastest kernel."""
+
+    def absorb(self, count: Count, steps: CountedSteps) -> Count:
+        """What `update` would give after each of its steps."""
+        return count
+
+
+class Total(NamedTuple):
+    """Kahan's compensated sum. A plain one of 10⁹ equal rewards drifts by whole units."""
+
+    value: Float[Array, "..."]
+    excess: Float[Array, "..."]
+
+    def add(self, term: Array | float) -> "Total":
+        term = term - self.excess
+        value = self.value + term
+        return Total(value, jnp.where(jnp.isfinite(value), (value - self.value) - term, 0))
+
+
+class Counting(Absorbing):
+    """Counts each outcome, and leaves the rest to the checkpoints."""
+
+    form: Tabular
+
+    def start(self, world: World) -> Int[Array, " PSAB"]:
+        return jnp.zeros(self.form.probs[0].size, jnp.int32)
+
+    def update(self, counts: Int[Array, " PSAB"], step: Step) -> Int[Array, " PSAB"]:
+        phase = self.form.phase(step.truth, step.t)
+        outcome = (phase, step.world, step.action, step.percept.outcome)
+        return count(counts, flat_index(self.form.probs.shape[1:], *outcome), 1)
+
+    def absorb(self, counts: Int[Array, " PSAB"], steps: CountedSteps) -> Int[Array, " PSAB"]:
+        return counts + steps.counts.ravel()
+
+
+class AtCheckpoints(Timeline, Series[Any]):
+    """Arrays whose first axis is the checkpoints. A step has the row of the next checkpoint."""
+
+    def __init__(self, checkpoints: Int[np.ndarray, " C"], rows: Any) -> None:
+        self.checkpoints, self.rows = checkpoints, rows
+
+    def at(self, t: Index) -> Any:
+        return self._serving(t).at(t)
+
+    def window(self, t: int) -> tuple[Pieces[Any], int]:
+        """As many rows whatever the checkpoints, so that others do not compile again."""
+        width = int(np.clip(_WINDOW_BYTES * len(self.checkpoints) // size_of(self.rows), 1, 64))
+        first = int(np.searchsorted(self.checkpoints[:-1], t))
+        places = np.minimum(first + np.arange(width), len(self.checkpoints) - 1)
+        ends = np.append(self.checkpoints[:-1] + 1, NEVER)[places]
+        return Pieces(ends, jax.tree.map(lambda table: table[places], self.rows)), int(ends[-1])
+
+    def whole(self, last: int) -> Pieces[Any]:
+        return Pieces(self.checkpoints + 1, self.rows)
+
+
+def truth_slots(truths: Int[np.ndarray, " T"], members: int) -> Int[np.ndarray, " M"]:
+    """Each member's index among the sorted `truths`, for tables that have a row for each truth."""
+    return np.searchsorted(truths, np.arange(members)).astype(np.int32)
