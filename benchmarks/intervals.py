@@ -62,7 +62,7 @@ def stopped(study, result, metric: str, relative: float) -> list[slice]:
         return [Shard(own, part["member"].to_numpy(), {metric: part[metric].to_numpy()})]
 
     while len(found) < STUDIES and first < RUNS - 2**16:
-        found.append(slice(first, first + stopping_point(study, shards_to, lambda _: None).runs))
+        found.append(slice(first, first + stopping_point(study, shards_to, lambda _: None)[0]))
         first = found[-1].stop
     return found
 

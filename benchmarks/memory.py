@@ -9,7 +9,7 @@ from common import gril_command, machine, run_example, seconds
 import gril_jax as gril
 from gril_jax._cli import _options
 from gril_jax._study._pool import Pool
-from gril_jax._study._storing import Storing, store
+from gril_jax._study._storing import StoreOptions, store
 
 ONE_AGENT = "agents={thompson={}}"
 
@@ -42,7 +42,7 @@ def storing(folder: Path) -> None:
     _, whole = run_example("river", folder / "whole")
     ((_, study),) = _options.read(None, "river", None).studies()
     began = time.perf_counter()
-    store(study, folder / "alone", Storing(Pool(), plots=False))
+    store(study, folder / "alone", StoreOptions(Pool(), plots=False))
     taken = time.perf_counter() - began
     with gril.load(folder / "alone") as result:
         taken -= seconds(result) + seconds(result, "compile")

@@ -8,7 +8,7 @@ from pathlib import Path
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from gril_jax._study._execute import complete, open_pool, prepare
+from gril_jax._study._execute import Display, complete, open_pool, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._tracing import trace_run
 from gril_jax._support._progress import progress_line, tell
@@ -85,15 +85,15 @@ def simulate(
         until=until,
     )
     study = prepare(experiment)
+    display = Display(partial(progress_line, quiet=not progress), partial(tell, quiet=not progress))
     with opening as pool:
         if out is None:
-            return complete(study, pool, quiet=not progress)
+            return complete(study, pool, display)
         # The core runs without the libraries that storing needs.
         from gril_jax._results._storage._netcdf import open_result
-        from gril_jax._study._storing import Storing, store
+        from gril_jax._study._storing import StoreOptions, store
 
-        bar, told = partial(progress_line, quiet=not progress), partial(tell, quiet=not progress)
-        _, wanted = store(study, Path(out), Storing(pool, overwrite, bar=bar, tell=told))
+        _, wanted = store(study, Path(out), StoreOptions(pool, overwrite, display=display))
     result = open_result(Path(out))
     return result if result.sizes["run"] == wanted else result.isel(run=slice(wanted))
 

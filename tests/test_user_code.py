@@ -272,6 +272,14 @@ def test_a_call_to_the_host_is_never_taken_for_the_same():
     assert len(found) == 3
 
 
+def test_a_study_that_calls_the_host_is_told_why_it_cannot_resume(tmp_path):
+    metrics = [Sum("cost", from_host)]
+    run = partial(gril.simulate, ARMS, Random(), steps=2, runs=2, metrics=metrics, out=tmp_path)
+    run().close()
+    with pytest.raises(gril.InputError, match=r"calls the host, as jax\.pure_callback.*overwrite"):
+        run()
+
+
 def test_a_worker_whose_data_differ_is_refused():
     set_price(1)
     family = STUDIES["probabilities"][0]

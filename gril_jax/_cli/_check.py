@@ -58,7 +58,7 @@ def _facts(study: "Study") -> Iterator[tuple[str, str]]:
     for label, verdict in guarantees(experiment).items():
         yield "sublinear regret", f"{label}: {verdict}"
     for notice in study.notices:
-        yield "note", notice
+        yield "note", str(notice)
 
 
 def _recoverability(study: "Study") -> Iterator[tuple[str, str]]:

@@ -1,17 +1,14 @@
 """The arguments that several commands share."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gril_jax._support._errors import InputError, inside, unknown
+from gril_jax._support._errors import InputError, unknown
 
 if TYPE_CHECKING:
-    from gril_jax._experiments._sweep import Sweep
-    from gril_jax._study._experiment import Experiment
-    from gril_jax._study._study import Study
+    from gril_jax._experiments._sweep import ExperimentFile
 
 File = Annotated[Path | None, typer.Argument(metavar="FILE", help="An experiment file.")]
 Example = Annotated[
@@ -42,45 +39,12 @@ def use_device(device: str | None) -> None:
         raise InputError('JAX finds no GPU; for an NVIDIA one, pip install "jax[cuda13]"')
 
 
-class Source(NamedTuple):
-    path: Path
-    title: str  # what messages call it
-    sweep: "Sweep"
-
-    def folder(self, digest: str, suffix: str = "") -> Path:
-        """The default place for what a command writes."""
-        return Path("results") / f"{self.path.stem}-{digest[:8]}{suffix}"
-
-    def studies(self) -> Iterator[tuple[dict[str, Any], "Study"]]:
-        """Each point's values or their names, and its study."""
-        from gril_jax._results._points import described
-        from gril_jax._study._execute import prepare
-
-        for values in self.sweep.points:
-            point = self.sweep.named(values)
-            with inside(f"{self.title}, with {described(point)}" if point else self.title):
-                study = prepare(self.sweep.experiment(values))
-            yield point, study
-
-    def experiment(self) -> "Experiment":
-        """For the commands that take no sweep."""
-        with inside(self.title):
-            if self.sweep.lists:
-                raise InputError(
-                    "it is a sweep; choose a point with --set sweep={} and --set KEY=…"
-                )
-            return self.sweep.experiment({})
-
-
-def read(file: Path | None, example: str | None, changes: list[str] | None) -> Source:
-    from gril_jax._experiments._file import example_path, read_table
-    from gril_jax._experiments._sweep import Sweep
+def read(file: Path | None, example: str | None, changes: list[str] | None) -> "ExperimentFile":
+    from gril_jax._experiments._file import example_path
+    from gril_jax._experiments._sweep import ExperimentFile
 
     if file is not None and example is None:
-        path, title = file, str(file)
-    elif example is not None and file is None:
-        path, title = example_path(example), f"example {example}"
-    else:
-        raise InputError("give either an experiment FILE or --example NAME; see `gril examples`")
-    with inside(title):
-        return Source(path, title, Sweep.of(read_table(path, changes or ()), path.parent))
+        return ExperimentFile.read(file, str(file), changes or ())
+    if example is not None and file is None:
+        return ExperimentFile.read(example_path(example), f"example {example}", changes or ())
+    raise InputError("give either an experiment FILE or --example NAME; see `gril examples`")

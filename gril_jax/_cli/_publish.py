@@ -111,10 +111,13 @@ def table(
 
 @contextmanager
 def _selection(folder: Path, select: list[str] | None) -> Iterator["xr.Dataset"]:
+    from gril_jax._results._points import key_of
+
     with gril_jax.load(folder) as result:
         chosen: dict[str, list[Any]] = {}
-        axes = {str(x).removeprefix("sweep."): str(x) for x in result.indexes if x != "run"}
-        for key, value in _values("--select", select, result, axes | {"truth": "truth"}):
+        names = [str(x) for x in result.indexes if x != "run"]
+        axes = {key_of(x): x for x in names} | {x: x for x in names}
+        for key, value in _values("--select", select, result, axes):
             chosen.setdefault(key, []).append(value)
         yield result.sel(
             {key: sorted(set(x), key=None if key == "t" else x.index) for key, x in chosen.items()}
@@ -122,11 +125,11 @@ def _selection(folder: Path, select: list[str] | None) -> Iterator["xr.Dataset"]
 
 
 def _baseline(result: "xr.Dataset", typed: str | None) -> str | dict[str, Any] | None:
-    from gril_jax._results._points import agents_of, keys_of
+    from gril_jax._results._points import agents_of, key_of, keys_of
 
     if typed is None or "=" not in typed or typed in agents_of(result):
         return typed
-    axes = {key.removeprefix("sweep."): key for key in keys_of(result)}
+    axes = {key: name for name in keys_of(result) for key in (key_of(name), name)}
     if not axes:
         raise unknown("baseline", typed, agents_of(result))
     return dict(_values("--baseline", [typed], result, axes))
@@ -135,8 +138,7 @@ def _baseline(result: "xr.Dataset", typed: str | None) -> str | dict[str, Any] |
 def _values(
     option: str, typed: list[str] | None, result: "xr.Dataset", axes: dict[str, str]
 ) -> Iterator[tuple[str, Any]]:
-    """Each axis that was named, by its key in `axes` or in full, and the label that was meant."""
-    axes = axes | {x: x for x in map(str, result.indexes) if x.startswith("sweep.")}
+    """For each KEY=VALUE that was typed, the axis that `axes` gives for KEY, and VALUE's label."""
     for key, text in _pairs(option, typed, list(axes)):
         labels, meanings = result[axes[key]].to_numpy().tolist(), [text]
         with suppress(ValueError):

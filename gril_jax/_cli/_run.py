@@ -17,7 +17,8 @@ from gril_jax._support._errors import InputError, inside
 from gril_jax._support._progress import progress_bar
 
 if TYPE_CHECKING:
-    from gril_jax._study._storing import Storing
+    from gril_jax._experiments._sweep import ExperimentFile
+    from gril_jax._study._storing import StoreOptions
     from gril_jax._study._study import Study
 
 
@@ -39,8 +40,8 @@ def run(
     ] = None,
 ) -> None:
     """Run an experiment, or go on with it, and write its result folder."""
-    from gril_jax._study._execute import open_pool
-    from gril_jax._study._storing import Part, Storing
+    from gril_jax._study._execute import Display, open_pool
+    from gril_jax._study._storing import Part, StoreOptions
 
     opening = open_pool(workers, scheduler)
     _options.use_device(device)
@@ -51,13 +52,14 @@ def run(
             raise InputError("--part needs a fixed number of runs, and [until] leaves that open")
         if piece:
             piece.runs(study.experiment.runs)
-    sweeping = bool(source.sweep.lists)
+    sweeping = bool(source.lists)
     with inside(source.title):
-        digest = source.sweep.digest if sweeping else study.digest
-    out = out or source.folder(digest, f"-part-{piece.number}-of-{piece.of}" if piece else "")
+        digest = source.digest if sweeping else study.digest
+    suffix = f"-part-{piece.number}-of-{piece.of}" if piece else ""
+    out = out or source.default_out(digest, suffix)
+    display = Display(partial(_progress, quiet, not no_plot), (lambda _: None) if quiet else say)
     with opening as pool, _without_distributed():
-        how = Storing(pool, overwrite, not no_plot, piece, partial(_working, quiet, not no_plot))
-        how = how if quiet else how._replace(tell=say)
+        how = StoreOptions(pool, overwrite, not no_plot, piece, display)
         if sweeping:
             _run_sweep(source, out, how, quiet)
         else:
@@ -67,8 +69,8 @@ def run(
 
 
 @contextmanager
-def _working(quiet: bool, plots: bool, steps: int) -> Iterator[Callable[[int], None]]:
-    """Meanwhile another thread loads matplotlib. It is done before this one draws."""
+def _progress(quiet: bool, plots: bool, steps: int) -> Iterator[Callable[[int], None]]:
+    """The progress bar. While it shows, another thread loads matplotlib for the figures."""
     with progress_bar(steps, quiet=quiet) as progress, ThreadPoolExecutor(1) as spare:
         if plots:
             spare.submit(lambda: import_module("gril_jax._results._figures._standard").warm_up())
@@ -77,7 +79,7 @@ def _working(quiet: bool, plots: bool, steps: int) -> Iterator[Callable[[int], N
 
 @contextmanager
 def _without_distributed() -> Iterator[None]:
-    """Hide it unless the pool uses it. xarray would import it, slowly, to look for a cluster."""
+    """Keep xarray from importing Dask's `distributed`, which is slow, to look for a cluster."""
     sys.modules.setdefault("distributed", cast(Any, None))
     try:
         yield
@@ -86,26 +88,24 @@ def _without_distributed() -> Iterator[None]:
             del sys.modules["distributed"]
 
 
-def _run_sweep(source: _options.Source, out: Path, how: "Storing", quiet: bool) -> None:
+def _run_sweep(source: "ExperimentFile", out: Path, how: "StoreOptions", quiet: bool) -> None:
     from gril_jax._results._points import described
-    from gril_jax._results._storage import _sweeps
-    from gril_jax._results._storage._folder import claim, part_mark
+    from gril_jax._results._storage._folder import commit_sweep, identity_of
+    from gril_jax._results._storage._sweeps import point_of
 
-    mark = source.sweep.digest + (f" {part_mark(*how.part)}" if how.part else "")
-    with claim(out, mark, overwrite=how.overwrite, names=_sweeps.NAMES) as folder:
-        if not how.overwrite:
-            _sweeps.refuse_changed(out, source.sweep.as_now(out))
-        points, summaries = [], []
+    def results() -> Iterator[tuple[Any, Any]]:
         for values, study in source.studies():
             with inside(described(values)):
-                points.append(_sweeps.point_of(values, study.digest))
-            summaries.append(
-                _run_one(described(values), study, out / points[-1].folder, how, quiet)
-            )
-        _sweeps.publish_sweep(folder, source.sweep.anchored, points, summaries, plots=how.plots)
+                point = point_of(values, study.digest)
+            yield point, _run_one(described(values), study, out / point.folder, how, quiet)
+
+    identity, table = identity_of(source.digest, how.part), source.with_absolute_paths
+    commit_sweep(
+        out, identity, table, results(), source.points_now, overwrite=how.overwrite, plots=how.plots
+    )
 
 
-def _run_one(title: str, study: "Study", out: Path, how: "Storing", quiet: bool) -> Any:
+def _run_one(title: str, study: "Study", out: Path, how: "StoreOptions", quiet: bool) -> Any:
     from gril_jax._cli._tables import print_result
     from gril_jax._study._storing import store
 

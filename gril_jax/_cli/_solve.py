@@ -2,13 +2,22 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import gril_jax
 from gril_jax._cli._terminal import print_table, say
 from gril_jax._support._errors import inside
+
+_FORMATS = {
+    "lower": ".10g",
+    "upper": ".10g",
+    "gap": ".3g",
+    "action": "",
+    "beliefs": ",",
+    "seconds": ".1f",
+}
 
 
 def solve(
@@ -39,7 +48,7 @@ def solve(
 
         for path in out:
             check_place(path, overwrite)
-    problem: Any = file
+    problem: Path | gril_jax.envs.EnvironmentClass = file
     if file.suffix.lower() == ".toml":
         from gril_jax._experiments._build import class_of
         from gril_jax._experiments._file import read_table
@@ -61,19 +70,9 @@ def solve(
     gap = found.upper - found.lower
     if gap > precision:
         say(f"note: the search stopped with the bounds {gap:.3g} apart, not {precision:g}")
-    fields = found._asdict() | {"gap": gap}
+    fields = {key: x for key, x in (found._asdict() | {"gap": gap}).items() if key in _FORMATS}
     if as_json:
         print(json.dumps(fields))
-        return
-    texts = {
-        "lower": ".10g",
-        "upper": ".10g",
-        "gap": ".3g",
-        "action": "",
-        "beliefs": ",",
-        "seconds": ".1f",
-    }
-    rows = [
-        (key, format(fields[key], spec)) for key, spec in texts.items() if fields[key] is not None
-    ]
-    print_table(rows, left=2)
+    else:
+        shown = (key for key in _FORMATS if fields[key] is not None)
+        print_table([(key, format(fields[key], _FORMATS[key])) for key in shown], left=2)

@@ -19,15 +19,12 @@ def trace(
     changes: _options.Changes = None,
 ) -> None:
     """Write one run step by step, as a table and a picture."""
-    from gril_jax._results._storage._folder import claim, trace_digest, write_trace
+    from gril_jax._results._storage._folder import commit_trace
     from gril_jax._study._tracing import trace_run
 
     source = _options.read(file, example, changes)
     experiment = source.experiment()
-    out = out or source.folder(experiment.digest, f"-run-{run}")
-    with claim(out, trace_digest(experiment.digest), overwrite=overwrite) as folder:
-        with inside(source.title):
-            found = trace_run(experiment, run, until)
-        with folder.staged() as stage:
-            write_trace(found, stage)
+    out = out or source.default_out(experiment.digest, f"-run-{run}")
+    compute = inside(source.title)(lambda: trace_run(experiment, run, until))
+    commit_trace(out, experiment.digest, compute, overwrite=overwrite)
     print(plain(f"Wrote {out / 'trace.csv'} and {out / 'trace.png'}"))

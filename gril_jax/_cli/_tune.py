@@ -50,9 +50,9 @@ def tune_prior(
         checkpoints=experiment.checkpoints[-1:],
         metrics=(),
     )
-    out = out or source.folder(experiment.digest, f"-tuned-{labels.index(label) + 1}")
-    mark = f"tuning of {label} in {experiment.digest}"
-    with claim(out, mark, overwrite=overwrite, names=NAMES) as folder:
+    out = out or source.default_out(experiment.digest, f"-tuned-{labels.index(label) + 1}")
+    identity = f"tuning of {label} in {experiment.digest}"
+    with claim(out, identity, overwrite=overwrite, names=NAMES) as folder:
         steps = iterations * batch * experiment.steps
         with inside(source.title), progress_bar(steps, quiet=quiet) as progress:
             tuning = tune(alone, iterations, batch, None, progress)

@@ -5,17 +5,18 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gril_jax._experiments._build import build
-from gril_jax._experiments._file import assign
-from gril_jax._results._storage._netcdf import SWEEP
-from gril_jax._results._storage._sweeps import Point, as_cell, point_of, read_points, read_table
+from gril_jax._experiments._file import assign, read_table
+from gril_jax._results._points import described
+from gril_jax._results._storage._folder import OPAQUE_CAUSE, is_opaque
+from gril_jax._results._storage._sweeps import Point, StoredSweep, as_cell, point_of
 from gril_jax._study._execute import prepare
 from gril_jax._study._experiment import Experiment
+from gril_jax._study._study import Study
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError, inside, shown
 from gril_jax._support._settings import has_user_code
@@ -24,68 +25,96 @@ MOST_POINTS = 10**4
 _NAMES = "names."
 
 
-class Sweep(NamedTuple):
-    """A file without [sweep] has no keys, and one point."""
+class ExperimentFile(NamedTuple):
+    """A file without [sweep] has no `lists`, and one point."""
 
+    path: Path
+    title: str  # what messages call it
     table: dict[str, Any]  # without [sweep]
-    lists: dict[str, list[Any]]  # by dotted key
-    folder: Path
+    lists: dict[str, list[Any]]  # the swept values, by dotted key
     names: dict[str, list[str]]  # for the values of some keys
 
     @classmethod
-    def of(cls, table: dict[str, Any], folder: Path) -> "Sweep":
-        with inside("sweep"):
-            listed = dict(_lists(table.get("sweep", {}), ""))
-            lists = {key: x for key, x in listed.items() if not key.startswith(_NAMES)}
-            names = {key.removeprefix(_NAMES): x for key, x in listed.items() if key not in lists}
-            for key, given in names.items():
-                _check_names(_checks.choice("key in names", key, lists), given, len(lists[key]))
-            if (points := math.prod(map(len, lists.values()))) > MOST_POINTS:
-                raise InputError(f"it has {points:,} points; the limit is {MOST_POINTS:,}")
-        return cls({key: x for key, x in table.items() if key != "sweep"}, lists, folder, names)
+    def read(cls, path: Path, title: str, changes: Sequence[str]) -> "ExperimentFile":
+        with inside(title):
+            table = read_table(path, changes)
+            lists, names = _swept(table.pop("sweep", {}))
+        return cls(path, title, table, lists, names)
 
-    @property
-    def points(self) -> list[dict[str, Any]]:
-        combinations = itertools.product(*self.lists.values())
-        return [dict(zip(self.lists, values, strict=True)) for values in combinations]
+    def default_out(self, digest: str, suffix: str = "") -> Path:
+        return Path("results") / f"{self.path.stem}-{digest[:8]}{suffix}"
 
-    def named(self, point: dict[str, Any]) -> dict[str, Any]:
-        """With names in place of the values that have them, and lists and tables as text."""
-        names = {key: x[self.lists[key].index(point[key])] for key, x in self.names.items()}
-        return {key: as_cell(value) for key, value in (point | names).items()}
+    def experiment(self) -> Experiment:
+        """For the commands that take no sweep."""
+        with inside(self.title):
+            if self.lists:
+                raise InputError(
+                    "it is a sweep; choose a point with --set sweep={} and --set KEY=…"
+                )
+            return self._experiment_at({})
 
-    def experiment(self, point: dict[str, Any]) -> Experiment:
+    def studies(self) -> Iterator[tuple[dict[str, Any], Study]]:
+        """Each point's values, or the names that they were given, and its study."""
+        for point in _combinations(self.lists):
+            names = {key: x[self.lists[key].index(point[key])] for key, x in self.names.items()}
+            cells = {key: as_cell(value) for key, value in (point | names).items()}
+            with inside(f"{self.title}, with {described(cells)}" if cells else self.title):
+                study = prepare(self._experiment_at(point))
+            yield cells, study
+
+    def points_now(self, stored: StoredSweep) -> list[Point]:
+        """The points of a stored sweep, as the files that they read would make them now."""
+        points, (lists, _) = [], _swept(stored.experiment["sweep"])
+        for (_, cells), point in zip(stored.points, _combinations(lists), strict=True):
+            try:
+                experiment = self._experiment_at(point)
+                traced = has_user_code(experiment.settings)
+                digest = prepare(experiment).digest if traced else experiment.digest
+            except InputError:  # its file may be gone, and then it has not changed
+                continue
+            if is_opaque(digest):
+                raise InputError(
+                    f"{self.title} was run into this folder before. {OPAQUE_CAUSE}; choose another "
+                    "folder, or replace what is there with --overwrite"
+                )
+            points.append(point_of(cells, digest))
+        return points
+
+    def _experiment_at(self, point: dict[str, Any]) -> Experiment:
         table = copy.deepcopy(self.table)
         for key in sorted(point, key=len):  # a whole table first, and then any key within it
             assign(table, key, copy.deepcopy(point[key]))
-        return build(table, self.folder)
-
-    def as_now(self, out: Path) -> list[Point]:
-        """The points of the sweep that `out` holds, as the files that they read now make them."""
-        points = []
-        if (out / SWEEP).exists():
-            held = Sweep.of({"sweep": read_table(out)["sweep"]}, self.folder).points
-            for (_, cells), values in zip(read_points(out), held, strict=True):
-                with suppress(InputError):  # its file may be gone, and then it has not changed
-                    experiment = self.experiment(values)
-                    traced = has_user_code(experiment.settings)
-                    digest = prepare(experiment).digest if traced else experiment.digest
-                    points.append(point_of(cells, digest))
-        return points
+        return build(table, self.path.parent)
 
     @property
     def digest(self) -> str:
-        """Longer lists and more runs leave it as it is. Each point has its own besides."""
+        """Identifies the sweep as a whole. Longer lists and more runs do not change it."""
         table = {key: x for key, x in self.table.items() if key != "until"} | {"runs": None}
         text = json.dumps([table, list(self.lists)], sort_keys=True, default=str)
         return hashlib.sha256(text.encode()).hexdigest()
 
     @property
-    def anchored(self) -> dict[str, Any]:
-        """The file, with paths that hold from any folder."""
-        table = _anchor(self.table | {"sweep": self.lists}, "", self.folder.absolute())
+    def with_absolute_paths(self) -> dict[str, Any]:
+        table = _absolute(self.table | {"sweep": self.lists}, "", self.path.parent.absolute())
         table["sweep"] |= {"names": self.names} if self.names else {}
         return table
+
+
+def _swept(table: Any) -> tuple[dict[str, list[Any]], dict[str, list[str]]]:
+    """The values and the names that the table [sweep] lists, by dotted key."""
+    with inside("sweep"):
+        listed = dict(_lists(table, ""))
+        lists = {key: x for key, x in listed.items() if not key.startswith(_NAMES)}
+        names = {key.removeprefix(_NAMES): x for key, x in listed.items() if key not in lists}
+        for key, given in names.items():
+            _check_names(_checks.choice("key in names", key, lists), given, len(lists[key]))
+        if (points := math.prod(map(len, lists.values()))) > MOST_POINTS:
+            raise InputError(f"it has {points:,} points; the limit is {MOST_POINTS:,}")
+    return lists, names
+
+
+def _combinations(lists: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
 
 def _check_names(key: str, names: list[Any], number: int) -> None:
@@ -115,11 +144,11 @@ def _lists(table: Any, prefix: str) -> Iterator[tuple[str, list[Any]]]:
             yield prefix + key, values
 
 
-def _anchor(value: Any, key: str, folder: Path) -> Any:
+def _absolute(value: Any, key: str, folder: Path) -> Any:
     if isinstance(value, dict):
-        return {name: _anchor(x, name, folder) for name, x in value.items()}
+        return {name: _absolute(x, name, folder) for name, x in value.items()}
     if isinstance(value, list):
-        return [_anchor(x, key, folder) for x in value]
+        return [_absolute(x, key, folder) for x in value]
     is_path = isinstance(value, str) and key.rpartition(".")[2] in ("path", "files", "factory")
     is_path |= key == "metrics" and isinstance(value, str) and ".py:" in value
     return str(folder / Path(value).expanduser()) if is_path else value

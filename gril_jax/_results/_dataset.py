@@ -1,7 +1,7 @@
 """The layout of a result."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,57 +9,63 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from gril_jax._results._migration import migrated_details
 from gril_jax._support._columns import Column, minor_column
 from gril_jax._support._errors import InputError
 
 FORMAT_VERSION = 1
 AXES = ("agent", "truth", "run", "t")
 TRUTHS = "truths_"  # starts the key of an array of the truths, where they are not the class
+OPAQUE = "-opaque"  # ends the digest of a study whose traced program hides some of its work
 _PIECE = 2**22  # the most numbers of one metric that are copied at once
 _ARRAY = "environments_"  # starts the name of a variable that holds one of the class's arrays
 
 
-class Header(NamedTuple):
-    """All of a result but its runs."""
+class Notice(NamedTuple):
+    """Something that a reader of the result should know. Code goes by `kind`, never by `text`."""
 
-    agents: tuple[str, ...]
-    truths: tuple[str, ...]
-    checkpoints: NDArray[np.int64]
-    experiment: dict[str, Any]
-    arrays: dict[str, NDArray[Any]]
-    digest: str
-    details: dict[str, Any]
-    sources: dict[str, bytes]  # the Python files that the experiment names
+    kind: str
+    text: str
+    agent: str | None = None  # the label of the agent that it is about
+
+    def __str__(self) -> str:
+        return self.text if self.agent is None else f"agents.{self.agent}: {self.text}"
 
 
 class Shard(NamedTuple):
-    """Some runs of every agent and truth."""
+    """Consecutive runs of every agent and truth, which are stored together."""
 
     runs: range
     member: NDArray[np.int32]  # each run's truth, by (truth, run)
     metrics: dict[str, NDArray[np.float64]]  # by (agent, truth, run, t), and any own axis
     seconds: Any = (0.0, 0.0)  # of compiling, and of running
-    pending: tuple[NDArray[Any], ...] = ()  # where its computation stands, if that is unfinished
+    pending: tuple[NDArray[Any], ...] = ()  # the state to resume from, if the runs are unfinished
     kernels: tuple[tuple[str, str], ...] = ()  # each agent and the kernel that ran it, in turn
 
 
-def outline(header: Header, runs: range) -> xr.Dataset:
-    """A result that still lacks its metrics."""
-    arrays = {
+def outline(
+    axes: Sequence[Any],
+    digest: str,
+    experiment: dict[str, Any],
+    details: dict[str, Any],
+    arrays: dict[str, NDArray[Any]],
+    sources: dict[str, bytes],
+) -> xr.Dataset:
+    """A result that still lacks its metrics. `axes` has the labels along each of `AXES`."""
+    variables = {
         _ARRAY + key: ([f"{key}_{axis}" for axis in range(array.ndim)], array)
-        for key, array in header.arrays.items()
+        for key, array in arrays.items()
     }
-    labels = [np.array(names, dtype=object) for names in (header.agents, header.truths)]
-    coords = dict(zip(AXES, [*labels, np.asarray(runs), header.checkpoints], strict=True))
-    coords |= {x["dim"]: _labels(x["labels"]) for x in header.details["metrics"] if x["dim"]}
+    coords = dict(zip(AXES, axes, strict=True))
+    coords |= {x["dim"]: _labels(x["labels"]) for x in details["metrics"] if x["dim"]}
     attrs = {
         "format_version": FORMAT_VERSION,
-        "digest": header.digest,
-        "experiment": json.dumps(header.experiment),
-        "details": json.dumps(header.details),
-        "sources": json.dumps({k: x.decode("latin-1") for k, x in header.sources.items()}),
+        "digest": digest,
+        "experiment": json.dumps(experiment),
+        "details": json.dumps(details),
+        "sources": json.dumps({name: x.decode("latin-1") for name, x in sources.items()}),
     }
-    return xr.Dataset(arrays, coords, attrs)
+    return xr.Dataset(variables, coords, attrs)
 
 
 def _labels(labels: list[str | int]) -> NDArray[Any]:
@@ -67,26 +73,32 @@ def _labels(labels: list[str | int]) -> NDArray[Any]:
     return np.array(labels) if numbers else np.array(list(map(str, labels)), dtype=object)
 
 
-def assemble(header: Header, shards: Sequence[Shard]) -> xr.Dataset:
-    result = outline(header, range(shards[0].runs.start, shards[-1].runs.stop))
-    for name in shards[0].metrics:
-        result[name] = (
-            axes_of(result, name),
-            np.concatenate([shard.metrics[name] for shard in shards], axis=2),
-        )
-    result["member"] = AXES[1:3], np.concatenate([shard.member for shard in shards], axis=1)
-    return result
+def assemble(outline: xr.Dataset, shards: Sequence[Shard]) -> xr.Dataset:
+    """`outline` with the metrics of `shards`, which cover its runs in order."""
+    variables = {
+        name: (axes_of(outline, name), np.concatenate([x.metrics[name] for x in shards], axis=2))
+        for name in shards[0].metrics
+    }
+    members = np.concatenate([shard.member for shard in shards], axis=1)
+    return outline.assign(variables | {"member": (AXES[1:3], members)})
+
+
+def pieces_of(result: xr.Dataset) -> list[range]:
+    """A result's consecutive runs, in ranges whose metrics fit in memory."""
+    runs = runs_of(result)
+    size = max(_PIECE * len(runs) // max(result[x].size for x in metrics_of(result)), 1)
+    size = 2 ** (size.bit_length() - 1)
+    return [runs[first : first + size] for first in range(0, len(runs), size)]
+
+
+def shard_of(result: xr.Dataset, runs: range, metrics: Iterable[str]) -> Shard:
+    part = result.sel(run=slice(runs[0], runs[-1]))
+    values = {name: part[name].transpose(*AXES, ...).to_numpy() for name in metrics}
+    return Shard(runs, part["member"].to_numpy(), values)
 
 
 def shards_of(result: xr.Dataset) -> Iterator[Shard]:
-    """A result of consecutive runs, in pieces that fit in memory."""
-    runs, names = runs_of(result), metrics_of(result)
-    size = max(_PIECE * len(runs) // max(result[x].size for x in names), 1)
-    size = 2 ** (size.bit_length() - 1)
-    for first in range(0, len(runs), size):
-        part = result.isel(run=slice(first, first + size))
-        metrics = {name: part[name].transpose(*AXES, ...).to_numpy() for name in names}
-        yield Shard(runs[first : first + size], part["member"].to_numpy(), metrics)
+    return (shard_of(result, runs, metrics_of(result)) for runs in pieces_of(result))
 
 
 def runs_of(result: xr.Dataset) -> range:
@@ -94,7 +106,7 @@ def runs_of(result: xr.Dataset) -> range:
 
 
 def checked(result: Any) -> xr.Dataset:
-    """`result`, with any axis that a selection dropped put back."""
+    """`result` in the present layout, with any axis that a selection dropped put back."""
     if not isinstance(result, xr.Dataset) or "format_version" not in result.attrs:
         raise InputError("this is not a result of gril; pass what `simulate` or `load` returned")
     if result.attrs["format_version"] > FORMAT_VERSION:
@@ -112,6 +124,10 @@ def checked(result: Any) -> xr.Dataset:
             result = (
                 result.drop_vars(arrays).expand_dims(axis).merge(result[arrays].drop_vars(axis))
             )
+    if "details" in result.attrs:  # a sweep has them for each point instead
+        details = details_of(result)
+        if (migrated := migrated_details(details, result.variables)).keys() != details.keys():
+            result = result.assign_attrs(details=json.dumps(migrated))
     return result
 
 
@@ -125,12 +141,7 @@ def metrics_of(result: xr.Dataset) -> list[str]:
 
 
 def columns_of(result: xr.Dataset) -> dict[str, Column]:
-    """How the study's metrics described themselves. Version 0.1.0 had only built-in ones."""
-    if (listed := details_of(result).get("metrics")) is None:
-        from gril_jax.metrics._registry import COLUMNS  # slow to import
-
-        return COLUMNS
-    return {x["name"]: Column(**x) for x in listed}
+    return {x["name"]: Column(**x) for x in details_of(result)["metrics"]}
 
 
 def axes_of(result: xr.Dataset, name: str) -> tuple[str, ...]:
@@ -157,12 +168,30 @@ def series_of(result: xr.Dataset) -> dict[str, Variable]:
     return found
 
 
-def kernels_by_agent(pairs: Iterable[Sequence[str]]) -> dict[str, str]:
-    """From (agent, names) pairs. Several kernels serve an agent only across kinds of device."""
-    found: dict[str, set[str]] = {}
+def cost_details(shards: Sequence[Shard], results: Sequence[xr.Dataset] = ()) -> dict[str, Any]:
+    """The seconds and the kernels that all of these took, as a result's details list them."""
+    seconds, pairs = [x.seconds for x in shards], [pair for x in shards for pair in x.kernels]
+    for details in map(details_of, results):
+        seconds.append((details["compile_seconds"], details["run_seconds"]))
+        pairs += details["kernels"].items()
+    kernels: dict[str, set[str]] = {}  # an agent has several only across kinds of device
     for agent, names in pairs:
-        found.setdefault(agent, set()).update(names.split(", "))
-    return {agent: ", ".join(sorted(names)) for agent, names in found.items()}
+        kernels.setdefault(agent, set()).update(names.split(", "))
+    compiling, running = np.sum(seconds, axis=0).tolist()
+    return {
+        "kernels": {agent: ", ".join(sorted(names)) for agent, names in kernels.items()},
+        "compile_seconds": compiling,
+        "run_seconds": running,
+    }
+
+
+def notice_details(notices: Sequence[Notice]) -> dict[str, Any]:
+    """As a result's details list them: as sentences for people, and as records for programs."""
+    return {"notices": list(map(str, notices)), "notice_records": [x._asdict() for x in notices]}
+
+
+def notices_in(details: Mapping[str, Any]) -> list[Notice]:
+    return [Notice(**record) for record in details["notice_records"]]
 
 
 def figure_names(columns: Iterable[Column]) -> list[str]:

@@ -1,14 +1,14 @@
 """A sweep's Dataset, taken apart into the results of its points."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from gril_jax._results._dataset import AXES, checked, experiment_of, series_of
+from gril_jax._results._dataset import AXES, checked, series_of
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError
 
@@ -18,6 +18,15 @@ Values = dict[str, Any]  # of one point, by swept key
 
 def is_sweep(result: Any) -> bool:
     return isinstance(result, xr.Dataset) and "points" in result.attrs
+
+
+def dimension_of(key: str, taken: Collection[str] = ()) -> str:
+    """What a sweep calls a swept key: `sweep.runs` for `runs`, which names a column already."""
+    return f"sweep.{key}" if key in ("runs", "truth") or key in taken else key
+
+
+def key_of(dimension: str) -> str:
+    return dimension.removeprefix("sweep.")
 
 
 def keys_of(result: xr.Dataset) -> list[str]:
@@ -85,15 +94,8 @@ def last_steps(result: xr.Dataset) -> xr.Dataset:
 
 def agents_of(result: xr.Dataset) -> list[str]:
     """The study's agents in order, with those that a selection has left out."""
-    tables = (
-        [experiment_of(result)]
-        if not is_sweep(result)
-        else [
-            json.loads(record["attrs"]["experiment"])
-            for record in json.loads(result.attrs["points"])
-        ]
-    )
-    listed = [agent for table in tables for agent in table["agents"]]
+    points = json.loads(result.attrs["points"]) if is_sweep(result) else [{"attrs": result.attrs}]
+    listed = [agent for x in points for agent in json.loads(x["attrs"]["experiment"])["agents"]]
     return list(dict.fromkeys([*listed, *np.atleast_1d(result["agent"]).tolist()]))
 
 

@@ -19,7 +19,7 @@ from gril_jax._results._statistics._growth import regret_exponents
 from gril_jax._results._statistics._rounding import ROUNDING
 from gril_jax._results._statistics._summary import REGRETS, summarise
 from gril_jax._results._storage import _sweeps
-from gril_jax._results._storage._folder import claim, digest_in
+from gril_jax._results._storage._folder import claim, identity_in
 from gril_jax._results._storage._netcdf import SWEEP, open_result
 from gril_jax._results._tables import Table, at_the_end, printed, wide, worst_of_many
 from gril_jax._support._columns import Column
@@ -41,10 +41,10 @@ _MOST_DRAWN = 24  # points of a sweep that get figures of their own
 
 def write_report(path: Path) -> Path:
     path = path.parent if path.is_file() else path
-    points = _sweeps.read_points(path) if (path / SWEEP).exists() else [_sweeps.Point("", {})]
-    # A wrong folder must be refused before it is marked.
+    points = _sweeps.read_sweep(path).points if (path / SWEEP).exists() else [_sweeps.Point("", {})]
+    # Refuse a folder that has no result, before claiming it writes a manifest there.
     open_result(path / points[0].folder).close()
-    with claim(path, digest_in(path) or REPORT, overwrite=False, names=[REPORT]) as folder:
+    with claim(path, identity_in(path) or REPORT, overwrite=False, names=[REPORT]) as folder:
         sections, summaries, columns = [], [], dict[str, Column]()
         for point in points:
             with open_result(path / point.folder) as result:
@@ -93,7 +93,7 @@ def _section(result: xr.Dataset, summary: pd.DataFrame, *, drawn: bool) -> dict[
         ),
         "quantiles": Table(_QUANTILES_HEADER, list(_quantiles(end)), 3),
         "assumptions": details["assumptions"],
-        "recoverable": details.get("recoverable"),
+        "recoverable": details["recoverable"],
         "bounds": {"error of the members' plans": details["bounds"].get("planning")}
         | details["agents"],
         "provenance": {

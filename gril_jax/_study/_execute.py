@@ -1,26 +1,76 @@
-"""Compute all of an experiment's runs, in memory."""
+"""The one loop that runs a study. Its shards go to a sink: memory here, or a folder."""
 
 import json
 import os
 import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 import jax
-import numpy as np
 import xarray as xr
 
-from gril_jax._results._dataset import Shard, assemble
+from gril_jax._results._dataset import Notice, Shard, assemble, cost_details
 from gril_jax._results._statistics._findings import with_findings
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._pool import Pool
-from gril_jax._study._provenance import header
+from gril_jax._study._provenance import outline_of
+from gril_jax._study._runner import Job, Progress, steps_done
 from gril_jax._study._stopping import stopping_point
 from gril_jax._study._study import Study
 from gril_jax._support import _checks, _limits
+from gril_jax._support._alongside import alongside
 from gril_jax._support._errors import InputError, needs_extra
-from gril_jax._support._progress import progress_line, tell
+
+
+class Display(NamedTuple):
+    """What shows a study's progress. By default nothing does."""
+
+    # Given the number of steps to take, it yields the function that is told of those done.
+    bar: Callable[[int], AbstractContextManager[Progress]] = lambda _: nullcontext(lambda _: None)
+    tell: Callable[[str], None] = lambda _: None  # is given each forecast of `until`
+
+
+SILENT = Display()
+
+
+class Sink(Protocol):
+    """Where a study's shards are kept."""
+
+    resumable: bool  # whether it also wants unfinished shards now and then
+
+    def check_room(self, runs: int) -> None:
+        """Refuse if a result of so many runs would not fit."""
+
+    def scan(self, within: range) -> Iterable[Shard]:
+        """Its shards that start in `within`, in order. Their metrics may be left out."""
+
+    def put(self, shard: Shard) -> None: ...
+
+    def get(self, runs: range) -> Shard: ...
+
+
+class _Memory:
+    resumable = False
+
+    def __init__(self, study: Study) -> None:
+        self.study, self.shards = study, dict[range, Shard]()
+
+    def check_room(self, runs: int) -> None:
+        needed = self.study.working_bytes + 2 * runs * self.study.run_bytes
+        _limits.check_memory("the result", needed, "pass out, or use fewer runs or checkpoints")
+
+    def scan(self, within: range) -> Iterable[Shard]:
+        return sorted(self.shards.values(), key=lambda shard: shard.runs.start)
+
+    def put(self, shard: Shard) -> None:
+        if not shard.pending:
+            self.shards[shard.runs] = shard
+
+    def get(self, runs: range) -> Shard:
+        return self.shards[runs]
 
 
 def prepare(experiment: Experiment) -> Study:
@@ -28,42 +78,73 @@ def prepare(experiment: Experiment) -> Study:
         return Study(experiment)
 
 
-def complete(study: Study, pool: Pool, *, quiet: bool = True) -> xr.Dataset:
-    experiment, shards = study.experiment, list[Shard]()
+def compute(
+    study: Study, wanted: range, sink: Sink, pool: Pool, display: Display
+) -> tuple[range, list[Shard], list[Notice]]:
+    """Compute what `sink` lacks of the runs that are `wanted`, or of as many as `until` needs.
 
-    def shards_to(runs: int) -> list[Shard]:
-        needed = study.working_bytes + 2 * runs * study.run_bytes
-        _limits.check_memory("the result", needed, "pass out, or use fewer runs or checkpoints")
-        if not shards:
-            notify(study.notices)
-        more = range(shards[-1].runs.stop if shards else 0, runs)
-        with progress_line(len(more) * study.run_steps, quiet=quiet) as progress:
-            shards.extend(
-                x for x in pool.run(study, pool.cut(study, [more]), progress) if not x.pending
-            )
-        shards.sort(key=lambda shard: shard.runs.start)
-        return shards
+    Returns those runs, the shards that cover them without their metrics, and `until`'s notices.
+    """
+    notify(study.notices)
+    done, notices = list[Shard](), list[Notice]()
 
-    if experiment.until:
-        notices = stopping_point(study, shards_to, partial(tell, quiet=quiet)).notices
+    def shards_to(runs: int) -> Iterator[Shard]:
+        sink.check_room(runs)
+        done[:] = _fill(study, wanted[:runs], sink, pool, display)
+        return (sink.get(shard.runs) for shard in done)
+
+    if study.experiment.until:
+        runs, notices = stopping_point(study, shards_to, display.tell)
+        wanted = wanted[:runs]
     else:
-        notices, _ = [], shards_to(experiment.runs)
-    seconds = np.sum([shard.seconds for shard in shards], axis=0)
-    head = header(study, seconds, [pair for shard in shards for pair in shard.kernels], pool.device)
-    head.details["notices"] += notices
+        shards_to(len(wanted))
     notify(notices)
-    return finished(assemble(head, shards))
+    return wanted, done, notices
 
 
-def finished(result: xr.Dataset) -> xr.Dataset:
-    details, notices = with_findings(result)
-    notify(notices)
+def _fill(study: Study, runs: range, sink: Sink, pool: Pool, display: Display) -> list[Shard]:
+    """Make the sink cover `runs`. Each shard is put there while the next is computed."""
+    done, steps_left, missing, reached = {}, {}, [], runs.start
+    for shard in sink.scan(runs):
+        if shard.runs.start >= reached and not (shard.pending and shard.runs.stop > runs.stop):
+            missing.append(range(reached, shard.runs.start))
+            done[shard.runs], reached = shard._replace(metrics={}, pending=()), shard.runs.stop
+            if shard.pending:
+                whole = len(shard.runs) * study.run_steps
+                steps_left[shard.runs] = whole - steps_done(study, shard)
+    missing.append(range(reached, runs.stop))
+    if steps := sum(steps_left.values()) + sum(map(len, missing)) * study.run_steps:
+        jobs: Iterator[Job] = chain(map(sink.get, steps_left), pool.cut(study, missing))
+        with display.bar(steps) as progress, alongside() as then:
+            for shard in pool.run(study, jobs, progress, saving=sink.resumable):
+                writing = then(partial(sink.put, shard))
+                if shard.pending:  # its arrays are about to change
+                    writing.result()
+                done[shard.runs] = shard._replace(metrics={}, pending=())
+    return sorted(done.values(), key=lambda shard: shard.runs.start)
+
+
+def complete(study: Study, pool: Pool, display: Display = SILENT) -> xr.Dataset:
+    """The study's result, in memory."""
+    sink = _Memory(study)
+    _, done, notices = compute(study, range(study.experiment.runs), sink, pool, display)
+    return result_of(study, [sink.get(shard.runs) for shard in done], pool.device, notices)
+
+
+def result_of(
+    study: Study, shards: Sequence[Shard], device: str, notices: Sequence[Notice] = ()
+) -> xr.Dataset:
+    runs = range(shards[-1].runs.stop)
+    outline = outline_of(study, runs, notices, device=device, **cost_details(shards))
+    result = assemble(outline, shards)
+    details, findings = with_findings(result)
+    notify(findings)
     return result.assign_attrs(details=json.dumps(details))
 
 
-def notify(notices: list[str]) -> None:
+def notify(notices: Iterable[Notice]) -> None:
     for notice in notices:
-        warnings.warn(notice, stacklevel=4)
+        warnings.warn(str(notice), stacklevel=5)  # the caller of `simulate`
 
 
 def open_pool(workers: Any, scheduler: Any) -> AbstractContextManager[Pool]:

@@ -31,7 +31,7 @@ def guarantees(experiment: Experiment) -> dict[str, str]:
         shared += ["a countable class"]
     if isinstance(experiment.truths.model, Arms):
         shared += ["finitely many percepts, and bounded rewards"]
-    truths, reason = _every_truth(experiment), recoverable(experiment)
+    truths, reason = _truths.possible_truths(experiment), recoverable(experiment)
     if reason is None:
         shared += ["a sufficient condition for recoverability"]
     found = {}
@@ -59,15 +59,10 @@ def _optimal_in_mean(agent: Agent, experiment: Experiment, truths: Any) -> list[
     return [need for need, met in needs.items() if not met]
 
 
-def _every_truth(experiment: Experiment) -> Any:
-    fixed = _truths.fixed_truths(experiment)
-    return np.flatnonzero(experiment.truths.prior) if fixed is None else fixed
-
-
 def recoverable(experiment: Experiment) -> str | None:
     """Why the truths are recoverable, if a sufficient condition holds."""
     form, discount = experiment.truths.model, experiment.discount
-    truths = _every_truth(experiment)
+    truths = _truths.possible_truths(experiment)
     if getattr(form, "states", 0) == 1 or is_bandit(form):
         return "a class with one state is recoverable"
     if not isinstance(form, Tabular) or discount is None or not discount.horizon_grows:

@@ -13,6 +13,7 @@ from gril_jax._kernels._reference import Kernel, Setup
 from gril_jax._numerics._compiling import Program
 from gril_jax._numerics._records import Array, Index
 from gril_jax._numerics._timelines import windows
+from gril_jax._results._dataset import OPAQUE
 from gril_jax.envs._contracts._family import Law
 
 
@@ -38,7 +39,7 @@ def digest_of(settings: Any, parts: list[Traced], last: int) -> str:
     with jax.enable_x64(True):
         for array in (x for part in parts for leaf in part.leaves for x in _over_time(leaf, last)):
             digest.update(repr((array.shape, array.dtype.name)).encode() + array.tobytes())
-    return digest.hexdigest()
+    return digest.hexdigest() + ("" if all(part.program for part in parts) else OPAQUE)
 
 
 def _over_time(leaf: Any, last: int) -> Iterator[np.ndarray]:

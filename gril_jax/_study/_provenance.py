@@ -1,18 +1,19 @@
 """What a result records about how it was made."""
 
 import platform
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import xarray as xr
 from scipy.special import rel_entr
 
 import gril_jax
 from gril_jax._numerics._records import Index
 from gril_jax._numerics._streams import Key
 from gril_jax._numerics._timelines import windows
-from gril_jax._results._dataset import Header, kernels_by_agent
+from gril_jax._results._dataset import Notice, notice_details, outline
 from gril_jax._results._statistics._intervals import CLIFF
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._guarantee import recoverable
@@ -30,8 +31,10 @@ from gril_jax.planning._planner import Planner
 from gril_jax.planning._units import RewardUnits
 
 
-def header(study: Study, seconds: Any, kernels: Iterable[Sequence[str]], device: str) -> Header:
-    """`seconds` are those of compiling and of running. `kernels` are (agent, name) pairs."""
+def outline_of(
+    study: Study, runs: range, notices: Sequence[Notice] = (), **more: Any
+) -> xr.Dataset:
+    """The result of these runs without its metrics. `notices` and `more` join its details."""
     experiment, model = study.experiment, study.problem.model
     planners = [x.planner for x in (study.problem, study.belief) if x.planner]
     with jax.enable_x64(True):  # a bound may still have to be planned for
@@ -55,7 +58,7 @@ def header(study: Study, seconds: Any, kernels: Iterable[Sequence[str]], device:
         "bounds": bounds,
         "agents": agents,
         "lai_robbins": _lai_robbins(experiment),
-        "notices": study.notices,
+        **notice_details([*study.notices, *notices]),
         "versions": {
             "gril_jax": gril_jax.__version__,
             "jax": jax.__version__,
@@ -63,25 +66,17 @@ def header(study: Study, seconds: Any, kernels: Iterable[Sequence[str]], device:
             "python": platform.python_version(),
         },
         "metrics": [column._asdict() for column in study.columns.values()],
-        "kernels": kernels_by_agent(kernels),
-        "device": device,
-        "compile_seconds": float(seconds[0]),
-        "run_seconds": float(seconds[1]),
+        **more,
     }
     ranked = np.unique(prior := experiment.truths.prior)
     if experiment.truth == "prior" and np.any(
         (ranked[:-1] > 0) & (CLIFF * ranked[:-1] <= ranked[1:])
     ):
         details["prior"] = prior.tolist()  # since intervals are in doubt if no run drew the rare
-    return Header(
-        agents=tuple(experiment.agents),
-        truths=experiment.truth_names,
-        checkpoints=experiment.checkpoints,
-        experiment=experiment.table,
-        arrays=experiment.arrays,
-        digest=study.digest,
-        details=details,
-        sources=experiment.sources,
+    labels = (np.array(list(x), dtype=object) for x in (experiment.agents, experiment.truth_names))
+    axes = [*labels, np.asarray(runs), experiment.checkpoints]
+    return outline(
+        axes, study.digest, experiment.table, details, experiment.arrays, experiment.sources
     )
 
 

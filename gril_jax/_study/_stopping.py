@@ -7,14 +7,13 @@ and on no worker, clock or restart.
 import datetime
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, cast
 
 import numpy as np
 import xarray as xr
 
-from gril_jax._results._dataset import Shard, assemble, columns_of
+from gril_jax._results._dataset import Notice, Shard, assemble, columns_of
 from gril_jax._results._statistics._summary import Context, for_stopping
-from gril_jax._study._provenance import header
+from gril_jax._study._provenance import outline_of
 from gril_jax._study._study import Study
 from gril_jax._study._target import Target
 from gril_jax._support._errors import InputError
@@ -24,15 +23,10 @@ _SPARE = 1.1  # times the forecast, so that the next look is most often the last
 _LEAST_GROWTH, _MOST_GROWTH = 1.2, 8
 
 
-class Stop(NamedTuple):
-    runs: int
-    notices: list[str]
-
-
 def stopping_point(
     study: Study, shards_to: Callable[[int], Iterable[Shard]], tell: Callable[[str], None]
-) -> Stop:
-    """`shards_to` computes what it lacks of so many runs, and gives shards that cover them."""
+) -> tuple[int, list[Notice]]:
+    """The number of runs to keep. `shards_to(n)` computes the first n, and gives their shards."""
     target, most = study.experiment.until, study.experiment.runs
     assert target
     runs, spent, before = min(_PILOT, most), 0.0, 0
@@ -40,7 +34,7 @@ def stopping_point(
         result, seconds = _ends(study, target, shards_to(runs), runs)
         ratio, doubtful = _shortfall(result, target)
         if ratio <= 1 and not doubtful:
-            return Stop(runs, [])
+            return runs, []
         state = f"an interval is {ratio:.3g} times too wide"
         if ratio <= 1:
             state = "an interval is not yet sure"
@@ -49,15 +43,14 @@ def stopping_point(
         needed = runs * max(_SPARE * ratio**2, 2 if doubtful else _LEAST_GROWTH)
         if runs == most:
             more = f"; it would take about {needed:,.0f}" * (1 < ratio < math.inf)
-            return Stop(runs, [f"until was not met in all {most:,} runs: {state}{more}"])
+            text = f"until was not met in all {most:,} runs: {state}{more}"
+            return runs, [Notice("until_not_met", text)]
         pace, spent = (seconds - spent) / (runs - before), seconds
         left = datetime.timedelta(seconds=round(min(pace * (min(needed, most) - runs), 1e9)))
         wait = f", and {left} more at the pace so far" if pace > 0 else ""
         tell(f"After {runs:,} runs {state}. The forecast is {min(needed, most):,.0f} runs{wait}")
-        before, runs = (
-            runs,
-            min(math.ceil(min(needed, _MOST_GROWTH * runs) / _GRAIN) * _GRAIN, most),
-        )
+        before = runs
+        runs = min(math.ceil(min(needed, _MOST_GROWTH * runs) / _GRAIN) * _GRAIN, most)
 
 
 def _ends(
@@ -69,10 +62,8 @@ def _ends(
         last = shard.metrics[target.metric][..., -1:].copy()
         ends.append(Shard(shard.runs, shard.member, {target.metric: last}))
         seconds += shard.seconds[1]
-    head = header(study, (0, 0), [], "")._replace(
-        checkpoints=study.experiment.checkpoints[-1:], arrays={}
-    )
-    return assemble(head, ends).isel(run=slice(runs)), seconds
+    outline = outline_of(study, range(ends[-1].runs.stop)).isel(t=[-1])
+    return assemble(outline, ends).isel(run=slice(runs)), seconds
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -84,7 +75,7 @@ def _shortfall(result: xr.Dataset, target: Target) -> tuple[float, bool]:
     if not (present := ~np.isnan(mean)).any():
         raise InputError(f"until: no agent has an interval of {target.metric} to narrow")
     rounding = 1e-11 * float(result["t"][0]) * Context.of(result).ordinary
-    wanted = target.half_width or cast(float, target.relative) * np.abs(mean)
+    wanted = target.half_width or (target.relative or 0) * np.abs(mean)
     ratios = np.where(high - low <= rounding, 0, (high - low) / 2 / wanted)
     if target.relative and not columns_of(result)[target.metric].is_share:
         # A value too rare to have been met could be of any size.

@@ -4,10 +4,8 @@ import re
 import shutil
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
-from itertools import chain
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,17 +14,15 @@ import pandas as pd
 import xarray as xr
 
 import gril_jax
-from gril_jax._results._dataset import Shard, details_of, metrics_of, outline, runs_of, shards_of
-from gril_jax._results._storage._folder import Folder, claim, file_names, part_mark
-from gril_jax._results._storage._netcdf import RESULT, open_fresh, open_result, write_shards
-from gril_jax._results._storage._shelf import Shelf
-from gril_jax._study._execute import notify
+from gril_jax._results import _dataset
+from gril_jax._results._dataset import Shard, details_of, metrics_of
+from gril_jax._results._storage._folder import Folder, claim, file_names, identity_of
+from gril_jax._results._storage._netcdf import RESULT, open_result, open_verified, write_shards
+from gril_jax._results._storage._shelf import ShardFiles
+from gril_jax._study._execute import SILENT, Display, compute, notify
 from gril_jax._study._pool import Pool
-from gril_jax._study._provenance import header
-from gril_jax._study._runner import Job, Progress, steps_done
-from gril_jax._study._stopping import stopping_point
+from gril_jax._study._provenance import outline_of
 from gril_jax._study._study import Study
-from gril_jax._support._alongside import alongside
 from gril_jax._support._errors import InputError, shown
 from gril_jax._support._limits import format_bytes
 
@@ -50,116 +46,100 @@ class Part(NamedTuple):
         return range(total * (self.number - 1) // self.of, total * self.number // self.of)
 
 
-class Storing(NamedTuple):
+class StoreOptions(NamedTuple):
     pool: Pool
     overwrite: bool = False
     plots: bool = True
     part: Part | None = None
-    # Given the steps to take, it yields what to tell of progress.
-    bar: Callable[[int], AbstractContextManager[Progress]] = lambda _: nullcontext(lambda _: None)
-    tell: Callable[[str], None] = lambda _: None  # is given each forecast of `until`
+    display: Display = SILENT
 
 
-def store(study: Study, out: Path, how: Storing) -> tuple[pd.DataFrame, int]:
-    """Returns the summary, and the runs that were wanted.
-
-    Each shard goes to the disk while the next is computed.
-    """
-    experiment, part = study.experiment, how.part
+def store(study: Study, out: Path, options: StoreOptions) -> tuple[pd.DataFrame, int]:
+    """Returns the summary, and the number of runs that were wanted. `out` may hold more."""
+    experiment, (pool, overwrite, plots, part, display) = study.experiment, options
     wanted = part.runs(experiment.runs) if part else range(experiment.runs)
-    mark = study.digest + (f" {part_mark(*part)} of {experiment.runs}" if part else "")
     _check_disk(out, (1 if experiment.until else len(wanted)) * study.run_bytes)
+    identity = identity_of(study.digest, part, experiment.runs)
     names = file_names(study.columns.values()) + [f"{key}.npz" for key in experiment.classes]
-    with claim(out, mark, overwrite=how.overwrite, names=names) as folder, ExitStack() as stack:
-        notify(study.notices)
-        held, shelf = _held(folder, study, wanted, how.overwrite), Shelf(folder.shelf)
-        reached, notices = wanted.start, list[str]()
-        if held is not None:
-            reached = runs_of(stack.enter_context(held)).stop
+    with (
+        claim(out, identity, overwrite=overwrite, names=names) as folder,
+        closing(_Disk(study, folder, _earlier_result(folder, study, wanted, overwrite))) as sink,
+    ):
+        runs, done, notices = compute(study, wanted, sink, pool, display)
+        if sink.earlier_runs > len(runs):
+            message = f"{out} holds {sink.earlier_runs:,} runs already, and keeps them all"
+            warnings.warn(message, stacklevel=3)
 
-        def shards_to(runs: int) -> Iterator[Shard]:
-            _check_disk(out, (runs - reached) * study.run_bytes)
-            yield from () if held is None else shards_of(held.isel(run=slice(runs)))
-            for shard in _fill(study, shelf, range(reached, runs), how) if runs > reached else ():
-                yield shelf.get(shard.runs)
+        def write(path: Path) -> None:
+            if sink.earlier_runs >= len(runs):
+                shutil.copy(out / RESULT, path)
+            else:
+                more = _dataset.cost_details(done, [] if sink.earlier is None else [sink.earlier])
+                more |= {"part": part} if part else {}
+                outline = outline_of(study, runs, notices, device=pool.device, **more)
+                notify(write_shards(outline, (sink.get(shard.runs) for shard in done), path))
+            sink.close()  # since the earlier result is about to be replaced
 
-        if experiment.until:
-            runs, notices = stopping_point(study, shards_to, how.tell)
-            wanted = range(runs)
-            notify(notices)
-        if held is not None and reached >= wanted.stop:
-            if held.sizes["run"] > len(wanted):
-                notify([f"{out} holds {held.sizes['run']:,} runs already, and keeps them all"])
-            copy = partial(shutil.copy, out / RESULT)
-            return folder.publish(copy, plots=how.plots), len(wanted)
-
-        done = _fill(study, shelf, range(reached, wanted.stop), how)
-        seconds = np.sum([shard.seconds for shard in done], axis=0)
-        kernels = [pair for shard in done for pair in shard.kernels]
-        if held is not None:
-            seconds += [details_of(held)[key] for key in ("compile_seconds", "run_seconds")]
-            kernels += details_of(held)["kernels"].items()
-        head = header(study, seconds, kernels, how.pool.device)
-        head.details["notices"] += notices
-        if part:
-            head.details["part"] = part
-
-        def shards() -> Iterator[Shard]:
-            yield from () if held is None else shards_of(held)
-            stack.close()
-            yield from (shelf.get(shard.runs) for shard in done)
-
-        summary = folder.publish(
-            lambda path: notify(write_shards(outline(head, wanted), shards(), path)),
-            plots=how.plots,
-        )
-        shelf.clear(wanted)
+        summary = folder.publish(write, plots=plots)
+        sink.files.clear(runs)
         folder.tidy()
-        return summary, len(wanted)
+    return summary, len(runs)
 
 
-def _fill(study: Study, shelf: Shelf, runs: range, how: Storing) -> list[Shard]:
-    """Make the shelf cover `runs`. Returns the shards that do, without their arrays."""
-    done, begun, missing, reached = {}, {}, [], runs.start
-    for shard in shelf.sound(runs):
-        if shard.runs.start >= reached and not (shard.pending and shard.runs.stop > runs.stop):
-            missing.append(range(reached, shard.runs.start))
-            done[shard.runs], reached = shard._replace(metrics={}, pending=()), shard.runs.stop
-            if shard.pending:
-                begun[shard.runs] = len(shard.runs) * study.run_steps - steps_done(study, shard)
-    missing.append(range(reached, runs.stop))
-    jobs: Iterator[Job] = chain(map(shelf.get, begun), how.pool.cut(study, missing))
-    steps = sum(begun.values()) + sum(map(len, missing)) * study.run_steps
-    if not steps:
-        return list(done.values())
-    with how.bar(steps) as progress, alongside() as then:
-        for shard in how.pool.run(study, jobs, progress, saving=True):
-            writing = then(partial(shelf.put, shard))
-            if shard.pending:  # its arrays are about to change
-                writing.result()
-            done[shard.runs] = shard._replace(metrics={}, pending=())
-    return sorted(done.values(), key=lambda shard: shard.runs.start)
+class _Disk:
+    """The sink of a folder: the runs of its earlier result, and a file for each later shard."""
+
+    resumable = True
+
+    def __init__(self, study: Study, folder: Folder, earlier: xr.Dataset | None) -> None:
+        self.study, self.path, self.earlier = study, folder.path, earlier
+        self.files = ShardFiles(folder.shard_folder)
+        self.earlier_runs = 0 if earlier is None else earlier.sizes["run"]
+        self.pieces = [] if earlier is None else _dataset.pieces_of(earlier)
+
+    def check_room(self, runs: int) -> None:
+        _check_disk(self.path, (runs - self.earlier_runs) * self.study.run_bytes)
+
+    def scan(self, within: range) -> Iterator[Shard]:
+        if self.earlier is not None:
+            pieces = (runs for runs in self.pieces if runs.start in within)
+            yield from (_dataset.shard_of(self.earlier, runs, []) for runs in pieces)
+        yield from self.files.scan(within[self.earlier_runs :])
+
+    def put(self, shard: Shard) -> None:
+        self.files.put(shard)
+
+    def get(self, runs: range) -> Shard:
+        if self.earlier is not None and runs in self.pieces:
+            return _dataset.shard_of(self.earlier, runs, self.study.columns)
+        return self.files.get(runs)
+
+    def close(self) -> None:
+        if self.earlier is not None:
+            self.earlier.close()
 
 
-def _held(folder: Folder, study: Study, wanted: range, overwrite: bool) -> xr.Dataset | None:
-    """The folder's result, if it is sound and holds the first of the runs that are wanted."""
+def _earlier_result(
+    folder: Folder, study: Study, wanted: range, overwrite: bool
+) -> xr.Dataset | None:
+    """The folder's result, if it is intact and holds the first of the runs that are wanted."""
     experiment, file = study.experiment, folder.path / RESULT
     if not file.exists():
         return None
     try:
-        with open_result(file) as held:
-            same = held.attrs["digest"] == study.digest
+        with open_result(file) as stored:
+            same = stored.attrs["digest"] == study.digest
             fits = (
-                details_of(held)["versions"]["gril_jax"] == gril_jax.__version__
-                and np.array_equal(held["run"], wanted.start + np.arange(held.sizes["run"]))
-                and held["agent"].to_numpy().tolist() == list(experiment.agents)
-                and held["truth"].to_numpy().tolist() == list(experiment.truth_names)
-                and np.array_equal(held["t"], experiment.checkpoints)
-                and {*metrics_of(held), "member"} == {*study.columns, "member"} <= set(held)
+                details_of(stored)["versions"]["gril_jax"] == gril_jax.__version__
+                and np.array_equal(stored["run"], wanted.start + np.arange(stored.sizes["run"]))
+                and stored["agent"].to_numpy().tolist() == list(experiment.agents)
+                and stored["truth"].to_numpy().tolist() == list(experiment.truth_names)
+                and np.array_equal(stored["t"], experiment.checkpoints)
+                and {*metrics_of(stored), "member"} == {*study.columns, "member"} <= set(stored)
             )
             if same and fits:
-                deque(shards_of(held), maxlen=0)  # a file with no seal still has these sums
-                return open_fresh(file)
+                deque(_dataset.shards_of(stored), maxlen=0)  # HDF5 checks each chunk that it reads
+                return open_verified(file)
     except (OSError, InputError) as error:
         if isinstance(error, InputError) and "damaged" not in str(error) and not overwrite:
             raise
@@ -174,7 +154,7 @@ def _held(folder: Folder, study: Study, wanted: range, overwrite: bool) -> xr.Da
 
 
 def _check_disk(out: Path, size: int) -> None:
-    """The result alone, since shards that would double it may be there already."""
+    """`size` is the result's. Its shards take as much again, but may be on the disk already."""
     free = shutil.disk_usage(next(x for x in (out, *out.absolute().parents) if x.exists())).free
     if size > free:
         raise InputError(

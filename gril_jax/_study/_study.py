@@ -14,6 +14,7 @@ from gril_jax._kernels._reference import Setup
 from gril_jax._numerics._compiling import devices
 from gril_jax._numerics._records import Array, is_built_in, size_of
 from gril_jax._numerics._timelines import windows
+from gril_jax._results._dataset import Notice
 from gril_jax._study import _hazards, _identity, _truths
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._identity import Traced
@@ -144,34 +145,37 @@ class Study:
         return int(2 ** (max(most, 1).bit_length() - 1))
 
     @property
-    def notices(self) -> list[str]:
-        """What a reader of the result should know."""
-        environments = self.experiment.environments
+    def notices(self) -> list[Notice]:
+        """What a reader of the result should know, as far as it is known before any run."""
+        environments, notices = self.experiment.environments, []
         priors = {"the class": environments.prior} | {
             f"the prior of agents.{label}": use.prior
             for label, use in self.uses.items()
             if use.prior is not None and use.prior is not environments.prior
         }
-        notices, priors = [], priors if self.belief is self.problem else {}
-        possible = _truths.possible_truths(self.experiment)
-        for owner, prior in priors.items():
-            if unlisted := [environments.names[m] for m in possible[prior[possible] == 0][:5]]:
-                notices += [f"{owner} is misspecified: the truth {', '.join(unlisted)} has prior 0"]
+        for owner, prior in priors.items() if self.belief is self.problem else ():
+            if len(unlisted := self._possible[prior[self._possible] == 0][:5]):
+                names = ", ".join(environments.names[member] for member in unlisted)
+                text = f"{owner} is misspecified: the truth {names} has prior 0"
+                notices.append(Notice("misspecified", text))
         model = environments.model
         if model.actions == getattr(model, "states", 0) == 1 < len(environments):
-            notices += [
+            text = (
                 f"the class has {len(environments):,} members of one arm each, so there is nothing "
                 "to choose; for one member with several arms, write one row, as in [[0.1, 0.2]]"
-            ]
+            )
+            notices.append(Notice("one_arm", text))
         discount = self.experiment.discount
         in_files = environments.facts.get("discounts_in_files", [])
         if discount and any(gamma != getattr(discount, "gamma", None) for gamma in in_files):
             listed = ", ".join(f"{gamma:g}" for gamma in in_files)
-            notices += [f"the files' own discount, {listed}, is ignored for the experiment's"]
+            text = f"the files' own discount, {listed}, is ignored for the experiment's"
+            notices.append(Notice("ignored_discount", text))
         for metric, (label, actor) in itertools.product(self.built_in, self.actors.items()):
             if remark := metric.remark(self.problem, actor):
-                notices += [f"agents.{label}: {remark}"]
-        return notices + [x for metric in self.built_in for x in metric.notices(self.problem)]
+                notices.append(Notice("metric", remark, label))
+        general = (text for metric in self.built_in for text in metric.notices(self.problem))
+        return notices + [Notice("metric", text) for text in general]
 
     @property
     def could_average(self) -> bool:

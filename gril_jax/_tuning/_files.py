@@ -21,9 +21,7 @@ def write_tuning(experiment: Experiment, label: str, tuning: Tuning, folder: Pat
     agents = experiment.agents | {label: tuning.agent}
     tuned = dataclasses.replace(experiment, agents=agents, factories=factories)
     comment = "" if tuning.improved else "# Tuning found no clear improvement with this prior.\n"
-    write_experiment(tuned.table, tuned.arrays, folder / "tuned.toml", comment)
-    for name, source in tuned.sources.items():
-        (folder / name).write_bytes(source)
+    write_experiment(folder / "tuned.toml", tuned.table, tuned.arrays, tuned.sources, comment)
     write_csv(tuning.regret.reset_index(names="regret"), folder / "regret.csv")
     write_csv(tuning.curve.reset_index(), folder / "learning.csv")
     with house_style():

@@ -14,11 +14,10 @@ from numpy.typing import ArrayLike
 from gril_jax._engine._driver import Engine, fetch
 from gril_jax._numerics._records import Array, Index, pick
 from gril_jax._numerics._streams import Key
-from gril_jax._results._dataset import Shard, assemble
-from gril_jax._study._execute import finished, prepare
+from gril_jax._results._dataset import Shard
+from gril_jax._study._execute import prepare, result_of
 from gril_jax._study._experiment import checked_checkpoints
 from gril_jax._study._pool import Pool
-from gril_jax._study._provenance import header
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError
 from gril_jax._support._timing import timed
@@ -83,12 +82,10 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
         metrics = {
             name: np.stack([x[name] for x in columns], -1)[None, None] for name in columns[0]
         }
-        shard = Shard(
-            range(len(streams)), members[None] - experiment.environments.is_random, metrics
-        )
-        kernels = [(label, engine.name)]
-        head = header(study, (seconds.compiling, seconds.running), kernels, Pool().device)
-        return finished(assemble(head, [shard]))
+        drawn = members[None] - experiment.environments.is_random  # −1 for a random family
+        cost, kernels = (seconds.compiling, seconds.running), ((label, engine.name),)
+        shard = Shard(range(len(streams)), drawn, metrics, cost, kernels=kernels)
+        return result_of(study, [shard], Pool().device)
 
 
 class Outside(Agent):

@@ -26,20 +26,17 @@ from gril_jax.planning._tabular._sweeps import fixed_point, in_units, states_met
 LONGEST_HORIZON = 10**4
 
 
-class _Bounds(NamedTuple):
+class Solution(NamedTuple):
+    """Bounds on the optimal value at the start, and the plan that was found.
+
+    Values are in the problem's own units, and not normalised. `gril_jax.save` writes the plan.
+    """
+
     lower: float
     upper: float
     action: str | None  # the first of the best plan found; None for an MDP
     beliefs: int  # how many the search kept
     seconds: float
-
-
-class Solution(_Bounds):
-    """Bounds on the optimal value at the start, and beside those five values the plan.
-
-    Values are in the problem's own units, and not normalised. `gril_jax.save` writes the plan.
-    """
-
     # Of an MDP. With a horizon or episodes, each has the step as one more, first axis.
     policy: Int[np.ndarray, "... S"] | None = None
     q: Float[np.ndarray, "... S A"] | None = None  # infinitely bad where an action is not allowed
@@ -52,7 +49,7 @@ class Solution(_Bounds):
 
 
 def solve(
-    path: str | os.PathLike[str] | EnvironmentClass,
+    problem: str | os.PathLike[str] | EnvironmentClass,
     *,
     horizon: int | None = None,
     discount: float | None = None,
@@ -63,7 +60,7 @@ def solve(
     """Solve as other solvers do: the first reward is not discounted, and a file hides its rewards.
 
     Args:
-        path: a .pomdp or .mdp file, or a class. If a file has `values: cost`, values are costs.
+        problem: a .pomdp or .mdp file, or a class. If a file has `values: cost`, values are costs.
         horizon: the number of steps; by default there is no end.
         discount: from 0 to 1, in place of a file's. 1 needs a `horizon`.
         precision: stop when the bounds are this close.
@@ -73,11 +70,11 @@ def solve(
     precision = _checks.number("precision", precision, 0, ends="(]")
     began = time.monotonic()
     budget = Budget(seconds=_checks.number("timeout", timeout, 0, ends="(]"))
-    if isinstance(path, str | os.PathLike):
-        source, (form, labels, own, costs) = f"{path}: ", _of_file(Path(path))
+    if isinstance(problem, str | os.PathLike):
+        source, (form, labels, own, costs) = f"{problem}: ", _of_file(Path(problem))
     else:
-        source, form, own, costs = "", _member(path, member), None, False
-        labels = dict(getattr(path, "labels", {}))
+        source, form, own, costs = "", _member(problem, member), None, False
+        labels = dict(getattr(problem, "labels", {}))
     if discount is None and own is None:
         raise InputError(
             f"{source}it has no discount; give one with --discount (in Python, discount=)"
@@ -91,7 +88,7 @@ def solve(
         raise InputError(f"{source}with discount 1 the value needs an end; give --horizon")
     else:
         weights = np.full(getattr(form, "episode_length", 0) or 1, 1 - gamma)
-    names = {
+    names: dict[str, Any] = {
         f"{key}_names": tuple(map(str, labels.get(key, range(size))))
         for key, size in (("state", form.states), ("action", form.actions))
     }
@@ -105,9 +102,8 @@ def solve(
     if costs:
         lower, upper = 0 - upper, 0 - lower
         plan |= {key: 0 - plan[key] for key in plan.keys() & {"q", "alphas"}}
-    solution = Solution(lower, upper, action, beliefs, time.monotonic() - began)
-    vars(solution).update(plan | names, costs=costs)
-    return solution
+    seconds = time.monotonic() - began
+    return Solution(lower, upper, action, beliefs, seconds, **plan, **names, costs=costs)
 
 
 def _of_file(path: Path) -> tuple[Any, dict[str, Any], float | None, bool]:
@@ -124,7 +120,7 @@ def _of_file(path: Path) -> tuple[Any, dict[str, Any], float | None, bool]:
 
 
 def _member(made: Any, member: int | str | None) -> Any:
-    """As a form of its own."""
+    """One member of a class, as a form that has no others."""
     if not isinstance(made, FiniteClass) or made.is_random:
         raise InputError(f"it is {shown(made)}; it must be a file's path, or a finite class")
     if member is None and len(made) > 1:

@@ -19,11 +19,11 @@ import gril_jax as gril
 from gril_jax._experiments._build import build
 from gril_jax._experiments._file import read_table
 from gril_jax._results._storage._folder import claim
-from gril_jax._results._storage._shelf import Shelf
+from gril_jax._results._storage._shelf import ShardFiles
 from gril_jax._results._storage._sweeps import point_of
 from gril_jax._study import _dask, _pool, _runner, _study
 from gril_jax._study._execute import complete, open_pool, prepare
-from gril_jax._study._storing import Storing, store
+from gril_jax._study._storing import StoreOptions, store
 
 FILE = """\
 steps = 40
@@ -118,13 +118,13 @@ def test_more_runs_add_only_the_missing_and_fewer_lose_none(plain, cli, computed
 
 def test_a_full_disk_at_every_saved_state(plain, cli, computed, monkeypatch):
     monkeypatch.setattr(_pool, "SAVE_SECONDS", 0)
-    put, tries = Shelf.put, 0
+    put, tries = ShardFiles.put, 0
 
     def fills_up(self, shard):
         put(self, shard)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Shelf, "put", fills_up)
+    monkeypatch.setattr(ShardFiles, "put", fills_up)
     while (done := cli(*RUN, "--set", "runs=16")).status:
         assert (done.status, "No space left" in done.err) == (1, True)
         tries += 1
@@ -136,14 +136,14 @@ def test_a_full_disk_at_every_saved_state(plain, cli, computed, monkeypatch):
 KILLED = """
 import os, signal
 from gril_jax import _cli
-from gril_jax._results._storage._shelf import Shelf
+from gril_jax._results._storage._shelf import ShardFiles
 from gril_jax._study import _pool, _study
-_study._CPU_SHARD, _pool.SAVE_SECONDS, put = 16, 0, Shelf.put
+_study._CPU_SHARD, _pool.SAVE_SECONDS, put = 16, 0, ShardFiles.put
 def dies(self, shard):
     put(self, shard)
     if shard.runs.start == 32:
         os.kill(os.getpid(), signal.SIGKILL)
-Shelf.put = dies
+ShardFiles.put = dies
 _cli.main()
 """
 
@@ -272,20 +272,20 @@ def test_two_workers_of_which_one_is_killed(plain, tmp_path, monkeypatch):
     write(tmp_path)
     monkeypatch.setattr(_dask, "_SMALLEST_SHARD", 16)
     monkeypatch.setattr(_pool, "SAVE_SECONDS", 0)
-    put, victims = Shelf.put, []
+    put, victims = ShardFiles.put, []
 
     def kills(self, shard):
         put(self, shard)
         if victims:
             os.kill(victims.pop(), signal.SIGKILL)
 
-    monkeypatch.setattr(Shelf, "put", kills)
+    monkeypatch.setattr(ShardFiles, "put", kills)
     with open_pool(2, None) as pool:
         pids = list(pool.client.run(os.getpid).values())
         sockets = [x for pid in (os.getpid(), *pids) for x in psutil.Process(pid).net_connections()]
         assert {x.laddr.ip for x in sockets if x.status == "LISTEN"} == {"127.0.0.1"}
         victims.append(pids[0])
-        store(study_in(tmp_path), tmp_path / "out", Storing(pool, plots=False))
+        store(study_in(tmp_path), tmp_path / "out", StoreOptions(pool, plots=False))
         assert not psutil.pid_exists(pids[0])
     assert_holds(tmp_path / "out", plain)
 
@@ -322,6 +322,18 @@ def test_a_sweep_whose_input_changed(cli, computed, values):
     assert (done.status, "a file that it reads changed" in done.err) == (2, True)
     assert Path("out/summary.csv").read_text() == summary
     assert cli(*RUN, *again, "--overwrite").status == 0
+
+
+def test_code_that_calls_the_host_is_named_as_the_cause(cli, computed):
+    talks = "def act(self, memory, t, key):\n        jax.debug.callback(lambda: None)"
+    Path("mine.py").write_text(MINE.replace("def act(self, memory, t, key):", talks))
+    small = ("--set", "runs=2", "--set", "steps=20", "--set", "metrics=[]")
+    for i in "12":
+        assert cli("run", "a.toml", "--part", f"{i}/2", "--out", i, *small, *FAST).status == 0
+    assert "calls the host" in cli("merge", "1", "2", "--out", "joined").err
+    sweep = (*RUN, *small, "--set", "sweep.seed=[0]")
+    assert cli(*sweep).status == 0
+    assert "calls the host" in cli(*sweep).err
 
 
 def test_a_worker_with_threads_is_one_slot(plain, tmp_path, monkeypatch):

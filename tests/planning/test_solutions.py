@@ -29,7 +29,7 @@ def test_an_mdps_policy_and_q(horizon, length, tmp_path):
     found = pickle.loads(
         pickle.dumps(gril.planning.solve(made, member="b", discount=0.9, horizon=horizon))
     )
-    lower, upper, _, _, _ = found
+    lower, upper = found.lower, found.upper
     assert lower - 1e-10 <= value[0] <= upper + 1e-10 < lower + 1e-8
     np.testing.assert_allclose(found.q, exact)
     np.testing.assert_array_equal(found.policy, exact.argmax(axis=-1))

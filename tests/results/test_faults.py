@@ -94,7 +94,8 @@ def test_a_strangers_list_is_kept(tmp_path):
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no such device")  # noqa: PTH110
 def test_a_failed_write_reads_back_until_it_is_raised():
-    with pytest.raises(OSError, match="No space"), _seal.cushioned(Path("/dev/full"), "r+") as file:
+    full = Path("/dev/full")
+    with pytest.raises(OSError, match="No space"), _seal.deferring_errors(full, "r+") as file:
         file.write(b"kept")
         file.readinto(found := bytearray(6))
     assert found == b"kept\0\0"

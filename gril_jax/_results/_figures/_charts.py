@@ -9,7 +9,7 @@ import xarray as xr
 
 from gril_jax._results._dataset import details_of
 from gril_jax._results._figures._style import escaped, shortened, told_apart
-from gril_jax._results._points import points_of
+from gril_jax._results._points import key_of, points_of
 from gril_jax._results._tables import at_the_end
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError
@@ -36,8 +36,7 @@ class Chart(NamedTuple):
 
 def is_bayesian(result: xr.Dataset) -> bool:
     """Whether every point draws among several truths. A class of one is a fixed instance."""
-    details = (details_of(point) for _, point in points_of(result))
-    return all(x.get("possible_truths", x["class"]["members"]) != 1 for x in details)
+    return all(details_of(point)["possible_truths"] != 1 for _, point in points_of(result))
 
 
 def over_steps(
@@ -90,7 +89,7 @@ def against(
         panel, others = others, panel
     variant = (entries + ", " + others).str.strip(", ")
     rows = rows.assign(x=x.astype(float), panel=panel, variant=variant, truth="")
-    label = escaped(shortened(key.removeprefix("sweep."), 60))
+    label = escaped(shortened(key_of(key), 60))
     return Chart(rows, column, label, title, False, ticks=list(map(escaped, ticks.values())))
 
 

@@ -15,7 +15,7 @@ from gril_jax._results._figures._drawing import draw_figure, draw_panels, legend
 from gril_jax._results._figures._standard import with_rates
 from gril_jax._results._figures._style import Look, escaped, house_style, shortened
 from gril_jax._results._figures._traces import draw_trace
-from gril_jax._results._points import agents_of, columns_in, described, keys_of
+from gril_jax._results._points import agents_of, columns_in, described, key_of, keys_of
 from gril_jax._results._statistics._differences import Baseline, compare
 from gril_jax._results._statistics._summary import REGRETS, only, summarise
 from gril_jax._results._statistics._tails import tails
@@ -90,7 +90,7 @@ def plot(
     elif not keys:
         raise InputError("against names a swept key, and this result is not a sweep")
     else:
-        key = f"sweep.{against}" if f"sweep.{against}" in keys else against
+        key = {key_of(name): name for name in keys}.get(against, against)
         _checks.choice("swept key", key, keys)
         chart = _charts.against(rows, metric, column, keys, key, bayesian)
     if quantiles is not None:

@@ -20,7 +20,7 @@ from gril_jax._results._figures._charts import (
 )
 from gril_jax._results._figures._drawing import draw_figure
 from gril_jax._results._figures._style import Look, house_style
-from gril_jax._results._points import agents_of, columns_in, keys_of, points_of, with_keys
+from gril_jax._results._points import agents_of, columns_in, key_of, keys_of, points_of, with_keys
 from gril_jax._results._statistics._summary import REGRETS
 from gril_jax._support._columns import Column
 
@@ -48,7 +48,7 @@ def sweep_figures(
     charts = {}
     for column in (x for x in columns if x.plotted and x.compared and not x.dim):
         for number, key in enumerate(keys, 1):
-            slug = re.sub(r"[^A-Za-z0-9_]+", "_", key.removeprefix("sweep."))[:60]
+            slug = re.sub(r"[^A-Za-z0-9_]+", "_", key_of(key))[:60]
             charts[f"{column.name}_by_{number}_{slug}"] = against(
                 summary, column.name, column, keys, key
             )

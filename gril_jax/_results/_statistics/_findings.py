@@ -7,37 +7,24 @@ import numpy as np
 import xarray as xr
 from scipy.special import stdtrit
 
-from gril_jax._results._dataset import columns_of, details_of
-from gril_jax._results._statistics._summary import RARE, estimate
-
-_LOOSE = "the optimum is known only to within"
-_OWN = "is the discount's own"
-_REFUTED = "of its runs refuted every member"
-_COLLAPSED = "of its runs the particles collapsed"
-_UNFINISHED = "its mean is only a lower bound"
+from gril_jax._results._dataset import Notice, columns_of, details_of, notice_details, notices_in
+from gril_jax._results._statistics._summary import estimate
 
 
-def with_findings(result: xr.Dataset) -> tuple[dict[str, Any], list[str]]:
-    """The result's details with the findings added, and the notices that are new."""
-    details, notices = details_of(result), []
+def with_findings(result: xr.Dataset) -> tuple[dict[str, Any], list[Notice]]:
+    """The result's details with what its runs show added, and the notices that are new."""
+    details, found = details_of(result), []
     for agent, notes in details["agents"].items():
-        last = result.sel(agent=agent).isel(t=[-1])
+        runs = result.sel(agent=agent)
+        last = runs.isel(t=[-1])
         if "draw_gap" in last and last["draw_gap"].notnull().any():
             notes["mean_draw_gap"] = float(last["draw_gap"].mean())
             notes["largest_draw_gap"] = float(last["largest_draw_gap"].max())
-        found = [*_loose_optimum(last, details), *_missed_outcomes(last, details), *_refuted(last)]
-        found += [*_collapsed(last, notes), *_unfinished(last)]
-        if (informed := details.get("informed")) and agent in informed["agents"]:
-            found += _own_regret(result.sel(agent=agent, t=informed["t"]), details)
-        notices += [f"agents.{agent}: {notice}" for notice in found]
-    earlier = [  # without those of a part
-        notice
-        for notice in details["notices"]
-        if not any(
-            words in notice for words in (_LOOSE, RARE, _OWN, _REFUTED, _COLLAPSED, _UNFINISHED)
-        )
-    ]
-    return details | {"notices": earlier + notices}, notices
+        for kind, check in _CHECKS.items():
+            found += [Notice(kind, text, agent) for text in check(runs, details)]
+    # A merged result starts with the findings of one of its parts, which these replace.
+    others = [notice for notice in notices_in(details) if notice.kind not in _CHECKS]
+    return details | notice_details(others + found), found
 
 
 def _about(number: float, digits: int = 3) -> str:
@@ -46,57 +33,63 @@ def _about(number: float, digits: int = 3) -> str:
 
 
 def _rounding(runs: xr.Dataset, details: dict[str, Any]) -> float:
-    """A size of total that rounding stays far below."""
+    """A difference of totals that is too large to be a rounding error."""
     low, high = details["class"].get("reward_range", (0, 0))
     ordinary = runs["t"].max() * details["class"].get("ordinary_reward", high - low)
     return float(1e-9 * ordinary + 1e-13 * abs(runs["total_reward"].compute()).mean())
 
 
-def _refuted(last: xr.Dataset) -> Iterator[str]:
+def _refuted(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
+    last = runs.isel(t=[-1])
     if "refuted" in last and (share := estimate(last["refuted"]).mean.mean()) > 0:
         yield (
-            f"{100 * share:.3g}% {_REFUTED}, so the class is misspecified. They went on with the "
-            "members that had the fewest impossible percepts"
+            f"{100 * share:.3g}% of its runs refuted every member, so the class is misspecified. "
+            "They went on with the members that had the fewest impossible percepts"
         )
 
 
-def _collapsed(last: xr.Dataset, notes: dict[str, Any]) -> Iterator[str]:
+def _collapsed(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
+    last, notes = runs.isel(t=[-1]), details["agents"][runs["agent"].item()]
     if "effective_particles" in last and "particles" in notes:
         least = max(notes["particles"] / 10, 8)
         failed = (last["effective_particles"] < least) | (last["acceptance_rate"] < 0.02)
         if (share := float(failed.mean())) > 0.01:
             yield (
-                f"in {100 * share:.3g}% {_COLLAPSED}: fewer than {least:.0f} were effective, or "
-                "under 2% of their moves were accepted. Its draws may be far from the posterior; "
-                "give the family more particles or moves"
+                f"in {100 * share:.3g}% of its runs the particles collapsed: fewer than "
+                f"{least:.0f} were effective, or under 2% of their moves were accepted. Its draws "
+                "may be far from the posterior; give the family more particles or moves"
             )
 
 
-def _unfinished(last: xr.Dataset) -> Iterator[str]:
+def _unfinished(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
+    last = runs.isel(t=[-1])
     for name, column in columns_of(last).items():
         if column.finished in last and (share := 1 - float(last[column.finished].mean())) > 0:
             yield (
                 f"{100 * share:.3g}% of its runs had not {column.finished} by the last step. They "
-                f"count in {name} with all that they took, so {_UNFINISHED}"
+                f"count in {name} with all that they took, so its mean is only a lower bound"
             )
 
 
-def _loose_optimum(last: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
+def _loose_optimum(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
+    last = runs.isel(t=[-1])
     if "optimum_gap" in last:
         gap, regret = (abs(estimate(last[name]).mean.ravel()) for name in ("optimum_gap", "regret"))
         loose = (gap > regret / 10) & (gap > _rounding(last, details))
         if loose.any():
             truth = np.argmax(gap * loose)
             yield (
-                f"{_LOOSE} {_about(gap[truth])}, over a tenth of the regret, "
-                f"{_about(regret[truth])}; for a class made by pomdps, more work narrows that"
+                f"the optimum is known only to within {_about(gap[truth])}, over a tenth of the "
+                f"regret, {_about(regret[truth])}; for a class made by pomdps, more work narrows "
+                "that"
             )
 
 
-def _missed_outcomes(last: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
-    """The two regrets have one mean. So if they part, the runs lack outcomes that it counts."""
-    if not (rare := details.get("rare")):
+def _rare_outcomes(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
+    """Both regrets have the same expectation. If their means differ, outcomes were missed."""
+    if not (rare := details["rare"]):
         return
+    last = runs.isel(t=[-1])
     apart, regret = estimate(last["regret"], last["realised_regret"]), estimate(last["regret"])
     chance = stdtrit(max(last.sizes["run"] - 1, 1), 1 - 1e-5 / last.sizes["truth"])
     width = np.nan_to_num(regret.high - regret.mean) + _rounding(last, details)
@@ -108,14 +101,18 @@ def _missed_outcomes(last: xr.Dataset, details: dict[str, Any]) -> Iterator[str]
             else "may move the totals"
         )
         yield (
-            f"outcomes of probability down to {rare['least']:.2g} are {RARE}, yet they {size}. "
-            "The intervals leave them out, and cannot be trusted"
+            f"outcomes of probability down to {rare['least']:.2g} are too rare for this study to "
+            f"meet, yet they {size}. The intervals leave them out, and cannot be trusted"
         )
 
 
-def _own_regret(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
-    """On the runs whose truths are among those for which `informed`'s total was worked out."""
-    members, totals = (np.array(details["informed"][key]) for key in ("members", "totals"))
+def _discount_regret(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
+    """Whether an agent that knew the truth would have over half of this agent's regret."""
+    informed = details["informed"]
+    if not informed or runs["agent"].item() not in informed["agents"]:
+        return
+    runs = runs.sel(t=informed["t"])
+    members, totals = np.array(informed["members"]), np.array(informed["totals"])
     truths = runs["member"].to_numpy()
     known = np.isin(truths, members)
     if known.any():
@@ -125,7 +122,18 @@ def _own_regret(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
         if own > max(regret / 2, _rounding(runs, details)):
             some = "" if known.all() else f", on {len(members):,} of the truths"
             yield (
-                f"much of its regret {_OWN}. By step {int(runs['t']):,} it has {_about(regret)}"
-                f"{some}, and an agent that knew the truth would have about {_about(own)}; a "
-                "discount with a longer horizon lowers that"
+                f"much of its regret is the discount's own. By step {informed['t']:,} it has "
+                f"{_about(regret)}{some}, and an agent that knew the truth would have about "
+                f"{_about(own)}; a discount with a longer horizon lowers that"
             )
+
+
+# By the kind of notice that each gives. Each takes one agent's runs.
+_CHECKS = {
+    "loose_optimum": _loose_optimum,
+    "rare_outcomes": _rare_outcomes,
+    "refuted": _refuted,
+    "collapsed": _collapsed,
+    "unfinished": _unfinished,
+    "discount_regret": _discount_regret,
+}

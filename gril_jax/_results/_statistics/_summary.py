@@ -14,6 +14,7 @@ from gril_jax._results._dataset import (
     details_of,
     experiment_of,
     metrics_of,
+    notices_in,
     series_of,
 )
 from gril_jax._results._points import at_each_point
@@ -29,7 +30,6 @@ from gril_jax._results._statistics._intervals import (
 from gril_jax._support._columns import Column
 
 COLUMNS = ["agent", "truth", "metric", "t", "mean", "stderr", "low", "high", "runs", "doubtful"]
-RARE = "too rare for this study to meet"  # in the notice that says so
 REGRETS = ("regret", "realised_regret", "expected_regret")
 _FIXED_FOR_INFORMED = ("regret", "expected_regret", "optimal_actions", "value_gap")
 _SLAB = 2**20  # the most numbers that are read from a stored result at once
@@ -49,7 +49,7 @@ def summarise(result: xr.Dataset) -> pd.DataFrame:
 def _summarise(result: xr.Dataset) -> pd.DataFrame:
     agents, truths = (result[axis].to_numpy().tolist() for axis in ("agent", "truth"))
     has_worst = experiment_of(result)["truth"] == "each" and (
-        len(truths) > 1 or _members(result) == 1
+        len(truths) > 1 or details_of(result)["class"]["members"] == 1
     )
     frames, series, context = [], series_of(result), Context.of(result)
     moments = {metric: moments_of(x.values) for metric, x in series.items()}
@@ -137,12 +137,9 @@ class Context(NamedTuple):
         undrawn = 0.0
         if "prior" in details and "member" in result:
             undrawn = undrawn_mass(np.array(details["prior"]), result["member"].to_numpy())
-        notices = [x for x in details["notices"] if RARE in x]
-        missing = [
-            x for x in details["agents"] if any(y.startswith(f"agents.{x}: ") for y in notices)
-        ]
+        missing = [x.agent for x in notices_in(details) if x.agent and x.kind == "rare_outcomes"]
         ordinary = details["class"].get("ordinary_reward", 0)
-        informed, deterministic = (details.get(x, []) for x in ("know_truth", "deterministic"))
+        informed, deterministic = details["know_truth"], details["deterministic"]
         if deterministic and len(np.unique(result.get("member", 0))) < details["possible_truths"]:
             deterministic = []
         t = result["t"].to_numpy()
@@ -173,10 +170,6 @@ class Context(NamedTuple):
         doubtful |= self.undrawn * stake > (found.high - found.low) / 2
         suspect = np.isin(agents, self.missing_outcomes)[..., None, None].any(axis=0)
         return found._replace(doubtful=doubtful | suspect & in_rewards)
-
-
-def _members(result: xr.Dataset) -> int:
-    return int(details_of(result)["class"]["members"] or 0)
 
 
 def _slab(values: xr.DataArray, place: dict[str, slice]) -> NDArray[np.float64]:

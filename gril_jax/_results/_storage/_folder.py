@@ -1,4 +1,8 @@
-"""Result folders: who may write to one, and how a result gets there whole or not at all."""
+"""Result folders: who may write to one, and how a result gets there whole or not at all.
+
+A folder's *identity* says what it holds: an experiment's digest, and any part. Its *manifest*,
+gril.json, has the identity and the names of the files that gril wrote. No other file is replaced.
+"""
 
 import hashlib
 import json
@@ -15,6 +19,7 @@ import xarray as xr
 
 import gril_jax
 from gril_jax._results._dataset import (
+    OPAQUE,
     arrays_of,
     checked,
     columns_of,
@@ -27,21 +32,32 @@ from gril_jax._results._dataset import (
 from gril_jax._results._points import is_sweep
 from gril_jax._results._statistics._differences import compare
 from gril_jax._results._statistics._summary import summarise
-from gril_jax._results._storage._netcdf import RESULT, SWEEP, open_fresh, open_result, write_netcdf
-from gril_jax._results._storage._solutions import check_place, write_solution
-from gril_jax._results._storage._text import write_csv, write_experiment
+from gril_jax._results._storage import _sweeps
+from gril_jax._results._storage._netcdf import (
+    RESULT,
+    SWEEP,
+    open_result,
+    open_verified,
+    write_netcdf,
+)
+from gril_jax._results._storage._solutions import write_solution
+from gril_jax._results._storage._text import write_csv, write_experiment, write_figures
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError
 from gril_jax._support._files import atomic, flush
 
-_MANIFEST = "gril.json"  # the folder's experiment, and the files that gril wrote there
-_WORK = "unfinished"
+_MANIFEST = "gril.json"
+_WORK = "unfinished"  # the subfolder for shards, and for files that are still being written
 _READY = f"{_WORK}/ready"  # whole files that are on their way into the folder
 _NAMES = (RESULT, "summary.csv", "differences.csv", "experiment.toml", "environments.npz")
+OPAQUE_CAUSE = (
+    "Its code calls the host, as jax.pure_callback and jax.debug.print do, or a compiled library, "
+    "so gril cannot tell that it computes the same as before, and cannot resume, extend or merge it"
+)
 
 
 def file_names(columns: Iterable[Column]) -> list[str]:
-    """Those of a result folder."""
+    """The files of a result folder whose metrics have these columns."""
     return [*_NAMES, *(f"{name}.png" for name in figure_names(columns))]
 
 
@@ -51,76 +67,98 @@ def save(result: Any, out: str | os.PathLike[str], *, overwrite: bool = False) -
     A folder that holds another experiment, or more of this one, is refused unless `overwrite`.
     The plan of a `planning.Solution` goes to one file: .csv, .npz, or pomdp-solve's .alpha.
     """
-    if isinstance(result, tuple) and hasattr(result, "alphas"):
-        check_place(Path(out), overwrite)
-        with atomic(Path(out)) as partial:
-            write_solution(result, partial, Path(out).suffix)
-        return
-    if is_trace(result):
-        digest = trace_digest(result.attrs["digest"])
-        with claim(Path(out), digest, overwrite=overwrite) as folder, folder.staged() as stage:
-            write_trace(result, stage)
-        return
-    if is_sweep(result):
+    out = Path(out)
+    if isinstance(result, tuple) and hasattr(result, "alphas"):  # importing Solution would load JAX
+        write_solution(result, out, overwrite)
+    elif is_trace(result):
+        commit_trace(out, result.attrs["digest"], lambda: result, overwrite=overwrite)
+    elif is_sweep(result):
         raise InputError("a sweep is stored by `gril run`; to keep a selection, use its to_netcdf")
-    result = checked(result)
-    with claim(Path(out), result.attrs["digest"], overwrite=overwrite) as folder:
-        if not overwrite and (folder.path / RESULT).exists():
-            with open_result(folder.path) as held:
-                if any(size > result.sizes.get(axis, 0) for axis, size in held.sizes.items()):
-                    raise InputError(f"{out} holds more of this experiment; pass overwrite=True")
-        folder.publish(lambda path: write_netcdf(result, path))
+    else:
+        result = checked(result)
+        commit_result(out, result, lambda path: write_netcdf(result, path), overwrite=overwrite)
 
 
-def write_trace(trace: xr.Dataset, folder: Path) -> None:
+def commit_result(
+    out: Path,
+    outline: xr.Dataset,
+    write: Callable[[Path], object],
+    *,
+    overwrite: bool,
+    plots: bool = True,
+) -> pd.DataFrame:
+    """Claim `out`, and publish there the result.nc that `write` makes. Returns its summary."""
+    with claim(out, outline.attrs["digest"], overwrite=overwrite) as folder:
+        if not overwrite and (out / RESULT).exists():
+            with open_result(out) as stored:
+                if any(size > outline.sizes.get(axis, 0) for axis, size in stored.sizes.items()):
+                    raise occupied(out, "more of this experiment")
+        return folder.publish(write, plots=plots)
+
+
+def commit_sweep(
+    out: Path,
+    identity: str,
+    experiment: dict[str, Any],
+    results: Iterable[tuple[_sweeps.Point, pd.DataFrame]],
+    expected: Callable[[_sweeps.StoredSweep], list[_sweeps.Point]],
+    *,
+    overwrite: bool,
+    plots: bool,
+) -> None:
+    """Claim `out`, let `results` store each point and give its summary, and publish the sweep.
+
+    If `out` holds a sweep already, `expected` gives the points that it must agree with.
+    """
+    with claim(out, identity, overwrite=overwrite, names=_sweeps.NAMES) as folder:
+        if not overwrite and (out / SWEEP).exists():
+            stored = _sweeps.read_sweep(out)
+            if _sweeps.conflict(stored.points, expected(stored)):
+                raise occupied(out, "this sweep, as it was before a file that it reads changed")
+        points, summaries = zip(*results, strict=True)
+        sweep = _sweeps.StoredSweep(list(points), experiment, identity)
+        with folder.staged() as stage:
+            _sweeps.write_sweep(sweep, list(summaries), out, stage, plots=plots)
+
+
+def commit_trace(
+    out: Path, digest: str, compute: Callable[[], xr.Dataset], *, overwrite: bool
+) -> None:
+    """A trace has an identity of its own, so that it never replaces its experiment's result."""
     from matplotlib.figure import Figure  # slow to import
 
     from gril_jax._results._figures._traces import draw_trace, tabulate
 
-    write_csv(tabulate(trace), folder / "trace.csv")
-    draw_trace(Figure(), trace).savefig(folder / "trace.png", dpi=150)
-
-
-def trace_digest(digest: str) -> str:
-    """What marks a folder of traces, so that they never replace their experiment's result."""
-    return f"trace of {digest}"
+    with claim(out, f"trace of {digest}", overwrite=overwrite) as folder:
+        trace = compute()
+        with folder.staged() as stage:
+            write_csv(tabulate(trace), stage / "trace.csv")
+            draw_trace(Figure(), trace).savefig(stage / "trace.png", dpi=150)
 
 
 class Folder:
     """A folder that this process alone may write to."""
 
-    def __init__(self, path: Path, digest: str, written: list[str]) -> None:
-        self.path, self.digest, self._written = path, digest, written
-
-    @property
-    def shelf(self) -> Path:
-        """Where this experiment's shards wait."""
-        name = hashlib.sha256(f"{self.digest} {gril_jax.__version__}".encode()).hexdigest()
-        return self.path / _WORK / name[:16]
+    def __init__(self, path: Path, identity: str, written: list[str]) -> None:
+        self.path, self.identity, self._written = path, identity, written
+        name = hashlib.sha256(f"{identity} {gril_jax.__version__}".encode()).hexdigest()
+        self.shard_folder = path / _WORK / name[:16]
 
     def publish(self, write: Callable[[Path], object], *, plots: bool = True) -> pd.DataFrame:
         """Make the folder's files from the result.nc that `write` writes. Returns the summary."""
         with self.staged() as stage:
             write(stage / RESULT)
-            with open_fresh(stage / RESULT) as result:
+            with open_verified(stage / RESULT) as result:
                 summary = summarise(result)
                 write_csv(summary, stage / "summary.csv")
-                write_experiment(
-                    experiment_of(result), arrays_of(result), stage / "experiment.toml"
-                )
-                for name, source in sources_of(result).items():
-                    (stage / name).write_bytes(source)
+                parts = experiment_of(result), arrays_of(result), sources_of(result)
+                write_experiment(stage / "experiment.toml", *parts)
                 if result.sizes["agent"] > 1:
                     write_csv(compare(result), stage / "differences.csv")
                 if plots:
-                    from gril_jax._results._figures._standard import (
-                        standard_figures,
-                    )  # slow to import
+                    from gril_jax._results._figures import _standard  # slow to import
 
-                    for name, figure in standard_figures(result, summary).items():
-                        figure.savefig(
-                            stage / f"{name}.png", dpi=200, pil_kwargs={"compress_level": 3}
-                        )
+                    write_figures(_standard.standard_figures(result, summary), stage)
         return summary
 
     def add(self, name: str, write: Callable[[Path], None]) -> None:
@@ -132,9 +170,9 @@ class Folder:
     def tidy(self) -> None:
         """Remove other experiments' shards, and the folders of unfinished work that are empty."""
         for place in (self.path / _WORK).glob("*"):
-            if place != self.shelf:
+            if place != self.shard_folder:
                 shutil.rmtree(place, ignore_errors=True)
-        for place in (self.shelf, self.path / _WORK):
+        for place in (self.shard_folder, self.path / _WORK):
             with suppress(OSError):
                 place.rmdir()
 
@@ -151,7 +189,7 @@ class Folder:
         try:
             yield stage
             names = sorted(file.name for file in stage.iterdir())
-            _refuse_strangers(self.path, names, self._written)
+            _refuse_foreign_files(self.path, names, self._written)
             (stage / _MANIFEST).write_text(self._listing(names))
             for file in stage.iterdir():
                 flush(file)
@@ -167,7 +205,7 @@ class Folder:
         self.tidy()
 
     def _listing(self, names: list[str]) -> str:
-        return json.dumps({"digest": self.digest, "files": [*names, _WORK]})
+        return json.dumps({"digest": self.identity, "files": [*names, _WORK]})
 
     def _record(self, names: list[str]) -> None:
         self._written = [*names, _WORK]
@@ -177,9 +215,9 @@ class Folder:
 
 @contextmanager
 def claim(
-    path: Path, digest: str, *, overwrite: bool, names: Sequence[str] = _NAMES
+    path: Path, identity: str, *, overwrite: bool, names: Sequence[str] = _NAMES
 ) -> Iterator[Folder]:
-    """Lock a folder for the experiment `digest`, before any long work. Nothing is removed yet.
+    """Lock a folder for what has this `identity`, before any long work. Nothing is removed yet.
 
     `names` are the files that will be written.
     """
@@ -193,20 +231,35 @@ def claim(
         raise InputError(f"cannot write to the folder {path}: {error.strerror}") from None
     try:
         _move_in(path)
-        held, written = _manifest(path) or _salvaged(path, names)
-        unfinished = any(
-            place != Folder(path, digest, []).shelf for place in (path / _WORK).glob("*")
-        )
-        present = set(written) - {_WORK} or unfinished
-        if present and held != digest and not overwrite:
-            raise occupied(path, "another experiment" if held else f"a damaged {_MANIFEST}")
-        _refuse_strangers(path, [*names, _WORK], written)
-        folder = Folder(path, digest, written)
-        if not present or (held == digest and not _manifest(path)):
+        owner, written = _manifest(path) or _recovered_manifest(path, names)
+        folder = Folder(path, identity, written)
+        other_work = any(place != folder.shard_folder for place in (path / _WORK).glob("*"))
+        in_use = set(written) - {_WORK} or other_work
+        if in_use and owner != identity and not overwrite:
+            if owner and is_opaque(identity):
+                raise occupied(path, f"another experiment, or this one. {OPAQUE_CAUSE}")
+            raise occupied(path, "another experiment" if owner else f"a damaged {_MANIFEST}")
+        _refuse_foreign_files(path, [*names, _WORK], written)
+        if not in_use or (owner == identity and not _manifest(path)):
             folder._record(sorted(set(written) - {_WORK}))
         yield folder
     finally:
         lock.release()
+
+
+def identity_of(digest: str, part: Sequence[int] | None, runs: int | None = None) -> str:
+    """A part's also has the experiment's number of `runs`, since that decides which are its own."""
+    if not part:
+        return digest
+    return f"{digest} part {part[0]}/{part[1]}" + (f" of {runs} runs" if runs else "")
+
+
+def digest_in(identity: str) -> str:
+    return identity.partition(" ")[0]
+
+
+def is_opaque(identity: str) -> bool:
+    return digest_in(identity).endswith(OPAQUE)
 
 
 def occupied(path: Path, what: str) -> InputError:
@@ -231,13 +284,12 @@ def _move_in(path: Path) -> None:
         ready.rmdir()
 
 
-def digest_in(path: Path) -> str | None:
-    """What marks the experiment that a folder holds."""
-    return (_manifest(path) or _salvaged(path, ()))[0]
+def identity_in(path: Path) -> str | None:
+    return (_manifest(path) or _recovered_manifest(path, ()))[0]
 
 
 def _manifest(path: Path) -> tuple[str | None, list[str]] | None:
-    """The folder's mark and gril's files in it, or None if the list of them is damaged."""
+    """The folder's identity and gril's files in it, or None if gril.json is damaged."""
     text = b""
     try:
         manifest = json.loads(text := (path / _MANIFEST).read_bytes())
@@ -253,30 +305,24 @@ def _manifest(path: Path) -> tuple[str | None, list[str]] | None:
         raise InputError(f"{path / _MANIFEST} is not gril's; choose another folder") from None
 
 
-def _salvaged(path: Path, names: Sequence[str]) -> tuple[str | None, list[str]]:
-    """What a damaged list said, from the files themselves. Those with gril's names are its own."""
-    mark, names = None, [*names, "report.html"]
+def _recovered_manifest(path: Path, names: Sequence[str]) -> tuple[str | None, list[str]]:
+    """Rebuild a damaged manifest from the result. Files with gril's names count as gril's."""
+    identity, names = None, [*names, "report.html"]
     with suppress(InputError, OSError, ValueError, KeyError):
         if (path / SWEEP).exists():
-            mark = json.loads((path / SWEEP).read_bytes())["mark"]
+            identity = _sweeps.read_sweep(path).identity
             names += [file.name for file in path.glob("*_by_[0-9]*.png")]
         else:
             with open_result(path) as result:
-                mark = result.attrs["digest"]
-                if part := details_of(result).get("part"):
-                    mark += f" {part_mark(*part)} of {experiment_of(result)['runs']}"
+                experiment, part = experiment_of(result), details_of(result).get("part")
+                identity = identity_of(result.attrs["digest"], part, experiment["runs"])
                 names += [*file_names(columns_of(result).values()), *sources_of(result)]
-                names += ["truths.npz"] * ("truths" in experiment_of(result))
+                names += ["truths.npz"] * ("truths" in experiment)
     found = [name for name in dict.fromkeys(names) if (path / name).is_file()]
-    return mark, [*found, _WORK]
+    return identity, [*found, _WORK]
 
 
-def part_mark(number: int, of: int) -> str:
-    """What a part adds to its folder's mark."""
-    return f"Part(number={number}, of={of})"
-
-
-def _refuse_strangers(path: Path, names: list[str], written: list[str]) -> None:
+def _refuse_foreign_files(path: Path, names: list[str], written: list[str]) -> None:
     for name in names:
         if name not in written and os.path.lexists(path / name):
             raise InputError(

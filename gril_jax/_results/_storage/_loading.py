@@ -16,9 +16,9 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from gril_jax._results._dataset import FORMAT_VERSION, metrics_of, runs_of
-from gril_jax._results._points import POINT, Values
+from gril_jax._results._points import POINT, Values, dimension_of
 from gril_jax._results._storage._netcdf import SWEEP, open_result
-from gril_jax._results._storage._sweeps import read_points, read_table
+from gril_jax._results._storage._sweeps import read_sweep
 from gril_jax._support._errors import InputError
 
 
@@ -31,11 +31,11 @@ def load(path: str | os.PathLike[str]) -> xr.Dataset:
     path = Path(path)
     if not (path / SWEEP).exists():
         return open_result(path)
-    points = read_points(path)
+    points, table, _ = read_sweep(path)
     with ExitStack() as files:
         results = [files.enter_context(open_result(path / folder)) for folder, _ in points]
         sweep = join([values for _, values in points], results)
-        sweep.attrs["experiment"] = json.dumps(read_table(path))
+        sweep.attrs["experiment"] = json.dumps(table)
         sweep.set_close(files.pop_all().close)
     return sweep
 
@@ -45,12 +45,12 @@ def join(points: Sequence[Values], results: Sequence[xr.Dataset]) -> xr.Dataset:
     variables = [{name: x[name].variable for name in [*metrics_of(x), "member"]} for x in results]
     dims = {name: x.dims for own in variables for name, x in own.items()}
     axes = {str(axis): _union(results, axis) for axis in set().union(*dims.values())}
-    taken, keys = {"runs", *axes, *dims}, {}
+    keys = {}
     for key in points[0]:
         values = {json.dumps(point[key]): point[key] for point in points}.values()
         kinds = {float if type(value) is int else type(value) for value in values}
         dtype = None if kinds in ({float}, {bool}) else object
-        keys[f"sweep.{key}" if key in taken else key] = np.array(list(values), dtype)
+        keys[dimension_of(key, {*axes, *dims})] = np.array(list(values), dtype)
     shape = tuple(map(len, keys.values()))
     if math.prod(shape) != len(points):
         raise InputError(f"{SWEEP} lacks some of its points; run the sweep again")

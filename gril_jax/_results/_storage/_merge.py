@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from gril_jax._results._dataset import Shard, details_of, experiment_of, kernels_by_agent, shards_of
-from gril_jax._results._storage import _sweeps
-from gril_jax._results._storage._folder import claim, digest_in
-from gril_jax._results._storage._netcdf import RESULT, SWEEP, open_result, write_shards
+from gril_jax._results._dataset import Shard, cost_details, details_of, experiment_of, shards_of
+from gril_jax._results._storage import _folder
+from gril_jax._results._storage._netcdf import SWEEP, open_result, write_shards
+from gril_jax._results._storage._sweeps import read_sweep
 from gril_jax._support._errors import InputError, shown
 
 
@@ -23,19 +24,18 @@ def merge(parts: Sequence[Path], out: Path, *, overwrite: bool, plots: bool = Tr
     if not any((path / SWEEP).exists() for path in parts):
         _merge_results(parts, out, overwrite, plots)
         return
-    points = _sweeps.read_points(parts[0])
+    points, experiment, _ = read_sweep(parts[0])
     for path in parts:
-        if _sweeps.read_points(path) != points:
+        if read_sweep(path).points != points:
             raise InputError(f"{path} and {parts[0]} are parts of different sweeps")
-    digest = str(digest_in(parts[0])).partition(" ")[0]
-    with claim(out, digest, overwrite=overwrite, names=_sweeps.NAMES) as folder:
-        if not overwrite:
-            _sweeps.refuse_changed(out, points)
-        summaries = [
-            _merge_results([path / name for path in parts], out / name, overwrite, plots)
-            for name, _ in points
-        ]
-        _sweeps.publish_sweep(folder, _sweeps.read_table(parts[0]), points, summaries, plots=plots)
+    results = (
+        (x, _merge_results([path / x.folder for path in parts], out / x.folder, overwrite, plots))
+        for x in points
+    )
+    digest = _folder.digest_in(str(_folder.identity_in(parts[0])))
+    _folder.commit_sweep(
+        out, digest, experiment, results, lambda _: points, overwrite=overwrite, plots=plots
+    )
 
 
 def _merge_results(parts: Sequence[Path], out: Path, overwrite: bool, plots: bool) -> pd.DataFrame:
@@ -46,20 +46,12 @@ def _merge_results(parts: Sequence[Path], out: Path, overwrite: bool, plots: boo
         results.sort(key=lambda result: details_of(result)["part"])
         runs = experiment_of(results[0])["runs"]
         joint = {key: x for key, x in details[0].items() if key != "part"}
-        joint |= {key: sum(x[key] for x in details) for key in ("compile_seconds", "run_seconds")}
+        joint |= cost_details([], results)
         joint["device"] = "; ".join(sorted({x["device"] for x in details}))
-        joint["kernels"] = kernels_by_agent(
-            y for x in details for y in x.get("kernels", {}).items()
-        )
         outline = results[0].drop_dims("run").assign_coords(run=np.arange(runs))
         outline = outline.assign_attrs(details=json.dumps(joint))
-        with claim(out, outline.attrs["digest"], overwrite=overwrite) as folder:
-            if not overwrite and (out / RESULT).exists():
-                with open_result(out) as held:
-                    if held.sizes["run"] > runs:
-                        raise InputError(f"{out} holds more of this experiment; use --overwrite")
-            shards = chain.from_iterable(map(_read, results))
-            return folder.publish(lambda path: write_shards(outline, shards, path), plots=plots)
+        write = partial(write_shards, outline, chain.from_iterable(map(_read, results)))
+        return _folder.commit_result(out, outline, write, overwrite=overwrite, plots=plots)
 
 
 def _check(parts: Sequence[Path], results: list[xr.Dataset], details: list[dict[str, Any]]) -> None:
@@ -75,7 +67,9 @@ def _check(parts: Sequence[Path], results: list[xr.Dataset], details: list[dict[
         if "part" not in details[i]:
             raise InputError(f"{path} is a whole result, and not one that --part wrote")
         for what in (what for what, value in identity(i).items() if value != identity(0)[what]):
-            raise InputError(f"{path} and {parts[0]} are parts of different {what}")
+            opaque = what == "experiments" and _folder.is_opaque(results[i].attrs["digest"])
+            cause = f", or of one. {_folder.OPAQUE_CAUSE}" if opaque else ""
+            raise InputError(f"{path} and {parts[0]} are parts of different {what}{cause}")
     found, total = Counter(x["part"][0] for x in details), details[0]["part"][1]
     faults = {
         "missing": [n for n in range(1, total + 1) if n not in found],

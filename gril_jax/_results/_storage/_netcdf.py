@@ -11,6 +11,7 @@ import xarray as xr
 
 from gril_jax._results._dataset import (
     AXES,
+    Notice,
     Shard,
     arrays_of,
     axes_of,
@@ -20,7 +21,7 @@ from gril_jax._results._dataset import (
     runs_of,
 )
 from gril_jax._results._statistics._findings import with_findings
-from gril_jax._results._storage._seal import cushioned, seal, verify
+from gril_jax._results._storage._seal import append_checksum, deferring_errors, verify
 from gril_jax._support._errors import InputError, inside
 
 RESULT, SWEEP = "result.nc", "sweep.json"
@@ -36,43 +37,46 @@ def open_result(path: Path) -> xr.Dataset:
         raise InputError(f"{path} holds no finished result: there is no {file}")
     with inside(file):
         verify(file)
-        return open_fresh(file)
+        return open_verified(file)
 
 
-def open_fresh(file: Path) -> xr.Dataset:
-    """For a file that was written or verified just now."""
+def open_verified(file: Path) -> xr.Dataset:
+    """Skips the checksum, for a file that was written or verified just now."""
     try:
         opened = xr.open_dataset(file, engine="h5netcdf", cache=False)
-    except Exception as error:  # what a file with no seal can make HDF5 raise has no one type
+    except Exception as error:  # HDF5 raises many types, for damage that no checksum has caught
         raise InputError(f"it is damaged, or not a result ({error})") from None
-    return checked(opened)
+    result = checked(opened)
+    if result is not opened:
+        result.set_close(opened.close)
+    return result
 
 
 def write_netcdf(result: xr.Dataset, path: Path) -> None:
-    _write_unsealed(result, path)
-    seal(path)
+    _write_hdf5(result, path)
+    append_checksum(path)
 
 
-def _write_unsealed(result: xr.Dataset, path: Path) -> None:
+def _write_hdf5(result: xr.Dataset, path: Path) -> None:
     packed = {f"environments_{key}": {"zlib": True, "complevel": 1} for key in arrays_of(result)}
     summed = {name: {"fletcher32": True} for name in metrics_of(result)}
-    with cushioned(path, "w+") as file:
+    with deferring_errors(path, "w+") as file:
         result.drop_encoding().to_netcdf(file, engine="h5netcdf", encoding=packed | summed)
 
 
-def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> list[str]:
+def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> list[Notice]:
     """Fill `outline` with shards that cover its runs. Returns the notices that they give rise to.
 
     A chunk holds many runs at few checkpoints, since users most often read one checkpoint.
     """
-    _write_unsealed(outline, path)
+    _write_hdf5(outline, path)
     runs, room, chunk = runs_of(outline), _CHUNK, {"agent": 1}
     for axis in ("run", "truth", "t"):
         most = room // outline.sizes["truth"] if axis == "run" else room
         chunk[axis] = min(outline.sizes[axis], 2 ** (max(most, 1).bit_length() - 1))
         room //= chunk[axis]
     axes = {name: axes_of(outline, name) for name in columns_of(outline)}
-    with cushioned(path, "r+") as disk, h5netcdf.File(disk, "r+") as file:
+    with deferring_errors(path, "r+") as disk, h5netcdf.File(disk, "r+") as file:
         for shard in shards:
             disk.check()
             start, stop = max(shard.runs.start, runs.start), min(shard.runs.stop, runs.stop)
@@ -81,11 +85,11 @@ def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> li
                 stored = _variable(file, name, axes[name], np.float64, chunk)
                 stored[:, :, place] = values[:, :, kept]
             _variable(file, "member", AXES[1:3], np.int32, chunk)[:, place] = shard.member[:, kept]
-    with open_fresh(path) as result:
+    with open_verified(path) as result:
         details, notices = with_findings(result)
-    with cushioned(path, "r+") as disk, h5netcdf.File(disk, "r+") as file:
+    with deferring_errors(path, "r+") as disk, h5netcdf.File(disk, "r+") as file:
         file.attrs["details"] = json.dumps(details)
-    seal(path)
+    append_checksum(path)
     return notices
 
 

@@ -1,7 +1,7 @@
-"""Keep HDF5 away from what it cannot bear: a damaged file, and a write that fails.
+"""Guard HDF5 against the two things that crash it: a damaged file, and a write that fails.
 
-A *seal* is a checksum after the end of the HDF5 data, where other readers ignore it. It is in the
-file itself, so that the two can never be parted.
+A result.nc has a CRC-32 after the end of its HDF5 data, where other readers ignore it. It is in the
+file itself, so that no copy or kill can separate the two.
 """
 
 import io
@@ -15,31 +15,31 @@ from typing import Any, BinaryIO
 
 from gril_jax._support._errors import InputError
 
-_SIGNATURE, _MARK = b"\x89HDF\r\n\x1a\n", b"gril-crc"
-_SEAL = struct.Struct("<8sI")
+_SIGNATURE, _TAG = b"\x89HDF\r\n\x1a\n", b"gril-crc"
+_TRAILER = struct.Struct("<8sI")
 _END_FIELD = {0: 40, 1: 44, 2: 28, 3: 28}  # where each version of the superblock says the data end
 _PIECE = 2**22
 
 
-def seal(path: Path) -> None:
+def append_checksum(path: Path) -> None:
     with path.open("rb+") as file:
         end = _end_of_data(file)
-        sealed = _SEAL.pack(_MARK, _checksum(file, end))
+        trailer = _TRAILER.pack(_TAG, _checksum(file, end))
         file.truncate(end)
         file.seek(end)
-        file.write(sealed)
+        file.write(trailer)
 
 
 def verify(path: Path) -> None:
-    """A file with no seal, from version 0.1.0 or another program, has only its size checked."""
+    """Refuse a damaged file. One with no checksum, as xarray writes it, has its size checked."""
     with path.open("rb") as file:
         end, size = _end_of_data(file), file.seek(0, os.SEEK_END)
         if size < end:
             raise InputError(f"it is damaged: it has {size:,} of its {end:,} bytes")
-        file.seek(-_SEAL.size, os.SEEK_END)
+        file.seek(-_TRAILER.size, os.SEEK_END)
         tail = file.read()
-        sealed = size == end + _SEAL.size or tail.startswith(_MARK)
-        if sealed and tail != _SEAL.pack(_MARK, _checksum(file, end)):
+        has_checksum = size == end + _TRAILER.size or tail.startswith(_TAG)
+        if has_checksum and tail != _TRAILER.pack(_TAG, _checksum(file, end)):
             raise InputError("it is damaged: its checksum is wrong")
 
 
@@ -58,7 +58,7 @@ def _checksum(file: BinaryIO, end: int) -> int:
     return checksum
 
 
-class Cushioned(io.FileIO):
+class ErrorDeferringFile(io.FileIO):
     """A file on which no write seems to fail, since HDF5 crashes after one that does.
 
     From the first failure on it keeps what is written in memory, until `check` raises the error.
@@ -67,7 +67,7 @@ class Cushioned(io.FileIO):
     def __init__(self, path: Path, mode: str) -> None:
         super().__init__(path, mode)
         self._error: OSError | None = None
-        self._kept: list[tuple[int, bytes]] = []
+        self._unwritten: list[tuple[int, bytes]] = []
 
     def check(self) -> None:
         if self._error:
@@ -81,8 +81,8 @@ class Cushioned(io.FileIO):
         except OSError as error:
             self._error = error
         if self._error:
-            self._kept.append((start, bytes(data)))
-            self.seek(start + len(self._kept[-1][1]))
+            self._unwritten.append((start, bytes(data)))
+            self.seek(start + len(self._unwritten[-1][1]))
         return self.tell() - start
 
     def readinto(self, buffer: Any) -> int:
@@ -91,7 +91,7 @@ class Cushioned(io.FileIO):
         if not self._error:
             return found
         target[found:] = bytes(len(target) - found)
-        for place, data in self._kept:
+        for place, data in self._unwritten:
             low, high = max(place, start), min(place + len(data), start + len(target))
             if low < high:
                 target[low - start : high - start] = data[low - place : high - place]
@@ -107,8 +107,8 @@ class Cushioned(io.FileIO):
 
 
 @contextmanager
-def cushioned(path: Path, mode: str) -> Iterator[Cushioned]:
-    with Cushioned(path, mode) as file:
+def deferring_errors(path: Path, mode: str) -> Iterator[ErrorDeferringFile]:
+    with ErrorDeferringFile(path, mode) as file:
         try:
             yield file
         finally:

@@ -12,7 +12,7 @@ from gril_jax._results._dataset import Shard
 from gril_jax._support._files import atomic
 
 
-class Shelf:
+class ShardFiles:
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -31,14 +31,11 @@ class Shelf:
             {key.removeprefix(word): x for key, x in arrays.items() if key.startswith(word)}
             for word in ("metric ", "pending ")
         )
-        rest = (
-            arrays["seconds"],
-            tuple(pending.values()),
-            tuple(map(tuple, arrays["kernels"].tolist())),
-        )
-        return Shard(runs, arrays["member"], metrics, *rest)
+        kernels = tuple(map(tuple, arrays["kernels"].tolist()))
+        state = tuple(pending.values())
+        return Shard(runs, arrays["member"], metrics, arrays["seconds"], state, kernels)
 
-    def sound(self, within: range) -> Iterator[Shard]:
+    def scan(self, within: range) -> Iterator[Shard]:
         """The shards that start in `within`, in order. One that fails its checksums is dropped."""
         for runs in self._ranges():
             if runs.start in within:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from gril_jax._results._storage._text import write_csv
 from gril_jax._support._errors import InputError
+from gril_jax._support._files import atomic
 
 
 def check_place(path: Path, overwrite: bool) -> None:
@@ -19,8 +20,10 @@ def check_place(path: Path, overwrite: bool) -> None:
         raise InputError(f"{path} exists; replace it with --overwrite (in Python, overwrite=True)")
 
 
-def write_solution(solution: Any, path: Path, suffix: str) -> None:
-    _WRITERS[suffix.lower()](solution, path)
+def write_solution(solution: Any, path: Path, overwrite: bool) -> None:
+    check_place(path, overwrite)
+    with atomic(path) as partial:
+        _WRITERS[path.suffix.lower()](solution, partial)
 
 
 def _table(solution: Any, path: Path) -> None:
@@ -39,8 +42,10 @@ def _table(solution: Any, path: Path) -> None:
 
 
 def _arrays(solution: Any, path: Path) -> None:
+    fields = solution._asdict()
+    del fields["action"], fields["beliefs"], fields["seconds"]  # they describe the search
     with path.open("wb") as file:
-        np.savez(file, **vars(solution), lower=solution.lower, upper=solution.upper)
+        np.savez(file, **{name: x for name, x in fields.items() if x is not None})
 
 
 def _alphas(solution: Any, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The text files of a result folder: tables as CSV, and the resolved experiment."""
+"""The small files of a result folder: tables as CSV, figures, and the resolved experiment."""
 
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,21 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     table.to_csv(path, index=False, encoding="utf-8", lineterminator="\n")
 
 
+def write_figures(figures: dict[str, Any], folder: Path) -> None:
+    for name, figure in figures.items():
+        figure.savefig(folder / f"{name}.png", dpi=200, pil_kwargs={"compress_level": 3})
+
+
 def write_experiment(
-    experiment: dict[str, Any], arrays: dict[str, Any], path: Path, comment: str = ""
+    path: Path,
+    experiment: dict[str, Any],
+    arrays: dict[str, Any],
+    sources: dict[str, bytes],
+    comment: str = "",
 ) -> None:
-    """Write a file that runs as it stands, with any large arrays in an .npz beside it."""
+    """Write a file that runs as it stands, beside its Python files and its large arrays."""
+    for name, source in sources.items():
+        path.with_name(name).write_bytes(source)
     for table in {"environments", "truths"} & experiment.keys():
         own = {
             key.removeprefix(TRUTHS): array.astype(bool) if key.endswith("allowed") else array
@@ -45,5 +56,4 @@ def write_experiment(
             f"# This experiment cannot be run again from this folder: each {PYTHON_OBJECT} below\n"
             "# was an object in a Python program.\n"
         )
-    text = tomli_w.dumps(experiment)
-    path.write_text(comment + text, encoding="utf-8")
+    path.write_text(comment + tomli_w.dumps(experiment), encoding="utf-8")
