@@ -89,7 +89,7 @@ def simulate(
     with opening as pool:
         if out is None:
             return complete(study, pool, display)
-        # The core runs without the libraries that storing needs.
+        # Imported here, so that a study in memory needs neither h5netcdf nor tomli-w.
         from gril_jax._results._storage._netcdf import open_result
         from gril_jax._study._storing import StoreOptions, store
 
@@ -119,5 +119,7 @@ def trace(
         `reward`, whether the agent `resampled` before it, and the index of the member that it had
         `drawn`, or −1. By (agent, t, member): the `posterior` after it, or NaN.
     """
-    settings = {"steps": steps, "discount": discount, "seed": seed, "truth": truth}
-    return trace_run(Experiment.of(environments, agents, truths=truths, **settings), run, until)
+    experiment = Experiment.of(
+        environments, agents, steps=steps, discount=discount, seed=seed, truth=truth, truths=truths
+    )
+    return trace_run(experiment, run, until)

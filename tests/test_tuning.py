@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 import gril_jax as gril
 from gril_jax._study._experiment import Experiment
-from gril_jax._tuning._gradient import Sampler
+from gril_jax._tuning._gradient import GradientEstimator
 from gril_jax.agents import Thompson
 from gril_jax.agents._members import Counts, Members
 from gril_jax.discounts import Geometric
@@ -41,7 +41,9 @@ def test_the_gradient_matches_finite_differences(by_counts, x64, monkeypatch):
         truth="each",
     )
     found = (
-        Sampler(experiment, runs).batch(softmax(logits), range(runs)).gradient.reshape(3, runs, 3)
+        GradientEstimator(experiment, runs)
+        .batch(softmax(logits), range(runs))
+        .gradient.reshape(3, runs, 3)
     )
     stderr = found.std(axis=1) / np.sqrt(runs)
     assert stderr.max() < 0.02 * np.abs(exact).max()

@@ -60,7 +60,7 @@ def main() -> None:
 
 
 def _keep_compiled_code() -> None:
-    """In JAX's own cache, in the user's cache folder. JAX's variables, if set, come first."""
+    """Turn on JAX's compilation cache in the user's cache folder, unless its variables are set."""
     if _CACHE not in os.environ:  # a size limit breaks a cache that was made without one
         os.environ[_CACHE] = platformdirs.user_cache_dir("gril_jax")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**28))
@@ -75,9 +75,9 @@ def _keep_compiled_code() -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    """JAX never replaces a damaged entry of its cache. Once that is gone, it writes a new one.
+    """Print a warning as a note, but answer one about a damaged cache entry by deleting that.
 
-    The warning names only the function, so that function's other entries go too.
+    JAX never replaces such an entry. Its warning names only the function, whose entries all go.
     """
     if damaged := re.match(r"Error reading persistent .* for '([\w.-]+)'", str(message)):
         with suppress(OSError):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from gril_jax._cli import _options
-from gril_jax._cli._terminal import listed, plain, print_table
+from gril_jax._cli._terminal import listed, print_table, printable
 from gril_jax._support._errors import inside
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def check(
     for point, study in source.studies():
         with inside(source.title):
             rows += [("", ""), ("point", described(point))] * bool(point) + list(_facts(study))
-    print(plain(f"{source.title} is valid"))
+    print(printable(f"{source.title} is valid"))
     print_table(rows, left=2)
 
 
@@ -32,7 +32,7 @@ def _facts(study: "Study") -> Iterator[tuple[str, str]]:
     from gril_jax._study._guarantee import guarantees
     from gril_jax._support._limits import format_bytes
 
-    experiment, about = study.experiment, study.belief.model.describe()
+    experiment, about = study.experiment, study.agents_problem.model.describe()
     rewards = ", rewards from {:g} to {:g}".format(*x) if (x := about.get("reward_range")) else ""
     yield "class", f"{about['form']}: {experiment.environments.sizes}{rewards}"
     if "truths" in experiment.classes:
@@ -49,7 +49,7 @@ def _facts(study: "Study") -> Iterator[tuple[str, str]]:
     yield "work", f"{runs}, {checkpoints}; {experiment.runs * study.run_steps:,} steps in all"
     result = format_bytes(experiment.runs * study.run_bytes)
     yield "memory", f"about {format_bytes(study.working_bytes)} to work in; the result is {result}"
-    for label, use in study.uses.items():
+    for label, use in study.preparations.items():
         yield f"agents.{label}", listed(use.notes) or "ready"
     if experiment.discount:
         verdicts = zip(_ASSUMPTIONS, experiment.discount.assumptions, strict=True)

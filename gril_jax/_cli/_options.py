@@ -28,7 +28,7 @@ Device = Annotated[
 
 
 def use_device(device: str | None) -> None:
-    """Choose before JAX starts."""
+    """Choose the platform. Call it before JAX starts."""
     if device not in (None, "cpu", "gpu"):
         raise unknown("device", device, ["cpu", "gpu"])
     import jax

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gril_jax._cli import _options
-from gril_jax._cli._terminal import plain, say
+from gril_jax._cli._terminal import printable, say
 
 
 def paper(
@@ -20,4 +20,4 @@ def paper(
     out = out or Path("results") / ("paper-quick" if quick else "paper")
     say(f"Running {len(NAMES)} experiments")
     write_paper(out, quick=quick, overwrite=overwrite, done=say)
-    print(plain(f"Wrote {out / PAGE}"))
+    print(printable(f"Wrote {out / PAGE}"))

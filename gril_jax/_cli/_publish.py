@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import gril_jax
-from gril_jax._cli._terminal import plain
+from gril_jax._cli._terminal import printable
 from gril_jax._support._errors import InputError, shown, unknown
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def plot(
         )
         figure.set_figheight(down or figure.get_figheight())
         write_figure(figure, out)
-    print(plain(f"Wrote {out}"))
+    print(printable(f"Wrote {out}"))
 
 
 def table(
@@ -106,7 +106,7 @@ def table(
             labels=dict(_pairs("--label", labels, agents_of(result))),
             baseline=_baseline(result, baseline),
         )
-    print(plain(text), end="")
+    print(printable(text), end="")
 
 
 @contextmanager
@@ -149,7 +149,7 @@ def _values(
 
 
 def _pairs(option: str, typed: list[str] | None, keys: list[str]) -> Iterator[tuple[str, str]]:
-    """A key may itself hold "="."""
+    """Split each KEY=VALUE after the longest of `keys` that fits, since a key may contain "="."""
     for text in typed or ():
         if "=" not in text:
             raise InputError(f"{option} is {shown(text)}; it must have the form NAME=VALUE")

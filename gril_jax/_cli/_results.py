@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gril_jax._cli import _options
-from gril_jax._cli._terminal import plain
+from gril_jax._cli._terminal import printable
 
 
 def merge(
@@ -19,11 +19,11 @@ def merge(
     from gril_jax._results._storage import _merge
 
     _merge.merge(parts, out, overwrite=overwrite, plots=not no_plot)
-    print(plain(f"Wrote {out}"))
+    print(printable(f"Wrote {out}"))
 
 
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A result folder.")]) -> None:
     """Write one self-contained HTML page about a result."""
     from gril_jax._results._report import write_report
 
-    print(plain(f"Wrote {write_report(folder)}"))
+    print(printable(f"Wrote {write_report(folder)}"))

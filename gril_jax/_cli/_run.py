@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from gril_jax._cli import _options
-from gril_jax._cli._terminal import plain, say
+from gril_jax._cli._terminal import printable, say
 from gril_jax._support._errors import InputError, inside
 from gril_jax._support._progress import progress_bar
 
@@ -59,13 +59,13 @@ def run(
     out = out or source.default_out(digest, suffix)
     display = Display(partial(_progress, quiet, not no_plot), (lambda _: None) if quiet else say)
     with opening as pool, _without_distributed():
-        how = StoreOptions(pool, overwrite, not no_plot, piece, display)
+        options = StoreOptions(pool, overwrite, not no_plot, piece, display)
         if sweeping:
-            _run_sweep(source, out, how, quiet)
+            _run_sweep(source, out, options, quiet)
         else:
-            _run_one(source.title, study, out, how, quiet)
+            _run_one(source.title, study, out, options, quiet)
     if not quiet:
-        print(plain(f"Wrote {out}"))
+        print(printable(f"Wrote {out}"))
 
 
 @contextmanager
@@ -88,7 +88,7 @@ def _without_distributed() -> Iterator[None]:
             del sys.modules["distributed"]
 
 
-def _run_sweep(source: "ExperimentFile", out: Path, how: "StoreOptions", quiet: bool) -> None:
+def _run_sweep(source: "ExperimentFile", out: Path, options: "StoreOptions", quiet: bool) -> None:
     from gril_jax._results._points import described
     from gril_jax._results._storage._folder import commit_sweep, identity_of
     from gril_jax._results._storage._sweeps import point_of
@@ -97,25 +97,31 @@ def _run_sweep(source: "ExperimentFile", out: Path, how: "StoreOptions", quiet: 
         for values, study in source.studies():
             with inside(described(values)):
                 point = point_of(values, study.digest)
-            yield point, _run_one(described(values), study, out / point.folder, how, quiet)
+            yield point, _run_one(described(values), study, out / point.folder, options, quiet)
 
-    identity, table = identity_of(source.digest, how.part), source.with_absolute_paths
+    identity, table = identity_of(source.digest, options.part), source.with_absolute_paths
     commit_sweep(
-        out, identity, table, results(), source.points_now, overwrite=how.overwrite, plots=how.plots
+        out,
+        identity,
+        table,
+        results(),
+        source.points_now,
+        overwrite=options.overwrite,
+        plots=options.plots,
     )
 
 
-def _run_one(title: str, study: "Study", out: Path, how: "StoreOptions", quiet: bool) -> Any:
+def _run_one(title: str, study: "Study", out: Path, options: "StoreOptions", quiet: bool) -> Any:
     from gril_jax._cli._tables import print_result
     from gril_jax._study._storing import store
 
     runs, steps = study.experiment.runs, study.experiment.steps
     if not quiet:
-        share = f"part {how.part.number} of {how.part.of} of " if how.part else ""
+        share = f"part {options.part.number} of {options.part.of} of " if options.part else ""
         share += "up to " * bool(study.experiment.until)
-        say(f"{title}: {share}{runs:,} runs of {steps:,} steps on {how.pool.device}")
+        say(f"{title}: {share}{runs:,} runs of {steps:,} steps on {options.pool.device}")
     with inside(title):
-        summary, _ = store(study, out, how)
+        summary, _ = store(study, out, options)
     if not quiet:
         print_result(summary, out)
         last = summary[(summary["metric"] == "regret") & (summary["t"] == steps)]

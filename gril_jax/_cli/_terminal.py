@@ -1,22 +1,22 @@
-"""Messages, tables and the progress bar. Users' text is never read as markup or control codes."""
+"""Messages and tables. Users' text is never read as markup or control codes."""
 
 import sys
 from collections.abc import Iterable, Sequence
 
 
-def plain(text: object) -> str:
+def printable(text: object) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
 
 
 def say(message: str) -> None:
-    print(plain(message), file=sys.stderr)
+    print(printable(message), file=sys.stderr)
 
 
 def print_table(rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
     """Aligned columns that never wrap or lose digits. The first `left` are text."""
     from rich.cells import cell_len
 
-    cells = [[plain(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from gril_jax._cli import _options
-from gril_jax._cli._terminal import plain
+from gril_jax._cli._terminal import printable
 from gril_jax._support._errors import inside
 
 
@@ -27,4 +27,4 @@ def trace(
     out = out or source.default_out(experiment.digest, f"-run-{run}")
     compute = inside(source.title)(lambda: trace_run(experiment, run, until))
     commit_trace(out, experiment.digest, compute, overwrite=overwrite)
-    print(plain(f"Wrote {out / 'trace.csv'} and {out / 'trace.png'}"))
+    print(printable(f"Wrote {out / 'trace.csv'} and {out / 'trace.png'}"))

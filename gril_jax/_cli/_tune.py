@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gril_jax._cli import _options
-from gril_jax._cli._terminal import plain, print_table
+from gril_jax._cli._terminal import print_table, printable
 from gril_jax._support._errors import InputError, inside
 from gril_jax._support._progress import progress_bar
 
@@ -65,4 +65,4 @@ def tune_prior(
     if not tuning.improved:
         print("Nothing improved: the interval of the change is not below 0.")
     if not quiet:
-        print(plain(f"Wrote {out / 'tuned.toml'}"))
+        print(printable(f"Wrote {out / 'tuned.toml'}"))

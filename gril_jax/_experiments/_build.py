@@ -17,7 +17,7 @@ from gril_jax import agents, discounts, envs
 from gril_jax._experiments import _python
 from gril_jax._study._experiment import Experiment
 from gril_jax._support import _checks, _limits
-from gril_jax._support._errors import InputError, inside, shown, unknown
+from gril_jax._support._errors import InputError, inside, shown
 from gril_jax._support._settings import PYTHON_OBJECT
 from gril_jax.metrics._protocol import Metric
 
@@ -76,9 +76,8 @@ def class_of(table: dict[str, Any], folder: Path) -> tuple[Any, float | None]:
     bare = {key: table[key] for key in ("environments", "discount") if key in table}
     experiment = build(bare | {"steps": 1, "agents": {"random": {}}}, folder)
     discount = experiment.discount
-    return experiment.environments, discount.gamma if isinstance(
-        discount, discounts.Geometric
-    ) else None
+    gamma = discount.gamma if isinstance(discount, discounts.Geometric) else None
+    return experiment.environments, gamma
 
 
 def _labels(tables: Any) -> list[str]:
@@ -108,15 +107,14 @@ def _environments(table: Any, folder: Path) -> Any:
         with inside(f"path {name!r}"):
             stored = _read_arrays(folder / Path(name).expanduser())
             if table.get("kind") in list(ENVIRONMENTS):
-                _check_names(
-                    inspect.signature(ENVIRONMENTS[table["kind"]]).parameters, stored, "array"
-                )
+                maker = ENVIRONMENTS[table["kind"]]
+                _check_names(inspect.signature(maker).parameters, stored, "array")
         table = stored | table
     return _make(ENVIRONMENTS, table)
 
 
 def _pattern(folder: Path, pattern: str) -> str:
-    """`pattern` from the current folder. Brackets in `folder`'s own name are not wildcards."""
+    """`pattern`, which is relative to `folder`. Brackets in `folder` are not wildcards."""
     path = Path(pattern).expanduser()
     return str(folder / path if (folder / path).exists() else glob.escape(str(folder)) / path)
 
@@ -166,8 +164,7 @@ def _check_keys(maker: Callable[..., Any], table: Mapping[str, Any]) -> None:
 
 def _check_names(allowed: Collection[str], table: Mapping[str, Any], what: str) -> None:
     for name in table:
-        if name not in allowed:
-            raise unknown(what, name, allowed)
+        _checks.choice(what, name, allowed)
 
 
 def _table(value: Any) -> dict[str, Any]:

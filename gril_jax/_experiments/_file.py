@@ -47,13 +47,14 @@ def read_table(path: Path, changes: Sequence[str] = ()) -> dict[str, Any]:
 
 def assign(table: dict[str, Any], key: str, value: Any) -> None:
     """Set the dotted `key`, making any tables on the way."""
+    not_dotted = f"{shown(key)} is not a dotted key, such as discount.gamma"
     try:
-        nested: Any = _parsed(f"{key} = 0")
+        nested = _parsed(f"{key} = 0")
     except tomllib.TOMLDecodeError:
-        raise InputError(f"{shown(key)} is not a dotted key, such as discount.gamma") from None
+        raise InputError(not_dotted) from None
     while True:
         if len(nested) != 1:
-            raise InputError(f"{shown(key)} is not a dotted key, such as discount.gamma")
+            raise InputError(not_dotted)
         ((part, nested),) = nested.items()
         if not isinstance(nested, dict):
             table[part] = value

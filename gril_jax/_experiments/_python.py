@@ -35,7 +35,7 @@ def named(
         source = path.read_bytes()
     except OSError as error:
         raise InputError(f"factory: cannot read {path}: {error.strerror}") from None
-    mark = hashlib.sha256(source).hexdigest()[:8]
+    hashed = hashlib.sha256(source).hexdigest()[:8]
     try:
         names = vars(_module(source, path))
         usable = [x for x in names if callable(names[x]) or isinstance(names[x], base)]
@@ -57,13 +57,13 @@ def named(
         raise InputError(
             f"{reference} returned {shown(made)}; it must make an object of {base.__name__}"
         )
-    stem = re.sub(r"[^\w.-]", "_", path.stem.removesuffix(f"-{mark}"))
-    copy = f"{stem}-{mark}.py"
+    stem = re.sub(r"[^\w.-]", "_", path.stem.removesuffix(f"-{hashed}"))
+    copy = f"{stem}-{hashed}.py"
     return made, Factory(f"{copy}:{name}", copy, source)
 
 
 def _module(source: bytes, path: Path) -> ModuleType:
-    """A file runs once. Its twin in another folder may read other data, so that runs too."""
+    """Run a file, once. A copy in another folder may read other data, so it runs separately."""
     place = bytes(path.parent.resolve() / path.name)
     name = f"gril_factory_{hashlib.sha256(place + source).hexdigest()[:16]}"
     if name not in sys.modules:

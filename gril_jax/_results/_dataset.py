@@ -15,7 +15,7 @@ from gril_jax._support._errors import InputError
 
 FORMAT_VERSION = 1
 AXES = ("agent", "truth", "run", "t")
-TRUTHS = "truths_"  # starts the key of an array of the truths, where they are not the class
+TRUTHS = "truths_"  # starts the keys of the truths' arrays, if `truths` was given
 OPAQUE = "-opaque"  # ends the digest of a study whose traced program hides some of its work
 _PIECE = 2**22  # the most numbers of one metric that are copied at once
 _ARRAY = "environments_"  # starts the name of a variable that holds one of the class's arrays
@@ -38,7 +38,7 @@ class Shard(NamedTuple):
     runs: range
     member: NDArray[np.int32]  # each run's truth, by (truth, run)
     metrics: dict[str, NDArray[np.float64]]  # by (agent, truth, run, t), and any own axis
-    seconds: Any = (0.0, 0.0)  # of compiling, and of running
+    seconds: Sequence[float] = (0.0, 0.0)  # of compiling, and of running
     pending: tuple[NDArray[Any], ...] = ()  # the state to resume from, if the runs are unfinished
     kernels: tuple[tuple[str, str], ...] = ()  # each agent and the kernel that ran it, in turn
 
@@ -155,7 +155,7 @@ class Variable(NamedTuple):
 
 
 def series_of(result: xr.Dataset) -> dict[str, Variable]:
-    """Each metric, and of one with an axis of its own each entry, named as in `pulls[0]`."""
+    """Each metric by name. One with an axis of its own gives each entry, as in `pulls[0]`."""
     found, columns = {}, columns_of(result)
     for name in metrics_of(result):
         values, column = result[name], columns.get(name, minor_column(name))

@@ -30,7 +30,7 @@ def key_of(dimension: str) -> str:
 
 
 def keys_of(result: xr.Dataset) -> list[str]:
-    """The swept keys, with any that a selection has fixed."""
+    """The swept keys, including any that a selection has fixed at one value."""
     if not is_sweep(result):
         return []
     if POINT not in result.coords:
@@ -93,7 +93,7 @@ def last_steps(result: xr.Dataset) -> xr.Dataset:
 
 
 def agents_of(result: xr.Dataset) -> list[str]:
-    """The study's agents in order, with those that a selection has left out."""
+    """The study's agents in order, including those that a selection has left out."""
     points = json.loads(result.attrs["points"]) if is_sweep(result) else [{"attrs": result.attrs}]
     listed = [agent for x in points for agent in json.loads(x["attrs"]["experiment"])["agents"]]
     return list(dict.fromkeys([*listed, *np.atleast_1d(result["agent"]).tolist()]))

@@ -21,7 +21,7 @@ from gril_jax._results._statistics._summary import REGRETS, summarise
 from gril_jax._results._storage import _sweeps
 from gril_jax._results._storage._folder import claim, identity_in
 from gril_jax._results._storage._netcdf import SWEEP, open_result
-from gril_jax._results._tables import Table, at_the_end, printed, wide, worst_of_many
+from gril_jax._results._tables import TextTable, last_rows, printed, wide, worst_case_if_many
 from gril_jax._support._columns import Column
 
 REPORT = "report.html"
@@ -35,7 +35,7 @@ _QUANTILES_HEADER = [
     "most",
 ]
 _PROVENANCE = ("part", "versions", "device", "kernels", "compile_seconds", "run_seconds")
-_MOST_TRUTHS = 8  # in the tables; of more, those with the largest regrets
+_MOST_TRUTHS = 8  # in the tables, which keep those with the largest regrets
 _MOST_DRAWN = 24  # points of a sweep that get figures of their own
 
 
@@ -62,11 +62,11 @@ def _overview(
     points: list[_sweeps.Point], summaries: list[pd.DataFrame], columns: dict[str, Column]
 ) -> dict[str, Any]:
     summary, keys = _sweeps.joint_summary(points, summaries)
-    last = at_the_end(summary, keys)
+    last = last_rows(summary, keys)
     metrics = printed(last, columns)
     return {
         "images": _images(sweep_figures(summary, keys, columns.values())),
-        "table": wide(worst_of_many(last, metrics), [*keys, "agent", "truth"], metrics),
+        "table": wide(worst_case_if_many(last, metrics), [*keys, "agent", "truth"], metrics),
     }
 
 
@@ -88,10 +88,10 @@ def _section(result: xr.Dataset, summary: pd.DataFrame, *, drawn: bool) -> dict[
         "images": _images(standard_figures(result, summary)) if drawn else {},
         "means": wide(last[last["truth"].isin([*truths, "worst"])], ["agent", "truth"]),
         "differences": wide(compare(end), ["agent", "baseline", "truth"]),
-        "growth": Table(
+        "growth": TextTable(
             ["agent", "truth", "exponent"], regret_exponents(result.sel(truth=truths)), 2
         ),
-        "quantiles": Table(_QUANTILES_HEADER, list(_quantiles(end)), 3),
+        "quantiles": TextTable(_QUANTILES_HEADER, list(_quantiles(end)), 3),
         "assumptions": details["assumptions"],
         "recoverable": details["recoverable"],
         "bounds": {"error of the members' plans": details["bounds"].get("planning")}
@@ -111,7 +111,7 @@ def _images(figures: dict[str, Any]) -> dict[str, str]:
 
 
 def _quantiles(end: xr.Dataset) -> Iterator[list[str]]:
-    """On bandits papers give those of `regret`, which is there the pseudo-regret."""
+    """Rows of quantiles over the runs. Bandits also get the pseudo-regret's, as in papers."""
     metrics: Sequence[str] = (
         REGRETS[:2] if details_of(end)["class"].get("states") == 1 else ["realised_regret"]
     )

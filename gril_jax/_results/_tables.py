@@ -17,10 +17,10 @@ from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError
 
 DOUBT = f"{MARK} The runs are too few to support this interval, and it may be too narrow"
-_MOST_TRUTHS = 9  # of more, only the worst case shows
+_MOST_TRUTHS = 9  # with more truths than this, only the worst case is shown
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     labels: int  # how many of the first columns say what a row is about
@@ -51,13 +51,13 @@ def table(
     style = FORMATS[_checks.choice("format", format, FORMATS)]
     end, keys, columns = last_steps(result), keys_of(result), columns_in(result)
     labels = checked_labels(labels, agents_of(result))
-    rows = at_the_end(summarise(end) if baseline is None else compare(end, baseline), keys)
+    rows = last_rows(summarise(end) if baseline is None else compare(end, baseline), keys)
     if rows.empty:
         raise InputError("nothing here has a truth and a checkpoint in common with the baseline")
     metrics = _metrics(rows, metrics, columns)
     rows = rows[rows["metric"].isin([*metrics, "total_reward"])]
-    about = _telling_columns(rows, keys, baseline)
-    found = wide(worst_of_many(rows, metrics), about, metrics)
+    about = _label_columns(rows, keys, baseline)
+    found = wide(worst_case_if_many(rows, metrics), about, metrics)
 
     named = {agent: escaped_but_maths(text, style.text) for agent, text in labels.items()}
     cells = [
@@ -72,8 +72,8 @@ def table(
     return style.table(list(map(style.text, found.header)), cells, found.labels, *notes)
 
 
-def _telling_columns(rows: pd.DataFrame, keys: list[str], baseline: Baseline | None) -> list[str]:
-    """Not those that would say one thing in every row, or what a swept key says."""
+def _label_columns(rows: pd.DataFrame, keys: list[str], baseline: Baseline | None) -> list[str]:
+    """The columns that label a row, less those that are constant or repeat a swept key."""
     kept = ["agent", *(baseline if isinstance(baseline, Mapping) else ())]
     swept = [rows[key].map(str) for key in keys]
     own = [x for x in ("truth", "t", "runs") if not any(map(rows[x].map(str).equals, swept))]
@@ -84,7 +84,7 @@ def _telling_columns(rows: pd.DataFrame, keys: list[str], baseline: Baseline | N
 def _metrics(
     rows: pd.DataFrame, given: Sequence[str] | None, columns: dict[str, Column]
 ) -> list[str]:
-    """A metric with an axis of its own stands for all of its entries."""
+    """The metrics to show. A name such as `pulls` stands for `pulls[0]`, `pulls[1]` and so on."""
     present = rows["metric"].unique().tolist()
     if given is None:
         return printed(rows, columns)
@@ -100,21 +100,21 @@ def printed(rows: pd.DataFrame, columns: dict[str, Column]) -> list[str]:
     return [name for name, column in columns.items() if column.printed and name in present]
 
 
-def at_the_end(summary: pd.DataFrame, keys: Sequence[str] = ()) -> pd.DataFrame:
+def last_rows(summary: pd.DataFrame, keys: Sequence[str] = ()) -> pd.DataFrame:
     """The rows of each point's last checkpoint."""
     ends = summary.groupby(list(keys))["t"].transform("max") if keys else summary["t"].max()
     return summary[summary["t"] == ends]
 
 
-def worst_of_many(rows: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
-    """Of many truths, only the worst case, if some of the `metrics` have one."""
+def worst_case_if_many(rows: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
+    """With over `_MOST_TRUTHS` truths, only the worst case's rows, if the `metrics` have any."""
     worst = rows["truth"] == "worst"
     if rows["truth"].nunique() > _MOST_TRUTHS and rows.loc[worst, "metric"].isin(metrics).any():
         return rows[worst | (rows["truth"] == "prior")]
     return rows
 
 
-def wide(rows: pd.DataFrame, about: list[str], metrics: Sequence[str] | None = None) -> Table:
+def wide(rows: pd.DataFrame, about: list[str], metrics: Sequence[str] | None = None) -> TextTable:
     """A row for each value of the columns `about`, and a column for each metric that has a cell."""
     shown = [x for x in metrics or rows["metric"].unique() if (rows["metric"] == x).any()]
     body = []
@@ -128,7 +128,7 @@ def wide(rows: pd.DataFrame, about: list[str], metrics: Sequence[str] | None = N
             body.append([*texts, *(cells.get(metric, "") for metric in shown)])
     titles = (re.sub(r"^[^[]+", lambda name: name[0].replace("_", " "), x) for x in shown)
     header = [*("steps" if x == "t" else x for x in about), *titles]
-    return Table(header, body, len(about))
+    return TextTable(header, body, len(about))
 
 
 def caption(rows: pd.DataFrame) -> str:

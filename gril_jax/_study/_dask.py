@@ -54,7 +54,7 @@ def local(workers: int) -> Iterator[_pool.Pool]:
         ) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
-        client.register_plugin(_Share(workers, gpus))
+        client.register_plugin(_SharePlugin(workers, gpus))
         yield Cluster(client)
 
 
@@ -67,7 +67,7 @@ def joined(address: str) -> Iterator[_pool.Pool]:
     with client:
         if not client.nthreads():
             warnings.warn(f"the scheduler at {address} has no workers yet; waiting", stacklevel=2)
-        client.register_plugin(_Threads(), name="gril-threads")
+        client.register_plugin(_ThreadsPlugin(), name="gril-threads")
         yield Cluster(client)
 
 
@@ -80,28 +80,28 @@ class Cluster(_pool.Pool):
     def device(self) -> str:
         return "Dask workers" + "".join(f", on {device}" for device in sorted(self._devices))
 
-    def cut(self, study: Study, missing: list[range]) -> list[range]:
-        """Shards small enough for each worker to get two. The workers' devices decide how large."""
+    def split(self, study: Study, missing: list[range]) -> list[range]:
+        """Shards as large as the workers' devices allow, but at least two for each worker."""
         platforms = set(self.client.run(_platform).values()) or {"cpu"}
         most = min(map(study.shard_runs_on, platforms))
         share = sum(map(len, missing)) // (2 * self._slots())
         smallest = max(_SMALLEST_SHARD // len(study.experiment.truth_names), 1)
         study.shard_runs = min(most, 2 ** (max(share, smallest).bit_length() - 1))
-        return super().cut(study, missing)
+        return super().split(study, missing)
 
     def run(
         self, study: Study, jobs: Iterable[Job], progress: Progress, *, saving: bool = False
     ) -> Iterator[Shard]:
-        """A task ends after a while with its state, so a lost worker costs little."""
+        """A task returns its state after `SAVE_SECONDS`, so a lost worker costs no more."""
         study.plan_ahead()
         name, waiting = f"gril-{uuid.uuid4().hex}", iter(jobs)
         done: dict[Any, int] = {}
-        self.client.register_plugin(_Holder(cloudpickle.dumps(study)), name=name)
+        self.client.register_plugin(_StudyPlugin(cloudpickle.dumps(study)), name=name)
         sent: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
         running = distributed.as_completed(loop=self.client.loop)
 
         def submit(job: Job) -> None:
-            task = (_compute, name, gril_jax.__version__, _Sealed(job), _pool.SAVE_SECONDS)
+            task = (_compute, name, gril_jax.__version__, _BoxedJob(job), _pool.SAVE_SECONDS)
             # Dask would give a worker a task for each of its threads, while another had none.
             load = Counter(sent[future] for future in done)
             worker = min(self.client.nthreads(), key=load.__getitem__, default=None)
@@ -136,32 +136,32 @@ class Cluster(_pool.Pool):
         return max(len(self.client.nthreads()), 1)
 
 
-class _Sealed:
+class _BoxedJob:
     """Keeps Dask from taking a shard apart in search of futures."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
 
 
-class _Holder(distributed.WorkerPlugin):
-    """Takes the study, with its plans, once to each worker, also to those that start later."""
+class _StudyPlugin(distributed.WorkerPlugin):
+    """Sends the study, with its plans, once to each worker, even one that starts later."""
 
     def __init__(self, pickled: bytes) -> None:
         self.pickled = pickled
 
     def setup(self, worker: Any) -> None:
-        self.lock = threading.Lock()  # a study moves its windows as it runs
+        self.lock = threading.Lock()  # a running study changes which steps' plans it holds
 
     @cached_property
     def runner(self) -> Runner:
-        """One for all tasks, so that a user's code is traced once."""
+        """One runner serves all of a worker's tasks, so that a user's code is traced once."""
         with jax.enable_x64(True):
             study: Study = pickle.loads(self.pickled)
         study.check_copy()
         return Runner(study)
 
 
-class _Threads(distributed.WorkerPlugin):
+class _ThreadsPlugin(distributed.WorkerPlugin):
     """Makes each of a worker's threads a CPU device, so that its one shard uses them all."""
 
     def setup(self, worker: Any) -> None:
@@ -170,7 +170,9 @@ class _Threads(distributed.WorkerPlugin):
                 jax.config.update("jax_num_cpu_devices", min(worker.state.nthreads, cores()))
 
 
-class _Share(distributed.WorkerPlugin):
+class _SharePlugin(distributed.WorkerPlugin):
+    """Gives each local worker its share of the cores, or its own GPU."""
+
     def __init__(self, workers: int, gpus: list[int]) -> None:
         self.workers, self.gpus = workers, gpus
         self.core_ids, self.cores_each = core_ids(), max(cores() // workers, 1)
@@ -192,10 +194,10 @@ def _platform() -> str:
     return str(devices()[0].platform)
 
 
-def _compute(name: str, version: str, sealed: _Sealed, patience: float) -> tuple[Shard, str]:
+def _compute(name: str, version: str, boxed: _BoxedJob, save_after: float) -> tuple[Shard, str]:
     if version != gril_jax.__version__:
         raise InputError(f"a worker has gril_jax {gril_jax.__version__}, and this is {version}")
-    holder: Any = distributed.get_worker().plugins[name]
-    with holder.lock:
-        shard = holder.runner.compute(sealed.job, lambda _: None, patience)
+    plugin: Any = distributed.get_worker().plugins[name]
+    with plugin.lock:
+        shard = plugin.runner.compute(boxed.job, lambda _: None, save_after)
     return shard, _pool.Pool().device

@@ -114,7 +114,7 @@ def _fill(study: Study, runs: range, sink: Sink, pool: Pool, display: Display) -
                 steps_left[shard.runs] = whole - steps_done(study, shard)
     missing.append(range(reached, runs.stop))
     if steps := sum(steps_left.values()) + sum(map(len, missing)) * study.run_steps:
-        jobs: Iterator[Job] = chain(map(sink.get, steps_left), pool.cut(study, missing))
+        jobs: Iterator[Job] = chain(map(sink.get, steps_left), pool.split(study, missing))
         with display.bar(steps) as progress, alongside() as then:
             for shard in pool.run(study, jobs, progress, saving=sink.resumable):
                 writing = then(partial(sink.put, shard))

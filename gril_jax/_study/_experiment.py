@@ -4,13 +4,13 @@ import copy
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from gril_jax._kernels._choice import CHOICES
 from gril_jax._results._dataset import TRUTHS
@@ -28,17 +28,17 @@ from gril_jax.metrics._registry import BUILT_IN, chosen
 
 
 class Factory(NamedTuple):
-    """How a file of the user's made an agent, a metric or the class."""
+    """The Python file from which an experiment file made an agent, a metric or a class."""
 
-    table: dict[str, Any] | str  # as an experiment file beside `name` would give it
-    name: str
+    table: dict[str, Any] | str  # the setting that names it, in a result's experiment.toml
+    name: str  # of its copy in a result folder
     source: bytes
 
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
-    environments: FiniteClass  # which the agents are given
-    truths: FiniteClass  # the very same object, unless they were given apart
+    environments: FiniteClass  # the class that the agents are given
+    truths: FiniteClass  # the same object as `environments`, unless `truths` was given
     agents: dict[str, Agent]
     discount: Discount | None
     steps: int
@@ -48,25 +48,25 @@ class Experiment:
     checkpoints: NDArray[np.int64]
     metrics: tuple[Metric, ...]  # beyond the standard ones
     kernel: str = "auto"
-    factories: Mapping[tuple[str, ...], Factory] = field(default_factory=dict)  # by their place
+    factories: Mapping[tuple[str, ...], Factory] = field(default_factory=dict)  # by key path
     until: Target | None = None  # if given, `runs` is the most
 
     @classmethod
     def of(
         cls,
-        environments: Any,
-        agents: Any,
+        environments: EnvironmentClass,
+        agents: Agent | Mapping[str, Agent],
         *,
-        steps: Any,
-        discount: Any = None,
-        runs: Any = 1024,
-        seed: Any = 0,
-        truth: Any = "prior",
-        checkpoints: Any = None,
-        metrics: Any = (),
-        kernel: Any = "auto",
-        truths: Any = None,
-        until: Any = None,
+        steps: float,
+        discount: Discount | None = None,
+        runs: float = 1024,
+        seed: int = 0,
+        truth: int | str = "prior",
+        checkpoints: ArrayLike | None = None,
+        metrics: Sequence[str | Metric | type[Metric]] = (),
+        kernel: str = "auto",
+        truths: EnvironmentClass | None = None,
+        until: Mapping[str, float | str] | None = None,
     ) -> "Experiment":
         """Check what `simulate` or a file was given."""
         _expect("environments", environments, EnvironmentClass, "gril_jax.envs.bandits([[0.5]])")
@@ -105,7 +105,7 @@ class Experiment:
 
     @property
     def classes(self) -> dict[str, FiniteClass]:
-        """By their keys in a file."""
+        """The agents' class, and the truths' if it is another, by their keys in a file."""
         apart = {} if self.truths is self.environments else {"truths": self.truths}
         return {"environments": self.environments} | apart
 
@@ -128,20 +128,14 @@ class Experiment:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Every setting but `arrays`, with each object of the user's only named."""
+        """Every setting but `arrays`, as plain data. A user's object appears as its name."""
         table = vars(self) | {"checkpoints": self.checkpoints.tolist()}
         for key, made in self.classes.items():
             table[key] = {k: x for k, x in made.recipe.items() if not isinstance(x, np.ndarray)}
         table["metrics"] = {x.name: x.name if x in BUILT_IN else x for x in self.metrics}
-        order = ("steps", "runs", "seed", "truth", "checkpoints", "metrics")
-        keys = (
-            *order,
-            *["kernel"] * (self.kernel != "auto"),
-            *self.classes,
-            "discount",
-            "agents",
-            "until",
-        )
+        keys = ["steps", "runs", "seed", "truth", "checkpoints", "metrics"]
+        keys += [] if self.kernel == "auto" else ["kernel"]
+        keys += [*self.classes, "discount", "agents", "until"]
         return dict(as_table({key: table[key] for key in keys}))
 
     @cached_property
@@ -158,7 +152,7 @@ class Experiment:
 
     @property
     def has_user_model(self) -> bool:
-        """Whether a model, a solver or the discount is the user's, and so may be in any array."""
+        """Whether a model, a solver or the discount is the user's. Any plan may depend on it."""
         recipes = [self.settings[key] for key, made in self.classes.items() if not made.family]
         return has_user_code([*recipes, self.settings.get("discount", {})])
 

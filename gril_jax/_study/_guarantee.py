@@ -16,7 +16,7 @@ from gril_jax.envs._forms._arms import Arms
 from gril_jax.envs._forms._tabular import Tabular
 
 _ASSUMPTIONS = ("(a), positive weights", "(b), decreasing weights", "(c), a sublinear horizon")
-_MOST_SEARCHED = 2**13  # truths whose graphs are searched
+_MOST_SEARCHED = 2**13  # the most truths whose transition graphs are searched
 
 
 def guarantees(experiment: Experiment) -> dict[str, str]:
@@ -36,13 +36,13 @@ def guarantees(experiment: Experiment) -> dict[str, str]:
         shared += ["a sufficient condition for recoverability"]
     found = {}
     for label, agent in experiment.agents.items():
-        missing = ", and ".join(shared + _optimal_in_mean(agent, experiment, truths))
+        missing = ", and ".join(shared + _missing_for_optimality(agent, experiment, truths))
         found[label] = f"not established; it lacks {missing}" if missing else f"promised: {reason}"
     return found
 
 
-def _optimal_in_mean(agent: Agent, experiment: Experiment, truths: Any) -> list[str]:
-    """What the main theorem would still need."""
+def _missing_for_optimality(agent: Agent, experiment: Experiment, truths: Any) -> list[str]:
+    """The conditions for being asymptotically optimal in mean that the agent does not meet."""
     if type(agent) is Informed:
         return []
     if type(agent) is not Thompson or agent.epoch_length or agent.schedule:

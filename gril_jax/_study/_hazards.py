@@ -1,4 +1,4 @@
-"""What can make a study's numbers mislead. A result's findings weigh these against its runs."""
+"""Facts about the truths that can make a result mislead. `_findings` checks the runs by them."""
 
 from typing import Any, cast
 
@@ -15,15 +15,15 @@ from gril_jax.planning._solvers import TableSolver
 from gril_jax.planning._tabular._following import planned_totals
 from gril_jax.planning._tabular._planner import TablePlanner
 
-_MOST_MEMBERS, _MOST_STATES = 256, 2**11  # of the truths that stand for all, and their states
-_FIRST_RUNS = 2**13  # from whose truths those are taken
-_FEW = 5  # times that a study can expect to meet an outcome, below which it may well not
+_MOST_MEMBERS, _MOST_STATES = 256, 2**11  # in the sample of truths, and its states in all
+_FIRST_RUNS = 2**13  # the sample is taken from the truths of so many runs
+_FEW = 5  # an outcome that is expected fewer times than this may well never occur
 
 
 def informed_totals(
     experiment: Experiment, problem: Problem, random_ties: bool
 ) -> dict[str, Any] | None:
-    """What `informed` would earn in some of the truths, for up to 3% of the study's cost."""
+    """What `informed` would earn in a sample of the truths. It costs up to 3% of the study."""
     form = problem.model
     if not isinstance(form, Tabular) or experiment.truths.is_random or experiment.truths.solver:
         return None
@@ -35,18 +35,15 @@ def informed_totals(
     runs = min(experiment.runs, _FIRST_RUNS // len(experiment.truth_names) + 1)
     truths = _truths.assign(experiment, range(runs))[1].ravel()
     distinct = np.random.default_rng(0).permutation(np.unique(truths))
-    most = (
-        _MOST_MEMBERS if planner.cycle and planner.end == 1 else _MOST_MEMBERS // 8
-    )  # each changes its policy
+    stationary = planner.cycle and planner.end == 1  # otherwise each step has its own policy
+    most = _MOST_MEMBERS if stationary else _MOST_MEMBERS // 8
     members = np.sort(distinct[: np.clip(_MOST_STATES // form.states, 4, most)])
     steps = experiment.runs * len(experiment.truth_names) * experiment.steps
     places = members
     if not isinstance(planner, TablePlanner):  # it holds no table for each step
         few = among(cast(Machines, form), members)
-        planner, places = (
-            TablePlanner(few, problem.discount, problem.steps),
-            np.arange(len(members)),
-        )
+        planner = TablePlanner(few, problem.discount, problem.steps)
+        places = np.arange(len(members))
     t, totals = planned_totals(
         planner, places, experiment.checkpoints, 0.02 * (steps + 4e8), random_ties
     )
@@ -54,7 +51,7 @@ def informed_totals(
 
 
 def rare_outcomes(experiment: Experiment, truths: Any) -> dict[str, float] | None:
-    """The least probability of an outcome, if all runs may well miss it once each."""
+    """The least probability of an outcome, if it is below 1% and below 5 / runs."""
     form = experiment.truths.model
     least = form.least_probability(truths)
     if least >= min(_FEW / experiment.runs, 0.01):
@@ -65,7 +62,7 @@ def rare_outcomes(experiment: Experiment, truths: Any) -> dict[str, float] | Non
 
 
 def _hidden_stake(form: Pomdps, truths: Any, runs: int, steps: int) -> float:
-    """About the most that moves which no run will make add to a total, were the state seen."""
+    """About how much a POMDP's rare transitions can add to a total, were its states seen."""
     moves, reward = form.transitions[truths], form.mean_reward[truths]
     rare = np.where(moves * runs * steps < _FEW, moves, 0)
     values = [np.zeros((len(moves), 1, form.states, 1))]

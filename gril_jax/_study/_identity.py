@@ -27,7 +27,7 @@ class Traced(NamedTuple):
 
     @classmethod
     def of_run(cls, setup: Setup, leaves: list[Any]) -> "Traced":
-        """One run on the reference kernel, whose steps every other kernel takes."""
+        """Trace one run on the reference kernel. Every other kernel computes the same steps."""
         origins, t = (np.zeros(1, np.uint64), np.zeros(1, np.int32)), np.int32(1)
         return cls(_program(_run, windows(setup, 1)[0], origins, t, t), leaves)
 
@@ -57,7 +57,7 @@ def _run(setup: Setup, origins: tuple[Array, Array], t: Index, stop: Index) -> A
 
 
 def _program(function: Callable[..., Any], *args: Any) -> str | None:
-    """From shapes alone and for a CPU, so that it does not depend on the devices."""
+    """A hash of the program, lowered for a CPU from shapes alone, so the same on any device."""
 
     def like(x: Any) -> jax.ShapeDtypeStruct:
         one = jax.typeof(x)

@@ -13,23 +13,23 @@ SAVE_SECONDS = 60.0  # of work on a shard, after which its state is handed back 
 
 
 class Pool:
-    """This process alone."""
+    """Computes shards in this process. `_dask.Cluster` computes them on workers."""
 
     @property
     def device(self) -> str:
         return _devices.describe(devices())
 
-    def cut(self, study: Study, missing: list[range]) -> list[range]:
-        """The runs of each shard."""
+    def split(self, study: Study, missing: list[range]) -> list[range]:
+        """Divide the `missing` runs into the runs of each shard."""
         size = study.shard_runs
         return [runs[i : i + size] for runs in missing for i in range(0, len(runs), size)]
 
     def run(
         self, study: Study, jobs: Iterable[Job], progress: Progress, *, saving: bool = False
     ) -> Iterator[Shard]:
-        """Yields each shard as it ends, and if `saving` also now and then before."""
-        runner, patience = Runner(study), SAVE_SECONDS if saving else math.inf
+        """Yields each finished shard, and if `saving` its state every `SAVE_SECONDS` too."""
+        runner, save_after = Runner(study), SAVE_SECONDS if saving else math.inf
         for job in jobs:
-            yield (shard := runner.compute(job, progress, patience))
+            yield (shard := runner.compute(job, progress, save_after))
             while shard.pending:
-                yield (shard := runner.compute(shard, progress, patience))
+                yield (shard := runner.compute(shard, progress, save_after))

@@ -14,7 +14,7 @@ from gril_jax._numerics._records import Index
 from gril_jax._numerics._streams import Key
 from gril_jax._numerics._timelines import windows
 from gril_jax._results._dataset import Notice, notice_details, outline
-from gril_jax._results._statistics._intervals import CLIFF
+from gril_jax._results._statistics._intervals import FAR_LESS_LIKELY
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._guarantee import recoverable
 from gril_jax._study._hazards import rare_outcomes
@@ -36,10 +36,10 @@ def outline_of(
 ) -> xr.Dataset:
     """The result of these runs without its metrics. `notices` and `more` join its details."""
     experiment, model = study.experiment, study.problem.model
-    planners = [x.planner for x in (study.problem, study.belief) if x.planner]
+    planners = [x.planner for x in (study.problem, study.agents_problem) if x.planner]
     with jax.enable_x64(True):  # a bound may still have to be planned for
         bounds = {"planning": max(x.bound for x in planners)} if planners else {}
-        agents = {label: _settled(use.notes) for label, use in study.uses.items()}
+        agents = {label: _with_bounds(use.notes) for label, use in study.preparations.items()}
         informed, deterministic = study.informed_totals, _deterministic(study)
     details = {
         "class": {
@@ -68,11 +68,10 @@ def outline_of(
         "metrics": [column._asdict() for column in study.columns.values()],
         **more,
     }
-    ranked = np.unique(prior := experiment.truths.prior)
-    if experiment.truth == "prior" and np.any(
-        (ranked[:-1] > 0) & (CLIFF * ranked[:-1] <= ranked[1:])
-    ):
-        details["prior"] = prior.tolist()  # since intervals are in doubt if no run drew the rare
+    levels = np.unique(experiment.truths.prior)
+    has_rare = np.any((levels[:-1] > 0) & (FAR_LESS_LIKELY * levels[:-1] <= levels[1:]))
+    if experiment.truth == "prior" and has_rare:  # intervals are in doubt if no run draws those
+        details["prior"] = experiment.truths.prior.tolist()
     labels = (np.array(list(x), dtype=object) for x in (experiment.agents, experiment.truth_names))
     axes = [*labels, np.asarray(runs), experiment.checkpoints]
     return outline(
@@ -80,22 +79,22 @@ def outline_of(
     )
 
 
-def _settled(notes: dict[str, Any]) -> dict[str, Any]:
-    """A planner stands for its bound, which is known only once it has planned."""
+def _with_bounds(notes: dict[str, Any]) -> dict[str, Any]:
+    """An agent's notes, with each planner replaced by its error bound."""
     return {key: x.bound if isinstance(x, Planner) else x for key, x in notes.items()}
 
 
 def _possible_truths(experiment: Experiment) -> int | None:
-    """How many a run may meet at one place of the `truth` axis. None for a random family."""
+    """How many members can be the truth for one label of `truth`. None for a random family."""
     if experiment.truths.is_random:
         return None
     return int(np.count_nonzero(experiment.truths.prior)) if experiment.truth == "prior" else 1
 
 
 def _knows_truth(study: Study, label: str) -> bool:
-    """It is told the truth, or believes in a class that has no other member."""
-    prior = study.uses[label].prior
-    lone = study.belief is study.problem and prior is not None and len(prior) == 1
+    """Whether the agent is told the truth, or has a prior on a class with no other member."""
+    prior = study.preparations[label].prior
+    lone = study.agents_problem is study.problem and prior is not None and len(prior) == 1
     return lone or study.experiment.agents[label].knows_truth
 
 
@@ -113,7 +112,7 @@ def _deterministic(study: Study) -> list[str]:
         return actor.act(actor.resample(actor.start(percept, key), one, key), one, key)
 
     def uses_key(function: Callable[..., Any], *arguments: Any) -> bool:
-        """Whether anything that it returns may depend on the key."""
+        """Whether anything that `function` returns may depend on its random key."""
         jaxpr = jax.make_jaxpr(function)(key, one, *arguments).jaxpr
         random = {id(jaxpr.invars[0])}
         for operation in jaxpr.eqns:

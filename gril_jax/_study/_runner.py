@@ -1,4 +1,4 @@
-"""Compute one shard of a study's runs, whole or a stretch of time at once."""
+"""Compute one shard of a study's runs, to its end or until it is time to save its state."""
 
 import math
 import time
@@ -25,19 +25,21 @@ class Runner:
     def __init__(self, study: _study.Study) -> None:
         self.study = study
         self._engines: dict[str, Engine] = {}
-        self._ready_for = 0  # runs at a time
+        self._ready_for = 0  # the number of runs that the engines were compiled for
 
-    def compute(self, job: Job, progress: Progress, patience: float = math.inf) -> Shard:
-        """The shard, which is still `pending` if it takes over `patience` seconds."""
-        deadline = time.monotonic() + patience
+    def compute(self, job: Job, progress: Progress, save_after: float = math.inf) -> Shard:
+        """The shard, which is still `pending` if it takes over `save_after` seconds."""
+        deadline = time.monotonic() + save_after
 
-        def halts(steps: int) -> bool:
+        def should_pause(steps: int) -> bool:
             progress(steps)
             return time.monotonic() > deadline
 
         try:
             with jax.enable_x64(True), timed() as seconds:
-                shard = self._go_on(job if isinstance(job, Shard) else self._blank(job), halts)
+                shard = self._continue(
+                    job if isinstance(job, Shard) else self._blank(job), should_pause
+                )
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -45,7 +47,8 @@ class Runner:
                 "the device ran out of memory. Stop other programs on it, run fewer at once with "
                 "--part, use a smaller class or search depth, or choose --device cpu"
             ) from error
-        return shard._replace(seconds=np.add(shard.seconds, [seconds.compiling, seconds.running]))
+        compiling, running = shard.seconds
+        return shard._replace(seconds=(compiling + seconds.compiling, running + seconds.running))
 
     def _blank(self, runs: range) -> Shard:
         experiment = self.study.experiment
@@ -54,8 +57,8 @@ class Runner:
         metrics = {k: np.full(shape + x.shape, np.nan) for k, x in self.study.columns.items()}
         return Shard(runs, members - experiment.truths.is_random, metrics)
 
-    def _go_on(self, shard: Shard, halts: Callable[[int], bool]) -> Shard:
-        """Agents take turns, and each takes as many runs at once as its state allows."""
+    def _continue(self, shard: Shard, should_pause: Callable[[int], bool]) -> Shard:
+        """Run one agent after another, each on as many runs at once as `SHARD_BYTES` allows."""
         study = self.study
         streams, members = (x.ravel() for x in _truths.assign(study.experiment, shard.runs))
         setups, truths = study.setups_for(streams, members)
@@ -86,7 +89,7 @@ class Runner:
                     k: x[row].reshape(len(streams), *x.shape[3:])[part]
                     for k, x in shard.metrics.items()
                 }
-                state = self._run(label, state, found, members[part], halts)
+                state = self._run(label, state, found, members[part], should_pause)
                 if state.t <= study.last:
                     place = np.array([row, first, state.t])
                     return shard._replace(pending=(place, *engine.freeze(state)))
@@ -100,15 +103,15 @@ class Runner:
         state: State,
         found: dict[str, Array],
         members: Array,
-        halts: Callable[[int], bool],
+        should_pause: Callable[[int], bool],
     ) -> State:
-        """Fill in `found`, the metrics by (run, checkpoint), until the runs end or it halts."""
+        """Fill in `found`, the metrics by (run, checkpoint), until the runs end or pause."""
         study, engine = self.study, self._engines[label]
         checkpoints = study.experiment.checkpoints
 
         def collect(c: int, read: list[dict[str, Array]], runs: int) -> None:
             column = fetch(read, runs)
-            for name, shape in ((x.name, x.shape) for x in study.due[label]):
+            for name, shape in ((x.name, x.shape) for x in study.user_columns[label]):
                 if np.shape(column.get(name, ())) != (runs, *shape):
                     raise InputError(f"metrics: a tally must read {name}, of shape {list(shape)}")
             for name, own in found.items():
@@ -122,14 +125,14 @@ class Runner:
 
         with alongside() as then:
             for c in range(np.searchsorted(checkpoints, state.t), len(checkpoints)):
-                state = engine.advance(state, int(checkpoints[c]) + 1, halts)
+                state = engine.advance(state, int(checkpoints[c]) + 1, should_pause)
                 if state.t <= checkpoints[c]:
                     return state
                 then(partial(collect, c, engine.read(state), state.runs))
-                if state.t <= study.last and halts(0):
+                if state.t <= study.last and should_pause(0):
                     return state
         ahead = [metric for metric in study.built_in if metric.looks_ahead]
-        state = engine.advance(state, study.last + 1, halts)
+        state = engine.advance(state, study.last + 1, should_pause)
         for metric in ahead if state.t > study.last else ():
             end = fetch(engine.read(state), state.runs)
             metric.finish(study.problem, study.experiment.agents[label], found, end)
@@ -137,6 +140,7 @@ class Runner:
 
 
 def steps_done(study: _study.Study, job: Job) -> int:
+    """The steps that a job has taken so far, over all its agents, truths and runs."""
     if not isinstance(job, Shard):
         return 0
     if not job.pending:

@@ -1,7 +1,7 @@
 """How many runs a study takes to reach its `Target`.
 
-It looks at a few sizes, each chosen from the runs so far alone. So the last depends on the seed,
-and on no worker, clock or restart.
+The intervals are checked at a few numbers of runs, each chosen from the earlier runs alone. So the
+final number depends on the seed, and on no worker, clock or restart.
 """
 
 import datetime
@@ -12,14 +12,14 @@ import numpy as np
 import xarray as xr
 
 from gril_jax._results._dataset import Notice, Shard, assemble, columns_of
-from gril_jax._results._statistics._summary import Context, for_stopping
+from gril_jax._results._statistics._summary import StudyFacts, for_stopping
 from gril_jax._study._provenance import outline_of
 from gril_jax._study._study import Study
 from gril_jax._study._target import Target
 from gril_jax._support._errors import InputError
 
-_PILOT, _GRAIN = 256, 64  # runs
-_SPARE = 1.1  # times the forecast, so that the next look is most often the last
+_PILOT, _GRAIN = 256, 64  # the runs at the first check; later numbers are multiples of the second
+_MARGIN = 1.1  # times the forecast of runs, so that the next check is most often the last
 _LEAST_GROWTH, _MOST_GROWTH = 1.2, 8
 
 
@@ -31,7 +31,7 @@ def stopping_point(
     assert target
     runs, spent, before = min(_PILOT, most), 0.0, 0
     while True:
-        result, seconds = _ends(study, target, shards_to(runs), runs)
+        result, seconds = _final_values(study, target, shards_to(runs), runs)
         ratio, doubtful = _shortfall(result, target)
         if ratio <= 1 and not doubtful:
             return runs, []
@@ -40,7 +40,7 @@ def stopping_point(
             state = "an interval is not yet sure"
         elif ratio == math.inf:
             state = "a mean is 0 or its runs all agree, which shows no relative precision"
-        needed = runs * max(_SPARE * ratio**2, 2 if doubtful else _LEAST_GROWTH)
+        needed = runs * max(_MARGIN * ratio**2, 2 if doubtful else _LEAST_GROWTH)
         if runs == most:
             more = f"; it would take about {needed:,.0f}" * (1 < ratio < math.inf)
             text = f"until was not met in all {most:,} runs: {state}{more}"
@@ -53,7 +53,7 @@ def stopping_point(
         runs = min(math.ceil(min(needed, _MOST_GROWTH * runs) / _GRAIN) * _GRAIN, most)
 
 
-def _ends(
+def _final_values(
     study: Study, target: Target, shards: Iterable[Shard], runs: int
 ) -> tuple[xr.Dataset, float]:
     """The target's metric at the last checkpoint, and the seconds that those runs took."""
@@ -74,7 +74,7 @@ def _shortfall(result: xr.Dataset, target: Target) -> tuple[float, bool]:
     )
     if not (present := ~np.isnan(mean)).any():
         raise InputError(f"until: no agent has an interval of {target.metric} to narrow")
-    rounding = 1e-11 * float(result["t"][0]) * Context.of(result).ordinary
+    rounding = 1e-11 * float(result["t"][0]) * StudyFacts.of(result).ordinary
     wanted = target.half_width or (target.relative or 0) * np.abs(mean)
     ratios = np.where(high - low <= rounding, 0, (high - low) / 2 / wanted)
     if target.relative and not columns_of(result)[target.metric].is_share:

@@ -158,6 +158,6 @@ def _check_disk(out: Path, size: int) -> None:
     free = shutil.disk_usage(next(x for x in (out, *out.absolute().parents) if x.exists())).free
     if size > free:
         raise InputError(
-            f"the result would need {format_bytes(size)} in {out}, and {format_bytes(free)} is free; "
-            "use fewer runs or checkpoints"
+            f"the result would need {format_bytes(size)} in {out}, and {format_bytes(free)} is "
+            "free; use fewer runs or checkpoints"
         )

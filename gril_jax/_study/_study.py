@@ -38,43 +38,45 @@ from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
 SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that advance together
 _GPU_SHARD_BYTES = 2**32  # of its metrics where a GPU computes them, if the host has the room
 _CPU_SHARD, _GPU_SHARD = 2**14, 2**19  # the most runs of one agent in a shard
-_PROBED_RUNS = 16  # whose truths stand for a random family's in the digest
+_PROBED_RUNS = 16  # a random family enters the digest through the truths of so many runs
 
 
 class Study:
-    """Making one is quick, and finds any fault of the experiment. Plans wait until used."""
+    """Making one is quick, and finds any fault of the experiment. Plans are made when first used.
+
+    `problem` is about the truths, for metrics and informed agents. `agents_problem` is about the
+    class that the other agents are given. They are one object unless `truths` was given.
+    """
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
         possible, solved = _truths.possible_truths(experiment), _truths.solved_truths(experiment)
-        self.problem = self.belief = self.problem_of(experiment.truths, solved)  # for metrics
+        self.problem = self.agents_problem = self.problem_of(experiment.truths, solved)
         if experiment.truths is not experiment.environments:
-            self.belief = self.problem_of(experiment.environments, None)  # for agents that learn
+            self.agents_problem = self.problem_of(experiment.environments, None)
         self.actors: dict[str, Actor] = {}
-        self.uses: dict[str, Preparation] = {}
+        self.preparations: dict[str, Preparation] = {}
         for label, agent in experiment.agents.items():
             with inside(f"agents.{label}"):
-                problem = self.problem if agent.knows_truth else self.belief
-                self.actors[label], self.uses[label] = prepared(agent, problem)
+                problem = self.problem if agent.knows_truth else self.agents_problem
+                self.actors[label], self.preparations[label] = prepared(agent, problem)
         self._possible = possible
-        priors = [use.prior for use in self.uses.values() if use.prior is not None]
-        misspecified = any(self.belief is not self.problem or not x[possible].all() for x in priors)
+        priors = [use.prior for use in self.preparations.values() if use.prior is not None]
+        misspecified = any(
+            self.agents_problem is not self.problem or not x[possible].all() for x in priors
+        )
         added = [REFUTED] if misspecified and REFUTED not in experiment.metrics else []
         self.metrics = (*STANDARD, *added, *experiment.metrics)
         self.built_in = [metric for metric in BUILT_IN if metric in self.metrics]
         self._columns = columns_for(self.metrics, self.problem, self.actors.values())
         self.columns = {column.name: column for each in self._columns for column in each}
         if target := experiment.until:
-            single = [
-                k
-                for k, x in self.columns.items()
-                if not x.dim and (x.compared or not target.baseline)
-            ]
+            usable = (x for x in self.columns.values() if x.compared or not target.baseline)
             with inside("until"):
-                _checks.choice("metric", target.metric, single)
-        self.due: dict[str, list[Column]] = {}  # what each agent's tallies of the user's must give
+                _checks.choice("metric", target.metric, [x.name for x in usable if not x.dim])
+        self.user_columns: dict[str, list[Column]] = {}  # by agent, those of the user's metrics
         ahead = any(metric.looks_ahead for metric in self.built_in)
-        self.last = self.problem.last if ahead else experiment.steps  # that a run takes
+        self.last = self.problem.last if ahead else experiment.steps  # the last step of a run
         self.shard_runs = self.shard_runs_on(devices()[0].platform)
         _limits.check_memory("the study", self.working_bytes, "use fewer checkpoints or members")
 
@@ -96,7 +98,7 @@ class Study:
 
     def setup_of(self, label: str, truths: Model, actor: Actor, tallies: Iterable[Tally]) -> Setup:
         """What an engine runs for the agent `label`, whose actor for these `truths` is `actor`."""
-        use, own = self.uses[label], self.belief
+        use, own = self.preparations[label], self.agents_problem
         if self.experiment.agents[label].knows_truth:
             return Setup(truths, actor, tuple(tallies))
         reader = reader_for(own.model, self.problem.model)
@@ -128,11 +130,14 @@ class Study:
         comparator = 8 * len(self.experiment.checkpoints) * len(self.problem.truths) * states
         shard = min(self.shard_runs, self.experiment.runs) * self.run_bytes
         tensors = 4 * size_of(form) + (planner.bytes if planner else 0)
-        if self.belief is not self.problem:
-            tensors += 4 * size_of(self.belief.model) + getattr(self.belief.planner, "bytes", 0)
+        if self.agents_problem is not self.problem:
+            tensors += 4 * size_of(self.agents_problem.model) + getattr(
+                self.agents_problem.planner, "bytes", 0
+            )
         return tensors + comparator + 3 * shard + SHARD_BYTES
 
     def shard_runs_on(self, platform: str) -> int:
+        """The most runs in a shard: a power of 2."""
         experiment, together, room = self.experiment, _CPU_SHARD, SHARD_BYTES
         if platform != "cpu":
             together, room = _GPU_SHARD, max(min(_GPU_SHARD_BYTES, _limits.memory() // 16), room)
@@ -150,10 +155,10 @@ class Study:
         environments, notices = self.experiment.environments, []
         priors = {"the class": environments.prior} | {
             f"the prior of agents.{label}": use.prior
-            for label, use in self.uses.items()
+            for label, use in self.preparations.items()
             if use.prior is not None and use.prior is not environments.prior
         }
-        for owner, prior in priors.items() if self.belief is self.problem else ():
+        for owner, prior in priors.items() if self.agents_problem is self.problem else ():
             if len(unlisted := self._possible[prior[self._possible] == 0][:5]):
                 names = ", ".join(environments.names[member] for member in unlisted)
                 text = f"{owner} is misspecified: the truth {names} has prior 0"
@@ -211,7 +216,7 @@ class Study:
         return _identity.digest_of(known, self._user_code, self.last)
 
     def check_copy(self) -> None:
-        """Refuse if the user's code is not here what it was where this study was made."""
+        """On a worker, refuse if the user's code traces to another program than it first did."""
         with jax.enable_x64(True):
             here = [x.program for x in self._trace_user_code()]
         if here != [x.program for x in self._user_code]:
@@ -226,13 +231,13 @@ class Study:
             return self._trace_user_code()
 
     def _trace_user_code(self) -> list[Traced]:
-        """It leaves out arrays that only gril_jax computed, which machines may round apart."""
+        """Leaves out the arrays that gril_jax alone computed, since rounding varies by machine."""
         experiment, problem, actors = self.experiment, self.problem, self.actors
-        everywhere = experiment.has_user_model
+        all_arrays = experiment.has_user_model
         families = [made.family for made in experiment.classes.values() if made.family]
         found = [Traced.of_law(x.law) for x in families if not is_built_in(x)]
-        metrics = [x for x in self.metrics if x not in BUILT_IN or everywhere]
-        agents = [k for k, x in experiment.agents.items() if has_user_code(x) or everywhere]
+        metrics = [x for x in self.metrics if x not in BUILT_IN or all_arrays]
+        agents = [k for k, x in experiment.agents.items() if has_user_code(x) or all_arrays]
         if experiment.truths.is_random and (metrics or agents):
             problem, actors = self._for_drawn(_truths.assign(experiment, range(_PROBED_RUNS))[0][0])
         for label in actors if metrics else agents:
@@ -242,15 +247,15 @@ class Study:
             tallies = {x.name: y for x in traced if (y := _tally(x, problem, actor))}
             setup = self.setup_of(label, problem.model, actor, tallies.values())
             own = [tallies.get(x.name) for x in metrics], actor if label in agents else None
-            plans = [] if everywhere else [x.planner for x in (problem, self.belief)]
-            leaves = jax.tree.leaves(setup if everywhere else own)
+            plans = [] if all_arrays else [x.planner for x in (problem, self.agents_problem)]
+            leaves = jax.tree.leaves(setup if all_arrays else own)
             with inside(f"agents.{label}"):
                 found += [Traced.of_run(setup, [x for x in leaves if id(x) not in map(id, plans)])]
         return found
 
     @cached_property
     def setups(self) -> dict[str, Setup]:
-        _ = self.informed_totals  # now, while the plan's first windows are at hand
+        _ = self.informed_totals  # before any run, while the planner still holds the first steps
         return self._setups(self.problem, self.actors)
 
     @cached_property
@@ -258,7 +263,7 @@ class Study:
         learners = [
             label
             for label, agent in self.experiment.agents.items()
-            if self.uses[label].discounts and agent.seeks_reward and not agent.knows_truth
+            if self.preparations[label].discounts and agent.seeks_reward and not agent.knows_truth
         ]
         ties = any(getattr(self.experiment.agents[x], "random_ties", True) for x in learners)
         found = learners and _hazards.informed_totals(self.experiment, self.problem, ties)
@@ -274,11 +279,11 @@ class Study:
     def _setups(self, problem: Problem, actors: dict[str, Actor]) -> dict[str, Setup]:
         setups = {}
         for label, actor in actors.items():
-            tallies, self.due[label] = [], []
+            tallies, self.user_columns[label] = [], []
             for metric, columns in zip(self.metrics, self._columns, strict=True):
                 if tally := _tally(metric, problem, actor):
                     tallies.append(tally)
-                    self.due[label] += [] if metric in BUILT_IN else columns
+                    self.user_columns[label] += [] if metric in BUILT_IN else columns
             setups[label] = self.setup_of(label, problem.model, actor, tallies)
         return setups
 

@@ -17,8 +17,8 @@ from gril_jax.envs._contracts._form import Form
 from gril_jax.metrics._recorder import Recorder
 
 LONGEST = 10**6
-_CELLS = 2**25  # steps × members
-_PAGE = 256
+_CELLS = 2**25  # the most steps × members of the posterior
+_PAGE = 256  # steps that are recorded on the device at once
 
 
 def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:

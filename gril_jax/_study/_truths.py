@@ -27,7 +27,7 @@ def assign(experiment: Experiment, runs: Any) -> tuple[NDArray[np.uint64], NDArr
 
 
 def fixed_truths(experiment: Experiment) -> NDArray[Any] | None:
-    """The member of each place along the `truth` axis, or None if runs draw theirs."""
+    """The member for each label of the `truth` axis, or None if runs draw theirs."""
     if isinstance(experiment.truth, int):
         return np.array([experiment.truth])
     return np.arange(len(experiment.truths)) if experiment.truth == "each" else None
@@ -40,14 +40,14 @@ def possible_truths(experiment: Experiment) -> NDArray[Any]:
 
 
 def solved_truths(experiment: Experiment) -> NDArray[Any]:
-    """Those to find the optimum of: only the ones that runs draw, where that changes no number."""
-    together = (
+    """The truths whose optimum is computed. Where it is safe, only those that some run draws."""
+    needs_all = (
         experiment.truths.model.name == "pomdps"  # whose bounds share one budget of work
         or any(metric.name == "expected_regret" for metric in experiment.metrics)
         or experiment.has_user_model
         or has_user_code(experiment.agents)
         or not all(map(is_ours, experiment.metrics))
     )
-    if together or experiment.truth != "prior" or experiment.runs >= 4 * len(experiment.truths):
+    if needs_all or experiment.truth != "prior" or experiment.runs >= 4 * len(experiment.truths):
         return possible_truths(experiment)
     return np.unique(assign(experiment, range(experiment.runs))[1])

@@ -16,7 +16,7 @@ from gril_jax._support import _limits
 from gril_jax.metrics._regret import Regret
 from gril_jax.metrics._score import Score
 
-_STRETCHES = 12  # of a run, each credited only to the draws before its end
+_STRETCHES = 12  # parts of a run. The regret in each is credited only to the draws before its end
 
 
 class Batch(NamedTuple):
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     gradient: Float[Array, "N M"]
 
 
-class Sampler:
+class GradientEstimator:
     """Makes batches of an experiment with one `Thompson`. The prior is data, so none recompiles."""
 
     def __init__(self, experiment: Experiment, runs: int) -> None:

@@ -18,7 +18,7 @@ from gril_jax._study._experiment import Experiment
 from gril_jax._study._pool import Pool
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError, shown
-from gril_jax._tuning._gradient import Batch, Sampler
+from gril_jax._tuning._gradient import Batch, GradientEstimator
 from gril_jax.agents import Thompson
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
@@ -62,8 +62,11 @@ def tune_prior(
         optimiser: for the prior's logits; by default Adam, at a rate that falls from 0.2 to 0.
     """
     truth = OBJECTIVES[_checks.choice("objective", objective, OBJECTIVES)]
-    settings = {"discount": discount, "steps": steps, "runs": runs, "seed": seed, "truth": truth}
-    experiment = Experiment.of(environments, agent or Thompson(), checkpoints=[], **settings)
+    start = agent or Thompson()
+    experiment = Experiment.of(
+        environments, start, discount=discount, steps=steps, runs=runs, seed=seed, truth=truth
+    )
+    experiment = dataclasses.replace(experiment, checkpoints=experiment.checkpoints[-1:])
     return tune(experiment, iterations, batch, optimiser, lambda _: None)
 
 
@@ -87,15 +90,15 @@ def tune(
     size = max(_checks.integer("batch", batch, 2, 2**20) // len(experiment.truth_names), 2)
     optimiser = optimiser or optax.adam(optax.cosine_decay_schedule(0.2, iterations), b2=0.95)
     with jax.enable_x64(True):
-        sampler, curve = Sampler(experiment, size), []
-        start = sampler.actor.belief.prior
-        for member in sampler.truths[start[sampler.truths] == 0][:1]:
+        estimator, curve = GradientEstimator(experiment, size), []
+        start = estimator.actor.belief.prior
+        for member in estimator.truths[start[estimator.truths] == 0][:1]:
             name = experiment.environments.names[member]
             raise InputError(f"member {name} can be the truth, so its prior must start above 0")
         logits = np.log(np.where(start > 0, start, 1))
         state, update = optimiser.init(logits), Retraced(jit(optimiser.update))
         for first in range(experiment.runs, experiment.runs + iterations * size, size):
-            found = sampler.batch(_prior(logits, start), range(first, first + size))
+            found = estimator.batch(_prior(logits, start), range(first, first + size))
             regret, gradient = _objective(found, worst=experiment.truth == "each")
             change, state = update(gradient / (abs(regret) or 1), state, logits)
             logits = logits + np.asarray(change)
@@ -110,12 +113,12 @@ def tune(
 
 
 def _prior(logits: Any, start: Any) -> Any:
-    """No weight that started above 0 underflows."""
+    """The prior with these logits. A weight is 0 if and only if it started at 0."""
     return softmax(np.where(start > 0, np.maximum(logits, logits.max() - 600), -np.inf))
 
 
 def _objective(found: Batch, *, worst: bool) -> tuple[Any, Any]:
-    """Its value and gradient. The gradient is of a softened maximum, so that it does not jump."""
+    """The objective and its gradient. The worst case's is of a soft maximum, which is smooth."""
     if not worst:
         return found.regret.mean(), found.gradient.mean(axis=0)
     members = found.gradient.shape[1]

@@ -61,16 +61,16 @@ class MemberEnv(gymnasium.Env[Any, Any]):
             raise InputError('truth is "each"; an environment takes one member, or "prior"')
         form = self._experiment.environments.form
         signals = form.observations.shape[-1] if isinstance(form, Pomdps) else form.outcomes
-        self._nothing = None if isinstance(form, Mdps) else signals
+        self._no_percept = None if isinstance(form, Mdps) else signals
         self.observation_space = gymnasium.spaces.Discrete(
-            form.states if self._nothing is None else signals + 1
+            form.states if self._no_percept is None else signals + 1
         )
         self.action_space = self._space = _Actions(form.actions)
         self._allowed = form.allowed if isinstance(form, Mdps) else None
         self._reset, self._step = _reset.for_study(form), _step.for_study(form)
         self._seed: int | None = None
         self._run = 0
-        self._form: Any = None
+        self._form: Form | None = None
         self._actions: list[int] = []
 
     def reset(
@@ -81,10 +81,8 @@ class MemberEnv(gymnasium.Env[Any, Any]):
         if seed is not None or self._seed is None:
             chosen = self.np_random.integers(2**63) if seed is None else seed
             self._seed, self._run = _checks.integer("seed", chosen, 0, 2**63 - 1), 0
-        seeded, environments = (
-            replace(self._experiment, seed=self._seed),
-            self._experiment.environments,
-        )
+        seeded = replace(self._experiment, seed=self._seed)
+        environments = seeded.environments
         streams, members = _truths.assign(seeded, [self._run])
         self._stream, self._member, self._actions = streams[0, 0], members[0, 0], []
         with jax.enable_x64(True):
@@ -92,7 +90,7 @@ class MemberEnv(gymnasium.Env[Any, Any]):
                 self._form = jax.device_put(environments.draw_truths(streams[0]))
             self._form = self._form or jax.device_put(environments.form)
             self._world, percept = self._reset(self._form, self._stream, self._member)
-        return int(percept.state) if self._nothing is None else self._nothing, self._mask()
+        return int(percept.state) if self._no_percept is None else self._no_percept, self._mask()
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
         t = len(self._actions) + 1
@@ -114,7 +112,7 @@ class MemberEnv(gymnasium.Env[Any, Any]):
             self._world, percept = self._step(self._form, *given)
         seen, reward = int(percept.observation), float(np.nan_to_num(float(percept.reward)))
         over = t == self._experiment.steps
-        if self._nothing is None:
+        if self._no_percept is None:
             return int(percept.state), reward, False, over, {"arrived": seen} | self._mask()
         return seen, reward, False, over, {}
 

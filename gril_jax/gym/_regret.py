@@ -97,7 +97,7 @@ class Outside(Agent):
 
 
 class _Replay(Actor):
-    """Its memory is its run's row."""
+    """Takes the recorded actions. A run's memory is the index of its row in `actions`."""
 
     actions: Int[Array, "N T"]
 

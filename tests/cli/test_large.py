@@ -154,7 +154,8 @@ def test_a_kill_and_a_damaged_shard(plain, cli, computed):
     assert not Path("out/result.nc").exists()
     (shard,) = Path("out").glob("*/*/runs-16-31.npz")
     damaged = bytearray(shard.read_bytes())
-    damaged[900] ^= 1
+    with np.load(shard) as stored:
+        damaged[damaged.index(stored["metric regret"].tobytes())] ^= 1
     shard.write_bytes(damaged)
     assert "is damaged" in cli(*RUN).err
     assert computed == [range(16, 32)]
@@ -246,14 +247,15 @@ def test_a_sweep(plain, cli, computed):
     assert cli(*RUN).status == 0
     compiled = []
 
-    def listen(event, *_, **__):
-        compiled.append(event.endswith("backend_compile_duration"))
+    def listen(event, *_, **about):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(about)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     longer = ("--set", 'sweep={"discount.gamma"=[0.5, 0.6, 0.7]}')
     assert cli("run", "a.toml", "--out", "out", "--quiet", *longer).status == 0
     jax.monitoring.unregister_event_duration_listener(listen)
-    assert (len(computed), any(compiled)) == (9, False)
+    assert (len(computed), compiled) == (9, [])
     assert pd.read_csv("out/summary.csv")["discount.gamma"].unique().tolist() == [0.5, 0.6, 0.7]
     assert Path("out/regret_by_1_discount_gamma.png").exists()
     assert_holds(next(Path("out").glob("gamma-0.5-*")), plain)
@@ -339,7 +341,7 @@ def test_code_that_calls_the_host_is_named_as_the_cause(cli, computed):
 def test_a_worker_with_threads_is_one_slot(plain, tmp_path, monkeypatch):
     write(tmp_path)
     monkeypatch.setattr(_dask, "_SMALLEST_SHARD", 1)
-    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES", raising=False)
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": True}
     with (
         _dask.distributed.LocalCluster(
@@ -348,7 +350,7 @@ def test_a_worker_with_threads_is_one_slot(plain, tmp_path, monkeypatch):
         open_pool(None, cluster.scheduler_address) as pool,
     ):
         study = study_in(tmp_path)
-        assert list(map(len, pool.cut(study, [range(48)]))) == [16] * 3
+        assert list(map(len, pool.split(study, [range(48)]))) == [16] * 3
         np.testing.assert_allclose(complete(study, pool)["regret"], plain["regret"], atol=1e-12)
         assert f"on {min(8, _dask.cores())} × cpu" in pool.device
 

@@ -8,9 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from gril_jax._results._dataset import details_of
-from gril_jax._results._figures._style import escaped, shortened, told_apart
+from gril_jax._results._figures._style import escaped, short_labels, shortened
 from gril_jax._results._points import key_of, points_of
-from gril_jax._results._tables import at_the_end
+from gril_jax._results._tables import last_rows
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError
 
@@ -20,17 +20,17 @@ WIDE = 30  # the ratio of sizes beyond which an axis may be logarithmic
 
 
 class Chart(NamedTuple):
-    """Its texts are as matplotlib reads them."""
+    """All that one figure shows. Its texts are already escaped for matplotlib."""
 
-    # A summary's, with `x`, the `panel`'s title, and the `variant` that tells an agent's curves
-    # apart. They may have Lai and Robbins's `rate`, and mark means that are `short` of the truth.
+    # Rows of a summary, with `x`, the `panel`'s title, and the `variant` that tells an agent's
+    # curves apart. Optional: Lai and Robbins's `rate`, and `short` where a mean is a lower bound.
     rows: pd.DataFrame
     column: Column
     xlabel: str
     ylabel: str
-    grows: bool  # with the step, so that a logarithmic step alone would bend a straight line
+    grows: bool  # whether the metric grows with the step; if so, x is logarithmic only if y is
     columns: int = 0  # of panels, if the sweep's last key suggests a number
-    ticks: Sequence[str] = ()  # if x counts words
+    ticks: Sequence[str] = ()  # the labels along x, if the swept values are not numbers
     is_difference: bool = False
 
 
@@ -42,7 +42,7 @@ def is_bayesian(result: xr.Dataset) -> bool:
 def over_steps(
     summary: pd.DataFrame, metric: str, column: Column, keys: Sequence[str], bayesian: bool
 ) -> Chart:
-    """A panel for each point."""
+    """The metric against the step, with a panel for each point of a sweep."""
     rows = _rows(summary, metric, keys)
     keys = [key for key in keys if rows[key].nunique() > 1]
     rows = rows.assign(x=rows["t"], panel=_titles(rows, keys), variant=_entries(rows, metric))
@@ -68,9 +68,9 @@ def against(
     key: str,
     bayesian: bool = False,
 ) -> Chart:
-    """Each point's last checkpoint. Of several truths, that with the largest mean."""
+    """Each point's last checkpoint against `key`, for the truth with the largest mean."""
     point = [*keys, "agent"]
-    last = at_the_end(summary, point)
+    last = last_rows(summary, point)
     unfinished = (last["metric"] == column.finished) & (last["mean"] < 1)
     last = last.assign(short=unfinished.groupby([last[x] for x in point]).transform("any"))
     rows = _rows(last, metric, keys).dropna(subset="mean")
@@ -81,7 +81,7 @@ def against(
 
     x, ticks = rows[key], {}
     if any(isinstance(value, str | bool) for value in x.tolist()):
-        ticks = told_apart(x.tolist(), 36)
+        ticks = short_labels(x.tolist(), 36)
         x = x.map({value: i for i, value in enumerate(ticks)})
     others = _titles(rows, [x for x in keys if x != key and rows[x].nunique() > 1])
     entries, panel = _entries(rows, metric), pd.Series("", rows.index)
@@ -94,7 +94,7 @@ def against(
 
 
 def spread(rows: pd.DataFrame) -> tuple[float, float, bool]:
-    """The largest mean, the least last one that is clear of 0, and if they are far apart."""
+    """The largest mean, the least nonzero final mean, and whether their ratio is over `WIDE`."""
     top = rows["mean"].abs().max()
     ends = rows if "short" in rows else rows[rows["x"] == rows["x"].max()]
     least = ends["mean"].abs().where(lambda x: x > 1e-6 * top).min()
@@ -102,7 +102,7 @@ def spread(rows: pd.DataFrame) -> tuple[float, float, bool]:
 
 
 def _rows(summary: pd.DataFrame, metric: str, keys: Sequence[str]) -> pd.DataFrame:
-    """Where a point has a worst case, only that."""
+    """The metric's rows. Where a point has a worst case over the truths, only its rows."""
     names = summary["metric"]
     if metric == PER_STEP:
         rows = summary[names == "regret"]
@@ -116,19 +116,19 @@ def _rows(summary: pd.DataFrame, metric: str, keys: Sequence[str]) -> pd.DataFra
 
 def _entries(rows: pd.DataFrame, metric: str) -> pd.Series:
     names = rows["metric"].unique().tolist()
-    labels = told_apart([name[len(metric) + 1 : -1] for name in names], 24).values()
+    labels = short_labels([name[len(metric) + 1 : -1] for name in names], 24).values()
     entries = dict(zip(names, map(escaped, labels), strict=True))
     return rows["metric"].map(entries if len(names) > 1 else lambda _: "").astype(str)
 
 
 def _titles(rows: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
-    """A number comes with the last part of its key, and a word stands alone."""
+    """Each row's swept values as a title: "gamma = 0.9" for a number, and a word as it is."""
     ends, titles = [key.rpartition(".")[2] for key in keys], pd.Series("", rows.index, dtype=str)
     for key, end in zip(keys, ends, strict=True):
         name = end if ends.count(end) == 1 else key
         texts: dict[Any, str] = {
             value: escaped(text if isinstance(value, str) else f"{name} = {text}")
-            for value, text in told_apart(rows[key].tolist(), 30).items()
+            for value, text in short_labels(rows[key].tolist(), 30).items()
         }
         titles += (", " if key != keys[0] else "") + rows[key].map(texts).astype(str)
     return titles

@@ -17,9 +17,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
 from gril_jax._results._figures._charts import WIDE, Chart, spread
-from gril_jax._results._figures._style import DASHES, Look, escaped, nth_pen
+from gril_jax._results._figures._style import DASHES, AgentStyles, escaped, nth_pen
 
-_MOST_BANDS = 24  # curves of one panel; more get thin lines alone
+_MOST_BANDS = 24  # a panel with more curves than this gets thin lines and no bands
 _MOST_NAMED = 25  # entries of a legend
 _MOST_INSIDE = 5  # entries of a legend that lies over the curves
 _MARKERS = "osDvP"
@@ -33,7 +33,7 @@ _Legend = dict[str, Artist]
 def draw_figure(
     figure: Figure,
     chart: Chart,
-    look: Look,
+    styles: AgentStyles,
     *,
     width: float | None = None,
     xscale: str | None = None,
@@ -52,7 +52,7 @@ def draw_figure(
     axes = figure.subplots(rows, columns, sharey=bool(alike), squeeze=False).ravel().tolist()
     for spare in axes[panels:]:
         spare.remove()
-    entries = draw_panels(axes[:panels], chart, look, xscale, yscale)
+    entries = draw_panels(axes[:panels], chart, styles, xscale, yscale)
     if panels > 1:
         for ax in axes[:panels]:
             ax.set(xlabel="", ylabel="")
@@ -67,14 +67,14 @@ def draw_figure(
 
 
 def draw_panels(
-    axes: Sequence[Axes], chart: Chart, look: Look, xscale: str | None, yscale: str | None
+    axes: Sequence[Axes], chart: Chart, styles: AgentStyles, xscale: str | None, yscale: str | None
 ) -> _Legend:
-    """One on each of the `axes`. Returns what a legend of them all holds."""
+    """Draw a panel on each of the `axes`. Returns the entries of their joint legend."""
     entries: _Legend = {}
     marks: _Legend = {}
     panels = [rows for _, rows in chart.rows.groupby("panel", sort=False)] or [chart.rows]
     for ax, rows in zip(axes, panels, strict=True):
-        entries |= _draw_curves(ax, rows, chart, look)
+        entries |= _draw_curves(ax, rows, chart, styles)
         marks |= _draw_marks(ax, rows, chart)
         if len(rows) and (title := rows["panel"].iloc[0]):
             ax.set_title(_wrapped(title, 1.1 * _inches(ax)[0], "medium"), fontsize="medium")
@@ -90,16 +90,16 @@ def draw_panels(
     return entries | marks
 
 
-def _draw_curves(ax: Axes, rows: pd.DataFrame, chart: Chart, look: Look) -> _Legend:
-    """The colour is the agent's and the dashes the variant's, but a lone agent lends its colour."""
+def _draw_curves(ax: Axes, rows: pd.DataFrame, chart: Chart, styles: AgentStyles) -> _Legend:
+    """Colours show agents and dashes show variants. With one agent, colours show variants too."""
     variants = chart.rows["variant"].unique().tolist()
-    is_lone = len(look.agents) == 1 and not look.colours
+    is_lone = len(styles.agents) == 1 and not styles.colours
     curves = rows.groupby(["agent", "variant", "truth"], sort=False)
     is_crowded = len(curves) > _MOST_BANDS or rows["truth"].nunique() > 8
     is_thin = is_crowded or rows["truth"].nunique() > 1
     entries: _Legend = {}
     for number, ((agent, variant, _), curve) in enumerate(curves):
-        pen, label, curve = look.pen(agent), look.name(agent), curve.sort_values("x")
+        pen, label, curve = styles.pen(agent), styles.name(agent), curve.sort_values("x")
         if variant and is_lone:
             pen, label = nth_pen(variants.index(variant)), variant
         elif variant and len(variants) <= len(DASHES):
@@ -143,7 +143,7 @@ def _draw_marks(ax: Axes, rows: pd.DataFrame, chart: Chart) -> _Legend:
 
 
 def _scale_y(ax: Axes, rows: pd.DataFrame, chart: Chart, scale: str | None) -> None:
-    """By default it is logarithmic only for curves that settle far apart."""
+    """By default the y axis is logarithmic only for curves that settle far apart."""
     top, least, apart = spread(rows)
     if scale is None and chart.column.is_share and not chart.is_difference:
         ax.set_ylim(-0.02, 1.02)
@@ -184,7 +184,7 @@ def _scale_x(ax: Axes, rows: pd.DataFrame, chart: Chart, scale: str | None) -> N
 
 
 def _are_few_and_apart(values: Any) -> bool:
-    """Whether each can have a tick of its own on a logarithmic axis."""
+    """Whether each value can have a tick of its own on a logarithmic axis."""
     gaps = np.diff(np.log(np.sort(values[values > 0])))
     return bool(len(gaps) and gaps.min() > gaps.sum() / 8)
 
@@ -202,7 +202,7 @@ def legend(owner: Axes | Figure, entries: Mapping[str, Artist], **options: Any) 
 
 
 def _legend_above(figure: Figure, ax: Axes | None, entries: _Legend) -> None:
-    """In as many columns as fit. The figure grows by its height."""
+    """Put the legend above the panels, in as many columns as fit, and add its height."""
     size, (width, height) = mpl.rcParams["legend.fontsize"], figure.get_size_inches()
     fit = _letters(width - 0.7, size) // (max(map(len, entries), default=0) + 8)
     rows = math.ceil(len(entries) / max(fit, 1))
@@ -219,7 +219,7 @@ def _has_maths(text: str) -> bool:
 
 
 def _inches(ax: Axes) -> list[float]:
-    """Its width and height, before the layout has settled them."""
+    """The panel's width and height, before the layout has settled them."""
     return [pixels / ax.figure.dpi for pixels in ax.bbox.size]
 
 
@@ -228,12 +228,12 @@ def _points(size: str | float) -> float:
 
 
 def _letters(inches: float, size: str | float) -> int:
-    """About how many fit in that length."""
+    """About how many letters of this font size fit in that length."""
     return int(inches * 72 / (0.55 * _points(size)))
 
 
 def _wrapped(text: str, inches: float, size: str | float) -> str:
-    """In lines of about equal length. Text with maths keeps the lines that it has."""
+    """`text` in lines of about equal length. Text with maths keeps the lines that it has."""
     lines = math.ceil(len(text) / max(_letters(inches, size), 12))
     if _has_maths(text) or not text:
         return text

@@ -25,14 +25,14 @@ _SETTINGS: dict[Any, Any] = {"pdf.fonttype": 42, "savefig.bbox": "standard", "sv
 
 
 def check_place(path: Path, overwrite: bool) -> None:
-    """Only a figure that `write_figure` made is replaced unasked."""
+    """Only a figure that `write_figure` made is replaced without `overwrite`."""
     if path.suffix.lower() not in _METADATA:
         raise InputError(f"{path} must end in one of {', '.join(_METADATA)}")
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
     if path.exists() and not overwrite:
-        held = path.read_bytes()  # the metadata come first, or in a PDF's last object
-        if _MAKER.encode() not in held[:1024] + held.rpartition(b" 0 obj")[2][:256]:
+        content = path.read_bytes()  # the metadata come first, or in a PDF's last object
+        if _MAKER.encode() not in content[:1024] + content.rpartition(b" 0 obj")[2][:256]:
             raise InputError(
                 f"{path} exists, and is not from {_MAKER}; replace it with --overwrite"
             )

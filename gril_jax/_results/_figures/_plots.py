@@ -13,11 +13,11 @@ from gril_jax._results._dataset import is_trace
 from gril_jax._results._figures import _charts
 from gril_jax._results._figures._drawing import draw_figure, draw_panels, legend
 from gril_jax._results._figures._standard import with_rates
-from gril_jax._results._figures._style import Look, escaped, house_style, shortened
+from gril_jax._results._figures._style import AgentStyles, escaped, house_style, shortened
 from gril_jax._results._figures._traces import draw_trace
 from gril_jax._results._points import agents_of, columns_in, described, key_of, keys_of
 from gril_jax._results._statistics._differences import Baseline, compare
-from gril_jax._results._statistics._summary import REGRETS, only, summarise
+from gril_jax._results._statistics._summary import REGRETS, only_metric, summarise
 from gril_jax._results._statistics._tails import tails
 from gril_jax._support import _checks
 from gril_jax._support._columns import Column
@@ -75,7 +75,7 @@ def plot(
     for name, scale in (("xscale", xscale), ("yscale", yscale)):
         _checks.choice(name, "linear" if scale is None else scale, _SCALES)
     keys, column = keys_of(result), _column(result, metric)
-    look = Look.of(agents_of(result), labels, colors)
+    styles = AgentStyles.of(agents_of(result), labels, colors)
     rows = _estimates(result, column, baseline, quantiles, truth)
     if lai_robbins:
         rows = with_rates(rows, result)
@@ -97,20 +97,22 @@ def plot(
         chart = chart._replace(ylabel="{}, quantiles {:g} to {:g}".format(chart.ylabel, *quantiles))
     if baseline is not None:
         if isinstance(baseline, str):
-            whose = f"of {look.name(baseline)}"
+            whose = f"of {styles.name(baseline)}"
         else:
             whose = f"at {escaped(shortened(described(dict(baseline)), 60))}"
         chart = chart._replace(ylabel=f"{chart.ylabel}\nless that {whose}", is_difference=True)
 
     with house_style():
         if ax is None:
-            return draw_figure(plt.figure(), chart, look, width=width, xscale=xscale, yscale=yscale)
+            return draw_figure(
+                plt.figure(), chart, styles, width=width, xscale=xscale, yscale=yscale
+            )
         axes, panels = np.ravel(np.array(ax, dtype=object)).tolist(), chart.rows["panel"].nunique()
         if not all(isinstance(x, Axes) for x in axes):
             raise InputError(f"ax is {shown(ax)}; it must be matplotlib's Axes")
         if len(axes) != max(panels, 1):
             raise InputError(f"ax holds {len(axes)} Axes, and this plot has {panels} panels")
-        legend(axes[0], draw_panels(axes, chart, look, xscale, yscale))
+        legend(axes[0], draw_panels(axes, chart, styles, xscale, yscale))
         return axes[0].get_figure(root=True)
 
 
@@ -128,7 +130,7 @@ def _estimates(
     levels: Any,
     truth: str | int | None,
 ) -> pd.DataFrame:
-    result = only(result, column)
+    result = only_metric(result, column)
     if baseline is not None and levels is not None:
         raise InputError("give either a baseline or quantiles; a difference has a 95% band")
     rows = summarise(result) if baseline is None else compare(result, baseline)

@@ -1,4 +1,4 @@
-"""The figures that a result folder and the report get unasked."""
+"""The figures that a result folder and the report get by default."""
 
 import io
 import re
@@ -19,7 +19,7 @@ from gril_jax._results._figures._charts import (
     spread,
 )
 from gril_jax._results._figures._drawing import draw_figure
-from gril_jax._results._figures._style import Look, house_style
+from gril_jax._results._figures._style import AgentStyles, house_style
 from gril_jax._results._points import agents_of, columns_in, key_of, keys_of, points_of, with_keys
 from gril_jax._results._statistics._summary import REGRETS
 from gril_jax._support._columns import Column
@@ -28,7 +28,7 @@ _BOUNDED = {"beta_thompson", "gaussian_thompson", "kl_ucb", "ucb1"}  # by Lai an
 
 
 def standard_figures(result: xr.Dataset, summary: pd.DataFrame) -> dict[str, Figure]:
-    """By name."""
+    """The figures of one result, by file name."""
     kinds = {agent.get("kind") for agent in experiment_of(result)["agents"].values()}
     bounded = with_rates(summary, result) if kinds & _BOUNDED else summary
     columns = {column.name: column for column in columns_in(result).values()}
@@ -44,7 +44,7 @@ def standard_figures(result: xr.Dataset, summary: pd.DataFrame) -> dict[str, Fig
 def sweep_figures(
     summary: pd.DataFrame, keys: Sequence[str], columns: Iterable[Column]
 ) -> dict[str, Figure]:
-    """One for each metric and swept key, by name."""
+    """A figure for each metric and swept key, by file name."""
     charts = {}
     for column in (x for x in columns if x.plotted and x.compared and not x.dim):
         for number, key in enumerate(keys, 1):
@@ -58,7 +58,7 @@ def sweep_figures(
 def _drawn(charts: dict[str, Chart], agents: list[str]) -> dict[str, Figure]:
     with house_style():
         return {
-            name: draw_figure(Figure(), x, Look(agents))
+            name: draw_figure(Figure(), x, AgentStyles(agents))
             for name, x in charts.items()
             if len(x.rows)
         }

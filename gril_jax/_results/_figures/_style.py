@@ -37,8 +37,8 @@ def house_style() -> AbstractContextManager[None]:
     return mpl.rc_context({key: x for key, x in _HOUSE.items() if is_default(key)})
 
 
-class Look(NamedTuple):
-    """An agent's pen follows its place in the study, so it is the same in every figure."""
+class AgentStyles(NamedTuple):
+    """Each agent's colour, dashes and name. They follow the study's order, in any selection."""
 
     agents: list[str]
     labels: Mapping[str, str] = {}
@@ -47,7 +47,7 @@ class Look(NamedTuple):
     @classmethod
     def of(
         cls, agents: list[str], labels: Mapping[str, str] | None, colours: Mapping[str, Any] | None
-    ) -> "Look":
+    ) -> "AgentStyles":
         if not isinstance(colours, Mapping | None):
             raise InputError(f"colors is {shown(colours)}; it must be a dict of colours by agent")
         for agent, colour in (colours or {}).items():
@@ -69,8 +69,8 @@ class Look(NamedTuple):
         return nth_pen(self.agents.index(agent)) | own
 
     def name(self, agent: str) -> str:
-        """As matplotlib reads text."""
-        return self.labels.get(agent) or escaped(told_apart(self.agents)[agent])
+        """The agent's name in a legend, escaped for matplotlib."""
+        return self.labels.get(agent) or escaped(short_labels(self.agents)[agent])
 
 
 def nth_pen(number: int) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def shortened(label: str, most: int = 40) -> str:
     return label if len(label) <= most else f"{label[: most - 1]}…"
 
 
-def told_apart(values: Iterable[Any], most: int = 40) -> dict[Any, str]:
+def short_labels(values: Iterable[Any], most: int = 40) -> dict[Any, str]:
     """A short text for each value. They are numbered if cutting them makes two alike."""
     texts = {value: shortened(str(value), most) for value in values}
     if len(set(texts.values())) == len(texts):

@@ -105,7 +105,7 @@ def _labels(trace: xr.Dataset) -> dict[str, Any]:
 
 
 def _leading(trace: xr.Dataset) -> Any:
-    """The truth, the members most often followed, and those of the highest posterior."""
+    """The members to show: the truth, those most often drawn, and those of highest posterior."""
     drawn, members = trace["drawn"].to_numpy(), trace.sizes["member"]
     score = np.nan_to_num(trace["posterior"].to_numpy()).reshape(-1, members).max(axis=0)
     score += np.bincount(drawn[drawn >= 0], minlength=members)

@@ -10,7 +10,7 @@ import xarray as xr
 
 from gril_jax._results._dataset import AXES, series_of
 from gril_jax._results._points import Values, described, keys_of, points_of, with_keys
-from gril_jax._results._statistics._summary import COLUMNS, Context, joined, moments_of, tidy
+from gril_jax._results._statistics._summary import COLUMNS, StudyFacts, joined, moments_of, tidy
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError, shown
 
@@ -54,10 +54,10 @@ def _between_agents(result: xr.Dataset, baseline: str | None) -> pd.DataFrame:
     labels = {
         key: [agents[pair[i]] for pair in pairs] for i, key in enumerate(["baseline", "agent"])
     }
-    context, frames = Context.of(result), []
+    facts, frames = StudyFacts.of(result), []
     for metric, (values, column) in series_of(result).items():
         if column.compared and pairs:
-            found = context.estimate(moments_of(values, pairs), column, list(labels.values()))
+            found = facts.estimate(moments_of(values, pairs), column, list(labels.values()))
             frames.append(tidy(result, labels, truths, metric, found))
     return joined(frames, _COLUMNS)
 
@@ -77,13 +77,13 @@ def _across_points(points: _Points, baseline: Values) -> Iterator[tuple[Values, 
     results = {tuple(values.values()): point for values, point in points}
     for values, point in points:
         base = results.get(tuple((values | baseline).values()), point)
-        frames = [] if base is point else list(_less(point, base, described(baseline)))
+        frames = [] if base is point else list(_differences(point, base, described(baseline)))
         yield values, joined(frames, _COLUMNS)
 
 
-def _less(result: xr.Dataset, base: xr.Dataset, name: str) -> Iterator[pd.DataFrame]:
-    """The two may differ in their optimum, so what is unknown of each widens the interval."""
-    contexts = Context.of(result), Context.of(base)
+def _differences(result: xr.Dataset, base: xr.Dataset, name: str) -> Iterator[pd.DataFrame]:
+    """`result` minus `base`, run by run. The uncertainty of each optimum widens the interval."""
+    both_facts = StudyFacts.of(result), StudyFacts.of(base)
     result, base = xr.align(result, base, join="inner", copy=False)
     if not all(result.sizes[axis] for axis in AXES):
         return
@@ -93,7 +93,7 @@ def _less(result: xr.Dataset, base: xr.Dataset, name: str) -> Iterator[pd.DataFr
     for metric, (values, column) in series.items():
         if column.compared and metric in others:
             moments = moments_of(values, less=others[metric].values)
-            found, again = (x._replace(t=t).estimate(moments, column, [agents]) for x in contexts)
+            found, again = (x._replace(t=t).estimate(moments, column, [agents]) for x in both_facts)
             above, below = (
                 moments_of(x[column.slack].values).mean if column.slack in x else 0
                 for x in (series, others)

@@ -11,7 +11,7 @@ Flags: TypeAlias = NDArray[np.bool_]
 
 # With fewer runs than this behind the variance, measured coverage falls. See docs/precision.md.
 FEWEST_EFFECTIVE = 10
-CLIFF = 5  # times less likely
+FAR_LESS_LIKELY = 5  # a member counts as rare if it is this many times less likely than others
 
 
 class Estimate(NamedTuple):
@@ -37,9 +37,9 @@ class Moments(NamedTuple):
     def estimate(
         self,
         alpha: float = 0.05,
-        rounding: Any = 0,
+        rounding: Cells | float = 0,
         fewest: int = FEWEST_EFFECTIVE,
-        exact: Any = True,
+        exact: Flags | bool = True,
     ) -> Estimate:
         """A standard error within `rounding`, or a billionth of the mean, is never in doubt.
 
@@ -86,7 +86,7 @@ class Moments(NamedTuple):
 
 
 class PowerSums:
-    """The first four powers of runs that come a slab at a time.
+    """Sums of the first four powers of the runs' values, which are added a slab at a time.
 
     They are measured from the first run, so that equal runs give a standard error of exactly 0, and
     in a unit that keeps the fourth finite.
@@ -128,7 +128,7 @@ class PowerSums:
         return Moments(runs, mean, stderr, skew, second**2 / fourth, *values)
 
     def _event(self, total: Cells) -> Cells:
-        """`Moments.event`. Where it occurs in no run or all, c is the other cells', or else 1."""
+        """`Moments.event`. Where a cell's runs all agree, c comes from other cells, or is 1."""
         size, agree = self.least + self.most, self.least == self.most
         mixed = ((self.least == 0) ^ (self.most == 0)) & np.isfinite(size)
         mixed &= np.isclose(total, self.nonzero * size, rtol=1e-6, atol=0)
@@ -151,10 +151,10 @@ def worst_of(each: Moments, widened: Estimate, doubtful: Flags) -> Estimate:
 
 
 def undrawn_mass(prior: NDArray[np.float64], members: NDArray[Any]) -> float:
-    """Of the members that no run drew, if they are far less likely than all that some run did.
+    """The prior mass of the members that no run drew, if each is far rarer than all that were.
 
-    Where they are about as likely as those, the sample stands for them as for any tail.
+    Otherwise it is 0: the drawn members then represent the others, as any sample does.
     """
     drawn = np.bincount(members.ravel(), minlength=len(prior)) > 0
-    apart = prior[~drawn].max(initial=0) * CLIFF <= prior[drawn].min()
+    apart = prior[~drawn].max(initial=0) * FAR_LESS_LIKELY <= prior[drawn].min()
     return float(prior[~drawn].sum() * apart)

@@ -13,7 +13,7 @@ ROUNDING = 4e-15  # of a regret, as a share of the totals whose difference it is
 
 
 def intervals(rows: pd.DataFrame) -> dict[str, str]:
-    """Each metric's as text, for one agent, truth and step. A regret within rounding is 0."""
+    """Each metric's interval as text, for one agent, truth and step. Rounding errors show as 0."""
     total = rows.loc[rows["metric"] == "total_reward", "mean"].abs().sum()
     return {
         row["metric"]: marked_interval(row, ROUNDING * total * (row["metric"] in REGRETS))

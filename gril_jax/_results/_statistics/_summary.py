@@ -51,37 +51,36 @@ def _summarise(result: xr.Dataset) -> pd.DataFrame:
     has_worst = experiment_of(result)["truth"] == "each" and (
         len(truths) > 1 or details_of(result)["class"]["members"] == 1
     )
-    frames, series, context = [], series_of(result), Context.of(result)
+    frames, series, facts = [], series_of(result), StudyFacts.of(result)
     moments = {metric: moments_of(x.values) for metric, x in series.items()}
     for metric, (_, column) in series.items():
         each = moments[metric]
         slack = moments[column.slack].mean if column.slack in moments else 0
-        found = context.estimate(each, column, [agents])
+        found = facts.estimate(each, column, [agents])
         frames.append(
             tidy(result, {"agent": agents}, truths, metric, found._replace(high=found.high + slack))
         )
         if has_worst and column.is_regret:
-            widened = context.estimate(each, column, [agents], 0.05 / len(truths))
+            widened = facts.estimate(each, column, [agents], 0.05 / len(truths))
             worst = worst_of(each, widened._replace(high=widened.high + slack), found.doubtful)
             frames.append(tidy(result, {"agent": agents}, ["worst"], metric, worst))
     return joined(frames, COLUMNS)
 
 
 def for_stopping(result: xr.Dataset, metric: str, baseline: str | None) -> tuple[Estimate, Flags]:
-    """Each agent's estimate, or its difference from a `baseline`, with more of them in doubt.
+    """Each agent's estimate, or its difference from a `baseline`, and whether it is exact.
 
-    A sample that has missed a tail looks both narrow and sound. A rule that may stop at any look
-    would seek those out, unless it asks for three times the runs behind the variance.
-    It also gives `Context.is_exact` of each.
+    A sample that has missed a tail gives a narrow interval, and a stopping rule would favour such
+    samples. So here an interval is in doubt unless its variance rests on 30 effective runs, not 10.
     """
     agents, (values, column) = result["agent"].to_numpy().tolist(), series_of(result)[metric]
     pairs = [(agents.index(baseline), i) for i, x in enumerate(agents) if baseline not in (None, x)]
-    moments, context = moments_of(values, pairs), Context.of(result)._replace(caution=3)
+    moments, facts = moments_of(values, pairs), StudyFacts.of(result)._replace(caution=3)
     sides = np.array(agents)[np.transpose(pairs)] if pairs else [agents]
-    return context.estimate(moments, column, sides), context.is_exact(column, sides)
+    return facts.estimate(moments, column, sides), facts.is_exact(column, sides)
 
 
-def only(result: xr.Dataset, column: Column) -> xr.Dataset:
+def only_metric(result: xr.Dataset, column: Column) -> xr.Dataset:
     """`result` without the metrics that a summary of `column` does not need."""
     return result.drop_vars(set(metrics_of(result)) - {column.name, column.slack, column.finished})
 
@@ -97,7 +96,7 @@ def moments_of(
     pairs: Sequence[tuple[int, int]] | None = None,
     less: xr.DataArray | None = None,
 ) -> Moments:
-    """For each agent, or for each of the `pairs` the second less the first."""
+    """The moments over runs for each agent, or for each of the `pairs` second minus first."""
     agents, truths, runs, checkpoints = (values.sizes.get(axis, 1) for axis in AXES)
     sums = PowerSums(len(pairs or range(agents)), truths, checkpoints)
     size = min(runs, 2 ** (max(_SLAB // (agents * checkpoints), 1).bit_length() - 1))
@@ -118,20 +117,20 @@ def moments_of(
     return found._replace(event=np.where(one == other, one, np.nan), paired=True)
 
 
-class Context(NamedTuple):
-    """What a study knows about its sample, and the sample does not."""
+class StudyFacts(NamedTuple):
+    """What is known about a study beyond its runs' values, and bears on their intervals."""
 
     t: NDArray[Any]
-    ordinary: float  # the size of a reward
-    span: float  # of the rewards
-    undrawn: float  # prior mass
-    missing_outcomes: list[str]  # the agents whose runs lack some that matter
+    ordinary: float  # the size of a typical reward
+    span: float  # the largest reward minus the least
+    undrawn: float  # the prior mass of rare members that no run drew
+    missing_outcomes: list[str]  # the agents whose runs missed rare outcomes that matter
     informed: list[str]  # the agents that know the truth
-    deterministic: list[str]  # those that chance cannot move, if the runs met every truth
-    caution: int = 1  # times the usual runs that must carry a variance
+    deterministic: list[str]  # those with no randomness, if runs met every truth
+    caution: int = 1  # multiplies the effective runs that an interval needs
 
     @classmethod
-    def of(cls, result: xr.Dataset) -> "Context":
+    def of(cls, result: xr.Dataset) -> "StudyFacts":
         details = details_of(result)
         low, high = details["class"].get("reward_range", (0, 1))
         undrawn = 0.0
@@ -156,9 +155,9 @@ class Context(NamedTuple):
     def estimate(
         self, moments: Moments, column: Column, agents: ArrayLike, alpha: float = 0.05
     ) -> Estimate:
-        """It is also in doubt if members that no run drew could move it by a half-width."""
+        """The interval is also in doubt if undrawn members could move the mean by a half-width."""
         in_rewards = column.is_regret or column.name == "total_reward"
-        # What averaging leaves of the noise lies in rare runs, of which few samples show a sign.
+        # The variance of expected_regret comes from rare runs, so it needs twice as many.
         fewest = self.caution * FEWEST_EFFECTIVE * (2 if column.name == "expected_regret" else 1)
         exact = self.is_exact(column, agents) | (column.name in REGRETS)  # a regret is no event
         found = moments.estimate(alpha, 1e-12 * self.t * self.ordinary * in_rewards, fewest, exact)
@@ -185,7 +184,7 @@ def tidy(
     metric: str,
     found: Estimate,
 ) -> pd.DataFrame:
-    """Its index is the place along `found`'s first axis. One that is all NaN gets no rows."""
+    """`found` as rows, indexed by its first axis. An entry that is all NaN gets no rows."""
     place, truth, c = np.indices(found.mean.shape).reshape(3, -1)
     named = {key: np.array(names, dtype=object)[place] for key, names in labels.items()}
     named |= {"truth": np.array(truths, dtype=object)[truth], "t": result["t"].to_numpy()[c]}

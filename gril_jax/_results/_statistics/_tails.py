@@ -49,7 +49,7 @@ def _tails(result: xr.Dataset, metric: str, levels: Sequence[float]) -> pd.DataF
 
 
 def _quantile(runs: NDArray[np.float64], level: float) -> tuple[float, float, float, bool]:
-    """How many of the sorted `runs` lie below the true quantile is binomial."""
+    """A quantile and its interval. The number of sorted `runs` below the true one is binomial."""
     from scipy.stats import binom  # slow to import
 
     first, last = binom.ppf([0.025, 0.975], len(runs), level).astype(int)

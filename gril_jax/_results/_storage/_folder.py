@@ -162,7 +162,7 @@ class Folder:
         return summary
 
     def add(self, name: str, write: Callable[[Path], None]) -> None:
-        """Write one more file, which goes when the others are replaced."""
+        """Add a file to those that gril wrote. The next `staged` removes it with the others."""
         self._record([*sorted(set(self._written) - {_WORK, name}), name])
         with atomic(self.path / name) as partial:
             write(partial)

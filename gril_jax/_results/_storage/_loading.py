@@ -96,7 +96,7 @@ _Part = tuple[xr.Variable | None, dict[Any, NDArray[np.intp]]]
 
 
 class _Padded(BackendArray):
-    """One variable of every point."""
+    """One variable of all the points, read when indexed, with NaN where a point lacks a label."""
 
     def __init__(self, grid: NDArray[np.intp], parts: list[_Part], sizes: dict[Any, int]) -> None:
         self.grid, self.parts, self.axes = grid, parts, list(sizes)

@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ class ShardFiles:
 
     def put(self, shard: Shard) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        arrays = {"member": shard.member, "seconds": shard.seconds, "kernels": shard.kernels}
+        arrays: dict[str, Any] = {x: getattr(shard, x) for x in ("member", "seconds", "kernels")}
         arrays |= {f"metric {name}": values for name, values in shard.metrics.items()}
         arrays |= {f"pending {i}": values for i, values in enumerate(shard.pending)}
         with atomic(self._file(shard.runs)) as partial, partial.open("wb") as file:

@@ -27,7 +27,7 @@ def write_solution(solution: Any, path: Path, overwrite: bool) -> None:
 
 
 def _table(solution: Any, path: Path) -> None:
-    """A row for each entry, so that no name of the user's is a heading."""
+    """A row for each state and action, so that the headings never depend on a user's names."""
     states, actions = (np.array(x) for x in (solution.state_names, solution.action_names))
     if solution.alphas is not None:
         k, s = np.indices(solution.alphas.shape).reshape(2, -1)
