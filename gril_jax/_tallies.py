@@ -48,18 +48,19 @@ class Step(NamedTuple):
 
 
 class CountedSteps(NamedTuple):
-    """Some steps on an MDP, as a kernel that only counts outcomes knows them."""
+    """Consecutive steps on an MDP, summarised by how often each outcome occurred."""
 
     counts: Int[Array, "S A B"]
-    last: Step  # without its memory
-    first: Callable[[Array], Index]  # the first step whose outcome is marked in [S, A, B], or NEVER
+    last: Step  # the final step, with `memory` None
+    # Given a mask over outcomes [S, A, B]: the first step that had one of them, or `NEVER`.
+    first: Callable[[Array], Index]
 
 
 class Tally(Record, ABC):
     """A metric made ready for one agent: arrays in its fields, and pure methods for one run."""
 
-    # Whether it can tell identical actions apart, or look at a member that has no weight left. Any
-    # tally of a user's is taken to.
+    # Whether it tells identical actions apart, or reads a refuted member's state. Kernels may skip
+    # both unless some tally does. A user's tally is assumed to.
     watches: ClassVar[bool] = False
 
     def start(self, world: World) -> Count:
@@ -78,27 +79,27 @@ class Tally(Record, ABC):
 
 
 class Absorbing(Tally):
-    """A tally that can take a stretch at once, and so leaves a study its fastest kernel."""
+    """A tally that can be updated from counts of outcomes, so the fastest kernels stay usable."""
 
     def absorb(self, count: Count, steps: CountedSteps) -> Count:
-        """What `update` would give after each of its steps."""
+        """The same result as calling `update` on each of the `steps`."""
         return count
 
 
-class Total(NamedTuple):
+class KahanSum(NamedTuple):
     """Kahan's compensated sum. A plain one of 10⁹ equal rewards drifts by whole units."""
 
     value: Float[Array, "..."]
     excess: Float[Array, "..."]
 
-    def add(self, term: Array | float) -> "Total":
+    def add(self, term: Array | float) -> "KahanSum":
         term = term - self.excess
         value = self.value + term
-        return Total(value, jnp.where(jnp.isfinite(value), (value - self.value) - term, 0))
+        return KahanSum(value, jnp.where(jnp.isfinite(value), (value - self.value) - term, 0))
 
 
-class Counting(Absorbing):
-    """Counts each outcome, and leaves the rest to the checkpoints."""
+class OutcomeCounts(Absorbing):
+    """Counts each (phase, state, action, outcome). A subclass's `read` works from the counts."""
 
     form: Tabular
 
@@ -115,7 +116,7 @@ class Counting(Absorbing):
 
 
 class AtCheckpoints(Timeline, Series[Any]):
-    """Arrays whose first axis is the checkpoints. A step has the row of the next checkpoint."""
+    """Arrays with a row for each checkpoint. Step t reads the row of the first checkpoint ≥ t."""
 
     def __init__(self, checkpoints: Int[np.ndarray, " C"], rows: Any) -> None:
         self.checkpoints, self.rows = checkpoints, rows
@@ -124,7 +125,7 @@ class AtCheckpoints(Timeline, Series[Any]):
         return self._serving(t).at(t)
 
     def window(self, t: int) -> tuple[Pieces[Any], int]:
-        """As many rows whatever the checkpoints, so that others do not compile again."""
+        """Up to 64 rows, padded to a fixed number so that other checkpoints need no recompiling."""
         width = int(np.clip(_WINDOW_BYTES * len(self.checkpoints) // size_of(self.rows), 1, 64))
         first = int(np.searchsorted(self.checkpoints[:-1], t))
         places = np.minimum(first + np.arange(width), len(self.checkpoints) - 1)

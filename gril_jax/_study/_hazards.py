@@ -7,7 +7,6 @@ import numpy as np
 from gril_jax._study import _truths
 from gril_jax._study._experiment import Experiment
 from gril_jax.agents import Problem
-from gril_jax.envs._contracts._class import Effort
 from gril_jax.envs._forms._machines import Machines, among
 from gril_jax.envs._forms._pomdps import Pomdps
 from gril_jax.envs._forms._tabular import Tabular
@@ -29,9 +28,7 @@ def informed_totals(
         return None
     if form.states == 1 and problem.discount.assumptions.positive:
         return None  # the best action now is the best for every horizon
-    planner: Any = problem.planner or TableSolver(form, Effort()).plan(
-        problem.discount, problem.steps
-    )
+    planner: Any = problem.planner or TableSolver(form).plan(problem.discount, problem.steps)
     runs = min(experiment.runs, _FIRST_RUNS // len(experiment.truth_names) + 1)
     truths = _truths.assign(experiment, range(runs))[1].ravel()
     distinct = np.random.default_rng(0).permutation(np.unique(truths))

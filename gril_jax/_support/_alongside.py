@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def alongside() -> Iterator[Callable[[Callable[[], None]], Future[None]]]:
-    """Yields a function that starts a task in another thread, once the one before has ended.
+    """Yields a function that waits for the previous task, then starts a task in another thread.
 
-    A task's error is raised by the next call, or at the end.
+    A task's error is raised by the next call, or on leaving the context.
     """
     with ThreadPoolExecutor(1) as thread:
         latest: list[Future[None]] = []

@@ -4,7 +4,7 @@ import math
 import unicodedata
 from collections.abc import Collection, Sequence
 from numbers import Real
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ SUM_TOLERANCE = 1e-4
 def number(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, ends: str = "[]"
 ) -> float:
-    """A finite number between `low` and `high`; `ends` says which of them are allowed."""
+    """A finite number from `low` to `high`. `ends` gives the interval's brackets, such as "[)"."""
     found = _scalar(value)
     above = found > low or (found == low and ends[0] == "[")
     below = found < high or (found == high and ends[1] == "]")
@@ -29,7 +29,7 @@ def number(
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
-    """A whole number from `low` to `high`. 1e5 is one."""
+    """A whole number from `low` to `high`. A float such as 1e5 is accepted."""
     found = _scalar(value)
     if not (low <= found <= high and found == int(found)):
         raise InputError(
@@ -44,11 +44,12 @@ def shape(name: str, value: Any) -> float:
 
 
 def spread(name: str, value: Any) -> float:
-    """A standard deviation. Like a `location`, it is limited so that ratios can be squared."""
+    """A standard deviation, from 1e-30 to 1e30, so that (mean / deviation)² stays finite."""
     return number(name, value, 1 / _limits.GAUSSIAN, _limits.GAUSSIAN)
 
 
 def location(name: str, value: Any) -> float:
+    """A Gaussian mean, at most 1e30 in size."""
     return number(name, value, -_limits.GAUSSIAN, _limits.GAUSSIAN)
 
 
@@ -97,7 +98,7 @@ def real(name: str, value: Any, *layouts: str) -> NDArray[Any]:
 def array(
     name: str, value: Any, *layouts: str, low: float = -math.inf, high: float = math.inf
 ) -> NDArray[np.float64]:
-    """A finite float64 copy of a `real` array."""
+    """As `real`, but a float64 copy whose entries are finite and from `low` to `high`."""
     found = np.array(real(name, value, *layouts), dtype=np.float64, order="C")
     require(name, found, np.isfinite(found), "it must be finite")
     require(name, found, found >= low, f"it must be at least {low:g}")
@@ -145,7 +146,7 @@ def wrong_shape(name: str, value: NDArray[Any], layout: str, shape: tuple[int, .
 
 
 def require(name: str, values: Any, valid: Any, rule: str, *, verb: str = "is") -> None:
-    """Name the first entry of `values` that is not `valid`."""
+    """Raise an error that names the first entry of `values` that is not `valid`, and the `rule`."""
     if not np.all(valid):
         index = np.unravel_index(np.argmin(valid), np.shape(valid))
         place = f"[{', '.join(map(str, index))}]" if index else ""
@@ -156,17 +157,16 @@ def _scalar(value: Any) -> Any:
     """`value` as a Python number, or NaN, which fails every comparison."""
     if getattr(value, "shape", None) == ():
         value = value.item()
-    usable = (
-        isinstance(value, Real)
-        and not isinstance(value, bool)
-        and -1e308 < cast(float, value) < 1e308
-    )
-    return value if usable else math.nan
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return value if is_number and -1e308 < value < 1e308 else math.nan
 
 
 def check_shape(name: str, value: Any, shape: Sequence[Any]) -> None:
-    """For an array that may be traced. None stands for an axis of any size, and ... for many."""
-    import chex  # slow to import, and no study needs it
+    """Check the shape of an array that may be traced.
+
+    In `shape`, None stands for one axis of any size, and ... for any number of axes.
+    """
+    import chex  # slow to import, and only the functional API needs it
 
     try:
         chex.assert_shape(value, shape)

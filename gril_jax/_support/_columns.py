@@ -14,11 +14,11 @@ class Column(NamedTuple):
     plotted: bool = True  # whether a result folder and the report get its figure
     printed: bool = True  # whether `gril run` ends with it
     compared: bool = True  # whether it has paired differences
-    is_regret: bool = False  # such a one has a worst case over the truths
-    is_share: bool = False  # from 0 to 1
-    slack: str | None = None  # if it is a lower bound, the column that is the way to the upper one
-    finished: str | None = None  # of a time, the column that is 0 in runs that did not reach it
-    stand_in: str | None = None  # the column that an agent has in its place, if it lacks this one
+    is_regret: bool = False  # if so, results also give its worst case over the truths
+    is_share: bool = False  # whether it lies from 0 to 1
+    slack: str | None = None  # for a lower bound: the column to add to get the upper bound
+    finished: str | None = None  # for a time to an event: the column that is 0 until the event
+    stand_in: str | None = None  # the column to report for an agent that lacks this one
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 
 class InputError(ValueError):
@@ -21,7 +21,7 @@ def inside(place: object) -> Iterator[None]:
 
 @contextmanager
 def needs_extra(extra: str, use: str) -> Iterator[None]:
-    """Say how to install what an import within lacks."""
+    """Turn an `ImportError` within into an error that says which `extra` to install."""
     try:
         yield
     except ImportError as error:
@@ -31,12 +31,12 @@ def needs_extra(extra: str, use: str) -> Iterator[None]:
         ) from None
 
 
-def shown(value: object) -> str:
+def shown(value: Any) -> str:
     """A value as a message quotes it: escaped, and cut short."""
     if isinstance(value, int) and value.bit_length() > 1000:  # Python may refuse to print it
         return "a number of over 300 digits"
     scalar = getattr(value, "shape", None) == () and hasattr(value, "item")
-    text = repr(cast(Any, value).item() if scalar else value)
+    text = repr(value.item() if scalar else value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 

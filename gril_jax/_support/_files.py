@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all."""
+"""Write files atomically, and read users' text files."""
 
 import os
 import sys
@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gril_jax._support import _limits
+from gril_jax._support._errors import InputError
+
 _OPEN_FILES = Path("/proc/self/fd")
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a file to write. It gets the name `path` only once it is whole and on the disk.
+    """Yields a temporary file to write, which is flushed and renamed to `path` on success.
 
-    On Linux it has no name until then, so a kill leaves nothing. Where the system has no such
-    files, a kill leaves a hidden one, which the next write to `path` takes over.
+    On Linux it is unnamed until then (O_TMPFILE), so a killed process leaves nothing behind.
+    Elsewhere it leaves a hidden `.partial` file, which the next write to `path` replaces.
     """
     partial, nameless = path.with_name(f".{path.name}.partial"), None
     if sys.platform == "linux" and _OPEN_FILES.is_dir():
@@ -25,7 +28,7 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
         yield file
         flush(file)
-        if nameless is not None:  # with any `src_dir_fd`, Python links the file and not its alias
+        if nameless is not None:  # any `src_dir_fd` makes `os.link` follow the /proc symlink
             os.link(file, partial, src_dir_fd=nameless)
         partial.replace(path)
     finally:
@@ -37,3 +40,13 @@ def atomic(path: Path) -> Iterator[Path]:
 def flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def read_text(path: Path, *, errors: str = "strict") -> str:
+    """A user's UTF-8 file, with or without a byte-order mark."""
+    try:
+        if path.stat().st_size > _limits.FILE_BYTES:
+            raise InputError(f"it is over {_limits.FILE_BYTES:,} bytes, the limit")
+        return path.read_text(encoding="utf-8-sig", errors=errors)
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror}") from None

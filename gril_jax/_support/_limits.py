@@ -16,10 +16,11 @@ RUNS = 10**8
 CHECKPOINTS = 10**4
 ENTRIES = 2**28  # of one tensor, so that a flat index fits 32 bits
 FILE_BYTES = 2**28
-REWARD = 1e100  # in size, so that the variance of a total stays finite
-GAUSSIAN = 1e30  # the size of a mean, a feature, a standard deviation and its inverse
+REWARD = 1e100  # the largest |reward|, so that the variance of a total stays finite
+GAUSSIAN = 1e30  # the largest mean, feature, standard deviation, or inverse of one
 
-# For cgroups of versions 2 and 1: the limit, the use, and the file cache within that.
+# For cgroups v2 and v1: the files of the memory limit and usage, and the keys in memory.stat of the
+# file cache, which counts as usage but can be reclaimed.
 _MEMORY_FILES = {
     "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": (
@@ -32,7 +33,7 @@ _CPU_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
 def check_entries(what: str, *shape: int) -> None:
-    """Refuse a tensor of this shape before it is made."""
+    """Refuse a tensor of this shape, before it is made, if it has over 2²⁸ entries."""
     entries = math.prod(map(int, shape))
     if entries > ENTRIES:
         axes = " × ".join(f"{n:,}" for n in shape)
@@ -40,7 +41,7 @@ def check_entries(what: str, *shape: int) -> None:
 
 
 def check_factors(what: str, factors: dict[str, int], advice: str = "") -> None:
-    """As `check_entries`, for a class whose arrays need about 60 bytes an entry in all."""
+    """As `check_entries`, with named axes. Also checks for 60 bytes of free memory an entry."""
     entries = math.prod(factors.values())
     axes = " × ".join(f"{size:,} {name}" for name, size in factors.items())
     cause = f"the largest factor is the {max(factors, key=factors.__getitem__)}{advice}"
@@ -50,7 +51,7 @@ def check_factors(what: str, factors: dict[str, int], advice: str = "") -> None:
 
 
 def memory() -> int:
-    """The bytes that are free."""
+    """The bytes that are free, within the limits of any control groups."""
     return int(min([psutil.virtual_memory().available, *_room_in_cgroups(Path("/"))]))
 
 
@@ -62,9 +63,9 @@ def check_memory(what: str, size: float, advice: str) -> None:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of the control groups around this process. Slurm and containers set these.
+    """The folders of this process's control group and its ancestors, as Slurm and Docker set.
 
-    Version 1 has a tree for each `controller`. Version 2 has one for all, whose name is "".
+    Version 1 has a tree for each `controller`. Version 2 has one tree, whose controller is "".
     """
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
@@ -106,7 +107,7 @@ def cores() -> int:
 
 
 def core_ids() -> list[int]:
-    """The cores that it may run on. A quota limits their time, and rules out none of them."""
+    """The cores that this process may run on. A CPU quota does not shorten this list."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_LONG = 3.0  # seconds
+_DELAY = 3.0  # seconds before the progress line appears
 
 
 def in_words(number: float) -> str:
@@ -45,25 +45,25 @@ def progress_bar(total: int, *, quiet: bool) -> Iterator[Callable[[int], None]]:
 
 
 def tell(line: str, *, quiet: bool) -> None:
-    if _watched(quiet):
+    if _is_interactive(quiet):
         print(line, file=sys.stderr)
 
 
-def _watched(quiet: bool) -> bool:
+def _is_interactive(quiet: bool) -> bool:
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel.")
     return not quiet and (in_notebook or (sys.stderr is not None and sys.stderr.isatty()))
 
 
 @contextmanager
 def progress_line(total: int, *, quiet: bool) -> Iterator[Callable[[int], None]]:
-    """One line, which appears once the work has proved long, in a terminal or a notebook alone."""
-    watched = _watched(quiet)
+    """As `progress_bar`, but one plain line, shown after 3 s in a terminal or a notebook."""
+    interactive = _is_interactive(quiet)
     began, done, shown = time.monotonic(), 0, ""
 
     def advance(steps: int) -> None:
         nonlocal done, shown
         done, seconds = done + steps, time.monotonic() - began
-        if watched and seconds > _LONG and done:
+        if interactive and seconds > _DELAY and done:
             left = datetime.timedelta(seconds=round(seconds * (total - done) / done))
             line = f"{done / total:4.0%} of {in_words(total)} steps, {left} left"
             if line != shown:

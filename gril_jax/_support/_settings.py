@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-PYTHON_OBJECT = "python_object"  # the key that stands for what a file cannot hold
+PYTHON_OBJECT = "python_object"  # in a table, the key that names an object that TOML cannot hold
 
 
 class Settings:
@@ -19,14 +19,14 @@ class Settings:
             object.__setattr__(self, name, value)
 
     def _store_given(self, **checks: Callable[[str, Any], Any]) -> None:
-        """The same for fields that may be None, each through its check."""
+        """As `_store`, for optional fields: each that is not None goes through its check."""
         for name, check in checks.items():
             if (value := getattr(self, name)) is not None:
                 self._store(**{name: check(name, value)})
 
 
 def is_ours(value: object) -> bool:
-    """Whether its very class is one of gril_jax's. A user's subclass may do anything."""
+    """Whether the class of `value` is defined in gril_jax. A user's subclass is not."""
     return type(value).__module__.startswith("gril_jax.")
 
 
@@ -46,5 +46,5 @@ def as_table(value: Any) -> Any:
 
 
 def has_user_code(settings: Any) -> bool:
-    """Whether `settings` holds an object that its table can only name."""
+    """Whether `settings` holds a Python object that cannot be written to a file, only named."""
     return f'"{PYTHON_OBJECT}":' in json.dumps(as_table(settings))

@@ -1,4 +1,4 @@
-"""Tell the time spent compiling from the rest."""
+"""Split elapsed time into JAX's compiling and everything else."""
 
 import time
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def timed() -> Iterator[Seconds]:
     finally:
         jax.monitoring.unregister_event_time_span_listener(listen)
     reached = began
-    for start, end in sorted(spans):  # they nest
+    for start, end in sorted(spans):  # spans overlap, so take their union
         seconds.compiling += max(end - max(start, reached), 0)
         reached = max(reached, end)
     seconds.running = time.time() - began - seconds.compiling

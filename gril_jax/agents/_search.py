@@ -180,7 +180,7 @@ def _bayes_policy(
     if depth is None and _mixture.within_reach(form):
         model = _mixture.mixture_model(form, prior)
         planner = BeliefPlanner(
-            form, model, problem.discount, problem.steps, effort, off_policy=off_policy
+            model, problem.discount, problem.steps, effort, off_policy=off_policy
         )
         problem.note(planner="belief planning", bound="none" if off_policy else planner)
         return Certified(form, _mixture.TimeState.of(form), planner)

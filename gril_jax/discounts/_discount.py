@@ -11,10 +11,10 @@ from gril_jax._support._settings import Settings
 
 Reals: TypeAlias = NDArray[np.float64]
 
-FARTHEST = 2**52  # the largest horizon that is reported; a float64 still counts steps there
-SLACK = 1 + 1e-13  # so that rounding does not lengthen a horizon that is met exactly
+LONGEST_HORIZON = 2**52  # horizons are capped here, where float64 still holds every integer
+ROUNDING = 1 + 1e-13  # a factor on ε, so that rounding does not add 1 to an exact horizon
 GAP_MASS = 1e-5  # the discount mass that the value gap may leave out
-PLAN_MASS = 1e-12
+PLAN_MASS = 1e-12  # the discount mass that a plan may leave out
 
 
 class Assumptions(NamedTuple):
@@ -26,7 +26,7 @@ class Assumptions(NamedTuple):
 
 
 class Cycle(NamedTuple):
-    """From step `start` on, a table over steps repeats with this `period`."""
+    """From step `start` on, something that depends on the step repeats with this `period`."""
 
     start: int
     period: int
@@ -55,7 +55,7 @@ class Discount(Settings, ABC):
         t, epsilon = np.broadcast_arrays(t, epsilon)
         tolerance = _checks.array("epsilon", np.ravel(epsilon), "N")
         _checks.require("epsilon", tolerance, tolerance > 0, "it must be above 0")
-        found = self._horizon(_steps("t", t, 1), tolerance * SLACK)
+        found = self._horizon(_steps("t", t, 1), tolerance * ROUNDING)
         return found.astype(np.int64).reshape(t.shape)[()]
 
     @property
@@ -89,12 +89,14 @@ class Discount(Settings, ABC):
         return _ratio(self._decay(t, k) * self._tail(t + k, 1), tail)
 
     def _horizon(self, t: Reals, epsilon: Reals) -> Reals:
-        """Double an upper end until it holds, then bisect."""
+        """H_t(ε), by growing an upper bound 16-fold until it holds, and then bisecting."""
         tail = self._tail(t, 1)
         short, enough = np.full_like(t, -1), np.zeros_like(t)
-        while (grow := (self._remaining(t, enough, tail) > epsilon) & (enough < FARTHEST)).any():
+        while (
+            grow := (self._remaining(t, enough, tail) > epsilon) & (enough < LONGEST_HORIZON)
+        ).any():
             short = np.where(grow, enough, short)
-            enough = np.where(grow, np.minimum(16 * enough + 16, FARTHEST), enough)
+            enough = np.where(grow, np.minimum(16 * enough + 16, LONGEST_HORIZON), enough)
         while (enough - short > 1).any():
             middle = np.ceil(short + (enough - short) / 2)
             holds = self._remaining(t, middle, tail) <= epsilon
@@ -103,9 +105,10 @@ class Discount(Settings, ABC):
 
 
 def lookahead(discount: Discount | None, steps: int, mass: float) -> int:
-    """The steps after which at most `mass` of Γ_steps remains, or a cap if that is too far.
+    """How far past step `steps` to look so that at most a share `mass` of Γ_steps is left out.
 
-    Whatever is cut off by the cap shows in the bounds that a result records.
+    It is capped at max(`steps`, 10⁴), or at 2 × 10⁶ if the horizon is sublinear. The mass that the
+    cap leaves out enters the error bounds that a result records.
     """
     if discount is None:
         return 0
@@ -115,7 +118,7 @@ def lookahead(discount: Discount | None, steps: int, mass: float) -> int:
 
 
 def plan_lookahead(discount: Discount | None, steps: int) -> int:
-    """At least the value gap's, so that asking for that metric changes no plan."""
+    """How far plans look. It covers the value gap's lookahead, so that metric changes no plan."""
     return max(lookahead(discount, steps, mass) for mass in (PLAN_MASS, GAP_MASS))
 
 

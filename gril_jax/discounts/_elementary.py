@@ -10,7 +10,7 @@ import numpy as np
 
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError
-from gril_jax.discounts._discount import FARTHEST, Assumptions, Cycle, Discount, Reals
+from gril_jax.discounts._discount import LONGEST_HORIZON, Assumptions, Cycle, Discount, Reals
 
 LONGEST_TABLE = 10**6
 
@@ -40,7 +40,7 @@ class Geometric(Discount):
         return np.full_like(t, _series(self.gamma, stride))
 
     def _horizon(self, t: Reals, epsilon: Reals) -> Reals:
-        return np.clip(np.ceil(np.log(epsilon) / math.log(self.gamma)), 0, FARTHEST)
+        return np.clip(np.ceil(np.log(epsilon) / math.log(self.gamma)), 0, LONGEST_HORIZON)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Table(Discount):
 
     def __post_init__(self) -> None:
         self._store(
-            values=weights("values", self.values, LONGEST_TABLE),
+            values=checked_weights("values", self.values, LONGEST_TABLE),
             tail_gamma=_checks.number("tail_gamma", self.tail_gamma, 0, 1, ends="[)"),
         )
 
@@ -97,7 +97,7 @@ class Table(Discount):
     def cycle(self) -> Cycle:
         return Cycle(start=len(self.values) + 1, period=1)
 
-    # The envelope is 1 along the table, and falls with the tail where there is one.
+    # The envelope e_t is 1 within the table, and falls by `tail_gamma` at each later step.
 
     def _head(self, t: Reals) -> Reals:
         last = len(self.values)
@@ -124,11 +124,11 @@ class Table(Discount):
 
     @cached_property
     def _sums(self) -> dict[int, Reals]:
-        """The tails along the table, for each stride that has been asked for."""
+        """A cache of the tail sums at the table's steps, by stride."""
         return {}
 
 
-def weights(name: str, values: Any, longest: int) -> tuple[float, ...]:
+def checked_weights(name: str, values: Any, longest: int) -> tuple[float, ...]:
     """A user's list of discount weights."""
     found = _checks.array(name, values, "n", low=0, high=1e100)
     if len(found) > longest or not found.any():

@@ -68,11 +68,14 @@ def tolerances(epsilon: Tolerance, t: Steps) -> Reals:
 
 class Epoch(NamedTuple):
     start: Int[Array, "..."]
-    end: Int[Array, "..."]  # the next one's start
+    end: Int[Array, "..."]  # the next epoch's start
 
 
 class Epochs(Formula[Epoch]):
-    """Resampling steps, as stretches of epochs of one length. A kernel reads the `Epoch` of t."""
+    """The resampling steps, run-length encoded. A kernel reads the `Epoch` that contains step t.
+
+    From step `firsts[i]` until `firsts[i + 1]`, every epoch has `lengths[i]` steps.
+    """
 
     def __init__(self, firsts: list[int], lengths: list[int]) -> None:
         self.firsts, self.lengths = np.array(firsts), np.array(lengths)
@@ -88,8 +91,8 @@ class Epochs(Formula[Epoch]):
         lengths: list[int] = []
         t, stride, guesses = 1, 1, 64
         while t <= last:
-            # Horizons cost far less in bulk, so guess where the next epochs start: at this
-            # one's length apart while that stays right, and otherwise at every step.
+            # Horizons are far cheaper to compute in bulk, so compute them on a grid of likely epoch
+            # starts: one epoch length apart while that length holds, and otherwise at every step.
             grid = np.arange(t, min(t + stride * guesses, last + 1), stride)
             horizons = np.clip(discount.horizon(grid, tolerances(epsilon, grid)), 1, NEVER)
             found = dict(zip(grid.tolist(), horizons.tolist(), strict=True))
@@ -130,7 +133,7 @@ class Horizons(Formula[tuple[Array, Array]]):
 
     def __init__(self, discount: Discount, epsilon: Tolerance, last: int) -> None:
         self.discount, self.epsilon, self.last = discount, epsilon, last
-        tolerances(epsilon, np.array([1]))  # so that a faulty function shows at once
+        tolerances(epsilon, np.array([1]))  # so that a faulty function raises here, before any run
 
     def evaluate(self, t: Steps) -> tuple[Reals, NDArray[np.int32]]:
         needed = t[: max(self.last - t[0] + 1, 1)]
@@ -140,7 +143,7 @@ class Horizons(Formula[tuple[Array, Array]]):
 
 
 class StepWeights(Formula[Array]):
-    """λ_t."""
+    """λ_t = γ_t / Γ_t, for a kernel to read at each step."""
 
     def __init__(self, discount: Discount) -> None:
         self.discount = discount

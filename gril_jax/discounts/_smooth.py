@@ -10,8 +10,8 @@ from scipy.special import poch
 from gril_jax._support import _checks
 from gril_jax.discounts._discount import Assumptions, Discount, Reals
 
-_TERMS = 64  # summed one by one where γ_t falls too fast for the series
-_GENTLE = 0.002  # the largest relative fall in one stride at which the series is used alone
+_TERMS = 64  # terms that are summed directly where γ_t falls too fast for Euler–Maclaurin
+_STEEPEST = 0.002  # if γ falls by more than this share in a stride, `_TERMS` come first
 
 
 class _Smooth(Discount):
@@ -22,12 +22,12 @@ class _Smooth(Discount):
         return True
 
     @abstractmethod
-    def _calculus(self, t: Reals) -> tuple[Reals, Reals, Reals, Reals]:
-        """γ's integral from t on, and minus its 1st, 3rd and 5th derivatives, each over γ_t."""
+    def _integral_and_derivatives(self, t: Reals) -> tuple[Reals, Reals, Reals, Reals]:
+        """∫_t^∞ γ, −γ′(t), −γ‴(t) and −γ⁽⁵⁾(t), each divided by γ_t."""
 
     def _tail(self, t: Reals, stride: int) -> Reals:
         tail = self._series(t, stride)
-        steep = 1 - self._decay(t, stride) > _GENTLE
+        steep = 1 - self._decay(t, stride) > _STEEPEST
         if steep.any():
             early = t[steep]
             terms = self._decay(early[:, None], stride * np.arange(_TERMS + 1))
@@ -36,7 +36,7 @@ class _Smooth(Discount):
         return tail
 
     def _series(self, t: Reals, stride: int) -> Reals:
-        integral, first, third, fifth = self._calculus(t)
+        integral, first, third, fifth = self._integral_and_derivatives(t)
         corrections = stride * first / 12 - stride**3 * third / 720 + stride**5 * fifth / 30240
         return integral / stride + 0.5 + corrections
 
@@ -55,7 +55,7 @@ class ExpSqrt(_Smooth):
         now, later = np.sqrt(t), np.sqrt(t + k)
         return np.asarray(np.exp(-k / (now + later)) * now / later)
 
-    def _calculus(self, t: Reals) -> tuple[Reals, Reals, Reals, Reals]:
+    def _integral_and_derivatives(self, t: Reals) -> tuple[Reals, Reals, Reals, Reals]:
         # The n-th derivative is γ_t (−1 / 2√t)^n times the n-th Bessel polynomial of 1 / √t.
         x = 1 / np.sqrt(t)
         third = np.polyval([15, 15, 6, 1], x)
@@ -80,6 +80,6 @@ class Power(_Smooth):
     def _decay(self, t: Reals, k: Any) -> Reals:
         return np.asarray(np.exp(-self.exponent * np.log1p(k / t)))
 
-    def _calculus(self, t: Reals) -> tuple[Reals, Reals, Reals, Reals]:
+    def _integral_and_derivatives(self, t: Reals) -> tuple[Reals, Reals, Reals, Reals]:
         first, third, fifth = (poch(self.exponent, n) / t**n for n in (1, 3, 5))
         return t / (self.exponent - 1), first, third, fifth

@@ -13,6 +13,6 @@ __all__ = ["Mdp", "backup", "backward_induction", "bayes_update", "interaction"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "interaction":  # it runs agents, which are built on the functions here
+    if name == "interaction":  # imported late, since it needs the agents, which import this package
         return import_module("gril_jax._interaction").interaction
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,7 +13,7 @@ from gril_jax._support._errors import InputError
 
 
 class Mdp(NamedTuple):
-    """What follows each of S states and A actions: one of B branches."""
+    """An MDP as sparse rows: each of S states and A actions leads to one of B branches."""
 
     probs: Float[Array, "*rows B"]
     next_state: Int[Array, "*rows B"]

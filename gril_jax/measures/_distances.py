@@ -16,7 +16,7 @@ from gril_jax.agents import Agent, Problem
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
 from gril_jax.measures._futures import Nodes, Policy, Tree
-from gril_jax.measures._histories import Histories, Stop
+from gril_jax.measures._histories import Histories, Snapshot
 
 Choice: TypeAlias = int | str | Sequence[float]
 
@@ -62,11 +62,11 @@ def distances(
             chosen = [_policy(problem, given) for given in _pair("policies", policies)]
         tree = Tree(problem, discount, (chosen[0], chosen[1]), lookahead, branches)
 
-        def measure(stop: Stop) -> dict[str, Array]:
-            (posterior,), truths = stop.runs.counts, stop.runs.truth
+        def measure(now: Snapshot) -> dict[str, Array]:
+            (posterior,), truths = now.runs.counts, now.runs.truth
             weights = np.stack([_weights(law, truths, posterior.log_weights) for law in laws], 1)
             roots = Nodes(np.arange(len(weights)), truths, weights, posterior.filter)
-            return tree.compare(roots, stop.t, stop.runs.stream)
+            return tree.compare(roots, now.t, now.runs.stream)
 
         form = problem.form
         return histories.measure(measure, branches * form.actions * form.outcomes)

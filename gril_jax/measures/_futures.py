@@ -1,4 +1,7 @@
-"""The tree of futures under two laws at once, walked whole or by sampled paths."""
+"""Compare two laws of a history's future: by enumerating its tree, or by sampling paths.
+
+A *side* is one of the two laws, which is a mixture of members together with a policy.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,11 +23,11 @@ from gril_jax.measures._histories import mean_and_noise
 from gril_jax.planning import Plan
 from gril_jax.planning._units import RewardUnits
 
-_PAGE_NUMBERS = 2**19  # that one compiled call makes
+_PAGE_NUMBERS = 2**19  # the most numbers that one call of `_expand` returns
 
 
 class Policy(NamedTuple):
-    """The optimal one of `member` (the truth's if None) in `plan`, or else fixed `probs`."""
+    """With a `plan`, the optimal policy of `member` (None for the truth). Else fixed `probs`."""
 
     plan: Plan | None
     member: Index | None
@@ -37,11 +40,11 @@ class Policy(NamedTuple):
 
 
 class Nodes(NamedTuple):
-    """N paths from some histories."""
+    """N nodes of the trees. `history` is the index of the root that each descends from."""
 
     history: Int[Array, " N"]
     truth: Int[Array, " N"]
-    weights: Float[Array, "N 2 M"]  # on each side, the probability of the member and the path
+    weights: Float[Array, "N 2 M"]  # on each side, the joint probability of member and path
     filter: Filter
 
     def take(self, rows: Array) -> "Nodes":
@@ -49,6 +52,8 @@ class Nodes(NamedTuple):
 
 
 class Tree:
+    """The futures of `depth` steps. A history with more than `most` of them is sampled."""
+
     def __init__(
         self,
         problem: Problem,
@@ -76,7 +81,7 @@ class Tree:
         return found | {"value_difference": difference, "value_noise": noises[1]}
 
     def _enumerate(self, nodes: Nodes, t: int) -> tuple[Array, Array, Array]:
-        """A history drops out once it has too many futures."""
+        """Each history's distance and value difference, and whether it had few enough futures."""
         total = partial(np.bincount, minlength=len(nodes.history))
         difference, exact = np.zeros(len(nodes.history)), np.ones(len(nodes.history), bool)
         for k, share in enumerate(self._shares(t)):
@@ -91,7 +96,10 @@ class Tree:
         return total(nodes.history, np.abs(first - second) / 2).astype(float), difference, exact
 
     def _sample(self, roots: Nodes, t: int, streams: Array) -> Float[Array, "2 N most"]:
-        """Paths follow the even mixture of the sides, under which both estimates are bounded."""
+        """One estimate of the distance and of the value difference from each sampled path.
+
+        Paths are drawn from the even mixture of the two sides, which keeps both estimates bounded.
+        """
         nodes = roots.take(np.repeat(np.arange(len(streams)), self.most))
         seeds = fold(streams, np.array([(Purpose.BRANCH << 32) + t]))
         words = fold(seeds[:, None], np.arange(self.most)).ravel()
@@ -115,12 +123,9 @@ class Tree:
         return self.discount.weight(t + k) * self.discount.remaining(t, k)
 
     def _children(self, nodes: Nodes, t: int) -> tuple[Nodes, Float[Array, "N 2"]]:
-        """Every action and outcome of each node, and on each side its mass times its reward."""
-        size, page = (
-            len(nodes.history),
-            max(_PAGE_NUMBERS // self.width // self.form.filter_size, 1),
-        )
-        page = min(page, 4096)
+        """A child for each action and outcome, and each side's probability × reward by node."""
+        size = len(nodes.history)
+        page = min(max(_PAGE_NUMBERS // self.width // self.form.filter_size, 1), 4096)
         form, policies = jax.device_put((self.form, windows(self.policies, t)[0]))
         pages = [
             self._expand(

@@ -23,14 +23,14 @@ from gril_jax._support._errors import InputError, inside, shown
 from gril_jax._tallies import Tally
 from gril_jax.agents import Agent
 from gril_jax.envs._contracts._form import Form
-from gril_jax.metrics._posterior import Observer
+from gril_jax.metrics._posterior import PosteriorObserver
 
 _BATCH_BYTES = 2**27
 _MOST_BRANCHES = 2**20
 
 
-class Stop(NamedTuple):
-    """Some runs before the action of step `t`. `runs.counts[0]` is an `Observer`'s posterior."""
+class Snapshot(NamedTuple):
+    """A batch of runs before the action of step `t`. `runs.counts[0]` is the class's posterior."""
 
     t: int
     runs: Run
@@ -58,22 +58,29 @@ class Histories:
         study = Study(self.experiment)
         self.problem = study.problem
         ((self.label, self.actor),) = study.actors.items()
-        self.observer = Observer(self.problem.form, self.problem.prior)
+        self.observer = PosteriorObserver(self.problem.form, self.problem.prior)
         self._setup = Setup(self.problem.form, self.actor.for_branching(), (self.observer,))
 
-    def measure(self, of: Callable[[Stop], dict[str, Array]], copies: int = 1) -> xr.Dataset:
-        """Each of `of`'s numbers by (truth, run, t). It may hold `copies` of each run at once."""
+    def measure(self, of: Callable[[Snapshot], dict[str, Array]], copies: int = 1) -> xr.Dataset:
+        """The arrays that `of` gives for each snapshot, by (truth, run, t).
+
+        Batches are sized so that `of` can hold so many `copies` of each run in memory.
+        """
         streams, members = _truths.assign(self.experiment, self.numbers)
         size = min(self.batch(copies), streams.size)
         engine, batches = Engine(self._setup, self.label, size, keeping_memory=True), []
         for first in range(0, streams.size, size):
-            rows = np.minimum(np.arange(first, first + size), streams.size - 1)  # one shape for all
-            found = list(map(of, self._stops(engine, streams.flat[rows], members.flat[rows])))
+            # Pad, so that it compiles once.
+            rows = np.minimum(np.arange(first, first + size), streams.size - 1)
+            found = list(map(of, self._snapshots(engine, streams.flat[rows], members.flat[rows])))
             batches.append({name: np.stack([x[name] for x in found], -1) for name in found[0]})
-        joined = {name: x.reshape(*streams.shape, -1) for name, x in _join(batches, streams.size)}
+        joined = {
+            name: np.concatenate([x[name] for x in batches])[: streams.size] for name in batches[0]
+        }
+        dims = "truth", "run", "t"
         truths = np.array(self.experiment.truth_names, dtype=object)
         return xr.Dataset(
-            {name: (("truth", "run", "t"), x) for name, x in joined.items()}
+            {name: (dims, x.reshape(*streams.shape, -1)) for name, x in joined.items()}
             | {"member": (("truth", "run"), members)},
             {"truth": truths, "run": self.numbers, "t": self.at.astype(np.int64)},
         )
@@ -83,25 +90,21 @@ class Histories:
         size = 64 + 32 * self.problem.form.filter_size
         return max(min(_BATCH_BYTES // size, 2**17) // copies, 1)
 
-    def _stops(self, engine: Engine, streams: Array, members: Array) -> Iterator[Stop]:
+    def _snapshots(self, engine: Engine, streams: Array, members: Array) -> Iterator[Snapshot]:
         state = engine.start(streams, members)
         for t in self.at.tolist():
             state = engine.advance(state, t)
             runs = fetch(state.blocks, state.runs)
             if np.isneginf(runs.counts[0].log_weights).all(axis=-1).any():
                 raise InputError(f"a run refuted every member by step {t:,}: its truth has prior 0")
-            yield Stop(t, runs)
-
-
-def _join(batches: list[dict[str, np.ndarray]], runs: int) -> Iterator[tuple[str, Array]]:
-    for name in batches[0]:
-        yield name, np.concatenate([batch[name] for batch in batches])[:runs]
+            yield Snapshot(t, runs)
 
 
 class Brancher:
-    """Runs futures of a history. Each redraws all that the history leaves open.
+    """Runs futures of a history. Each redraws the hidden state and the agent's private draws.
 
-    With an `Observer` for `tally`, that includes the truth, so the futures follow the mixture.
+    If `tally` is a `PosteriorObserver`, each also redraws the truth from the posterior, so that the
+    futures follow the mixture ξ.
     """
 
     def __init__(self, histories: Histories, tally: Tally, branches: Any) -> None:
@@ -116,17 +119,17 @@ class Brancher:
             jax.eval_shape(rebranch, past.actor, layout(past).memory, 1, jax.random.key(0))
         self._branch = _branch.for_study(past)
 
-    def futures(self, stop: Stop, until: int) -> dict[str, Array]:
+    def futures(self, now: Snapshot, until: int) -> dict[str, Array]:
         """What the tally reads before step `until`, by (run, branch)."""
-        runs = len(stop.runs.stream)
-        past, tally = windows((self._histories._setup, self._setup.tallies[0]), stop.t)[0]
-        grown = self._branch(past, tally, stop.runs, np.int32(stop.t), np.arange(self.branches))
+        runs = len(now.runs.stream)
+        past, tally = windows((self._histories._setup, self._setup.tallies[0]), now.t)[0]
+        grown = self._branch(past, tally, now.runs, np.int32(now.t), np.arange(self.branches))
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.device_get(grown))
         label, size = self._histories.label, runs * self.branches
         engine = self._engine = self._engine or Engine(
             self._setup, label, size, keeping_memory=True
         )
-        state = engine.advance(engine.resume(flat, stop.t), until)
+        state = engine.advance(engine.resume(flat, now.t), until)
         found = fetch(engine.read(state), state.runs)
         return {name: x.reshape(runs, self.branches, *x.shape[1:]) for name, x in found.items()}
 
@@ -135,9 +138,10 @@ class Brancher:
 @partial(jax.vmap, in_axes=(None, None, 0, None, None))
 @partial(jax.vmap, in_axes=(None, None, None, None, 0))
 def _branch(past: Setup, tally: Tally, run: Run, t: Index, number: Index) -> Run:
+    """Future `number` of `run` at step `t`, with a random stream of its own."""
     stream = fold(fold(run.stream, jnp.asarray(t) + np.int64(Purpose.BRANCH << 32)), number)
     key, (posterior,) = key_for(stream, Purpose.BRANCH, t), run.counts
-    mixed = isinstance(tally, Observer)
+    mixed = isinstance(tally, PosteriorObserver)
     truth = posterior.draw(split(key, 0))[1] if mixed else run.truth
     world = cast(Form, past.truths).world_of(posterior.filter, truth, split(key, 1))
     memory = past.actor.rebranch(run.memory, t, split(key, 2))

@@ -13,7 +13,7 @@ from gril_jax._support import _checks, _limits
 from gril_jax.agents import Agent
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
-from gril_jax.measures._histories import Brancher, Histories, Stop, mean_and_noise
+from gril_jax.measures._histories import Brancher, Histories, Snapshot, mean_and_noise
 
 
 def posterior_shifts(
@@ -43,10 +43,10 @@ def posterior_shifts(
         histories = Histories(environments, agent, at=at, runs=runs, **settings)
         brancher = Brancher(histories, histories.observer, branches)
 
-        def shifts(stop: Stop) -> dict[str, Array]:
-            now = softmax(stop.runs.counts[0].log_weights, axis=-1)
-            later = brancher.futures(stop, stop.t + lookahead)["weights"]
-            shift, noise = mean_and_noise(np.abs(later - now[:, None]).sum(axis=-1) / 2)
+        def shifts(now: Snapshot) -> dict[str, Array]:
+            before = softmax(now.runs.counts[0].log_weights, axis=-1)
+            later = brancher.futures(now, now.t + lookahead)["weights"]
+            shift, noise = mean_and_noise(np.abs(later - before[:, None]).sum(axis=-1) / 2)
             return {"posterior_shift": shift, "noise": noise}
 
         return histories.measure(shifts, brancher.branches)

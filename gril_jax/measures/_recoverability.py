@@ -22,7 +22,7 @@ from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.planning._tabular._planner import TablePlan
 from gril_jax.planning._tabular._sweeps import Backups, best_of
 
-_STEPS_PER_CALL = 1024  # between returns to Python, where Ctrl-C is heard
+_STEPS_PER_CALL = 1024  # so that Python regains control, and can handle Ctrl-C
 
 
 def recoverability_gaps(
@@ -54,13 +54,17 @@ def recoverability_gaps(
 
 
 def gaps_at(problem: Problem, t: int) -> Float[np.ndarray, " M"]:
-    """Three backward passes from V*_t: under the worst policy, the optimal one, and the best."""
+    """Each member's recoverability gap at step `t`.
+
+    It backs V*_t up to step 1 under three policies: the one that minimises E V*_t, the member's
+    optimal one, and the one that maximises it.
+    """
     planner: Any = problem.plan
     plan, _ = planner.window(t)
     means = jnp.stack([_optimal_values(plan, np.int32(t))] * 3)
     while t > 1:
         plan, _ = planner.window(t - 1)
-        first = max(int(plan.scale.first), t - _STEPS_PER_CALL)
+        first = max(int(plan.window_info.first), t - _STEPS_PER_CALL)
         means, t = jax.block_until_ready(_back(plan, means, np.int32(first), np.int32(t))), first
     worst, optimal, best = np.sum(np.asarray(plan.form.initial) * np.asarray(means), axis=-1)
     return planner.units.size * np.maximum(optimal - worst, best - optimal)

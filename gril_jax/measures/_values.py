@@ -26,8 +26,8 @@ from gril_jax.discounts import Discount
 from gril_jax.discounts._discount import GAP_MASS, lookahead
 from gril_jax.discounts._epochs import StepWeights
 from gril_jax.envs import EnvironmentClass
-from gril_jax.measures._histories import Brancher, Histories, Stop, mean_and_noise
-from gril_jax.metrics._value_gap import Future
+from gril_jax.measures._histories import Brancher, Histories, Snapshot, mean_and_noise
+from gril_jax.metrics._value_gap import DiscountedGap
 from gril_jax.planning import Plan
 
 
@@ -61,14 +61,13 @@ def value_gaps(
     with jax.enable_x64(True):
         histories = Histories(environments, agent, at=at, steps=steps, runs=runs, **settings)
         problem = histories.problem
-        brancher = Brancher(
-            histories, Future(problem.plan, StepWeights(problem.discount)), branches
-        )
+        tally = DiscountedGap(problem.plan, StepWeights(problem.discount))
+        brancher = Brancher(histories, tally, branches)
 
-        def gaps(stop: Stop) -> dict[str, Array]:
-            until, lost = _reach(problem, agent, stop.t)
-            gap, noise = mean_and_noise(brancher.futures(stop, until)["gap"])
-            return {"value_gap": gap, "noise": noise, "bound": _optimal(problem, stop)[1] + lost}
+        def gaps(now: Snapshot) -> dict[str, Array]:
+            until, lost = _end_of_future(problem, agent, now.t)
+            gap, noise = mean_and_noise(brancher.futures(now, until)["gap"])
+            return {"value_gap": gap, "noise": noise, "bound": _optimal(problem, now)[1] + lost}
 
         return histories.measure(gaps, brancher.branches)
 
@@ -129,7 +128,8 @@ def cesaro_gaps(
 
     def summed(steps: Array, length: int) -> xr.Dataset:
         part, share = gaps.sel(t=steps), len(steps) / length
-        # The spread between steps includes their branching noise, which sampling all of them keeps.
+        # Sampling steps without replacement adds (1 − share) of their variance. That variance
+        # includes the branching noise, and the second term restores the rest of the noise.
         between = part["value_gap"].var("t", ddof=1) if share < 1 else 0
         variance = ((1 - share) * between + share * (part["noise"] ** 2).mean("t")) / len(steps)
         sums = length * part[["value_gap", "bound"]].mean("t")
@@ -164,43 +164,40 @@ def bayes_value(
         for label, agent in labelled(agents).items():
             settings = {"discount": discount, "runs": runs, "seed": seed}
             histories = Histories(environments, agent, at=1, steps=1, **settings)
-            until, lost = _reach(histories.problem, agent, 1)
+            until, lost = _end_of_future(histories.problem, agent, 1)
             values = histories.measure(partial(_values, histories, until))["value"]
             mean, stderr, low, high, _ = (x.item() for x in estimate(values))
             rows.append((label, mean, stderr, low - lost, high, lost, values.sizes["run"]))
     return pd.DataFrame(rows, columns=["agent", "mean", "stderr", "low", "high", "bound", "runs"])
 
 
-def _reach(problem: Problem, agent: Agent, t: int) -> tuple[int, float]:
-    """The step before which a future from `t` ends, and the most value that lies beyond it."""
+def _end_of_future(problem: Problem, agent: Agent, t: int) -> tuple[int, float]:
+    """The first step that a future from `t` leaves out, and a bound on the value gap beyond."""
     until = min(t + lookahead(problem.discount, t, GAP_MASS), problem.last) + 1
-    return until, float(
-        largest_gap(agent, problem, until) * problem.discount.remaining(t, until - t)
-    )
+    mass = problem.discount.remaining(t, until - t)
+    return until, float(largest_gap(agent, problem, until) * mass)
 
 
-def _values(histories: Histories, until: int, stop: Stop) -> dict[str, Array]:
-    """V* less the gaps, which has the mean of the discounted rewards and less noise."""
-    problem, runs = histories.problem, len(stop.runs.stream)
-    engine = Engine(
-        Setup(
-            problem.form, histories.actor, (Future(problem.plan, StepWeights(problem.discount)),)
-        ),
-        histories.label,
-        runs,
-    )
-    state = engine.advance(engine.start(stop.runs.stream, stop.runs.truth), until)
-    return {"value": _optimal(problem, stop)[0] - fetch(engine.read(state), runs)["gap"]}
+def _values(histories: Histories, until: int, now: Snapshot) -> dict[str, Array]:
+    """Each run's V* minus its discounted action gaps.
+
+    This has the same mean as the run's discounted rewards, and less variance.
+    """
+    problem, runs = histories.problem, len(now.runs.stream)
+    tally = DiscountedGap(problem.plan, StepWeights(problem.discount))
+    engine = Engine(Setup(problem.form, histories.actor, (tally,)), histories.label, runs)
+    state = engine.advance(engine.start(now.runs.stream, now.runs.truth), until)
+    return {"value": _optimal(problem, now)[0] - fetch(engine.read(state), runs)["gap"]}
 
 
-def _optimal(problem: Problem, stop: Stop) -> tuple[Array, Array]:
+def _optimal(problem: Problem, now: Snapshot) -> tuple[Array, Array]:
     """Each run's planned V*_t, and how far the true one can be above it."""
-    plan, _ = windows(problem.plan, stop.t)
-    return jax.device_get(_value_and_doubt(plan, stop.runs, np.int32(stop.t)))
+    plan, _ = windows(problem.plan, now.t)
+    return jax.device_get(_value_and_error(plan, now.runs, np.int32(now.t)))
 
 
 @jit
 @partial(jax.vmap, in_axes=(None, 0, None))
-def _value_and_doubt(plan: Plan, run: Run, t: Index) -> tuple[Real, Real]:
+def _value_and_error(plan: Plan, run: Run, t: Index) -> tuple[Real, Real]:
     values = plan.value(run.counts[0].filter, t)
     return pick(values, run.truth), plan.error_bound(run.truth, run.world, t)

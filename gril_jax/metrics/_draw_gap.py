@@ -1,12 +1,11 @@
-"""On POMDPs: how far apart the bounds on the drawn member's value are, at each draw."""
+"""On POMDPs: the gap between the planner's bounds on the drawn member's value, at each draw."""
 
-from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from gril_jax._numerics._records import Index, Real
-from gril_jax._support._columns import Column, minor_column
+from gril_jax._support._columns import minor_column
 from gril_jax._tallies import Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
@@ -20,9 +19,6 @@ from gril_jax.planning._plan import Plan
 class DrawGap(BuiltIn):
     COLUMNS = (minor_column("draw_gap"), minor_column("largest_draw_gap"))
     standard = True
-
-    def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
-        return self.COLUMNS if any(self.prepare(problem, actor) for actor in actors) else ()
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally | None:
         if isinstance(plan := followed_plan(actor), BeliefPlanner):

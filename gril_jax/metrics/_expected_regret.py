@@ -1,9 +1,12 @@
 """Regret with the noise of Thompson sampling's draws, and of the truth, averaged out.
 
-For any h, a run's rewards add up to h(s₁), plus for each epoch its rewards and the rise in h, where
-the last epoch ends with h = 0. Given the history at its start, an epoch's term has a mean that is a
-table over (state, policy, truth), weighed by the posterior of the policy and of the truth. Anything
-that depends on the truth alone can be taken out of that table, and put back under the prior.
+For any function h of the state, a run's total reward is h(s₁) plus one term for each epoch: its
+rewards, plus h at its end, minus h at its start. The last epoch ends with h = 0.
+
+Given the history before an epoch, the mean of its term is an entry of a table over (state, policy,
+truth), averaged over the posteriors of the policy and of the truth. The estimate uses that mean
+(Rao–Blackwellisation). To cut the noise further, a *baseline* that depends on the truth alone is
+subtracted from the table, and its mean under the prior is added back.
 """
 
 from collections.abc import Collection, Sequence
@@ -20,7 +23,7 @@ from gril_jax._numerics._vectors import computed_once
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError
 from gril_jax._support._overrides import unchanged
-from gril_jax._tallies import Absorbing, AtCheckpoints, CountedSteps, Step, Tally
+from gril_jax._tallies import Absorbing, AtCheckpoints, CountedSteps, Step, Tally, truth_slots
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.agents._schedules import epochs_of
@@ -34,9 +37,9 @@ from gril_jax.metrics._protocol import BuiltIn
 from gril_jax.planning._tabular._stretches import Chains, own_totals
 from gril_jax.planning._units import RewardUnits
 
-_MOST_WORK, _MOST_ENTRIES = 4e10, 2**26  # outcomes that the tables visit, and the numbers in them
+_MOST_WORK, _MOST_ENTRIES = 4e10, 2**26  # limits on the tables' cost, and on their size
 _FEW_STATES = 16
-_SETTLING = 64  # the fewest steps over which h looks
+_LEAST_BIAS_STEPS = 64  # h is the expected reward of at least so many steps
 
 
 class ExpectedRegret(BuiltIn):
@@ -67,7 +70,7 @@ class ExpectedRegret(BuiltIn):
 
 
 def obstacle(problem: Problem, actor: Any) -> str | None:
-    """Why an agent cannot have it."""
+    """Why `actor` can have no expected regret, or None if it can."""
     if problem.environments.is_random or not plain_mdps(problem.model):
         return "it needs a finite class of MDPs or Bernoulli bandits as truths, without episodes"
     informed = isinstance(actor, InformedActor) and unchanged(actor, InformedActor, "act")
@@ -92,42 +95,41 @@ def _averaging(problem: Problem, actor: Any) -> Tally:
     form = form.replace(reward=units(form.reward))
     policies, group = np.unique(_policies(actor), axis=0, return_inverse=True)
     chains = Chains.of(form, truths, policies)
-    # The policy that the agent comes to follow in each truth. Under it, h leaves little noise.
+    # `usual` is the policy that the agent converges to in each truth. Its long-run rewards are h.
     longest = int(min(epochs.lengths.max(), problem.steps))
-    far = chains.earned(np.array([max(longest, _SETTLING)]), np.zeros((form.states, len(truths))))[
-        0
-    ]
-    usual = group[truths] if problem.shares_members else far.mean(axis=0).argmax(axis=0)
-    bias = far[:, usual, np.arange(len(truths))]
+    settled = np.array([max(longest, _LEAST_BIAS_STEPS)])
+    long_run = chains.earned(settled, np.zeros((form.states, len(truths))))[0]
+    usual = group[truths] if problem.shares_members else long_run.mean(axis=0).argmax(axis=0)
+    bias = long_run[:, usual, np.arange(len(truths))]
     bias = bias - (first := np.asarray(form.initial[0])) @ bias
 
     def tables(lengths: Any, last: Any) -> tuple[Array, Array]:
-        """What is left of each, and what was taken out for each truth."""
+        """The table of each epoch length minus its baseline, and the baseline of each truth."""
         found = chains.earned(lengths, last) - bias[:, None]
         usually = first @ found[:, :, usual, np.arange(len(truths))]
         return units.size * (found - usually[:, None, None]), usually
 
-    begun = epochs.firsts <= problem.steps
-    firsts, lengths = epochs.firsts[begun], np.minimum(epochs.lengths[begun], longest)
+    used = epochs.firsts <= problem.steps
+    firsts, lengths = epochs.firsts[used], np.minimum(epochs.lengths[used], longest)
     starts = epochs.evaluate(t).start
     (whole, each), (part, rest) = tables(lengths, bias), tables(t - starts + 1, 0 * bias)
     finished = np.clip(np.minimum(starts[:, None], np.append(firsts[1:], NEVER)) - firsts, 0, None)
-    taken_out = units.origin * t[:, None] + units.size * (finished // lengths @ each + rest)
-    # The truth has a posterior if the agent's tells it: if the agent rules out no truth.
+    baseline = units.origin * t[:, None] + units.size * (finished // lengths @ each + rest)
+    # The truth's posterior follows from the agent's if its prior rules out no truth.
     averages = (
         problem.under_prior and problem.shares_members and bool(actor.belief.prior[truths].all())
     )
     prior = problem.environments.prior
     return _Averaging(
         slot=_slots(problem, averages),
-        ahead=AtCheckpoints(
-            t, (_under_prior(problem, problem.optimum.total - taken_out, averages), part)
+        at_checkpoint=AtCheckpoints(
+            t, (_under_prior(problem, problem.optimum.total - baseline, averages), part)
         ),
-        behind=AtCheckpoints(np.append(firsts[1:], problem.steps), whole),
+        last_epoch=AtCheckpoints(np.append(firsts[1:], problem.steps), whole),
         groups=np.eye(len(policies))[group],
         truths=truths.astype(np.int32),
-        tilt=np.log(prior[truths]) - np.log(actor.belief.prior[truths]) if averages else None,
-        same=len(truths) == len(prior) and np.array_equal(actor.belief.prior, prior),
+        log_ratio=np.log(prior[truths]) - np.log(actor.belief.prior[truths]) if averages else None,
+        same_prior=len(truths) == len(prior) and np.array_equal(actor.belief.prior, prior),
     )
 
 
@@ -136,12 +138,13 @@ def _mdps(problem: Problem) -> Mdps:
 
 
 def _policies(actor: Any) -> Float[np.ndarray, "M S A"]:
-    """Each member's chance of each action."""
+    """Each member's optimal policy, as the probability of each action."""
     return actor.use.plan.window(1)[0].shares(actor.use.random_ties, 0)
 
 
 def _slots(problem: Problem, averages: bool) -> Int[np.ndarray, " M"]:
-    slots = np.searchsorted(problem.truths, np.arange(problem.model.members)).astype(np.int32)
+    """Each member's column in the tables. There is one column if they average over truths."""
+    slots = truth_slots(problem.truths, problem.model.members)
     return 0 * slots if averages else slots
 
 
@@ -150,6 +153,8 @@ def _under_prior(problem: Problem, table: Float[Array, "C T"], averages: bool) -
 
 
 class _Exact(Absorbing):
+    """For the informed agent, whose expected regret is computed on the host."""
+
     slot: Int[Array, " M"]
     regrets: Series[Array]
 
@@ -157,64 +162,66 @@ class _Exact(Absorbing):
         return {"expected_regret": pick(self.regrets.at(t), pick(self.slot, truth))}
 
 
-class _Begun(NamedTuple):
-    """The present epoch, as it stood at its start, and the sum of the terms before it."""
+class _OpenEpoch(NamedTuple):
+    """What was known at the start of the current epoch."""
 
-    before: Real
+    before: Real  # the sum of the earlier epochs' terms
     state: Index
     policies: Float[Array, " K"]  # the chance that each is drawn
-    truth: Array  # its posterior, or else its place among the truths
+    truth: Array  # its posterior if that is averaged over, and otherwise its slot
 
 
 class _Averaging(Absorbing):
     slot: Int[Array, " M"]
-    ahead: Series[
-        tuple[Array, Array]
-    ]  # at a checkpoint: what was taken out, and the open epoch's table
-    behind: Series[Array]  # the table of the epoch that has just ended
+    at_checkpoint: Series[tuple[Array, Array]]  # the baseline regret, and the open epoch's table
+    last_epoch: Series[Array]  # the table of the epoch that has just ended
     groups: Float[Array, "N K"]  # which policy each of the agent's members has
     truths: Int[Array, " T"]
-    tilt: Float[Array, " T"] | None  # from the agent's log-posterior to the true one
-    same: bool = static()  # whether those two are one
+    log_ratio: Float[Array, " T"] | None  # log true prior − log agent's prior
+    same_prior: bool = static()  # whether the agent's posterior is the truth's posterior
 
-    def start(self, world: World) -> _Begun:
-        truth = jnp.int32(0) if self.tilt is None else jnp.zeros(len(self.tilt), jnp.float32)
-        return _Begun(jnp.zeros(()), world, jnp.zeros(self.groups.shape[1]), truth)
+    def start(self, world: World) -> _OpenEpoch:
+        ratio = self.log_ratio
+        truth = jnp.int32(0) if ratio is None else jnp.zeros(len(ratio), jnp.float32)
+        return _OpenEpoch(jnp.zeros(()), world, jnp.zeros(self.groups.shape[1]), truth)
 
-    def resampled(self, begun: _Begun, t: Index, memory: Memory) -> _Begun:
-        logs, truth = memory.posterior.log_weights, begun.truth
+    def resampled(self, epoch: _OpenEpoch, t: Index, memory: Memory) -> _OpenEpoch:
+        logs, truth = memory.posterior.log_weights, epoch.truth
         weights = _weights(logs)
-        if self.tilt is not None:
-            truth = weights if self.same else _weights(pick(logs, self.truths) + self.tilt)
+        if self.log_ratio is not None:
+            truth = (
+                weights if self.same_prior else _weights(pick(logs, self.truths) + self.log_ratio)
+            )
         policies = weights.astype(float) @ self.groups
-        before = begun.before + self._term(begun, self.behind.at(t))
-        return _Begun(before, memory.place, policies / jnp.sum(policies), truth)
+        before = epoch.before + self._term(epoch, self.last_epoch.at(t))
+        return _OpenEpoch(before, memory.place, policies / jnp.sum(policies), truth)
 
-    def update(self, begun: _Begun, step: Step) -> _Begun:
-        return begun._replace(truth=pick(self.slot, step.truth)) if self.tilt is None else begun
+    def update(self, epoch: _OpenEpoch, step: Step) -> _OpenEpoch:
+        if self.log_ratio is None:
+            return epoch._replace(truth=pick(self.slot, step.truth))
+        return epoch
 
-    def absorb(self, begun: _Begun, steps: CountedSteps) -> _Begun:
-        return self.update(begun, steps.last)
+    def absorb(self, epoch: _OpenEpoch, steps: CountedSteps) -> _OpenEpoch:
+        return self.update(epoch, steps.last)
 
-    def read(self, begun: _Begun, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
-        usual, table = self.ahead.at(t)
-        left = begun.before + self._term(begun, table)
+    def read(self, epoch: _OpenEpoch, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        usual, table = self.at_checkpoint.at(t)
+        left = epoch.before + self._term(epoch, table)
         return {"expected_regret": pick(usual, pick(self.slot, truth)) - left}
 
-    def _term(self, begun: _Begun, table: Float[Array, "S K T"]) -> Real:
-        if self.tilt is None:
-            each = pick(table, begun.state, np.arange(table.shape[1]), begun.truth)
-            return jnp.sum(begun.policies * each)
-        weights = computed_once(begun.truth.astype(float))
-        if len(table) <= _FEW_STATES:  # all runs then share one product
-            each = pick(
-                (table.reshape(-1, len(weights)) @ weights).reshape(table.shape[:2]), begun.state
-            )
+    def _term(self, epoch: _OpenEpoch, table: Float[Array, "S K T"]) -> Real:
+        if self.log_ratio is None:
+            each = pick(table, epoch.state, np.arange(table.shape[1]), epoch.truth)
+            return jnp.sum(epoch.policies * each)
+        weights = computed_once(epoch.truth.astype(float))
+        if len(table) <= _FEW_STATES:  # then one matrix product serves all runs
+            by_state = (table.reshape(-1, len(weights)) @ weights).reshape(table.shape[:2])
+            each = pick(by_state, epoch.state)
         else:
-            each = pick(table, begun.state) @ weights
-        return jnp.sum(begun.policies * each) / jnp.maximum(jnp.sum(weights), 1)
+            each = pick(table, epoch.state) @ weights
+        return jnp.sum(epoch.policies * each) / jnp.maximum(jnp.sum(weights), 1)
 
 
 def _weights(logs: Float[Array, " M"]) -> Float[Array, " M"]:
-    """In float32, as a draw has them. The largest is 1."""
+    """Unnormalised posterior weights whose largest is 1, in float32 as the sampler draws them."""
     return computed_once(exponential(computed_once(from_top(logs).astype(jnp.float32))))

@@ -26,7 +26,7 @@ from gril_jax.metrics._sums import on_every_outcome, summed
 
 
 @dataclass(frozen=True, eq=False)
-class _OfSteps(Metric):
+class _StepMetric(Metric):
     name: str
     function: Callable[[Step], Any]
     title: str = field(default="", kw_only=True)
@@ -49,7 +49,10 @@ class _OfSteps(Metric):
         return _Function(self.function)
 
     def _by_outcome(self, problem: Problem, actor: Actor) -> bool:
-        """Trace the function, to find its faults and whether it reads the time or the agent."""
+        """Whether the function reads neither the step's number nor the agent's memory or draws.
+
+        Tracing it to find that out also reports its faults.
+        """
         step = _example(problem.model, actor)
         try:
             traced, found = jax.make_jaxpr(afresh(self.function), return_shape=True)(step)
@@ -67,7 +70,7 @@ class _OfSteps(Metric):
         return not any(jax.tree.leaves((read.t, read.memory, read.resampled)))
 
 
-class Sum(_OfSteps):
+class Sum(_StepMetric):
     """At checkpoint t, the sum of `function(step)` over the first t steps."""
 
     kind = "sum"
@@ -77,19 +80,18 @@ class Sum(_OfSteps):
         return summed(self.name, self._term, problem.model, by_outcome=by_outcome)
 
 
-class Last(_OfSteps):
+class Last(_StepMetric):
     """At checkpoint t, `function(step)` of step t."""
 
     kind = "last"
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
         shapes = _example(problem.model, actor)._replace(memory=None)
-        return _Latest(
-            self._term, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), self.name
-        )
+        blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        return _Latest(self._term, blank, self.name)
 
 
-class Until(_OfSteps):
+class Until(_StepMetric):
     """At checkpoint t, the steps taken before `condition(step)` first held, so at most t."""
 
     kind = "until"
@@ -99,8 +101,8 @@ class Until(_OfSteps):
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
         if self._by_outcome(problem, actor) and (form := plain_mdps(problem.model)):
-            return _CountedWait(self._term, self.name, form)
-        return _Wait(self._term, self.name)
+            return _CountedFirstTime(self._term, self.name, form)
+        return _FirstTime(self._term, self.name)
 
 
 class _Function(Record):
@@ -111,6 +113,8 @@ class _Function(Record):
 
 
 class _Latest(Absorbing):
+    """Carries the latest step, and applies the function to it only at checkpoints."""
+
     term: _Function
     blank: Step
     name: str = static()
@@ -128,7 +132,7 @@ class _Latest(Absorbing):
         return {self.name: self.term(last._replace(memory=memory)).astype(float)}
 
 
-class _Wait(Tally):
+class _FirstTime(Tally):
     """Carries the first step at which the condition held."""
 
     term: _Function
@@ -144,7 +148,7 @@ class _Wait(Tally):
         return {self.name: jnp.minimum(first - 1, t).astype(float)}
 
 
-class _CountedWait(_Wait, Absorbing):
+class _CountedFirstTime(_FirstTime, Absorbing):
     form: Tabular
 
     def absorb(self, first: Index, steps: CountedSteps) -> Index:
@@ -153,9 +157,9 @@ class _CountedWait(_Wait, Absorbing):
 
 
 def _example(model: Model, actor: Actor) -> Step:
-    """The shapes and types of a step."""
+    """A `Step` of shapes and dtypes, for tracing a user's function."""
     leaves, structure = jax.tree.flatten(actor)
-    # The arrays are traced, as in a kernel. The timelines stay as they are, so nothing is planned.
+    # Trace the actor's arrays as a kernel does. Leave its timelines, so no planning starts.
     arrays = {i: x for i, x in enumerate(leaves) if not isinstance(x, Timeline)}
 
     def first(model: Model, arrays: dict[int, Any], key: Key) -> Step:

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int
 from gril_jax._numerics._records import NEVER, Array, Flag, Index, pick
 from gril_jax._support._columns import Column
 from gril_jax._support._errors import InputError
-from gril_jax._tallies import Step, Tally
+from gril_jax._tallies import Step, Tally, truth_slots
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._model import World
@@ -32,22 +32,21 @@ class LearningTime(BuiltIn):
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
         episode = cast(EpisodicOptimum, problem.optimum).episode
-        rounding = 1e-12 * (
-            RewardUnits.of(problem.form).size + np.abs(episode.value[:, 1:, :, None])
-        )
-        slot = np.searchsorted(problem.truths, np.arange(problem.model.members)).astype(np.int32)
+        size = RewardUnits.of(problem.form).size
+        rounding = 1e-12 * (size + np.abs(episode.value[:, 1:, :, None]))
+        slot = truth_slots(problem.truths, problem.model.members)
         return _Episodes(slot, np.asarray(episode.gap) <= rounding)
 
 
 class _Progress(NamedTuple):
-    flawless: Flag  # whether this episode has been, so far
-    optimal: Index  # the number of such episodes
-    learned_in: Index  # the episode, or `NEVER`
+    flawless: Flag  # whether every action of this episode has been optimal
+    optimal: Index  # how many finished episodes were flawless
+    learned_in: Index  # the first episode by which a tenth were flawless, or `NEVER`
 
 
 class _Episodes(Tally):
-    slot: Int[Array, " M"]  # of each member among the truths
-    best: Bool[Array, "T L S A"]  # with 1 to L steps left
+    slot: Int[Array, " M"]  # each member's index among the truths
+    best: Bool[Array, "T L S A"]  # whether an action is optimal, with 1 to L steps left
 
     def start(self, world: World) -> _Progress:
         return _Progress(jnp.bool_(True), jnp.int32(0), jnp.int32(NEVER))

@@ -23,21 +23,22 @@ class OptimalActions(BuiltIn):
     COLUMNS = (Column("optimal_actions", "share of optimal actions", is_share=True),)
 
     def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
+        # Outside a bandit it needs the plan, and asking for that raises if there is none.
         _ = is_bandit(problem.model) or _bandit(problem) or problem.truth_plan
         return self.COLUMNS
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
         if is_bandit(problem.model):
-            term, steady = Partial(_by_gap, problem.model), False
+            term, by_outcome = Partial(_by_gap, problem.model), False
         elif form := _bandit(problem):
             units = RewardUnits.of(form)
             means = form.mean_of(units(form.reward))
             best = means >= units.least_tied(means.max(axis=-1, keepdims=True), 1.0)
-            term, steady = Partial(_by_mean, form, best), True
+            term, by_outcome = Partial(_by_mean, form, best), True
         else:
             term, planner = Partial(_by_value, problem.truth_plan), problem.planner
-            steady = planner is not None and planner.cycle == Cycle(1, 1)
-        return summed(self.name, term, problem.model, by_outcome=steady, per_step=True)
+            by_outcome = planner is not None and planner.cycle == Cycle(1, 1)
+        return summed(self.name, term, problem.model, by_outcome=by_outcome, per_step=True)
 
 
 def _bandit(problem: Problem) -> Tabular | None:

@@ -1,17 +1,15 @@
-"""On a parametric family: the health of the particles that stand for the posterior."""
+"""On a parametric family: the particles' effective sample size, and their acceptance rate."""
 
-from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
 from gril_jax._numerics._records import Index, Real
-from gril_jax._support._columns import Column, minor_column
+from gril_jax._support._columns import minor_column
 from gril_jax._tallies import Tally
 from gril_jax.agents._particles import ParticleBelief
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
-from gril_jax.agents._sampler import Sampler
 from gril_jax.envs._contracts._model import World
 from gril_jax.metrics._protocol import BuiltIn
 
@@ -23,15 +21,9 @@ class ParticleHealth(BuiltIn):
     )
     standard = True
 
-    def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
-        return self.COLUMNS if any(self.prepare(problem, actor) for actor in actors) else ()
-
     def prepare(self, problem: Problem, actor: Actor) -> Tally | None:
-        return (
-            _Health()
-            if isinstance(actor, Sampler) and isinstance(actor.belief, ParticleBelief)
-            else None
-        )
+        has_particles = isinstance(getattr(actor, "belief", None), ParticleBelief)
+        return _Health() if has_particles else None
 
 
 class _Health(Tally):

@@ -18,7 +18,7 @@ from gril_jax.envs._contracts._model import Percept, World, state_in
 from gril_jax.metrics._protocol import BuiltIn
 
 
-class Learning(BuiltIn):
+class PosteriorMetrics(BuiltIn):
     COLUMNS = (
         Column("posterior_truth", "posterior of the truth", compared=False, is_share=True),
         minor_column("posterior_entropy", "posterior entropy (nats)"),
@@ -34,7 +34,7 @@ class Learning(BuiltIn):
 
 class PosteriorTally(Absorbing):
     actor: Actor
-    has_truth: bool = static()  # among its members
+    has_truth: bool = static()  # whether the truth is a member of the agent's class
 
     def read(self, count: None, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         log_weights = self.actor.log_posterior(memory)
@@ -43,14 +43,14 @@ class PosteriorTally(Absorbing):
         logs = from_top(log_weights)
         weights = exponential(logs)
         total = jnp.sum(weights)
-        surprise = -jnp.sum(weights * jnp.maximum(logs, -1000))  # a weight is 0 long before that
+        surprise = -jnp.sum(weights * jnp.maximum(logs, -1000))  # the floor avoids 0 × ∞
         found = {"posterior_entropy": jnp.log(total) + surprise / total}
-        return (
-            found | {"posterior_truth": pick(weights, truth) / total} if self.has_truth else found
-        )
+        if self.has_truth:
+            found["posterior_truth"] = pick(weights, truth) / total
+        return found
 
 
-class Observer(Tally):
+class PosteriorObserver(Tally):
     """Keeps the class's posterior, whether or not the agent does."""
 
     form: Form

@@ -1,4 +1,4 @@
-"""What a study asks of a metric, and a kernel of its tally."""
+"""What a study asks of a metric."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
@@ -28,32 +28,35 @@ class Metric(Settings, ABC):
 class BuiltIn(Metric):
     """A metric that is asked for by name."""
 
-    COLUMNS: ClassVar[tuple[Column, ...]]  # all that it can give
+    COLUMNS: ClassVar[tuple[Column, ...]]  # every column that it may give
     standard: ClassVar[bool] = False  # whether every study has it
-    looks_ahead: ClassVar[bool] = False  # whether runs go on to `problem.last`, and then `finish`
+    # If so, runs go on to `problem.last`, and `finish` is called.
+    looks_ahead: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self.name = self.COLUMNS[0].name
 
     def __eq__(self, other: object) -> bool:
-        """A worker's copy is the same metric."""
-        return type(other) is type(self)
+        """By name, so that a copy that a worker unpickles equals the original."""
+        return isinstance(other, BuiltIn) and other.name == self.name
 
     def __hash__(self) -> int:
-        return hash(type(self))
+        return hash(self.name)
 
     def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
-        return self.COLUMNS
+        """By default all of them. A standard metric that suits none of the agents has none."""
+        unused = self.standard and not any(self.prepare(problem, actor) for actor in actors)
+        return () if unused else self.COLUMNS
 
     def notices(self, problem: Problem) -> list[str]:
         """What a reader of the result should know."""
         return []
 
     def remark(self, problem: Problem, actor: Actor) -> str | None:
-        """The same, about one agent."""
+        """A notice about one agent's numbers."""
         return None
 
     def finish(
         self, problem: Problem, agent: Agent, found: dict[str, Any], end: dict[str, Any]
     ) -> None:
-        """Complete `found`, by (run, checkpoint), from what was read at the very `end`."""
+        """Correct `found`, by (run, checkpoint), in place. `end` was read after `problem.last`."""

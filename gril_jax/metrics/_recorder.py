@@ -24,10 +24,8 @@ class Recorder(Tally):
         whole = ("action", "drawn", "resampled", "learns")
         columns = {name: jnp.full(self.length, -1, jnp.int32) for name in whole}
         reals = ("observation", "state", "reward")
-        posterior = jnp.full((self.length, self.members), jnp.nan)
-        return (
-            columns | {x: jnp.full(self.length, jnp.nan) for x in reals} | {"posterior": posterior}
-        )
+        columns |= {name: jnp.full(self.length, jnp.nan) for name in reals}
+        return columns | {"posterior": jnp.full((self.length, self.members), jnp.nan)}
 
     def update(self, count: dict[str, Any], step: Step) -> dict[str, Any]:
         log_weights = self.actor.log_posterior(step.memory)

@@ -15,7 +15,7 @@ from gril_jax.metrics._expected_regret import ExpectedRegret
 from gril_jax.metrics._learning_time import LearningTime
 from gril_jax.metrics._optimal_actions import OptimalActions
 from gril_jax.metrics._particles import ParticleHealth
-from gril_jax.metrics._posterior import Learning
+from gril_jax.metrics._posterior import PosteriorMetrics
 from gril_jax.metrics._protocol import BuiltIn, Metric
 from gril_jax.metrics._pulls import Pulls
 from gril_jax.metrics._refuted import Refuted
@@ -23,11 +23,11 @@ from gril_jax.metrics._regret import Regret
 from gril_jax.metrics._value_gap import ValueGap
 from gril_jax.metrics._visits import StatesVisited
 
-REFUTED = Refuted()  # which a misspecified study has without asking
+REFUTED = Refuted()  # added to any study whose runs may refute the whole class
 BUILT_IN: tuple[BuiltIn, ...] = (
     Regret(),
     ExpectedRegret(),
-    Learning(),
+    PosteriorMetrics(),
     ValueGap(),
     StatesVisited(),
     OptimalActions(),
@@ -44,15 +44,14 @@ _RESERVED = {*COLUMNS, "regret_per_step", "agent", "truth", "run", "t", "member"
 
 
 def chosen(metrics: Any) -> tuple[Metric, ...]:
-    """Those beyond the standard ones: the built-in ones in their own order, and then the user's."""
+    """The metrics that were asked for, less the standard ones: built-in first, then the user's."""
     if not isinstance(metrics, list | tuple):
         raise InputError(f"metrics is {shown(metrics)}; it must be a list of names and metrics")
     names, own = [x for x in metrics if isinstance(x, str)], []
     allowed = [x.name for x in BUILT_IN if not x.standard]
+    allowed += [column.name for x in STANDARD for column in x.COLUMNS]
     for name in names:
-        _checks.choice(
-            "name in metrics", name, allowed + [y.name for x in STANDARD for y in x.COLUMNS]
-        )
+        _checks.choice("name in metrics", name, allowed)
     for given in (x for x in metrics if not isinstance(x, str)):
         metric = given() if isinstance(given, type) and issubclass(given, Metric) else given
         if not isinstance(metric, Metric):
@@ -65,7 +64,7 @@ def chosen(metrics: Any) -> tuple[Metric, ...]:
 def columns_for(
     metrics: Sequence[Metric], problem: Problem, actors: Collection[Actor]
 ) -> list[Sequence[Column]]:
-    """Each metric's columns. A user's name becomes that of a variable and of a file."""
+    """Each metric's columns. A user's names are checked, since they name variables and files."""
     found, taken = [], {*_RESERVED, "action"}
     for metric in metrics:
         with inside(f"metrics: {metric.name}"):

@@ -1,4 +1,4 @@
-"""Total reward, realised regret, and the estimate of regret that has less noise."""
+"""KahanSum reward, realised regret, and the estimate of regret that has less noise."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, cast
@@ -8,7 +8,7 @@ from jax.tree_util import Partial
 
 from gril_jax._numerics._records import Index, Real
 from gril_jax._support._columns import Column, minor_column
-from gril_jax._tallies import Step, Tally, Total
+from gril_jax._tallies import KahanSum, Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._contracts._model import Model, World, is_bandit
@@ -49,19 +49,19 @@ def _reward(step: Step) -> Real:
 
 
 class GapRegret(Tally):
-    """Against the best action of each step. The estimate is the sum of the gaps, never negative."""
+    """In a bandit: regret is the sum of the chosen arms' gaps, and so is never negative."""
 
     model: Model
 
-    def start(self, world: World) -> tuple[Total, ...]:
-        return (Total(jnp.zeros(()), jnp.zeros(())),) * 3
+    def start(self, world: World) -> tuple[KahanSum, ...]:
+        return (KahanSum(jnp.zeros(()), jnp.zeros(())),) * 3
 
-    def update(self, totals: tuple[Total, ...], step: Step) -> tuple[Total, ...]:
+    def update(self, totals: tuple[KahanSum, ...], step: Step) -> tuple[KahanSum, ...]:
         place = step.truth, step.world, step.t, step.action
         gap, mean = (
             cast(Real, of(*place)) for of in (self.model.action_gap, self.model.expected_reward)
         )
-        return tuple(map(Total.add, totals, (gap, mean - step.reward, step.reward)))
+        return tuple(map(KahanSum.add, totals, (gap, mean - step.reward, step.reward)))
 
     def read(self, totals: Any, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         gaps, bad_luck, received = (total.value for total in totals)

@@ -1,6 +1,6 @@
 """The gradient of the log-probability of Thompson sampling's draws, by its prior's logits."""
 
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from gril_jax.envs._contracts._model import World
 
 
 class Score(Absorbing):
+    """Sums one_hot(drawn) − posterior over the draws, for the score-function gradient in tuning."""
+
     actor: Actor
     members: int = static()
 
@@ -21,9 +23,8 @@ class Score(Absorbing):
 
     def resampled(self, count: Array, t: Index, memory: Memory) -> Float[Array, " M"]:
         drawn, log_weights = self.actor.drawn(memory), self.actor.log_posterior(memory)
-        return (
-            count + jax.nn.one_hot(drawn, self.members) - jax.nn.softmax(cast(Array, log_weights))
-        )
+        assert log_weights is not None
+        return count + jax.nn.one_hot(drawn, self.members) - jax.nn.softmax(log_weights)
 
     def read(self, count: Array, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         return {"score": count}

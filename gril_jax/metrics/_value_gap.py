@@ -1,6 +1,7 @@
 """The mean value gap: E[X_t] = E[Σ_{k≥t} (Γ_k / Γ_t) (V*_k − Q*_k(a_k))].
 
-The sum is kept in stretches from one checkpoint to the next, so a step adds to one number.
+A run sums only from one checkpoint to the next, so a step adds to one number. The host joins those
+partial sums afterwards.
 """
 
 from collections.abc import Collection, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from gril_jax._numerics._records import Array, Index, Real
 from gril_jax._numerics._timelines import Formula, Series
 from gril_jax._support._columns import Column, minor_column
+from gril_jax._support._overrides import unchanged
 from gril_jax._tallies import Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, Memory, largest_gap
@@ -29,8 +31,8 @@ class ValueGap(BuiltIn):
     looks_ahead = True
 
     def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
-        if type(problem.truth_plan).most_lost is Plan.most_lost:
-            _ = problem.form
+        if unchanged(problem.truth_plan, Plan, "most_lost"):
+            _ = problem.form  # raises unless the model lists its outcomes, which the bound needs
         return self.COLUMNS
 
     def notices(self, problem: Problem) -> list[str]:
@@ -42,12 +44,12 @@ class ValueGap(BuiltIn):
         return [early] if mass > GAP_MASS else []
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
-        return GapTally(problem.truth_plan, Stretches(problem.discount, problem.checkpoints))
+        return GapTally(problem.truth_plan, SinceCheckpoint(problem.discount, problem.checkpoints))
 
     def finish(
         self, problem: Problem, agent: Agent, found: dict[str, Any], end: dict[str, Any]
     ) -> None:
-        """Join the stretches, and add to the bound what stopping at the last step can lose."""
+        """Join the partial sums backwards, and add the mass beyond the last step to the bound."""
         gaps, t, remaining = found["value_gap"], problem.checkpoints, problem.discount.remaining
         gaps[:] = np.column_stack([gaps[:, 1:], end["gap_open"]])
         for c in reversed(range(len(t) - 1)):
@@ -57,8 +59,8 @@ class ValueGap(BuiltIn):
         found["value_gap_bound"] += np.reshape(lost, (-1, 1)) * remaining(t, problem.last + 1 - t)
 
 
-class Stretches(Formula[tuple[Array, Array]]):
-    """For each step: whether it is a checkpoint, and Γ_t over Γ of the last checkpoint."""
+class SinceCheckpoint(Formula[tuple[Array, Array]]):
+    """For each step t: whether it is a checkpoint, and Γ_t / Γ_c for the latest checkpoint c."""
 
     def __init__(self, discount: Discount, checkpoints: Array) -> None:
         self.discount, self.starts = discount, np.union1d([1], checkpoints)
@@ -68,49 +70,50 @@ class Stretches(Formula[tuple[Array, Array]]):
         return t == start, self.discount.remaining(start, t - start)
 
 
-class Sums(NamedTuple):
-    closed: Real  # the stretch before the last checkpoint
-    open: Real  # the one since
+class _GapSums(NamedTuple):
+    closed: Real  # the sum between the last two checkpoints
+    open: Real  # the sum since the last checkpoint
     world: World  # before the last step
 
 
 class GapTally(Tally):
     plan: Plan
-    stretches: Series[tuple[Array, Array]]
+    since_checkpoint: Series[tuple[Array, Array]]
 
-    def start(self, world: World) -> Sums:
-        return Sums(jnp.float64(0), jnp.float64(0), world)
+    def start(self, world: World) -> _GapSums:
+        return _GapSums(jnp.float64(0), jnp.float64(0), world)
 
-    def update(self, count: Sums, step: Step) -> Sums:
-        starts, mass = self.stretches.at(step.t)
+    def update(self, count: _GapSums, step: Step) -> _GapSums:
+        starts, mass = self.since_checkpoint.at(step.t)
         gap = mass * self.plan.gap(step.truth, step.world, step.t, step.action)
         closed = jnp.where(starts, count.open, count.closed)
-        return Sums(closed, jnp.where(starts, 0, count.open) + gap, step.world)
+        return _GapSums(closed, jnp.where(starts, 0, count.open) + gap, step.world)
 
-    def read(self, count: Sums, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
-        """Its `value_gap` is one stretch, until `ValueGap.finish` adds the later ones."""
-        doubt = self.plan.error_bound(truth, count.world, t)
-        found = {"value_gap": count.closed, "gap_open": count.open, "value_gap_bound": doubt}
+    def read(self, count: _GapSums, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        """`value_gap` is still a partial sum here. `ValueGap.finish` adds the later ones."""
+        error = self.plan.error_bound(truth, count.world, t)
+        found = {"value_gap": count.closed, "gap_open": count.open, "value_gap_bound": error}
         return found | {"most_lost": self.plan.most_lost(truth)}
 
 
-class Ahead(NamedTuple):
-    mass: Real  # Γ_t over Γ of the first step
+class _WeightedSum(NamedTuple):
+    mass: Real  # Γ_t / Γ_s
     gap: Real
 
 
-class Future(Tally):
-    """The one sum from whichever step it starts at."""
+class DiscountedGap(Tally):
+    """Σ_{t≥s} (Γ_t / Γ_s) (V*_t − Q*_t(a_t)), where s is the step at which the tally starts."""
 
     plan: Plan
     weights: Series[Array]
 
-    def start(self, world: World) -> Ahead:
-        return Ahead(jnp.float64(1), jnp.float64(0))
+    def start(self, world: World) -> _WeightedSum:
+        return _WeightedSum(jnp.float64(1), jnp.float64(0))
 
-    def update(self, count: Ahead, step: Step) -> Ahead:
+    def update(self, count: _WeightedSum, step: Step) -> _WeightedSum:
         gap = self.plan.gap(step.truth, step.world, step.t, step.action)
-        return Ahead(count.mass * (1 - self.weights.at(step.t)), count.gap + count.mass * gap)
+        mass = count.mass * (1 - self.weights.at(step.t))
+        return _WeightedSum(mass, count.gap + count.mass * gap)
 
-    def read(self, count: Ahead, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+    def read(self, count: _WeightedSum, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         return {"gap": count.gap}

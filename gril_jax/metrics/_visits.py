@@ -21,7 +21,7 @@ class StatesVisited(BuiltIn):
     COLUMNS = (Column("states_visited"),)
 
     def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
-        _ = problem.form
+        _ = problem.form  # raises unless the model has numbered states
         return self.COLUMNS
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
@@ -32,13 +32,14 @@ class _Visits(Absorbing):
     form: Form
 
     def start(self, world: World) -> Bool[Array, " S"]:
-        return self._only(state_in(world))
+        return self._one_hot(state_in(world))
 
     def update(self, count: Array, step: Step) -> Bool[Array, " S"]:
-        visited = count | self._only(state_in(step.after))
+        visited = count | self._one_hot(state_in(step.after))
         if step.percept.state is None:
             return visited
-        return visited | self._only(step.percept.observation)  # where an episode ends
+        # When an episode ends, the state arrived in is the observation, and `after` is a restart.
+        return visited | self._one_hot(step.percept.observation)
 
     def absorb(self, count: Array, steps: CountedSteps) -> Bool[Array, " S"]:
         arrivals = cast(Tabular, self.form).next_state
@@ -47,5 +48,5 @@ class _Visits(Absorbing):
     def read(self, count: Array, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         return {"states_visited": jnp.sum(count, dtype=jnp.float64)}
 
-    def _only(self, state: Index) -> Bool[Array, " S"]:
+    def _one_hot(self, state: Index) -> Bool[Array, " S"]:
         return jnp.arange(self.form.states, dtype=jnp.int32) == state

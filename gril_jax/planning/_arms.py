@@ -18,8 +18,8 @@ from gril_jax.planning._solver import Optimum, Solver
 
 class ArmPlan(Plan):
     model: Arms
-    top: Float[Array, " M"]  # the mean of a step's best arm, before its features are known
-    span: Float[Array, " M"]  # and how far that is above the worst arm's
+    top: Float[Array, " M"]  # the expected mean of a step's best arm, over its features
+    span: Float[Array, " M"]  # the same minus that of the worst arm
     weights: Series[Array]  # λ_t
 
     def q(self, filter: Filter, t: Index) -> Float[Array, "M A"]:
@@ -62,7 +62,10 @@ class ArmSolver(Solver):
 
 
 def expected_maximum(number: int) -> float:
-    """Of so many standard normal draws. The density is smooth, so a sum is exact to rounding."""
+    """E max of `number` independent standard normal draws.
+
+    The density is smooth, so the trapezoid rule is exact to rounding.
+    """
     z, step = np.linspace(-12, 12, 2401, retstep=True)
     density = number * np.exp((number - 1) * log_ndtr(z) - z**2 / 2) / np.sqrt(2 * np.pi)
     return float(step * np.sum(z * density))

@@ -16,20 +16,16 @@ from gril_jax.envs._contracts._model import Filter, World
 from gril_jax.planning._units import RewardUnits
 
 
-class Scale(NamedTuple):
-    """A window of W steps, and the units of its values."""
+class WindowInfo(NamedTuple):
+    """The W consecutive steps from `first` that a plan covers, and the units of its tables."""
 
     first: Index
     weights: Float[Array, " W"]  # λ_t
-    low: Float[Array, " W"]  # the least reward; 0 where Γ_t = 0, since all values are 0 there
-    span: Real  # of the rewards
-    units: RewardUnits  # that the planner worked in
-    has_mass: Float[Array, " W"]  # 0 where Γ_t = 0, and otherwise 1
+    units: RewardUnits
+    has_mass: Float[Array, " W"]  # 1 where Γ_t > 0, and 0 elsewhere
 
 
-_UNSCALED = Scale(
-    np.int32(1), np.ones(1), np.zeros(1), np.float64(1), RewardUnits(*np.arange(2.0)), np.ones(1)
-)
+_ONE_STEP = WindowInfo(np.int32(1), np.ones(1), RewardUnits(*np.arange(2.0)), np.ones(1))
 
 
 class Plan(Record, ABC):
@@ -38,7 +34,7 @@ class Plan(Record, ABC):
     A subclass needs only `q`. A built-in one covers a window of W steps, which may repeat.
     """
 
-    scale: Scale = field(default=_UNSCALED, kw_only=True)
+    window_info: WindowInfo = field(default=_ONE_STEP, kw_only=True)
 
     @abstractmethod
     def q(self, filter: Filter, t: Index) -> Float[Array, "M A"]:
@@ -50,8 +46,8 @@ class Plan(Record, ABC):
 
     def tied(self, member: Index, filter: Filter, t: Index) -> Bool[Array, " A"]:
         """All the actions that are best for `member`."""
-        q = self.scale.units(pick(self.q(filter, t), member))
-        return q >= self.scale.units.least_tied(jnp.max(q), self._weight(t))
+        q = self.window_info.units(pick(self.q(filter, t), member))
+        return q >= self._least_tied(q, t)
 
     def choose(self, member: Index, filter: Filter, t: Index, key: Key) -> Index:
         """One of the `tied` actions, uniformly. Without a `key` it is `action`."""
@@ -62,7 +58,7 @@ class Plan(Record, ABC):
     def action_law(
         self, member: Index, filter: Filter, t: Index, random: bool
     ) -> Float[Array, " A"]:
-        """The law of what `choose` gives, with a key if `random`."""
+        """The probability that `choose` gives each action, with a key if `random`."""
         tied = self.tied(member, filter, t)
         if not (random and self.has_ties):
             tied = jnp.arange(len(tied)) == self.action(member, filter, t)
@@ -70,7 +66,7 @@ class Plan(Record, ABC):
 
     @property
     def has_ties(self) -> bool:
-        """False where `action` says all: no actions tie, or a subclass has a rule of its own."""
+        """Whether ties can be drawn. Not if a subclass overrides `action` and leaves `tied`."""
         return covers(self, "tied", "action")
 
     def value(self, filter: Filter, t: Index) -> Float[Array, " M"]:
@@ -79,17 +75,17 @@ class Plan(Record, ABC):
 
     def best(self, values: Float[Array, " K"], t: Index, key: Key = None) -> Index:
         """The index of the largest of some values. Ties go to the lowest, unless there is a key."""
-        return self.scale.units.best(values, self._weight(t), key=key)
+        return self.window_info.units.best(values, self._weight(t), key=key)
 
     def gap(self, member: Index, world: World, t: Index, action: Index) -> Real:
         """V*_t − Q*_t(`action`), where the truth `member` is in `world`."""
         q = self._q(member, world, t)
-        return self.scale.units.size * (jnp.max(q) - pick(q, action))
+        return self.window_info.units.size * (jnp.max(q) - pick(q, action))
 
     def is_best(self, member: Index, world: World, t: Index, action: Index) -> Flag:
         """Whether `action` ties with the best there."""
         q = self._q(member, world, t)
-        return pick(q, action) >= self.scale.units.least_tied(jnp.max(q), self._weight(t))
+        return pick(q, action) >= self._least_tied(q, t)
 
     def error_bound(self, member: Index, world: World, t: Index) -> Real:
         """How far V*_t can be above the planned value there."""
@@ -108,15 +104,19 @@ class Plan(Record, ABC):
         return None
 
     def _q(self, member: Index, world: World, t: Index) -> Float[Array, " A"]:
-        """In the planner's units. By default the truth's world must serve as a filter."""
+        """The truth's Q in the planner's units. By default its `world` is passed as the filter."""
         return pick(self.q(world, t), member)
 
     def _in_reward_units(self, values: Array, t: Index) -> Array:
-        origin, size = self.scale.units
-        return origin * pick(self.scale.has_mass, self._slot(t)) + size * values
+        origin, size = self.window_info.units
+        return origin * pick(self.window_info.has_mass, self._slot(t)) + size * values
+
+    def _least_tied(self, values: Array, t: Index) -> Real:
+        return self.window_info.units.least_tied(jnp.max(values), self._weight(t))
 
     def _slot(self, t: Index) -> Index:
-        return jnp.remainder(t - self.scale.first, len(self.scale.weights))
+        """The row of step `t` in the window's tables."""
+        return jnp.remainder(t - self.window_info.first, len(self.window_info.weights))
 
     def _weight(self, t: Index) -> Real:
-        return pick(self.scale.weights, self._slot(t))
+        return pick(self.window_info.weights, self._slot(t))

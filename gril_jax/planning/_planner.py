@@ -14,9 +14,8 @@ from gril_jax._numerics._streams import Key
 from gril_jax._numerics._timelines import Timeline
 from gril_jax._support import _limits
 from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount, lookahead, plan_lookahead
-from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Filter, Model
-from gril_jax.planning._plan import Plan, Scale
+from gril_jax.planning._plan import Plan, WindowInfo
 from gril_jax.planning._units import RewardUnits
 
 DEEPEST = 16  # the most steps that a search looks past the present one
@@ -29,30 +28,29 @@ Window = TypeVar("Window", bound=Plan)
 class Planner(Plan, Timeline, Generic[Window]):
     """The optimal policies of a class over a run of `steps` steps, and the value gap's lookahead.
 
-    Where the discount and the class come to repeat, one period of that is stored. For the steps
-    before, values are stored once a window, and a window is computed again when it is needed.
-    A subclass supplies the backups, or else one `_repeating` window for all steps.
-    On the host, it answers for one step at a time.
+    If the discount and the class become periodic, one period of the plan is stored. For earlier
+    steps only the values at the ends of windows are stored, and a window is swept again when it is
+    needed. A subclass supplies `_terminal` and `_sweep`, or else one `_repeating` window.
+
+    It is also a `Plan` for use on the host, which looks up the window of each step that it is
+    asked.
     """
 
-    def __init__(self, discount: Discount, steps: int, form: Form, units: RewardUnits) -> None:
+    def __init__(self, discount: Discount, steps: int, units: RewardUnits) -> None:
         self.discount, self.steps, self.units = discount, steps, units
-        self._range = form.reward_range()
-        self.last = steps + lookahead(discount, steps, GAP_MASS) + DEEPEST  # that may be asked for
-        # The step where the backward sweep starts.
+        self.last = steps + lookahead(discount, steps, GAP_MASS) + DEEPEST  # the last step served
+        # The backward sweep starts here. With a `cycle`, the plan repeats from here on.
         self.end = max(steps + plan_lookahead(discount, steps), self.last) + 1
         self.cycle: Cycle | None = None
         self._step_bytes = 0
         self._recent: dict[int, Window] = {}  # the last two windows, by their first steps
 
     def _lay_out(self, step_bytes: int, dynamics: Cycle) -> None:
-        """Choose the windows, given the size of one step's tables and how the class repeats."""
+        """Choose the window width and the cycle, from one step's bytes and the class's cycle."""
         self._step_bytes = step_bytes
         if cycle := self.discount.cycle:
-            start, period = (
-                max(cycle.start, dynamics.start),
-                math.lcm(cycle.period, dynamics.period),
-            )
+            start = max(cycle.start, dynamics.start)
+            period = math.lcm(cycle.period, dynamics.period)
             fits = period == 1 or period <= min(16 * _WINDOW_BYTES / step_bytes, _LONGEST_CYCLE)
             if start <= self.end and fits:
                 self.cycle, self.end = Cycle(start, period), start
@@ -74,7 +72,7 @@ class Planner(Plan, Timeline, Generic[Window]):
         stop = min(first + self.width, self.end)
         stored = self._stored[first]
         if first not in self._recent:
-            self._keep(self._sweep(stored, self._scale(first, self.width), stop - first)[1])
+            self._keep(self._sweep(stored, self._window_info(first, self.width), stop - first)[1])
         return self._recent[first], stop
 
     def whole(self, last: int) -> Window:
@@ -87,7 +85,7 @@ class Planner(Plan, Timeline, Generic[Window]):
             values, stop = self._stored[first], min(first + self.width, self.end)
         _limits.check_memory("the whole plan", 4 * self._step_bytes * stop, "use fewer steps")
         _limits.check_entries("the whole plan", stop, self._step_bytes // 8)
-        return self._sweep(values, self._scale(1, stop - 1), stop - 1)[1]
+        return self._sweep(values, self._window_info(1, stop - 1), stop - 1)[1]
 
     def q(self, filter: Filter, t: Index) -> Float[Array, "M A"]:
         return self._ask("q", t, filter, t)
@@ -113,15 +111,15 @@ class Planner(Plan, Timeline, Generic[Window]):
             return getattr(self._serving(t), method)(*arguments)
 
     def _keep(self, plan: Window) -> None:
-        self._recent = dict([*self._recent.items(), (int(plan.scale.first), plan)][-2:])
+        self._recent = dict([*self._recent.items(), (int(plan.window_info.first), plan)][-2:])
 
     @property
     def _terminal(self) -> Any:
         """The values at step `end`."""
         raise NotImplementedError
 
-    def _sweep(self, values: Any, scale: Scale, steps: int) -> tuple[Any, Window]:
-        """From the values after the window's first `steps` steps, those before, and its plan."""
+    def _sweep(self, values: Any, info: WindowInfo, steps: int) -> tuple[Any, Window]:
+        """Back `values` up through the window's first `steps` steps. Also gives its plan."""
         raise NotImplementedError
 
     @cached_property
@@ -132,32 +130,29 @@ class Planner(Plan, Timeline, Generic[Window]):
             if first <= self.last:
                 stored[first] = values
             steps = min(self.width, self.end - first)
-            values, plan = self._sweep(values, self._scale(first, self.width), steps)
+            values, plan = self._sweep(values, self._window_info(first, self.width), steps)
             self._keep(plan)
             values = jax.device_get(values)
         return stored
 
     @cached_property
     def _repeating(self) -> Window:
+        """The plan for one period from step `end`, which serves all later steps."""
         assert self.cycle
         period = self.cycle.period
-        return self._sweep(self._terminal, self._scale(self.end, period), period)[1]
+        return self._sweep(self._terminal, self._window_info(self.end, period), period)[1]
 
-    def _in_use(self, scale: Scale, steps: int) -> Bool[Array, " W"]:
-        """The steps of a window whose decisions count: the run's, and later ones with weight."""
-        t = scale.first + np.arange(len(scale.weights))
-        counted = (t <= self.steps) | (scale.has_mass > 0)
-        if scale.first == self.end:  # it repeats, from here to the run's end
+    def _in_use(self, info: WindowInfo, steps: int) -> Bool[Array, " W"]:
+        """Which steps of a window are acted on: the run's, and later ones that have Γ_t > 0."""
+        t = info.first + np.arange(len(info.weights))
+        counted = (t <= self.steps) | (info.has_mass > 0)
+        if info.first == self.end:  # the repeating window stands for all later steps
             return counted
-        return counted & (t < scale.first + steps) & (t <= self.last)
+        return counted & (t < info.first + steps) & (t <= self.last)
 
     def _weights(self, first: int, number: int) -> Array:
         return self.discount.weight(np.arange(first, first + number))
 
-    def _scale(self, first: int, width: int) -> Scale:
-        has_mass, (low, high) = (
-            self.discount.remaining(np.arange(first, first + width), 0),
-            self._range,
-        )
-        weights, span = self._weights(first, width), np.float64(high - low or 1)
-        return Scale(np.int32(first), weights, low * has_mass, span, self.units, has_mass)
+    def _window_info(self, first: int, width: int) -> WindowInfo:
+        has_mass = self.discount.remaining(np.arange(first, first + width), 0)
+        return WindowInfo(np.int32(first), self._weights(first, width), self.units, has_mass)

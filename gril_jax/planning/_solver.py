@@ -13,7 +13,7 @@ from gril_jax._numerics._timelines import Series
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError, shown
 from gril_jax._support._overrides import unchanged
-from gril_jax._tallies import AtCheckpoints, Memory, Step, Tally, Total, truth_slots
+from gril_jax._tallies import AtCheckpoints, KahanSum, Memory, Step, Tally, truth_slots
 from gril_jax.discounts._discount import Discount
 from gril_jax.envs._contracts._model import Model, World
 from gril_jax.planning._plan import Plan
@@ -62,24 +62,24 @@ def checked_optimum(found: object, shape: tuple[int, int]) -> Optimum:
 
 
 def regret_columns(best: Real, received: Real, smoothed: Real) -> dict[str, Any]:
-    """`smoothed` has the mean of `received`, and less noise."""
+    """`best` is the optimal total, and `smoothed` an unbiased, less noisy form of `received`."""
     return {"regret": best - smoothed, "realised_regret": best - received, "total_reward": received}
 
 
 class SummedRegret(Tally):
-    """The estimate counts each reward at its mean given the history, if the model knows that."""
+    """Counts each reward at its mean given the history, if the model has `expected_reward`."""
 
     model: Model
-    slot: Int[Array, " M"]  # of each member among the truths
+    slot: Int[Array, " M"]  # each member's index among the truths
     optimum: Series[Optimum]
 
-    def start(self, world: World) -> Total:
-        return Total(jnp.zeros(2), jnp.zeros(2))
+    def start(self, world: World) -> KahanSum:
+        return KahanSum(jnp.zeros(2), jnp.zeros(2))
 
-    def update(self, total: Total, step: Step) -> Total:
+    def update(self, total: KahanSum, step: Step) -> KahanSum:
         mean = self.model.expected_reward(step.truth, step.world, step.t, step.action)
         return total.add(jnp.array([step.reward, step.reward if mean is None else mean], float))
 
-    def read(self, total: Total, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+    def read(self, total: KahanSum, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         best = jax.tree.map(lambda x: pick(x, pick(self.slot, truth)), self.optimum.at(t))
         return regret_columns(best.total, *total.value) | {"optimum_gap": best.upper - best.total}

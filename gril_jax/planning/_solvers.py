@@ -1,6 +1,5 @@
 """The solvers of the built-in forms."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from gril_jax.planning._tabular._planner import TablePlanner
 class TableSolver(Solver):
     exact = True
 
-    def __init__(self, form: Tabular, effort: Effort) -> None:
+    def __init__(self, form: Tabular) -> None:
         self.form = form
 
     def plan(self, discount: Discount, steps: int) -> Planner[Any]:
@@ -40,22 +39,18 @@ class BeliefSolver(Solver):
         self.form, self.effort = form, effort
 
     def plan(self, discount: Discount, steps: int) -> BeliefPlanner:
-        return BeliefPlanner(self.form, unit_model(self.form), discount, steps, self.effort)
+        return BeliefPlanner(unit_model(self.form), discount, steps, self.effort)
 
     def optimum(self, truths: np.ndarray, checkpoints: np.ndarray) -> Optimum:
         return optimum_bounds(self.form, truths, checkpoints, self.effort)
 
 
-_BY_FORM: dict[str, Callable[[Any, Effort], Solver]] = {
-    "mdps": TableSolver,
-    "machines": TableSolver,
-    "pomdps": BeliefSolver,
-}
-
-
 def solver_of(environments: FiniteClass) -> Solver | None:
-    if isinstance(environments.model, FixedArms | FreshArms):
-        return ArmSolver(environments.model)
-    if environments.solver is None and environments.model.name in _BY_FORM:
-        return _BY_FORM[environments.model.name](environments.model, environments.effort)
+    model = environments.model
+    if isinstance(model, FixedArms | FreshArms):
+        return ArmSolver(model)
+    if environments.solver is None and isinstance(model, Tabular):
+        return TableSolver(model)
+    if environments.solver is None and isinstance(model, Pomdps):
+        return BeliefSolver(model, environments.effort)
     return environments.solver

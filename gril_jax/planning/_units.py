@@ -1,7 +1,7 @@
 """The units that planners work in, and the rule for ties.
 
-A large penalty is how people forbid an action. So nothing here follows the rewards' span: each
-tolerance is relative to the value that it is for, with an ordinary reward as its floor.
+Users often forbid an action by a huge penalty, so no tolerance here depends on the range of the
+rewards. Each is relative to the value that it applies to, with a typical reward as its floor.
 """
 
 from typing import NamedTuple
@@ -17,14 +17,14 @@ from gril_jax.discounts._discount import Discount
 from gril_jax.envs._contracts._form import Form
 
 EPS = float(np.finfo(float).eps)
-MEMBER_SLACK = 1e-9  # nats within which two members tie
-_ORDINARY = 1000  # the most times farther from the origin than the nearest other reward
+MEMBER_SLACK = 1e-9  # two members' log-weights tie if they are within so many nats
+_ORDINARY = 1000  # a reward is extreme if it is this much farther from the origin than the nearest
 
 
 class RewardUnits(NamedTuple):
     """A reward r counts as (r − `origin`) / `size`, which is about 1 unless r is extreme."""
 
-    origin: Real  # a reward that some best action gives, so that a shift costs no digit
+    origin: Real  # a reward close to a best action's mean, so that an offset costs no digits
     size: Real  # a power of 2, so that scaling is exact
 
     @classmethod
@@ -43,13 +43,13 @@ class RewardUnits(NamedTuple):
         return (reward - self.origin) / self.size
 
     @property
-    def grain(self) -> Real:
-        """The rounding that the rewards came with."""
+    def rounding(self) -> Real:
+        """The rounding error that the user's rewards already have, in these units."""
         return 4 * EPS * jnp.abs(self.origin) / self.size
 
     def least_tied(self, best: Array, weight: Real) -> Array:
         """The least value that ties with `best`, both in these units, where λ_t is `weight`."""
-        return best - tie_slack(best, weight) - weight * self.grain
+        return best - tie_slack(best, weight) - weight * self.rounding
 
     def best(
         self,
@@ -58,13 +58,15 @@ class RewardUnits(NamedTuple):
         posterior: Array | None = None,
         key: Key = None,
     ) -> Int[Array, ""]:
-        """The first largest of normalised `values` in the user's units, where λ_t is `weight`.
+        """The index of the first largest of normalised `values`, which are in the user's units.
 
-        With a `key` ties are drawn. If they are means under a `posterior`, its rounding counts too.
+        `weight` is λ_t. With a `key`, ties are drawn uniformly. If the values are means under a
+        `posterior`, its rounding error also counts towards a tie.
         """
         top = self(jnp.max(values))
-        unsure = 0 if posterior is None else MEMBER_SLACK * (1 - jnp.max(posterior))
-        slack = tie_slack(top, weight) + weight * unsure * (1 + jnp.abs(top)) + 2 * self.grain
+        doubt = 0 if posterior is None else MEMBER_SLACK * (1 - jnp.max(posterior))
+        posterior_error = weight * doubt * (1 + jnp.abs(top))
+        slack = tie_slack(top, weight) + posterior_error + 2 * self.rounding
         return first_best(values, self.size * slack, key)
 
 
@@ -76,7 +78,7 @@ def first_best(
 
 
 def tie_slack(best: Array, weight: Real) -> Array:
-    """The rounding and planning error of normalised values near `best`, where λ_t is `weight`."""
+    """How far below `best` a normalised value still ties with it, where λ_t is `weight`."""
     return jnp.clip(1e-9 * weight, 1e-14, 2e-12) * (1 + jnp.abs(best))
 
 
@@ -87,7 +89,7 @@ def most_lost(form: Form, discount: Discount, t: int, *, maximises: bool) -> flo
     costs more at once than all later steps can make up for.
     """
     means = form.mean_of(form.outcome_rewards)
-    shared = 0 if form.shows_state else (0, 1)  # what the agent does not know
+    shared = 0 if form.shows_state else (0, 1)  # the member, and the state if it is hidden
     least, most = np.atleast_2d(means.min(axis=shared), means.max(axis=shared))
     span, sure = float(most.max() - least.min()), least.max(axis=-1, keepdims=True)
     if not maximises or span == 0:

@@ -10,7 +10,7 @@ from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric, Periodic
 from gril_jax.envs._contracts._class import Effort
 from gril_jax.planning._beliefs._comparator import optimum_bounds
-from gril_jax.planning._beliefs._interpolation import mixture
+from gril_jax.planning._beliefs._interpolation import interpolate
 from gril_jax.planning._tabular._comparator import optimum
 from tests import oracle
 from tests.support import METRICS, as_machines, as_pomdps, assert_mean, random_mdps, random_pomdps
@@ -25,7 +25,7 @@ def test_a_mixture_is_exact_and_as_low_as_the_linear_programme(seed):
     beliefs /= beliefs.sum(axis=1, keepdims=True)
     cost, target = (beliefs**2).sum(axis=1), rng.dirichlet(np.ones(4))
     with jax.enable_x64(True):
-        solve = jax.jit(mixture, static_argnames="pivot")
+        solve = jax.jit(interpolate, static_argnames="pivot")
         sawtooth, hull = (
             jax.device_get(solve(beliefs, cost, target, pivot=x)) for x in (False, True)
         )

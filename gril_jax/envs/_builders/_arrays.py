@@ -45,7 +45,8 @@ def dense(
     layouts = ("S A", "M S A" if given.ndim == 4 else "S A S", "M S A S")
     table = _probabilities("transitions", given, allowed)
     rewards = _rewards_at(rewards, shape, np.arange(states)) if holds_sparse(rewards) else rewards
-    return table, np.broadcast_to(_checked("rewards", rewards, layouts, shape, allowed), shape)
+    paid = _with_four_axes("rewards", rewards, layouts, shape, allowed)
+    return table, np.broadcast_to(paid, shape)
 
 
 def branches(
@@ -53,15 +54,16 @@ def branches(
 ) -> tuple[Float[np.ndarray, "M S A B"], Int[np.ndarray, "..."], Float[np.ndarray, "..."]]:
     table = _probabilities("probs", _checks.real("probs", probs, "M S A B", "S A B"), allowed)
     layouts = ("S A B", "M S A B")
-    after = _checked("next_state", next_state, layouts, table.shape, allowed)
+    after = _with_four_axes("next_state", next_state, layouts, table.shape, allowed)
     rewards = _rewards_at(rewards, table.shape, after) if holds_sparse(rewards) else rewards
-    return table, after, _checked("rewards", rewards, ("S A", *layouts), table.shape, allowed)
+    paid = _with_four_axes("rewards", rewards, ("S A", *layouts), table.shape, allowed)
+    return table, after, paid
 
 
 def _probabilities(name: str, given: NDArray[Any], allowed: Mask) -> NDArray[np.float64]:
     if allowed is not None and allowed.shape != given.shape[-3:-1]:
         raise _checks.wrong_shape("allowed", allowed, "S A", given.shape[-3:-1])
-    rows = _copied(given, given.ndim - 3, allowed)
+    rows = _fill_forbidden(given, given.ndim - 3, allowed)
     for *_, state, action in np.argwhere(~rows.any(axis=-1))[:1]:
         raise InputError(
             f"{name} sums to 0 in state {state} under action {action}. If that action does not "
@@ -70,15 +72,15 @@ def _probabilities(name: str, given: NDArray[Any], allowed: Mask) -> NDArray[np.
     return _checks.distributions(name, rows, "M S A B", "S A B").reshape(-1, *given.shape[-3:])
 
 
-def _checked(
+def _with_four_axes(
     name: str, value: Any, layouts: tuple[str, ...], shape: tuple[int, ...], allowed: Mask
 ) -> NDArray[Any]:
-    """With four axes, of which those that it lacks have size 1."""
+    """Checked rewards or next states as [M, S, A, B], with size 1 for each axis not given."""
     given = _checks.real(name, value, *layouts)
     layout = layouts[given.ndim - len(layouts[0].split())]
     first = 0 if layout.startswith("M") else 1
     _checks.broadcast(name, given, layout, shape[first : first + given.ndim])
-    rows = _copied(given, 1 - first, allowed)
+    rows = _fill_forbidden(given, 1 - first, allowed)
     if name == "rewards":
         found: NDArray[Any] = _checks.rewards(name, rows, layout)
     else:
@@ -86,8 +88,8 @@ def _checked(
     return found.reshape((1,) * first + found.shape + (1,) * (4 - first - found.ndim))
 
 
-def _copied(given: NDArray[Any], state_axis: int, allowed: Mask) -> NDArray[Any]:
-    """With each action that is not allowed as a copy of one that is."""
+def _fill_forbidden(given: NDArray[Any], state_axis: int, allowed: Mask) -> NDArray[Any]:
+    """`given` with each forbidden action's entries copied from its state's first allowed one."""
     if allowed is None:
         return given
     states, actions = given.shape[state_axis : state_axis + 2]
@@ -96,6 +98,7 @@ def _copied(given: NDArray[Any], state_axis: int, allowed: Mask) -> NDArray[Any]
 
 
 def holds_sparse(value: Any, depth: int = 2) -> bool:
+    """Whether `value` is a SciPy sparse matrix, or has one within `depth` levels of lists."""
     if depth and (isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.object_):
         return any(holds_sparse(item, depth - 1) for item in value) if np.iterable(value) else False
     return bool(scipy.sparse.issparse(value))

@@ -6,8 +6,7 @@ from typing import Any
 
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError, shown
-from gril_jax.envs._builders._exploring import MOST_MEMBERS, StepFunction
-from gril_jax.envs._builders._functions import machines_from
+from gril_jax.envs._builders._exploring import MOST_MEMBERS, ExploredMembers, StepFunction
 from gril_jax.envs._contracts._class import EnvironmentClass, FiniteClass, Reach, infinite_truth
 
 _CHECKED_BEYOND = 4  # members past the cut whose weights are still compared with the tail
@@ -52,9 +51,10 @@ class Countable(EnvironmentClass):
     tolerance: float
 
     def for_study(self, reach: Reach, truth: Any) -> FiniteClass:
-        """Leaving out prior mass δ moves a run with n draws by at most n δ / w(truth).
+        """The fewest first members for which the bound on total variation is within `tolerance`.
 
-        With a drawn truth that is (n + 1) δ. One draw a step is the most that any epochs make.
+        Leaving out prior mass δ changes the law of a run with n draws by at most n δ / w(truth), or
+        by (n + 1) δ if the truth is drawn. Here n is the number of steps, which bounds the draws.
         """
         index = infinite_truth(truth, MOST_MEMBERS - 1)
         total = self._weight(0) + self._tail(0)
@@ -62,9 +62,8 @@ class Countable(EnvironmentClass):
             raise InputError(f"weight({index or 0}) is 0; the bound of the cut needs it above 0")
         factor = (reach.last + 1) / total if index is None else reach.last / self._weight(index)
         weights = [self._weight(0)]
-        while (
-            len(weights) <= (index or 0) or factor * self._tail(len(weights) - 1) > self.tolerance
-        ):
+        least = (index or 0) + 1
+        while len(weights) < least or factor * self._tail(len(weights) - 1) > self.tolerance:
             if len(weights) == MOST_MEMBERS:
                 raise InputError(
                     f"tolerance {self.tolerance:g} over {reach.last:,} steps needs more than "
@@ -75,9 +74,8 @@ class Countable(EnvironmentClass):
         kept = len(weights)
         for k in range(kept, kept + _CHECKED_BEYOND):
             self._checked_weight(k, total)
-        made = machines_from(
-            self.member, range(kept), start=self.start, actions=self.actions, prior=weights
-        )
+        members = ExploredMembers(self.member, range(kept), self.start, self.actions)
+        made = members.machines(weights, None)
         omitted = self._tail(kept - 1)
         cut = {"members": kept, "omitted_prior": omitted / total, "bound": factor * omitted}
         return dataclasses.replace(made, facts={"cut": cut})

@@ -39,9 +39,8 @@ def custom(
     _checks.integer("the model's actions", model.actions, 1, _limits.ENTRIES)
     with jax.enable_x64(True):
         _check_steps(model)
-    made = with_recipe(
-        finite_class(model, prior, names), "custom", {"prior": prior, "names": names}
-    )
+    settings = {"prior": prior, "names": names}
+    made = with_recipe(finite_class(model, prior, names), "custom", settings)
     parts = {"model": model} | ({} if solver is None else {"solver": solver})
     return dataclasses.replace(made, recipe={**made.recipe, **parts}, solver=solver)
 
@@ -50,7 +49,7 @@ def _check_steps(model: Model) -> None:
     """Trace one step, so that a fault shows here and not from deep within a compiled loop."""
 
     def shapes(method: str, *arguments: Any) -> Any:
-        """The model is an argument, so that its NumPy fields are traced too."""
+        """Passes the model as an argument, so that its NumPy fields are traced as in a kernel."""
         return jax.eval_shape(afresh(getattr(type(model), method)), model, *arguments)
 
     key, one = jax.random.key(0), np.int32(1)

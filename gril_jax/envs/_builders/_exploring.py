@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,19 +23,20 @@ MOST_MEMBERS = 2**17
 FIELDS = ("probability", "percept", "reward", "next state")
 
 
-class Explored:
-    """Each member's states, and its rows of (state, action, symbol, next state, probability)."""
+class ExploredMembers:
+    """The states that each member reaches from `start`, found by calling `step`.
+
+    A *symbol* numbers a pair of percept and reward. `tables` has, for each member, rows of (state,
+    action, symbol, next state, probability).
+    """
 
     def __init__(self, step: StepFunction, parameters: Any, start: Hashable, actions: Any) -> None:
-        self.step, self.values, self.actions = (
-            step,
-            checked_parameters(parameters),
-            _actions(actions),
-        )
+        self.step, self.values = step, checked_parameters(parameters)
+        self.actions = _actions(actions)
         if not callable(step):
             raise InputError(f"step is {shown(step)}; it must be a function")
         _require_hashable("start", start)
-        self.symbols: dict[tuple[Hashable, float], int] = {}  # the pairs of percept and reward
+        self.symbols: dict[tuple[Hashable, float], int] = {}  # numbered as they are found
         self.states, self.tables = [], []
         for member, parameter in enumerate(self.values):
             self.states.append([start])
@@ -67,25 +69,23 @@ class Explored:
             next_state[member, state, action, symbol] = after
             probs[member, state[-1] + 1 :] = probs[member, 0]  # padding, which is never reached
         made = machines(probs, next_state, [r for _, r in symbols], prior=prior, names=names)
-        labels = {
-            "action": list(map(str, self.actions)),
-            "observation": [str(e) for e, _ in symbols],
-        }
+        percepts = [str(percept) for percept, _ in symbols]
+        labels = {"action": list(map(str, self.actions)), "observation": percepts}
         return dataclasses.replace(made, labels=labels)
 
     def mdps(self, prior: Any, names: Any) -> FiniteClass | None:
-        """None unless a symbol tells the next state, and no more than that and its reward."""
+        """The members as MDPs, or None unless symbols match pairs of next state and reward."""
         every = list(dict.fromkeys(state for own in self.states for state in own))
         if len(every) > MOST_STATES or not _shows_state(self.states, self.tables, self.symbols):
             return None
         states, tables, symbols = list(self.states), list(self.tables), dict(self.symbols)
         for member in (m for m, own in enumerate(states) if len(own) < len(every)):
-            states[member] = list(every)  # once refuted, it may be followed in the others' states
+            states[member] = list(every)  # a refuted member needs the other members' states too
             try:
                 tables[member] = _explore(
                     self.step, self.values[member], states[member], self.actions, symbols
                 )
-            except Exception:  # the function need not expect those
+            except Exception:  # the user's function need not handle states that it never reaches
                 return None
         if max(map(len, states)) > len(every) or not _shows_state(states, tables, symbols):
             return None
@@ -93,20 +93,10 @@ class Explored:
         order = {state: i for i, state in enumerate(sorted(every) if numbered else every)}  # type: ignore[type-var]
         rewards, parts = np.array([reward for _, reward in symbols]), []
         for member, (own, table) in enumerate(zip(states, tables, strict=True)):
-            index, (state, action, symbol, after) = (
-                np.array([order[x] for x in own]),
-                table[:, :4].T.astype(np.int64),
-            )
-            parts.append(
-                (
-                    0 * state + member,
-                    index[state],
-                    action,
-                    index[after],
-                    rewards[symbol],
-                    table[:, 4],
-                )
-            )
+            index = np.array([order[x] for x in own])
+            state, action, symbol, after = table[:, :4].T.astype(np.int64)
+            row = np.full_like(state, member), index[state], action
+            parts.append((*row, index[after], rewards[symbol], table[:, 4]))
         shape = (len(tables), len(every), len(self.actions))
         outcomes = _mdps.Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
         form = _mdps.stack(outcomes, shape, np.eye(1, len(every))[0])
@@ -124,7 +114,9 @@ class Explored:
 
 
 def _shows_state(states: list[list[Hashable]], tables: list[Any], symbols: dict[Any, int]) -> bool:
-    rewards, leads_to = [reward for _, reward in symbols], {}  # type: ignore[var-annotated]
+    """Whether symbols correspond one to one with pairs of next state and reward, in all members."""
+    rewards = [reward for _, reward in symbols]
+    leads_to: dict[int, Hashable] = {}
     for own, table in zip(states, tables, strict=True):
         pairs = np.unique(table[:, 2].astype(np.int64) * len(own) + table[:, 3].astype(np.int64))
         for symbol, after in zip(*map(np.ndarray.tolist, np.divmod(pairs, len(own))), strict=True):
@@ -140,7 +132,7 @@ def _explore(
     actions: list[Any],
     symbols: dict[Any, int],
 ) -> Any:
-    """A member's rows, from these `states` on. New ones enter `states`, and `symbols`."""
+    """A member's rows, by breadth-first search from `states`. Extends `states` and `symbols`."""
     index, rows = {state: i for i, state in enumerate(states)}, []
     for s, state in enumerate(states):  # grows as states are found
         for a, action in enumerate(actions):
@@ -162,14 +154,16 @@ def _explore(
 
 
 def _outcomes(given: Any) -> list[tuple[float, Hashable, float, Hashable]]:
-    outcomes, leads_to = [], {}  # type: ignore[var-annotated]
-    for prob, percept, reward, after in listed(given, FIELDS):
-        if not (
-            isinstance(prob, float) and 0 <= prob <= 1
-        ):  # the checks would take most of the time
+    outcomes = []
+    leads_to: dict[tuple[Hashable, float], Hashable] = {}
+    for prob, percept, reward, after in checked_rows(given, FIELDS):
+        # The full checks would take most of the time, so plain valid floats skip them.
+        if not (isinstance(prob, float) and 0 <= prob <= 1):
             prob = _checks.number("a probability", prob, 0)
         if not (isinstance(reward, float) and abs(reward) <= _limits.REWARD):
-            reward = _checks.number("a reward", _unflag(reward), -_limits.REWARD, _limits.REWARD)
+            reward = _checks.number(
+                "a reward", _bool_as_float(reward), -_limits.REWARD, _limits.REWARD
+            )
         if leads_to.setdefault((percept, reward), after) != after:
             raise InputError(
                 f"the percept {shown(percept)} with reward {reward:g} leads to both "
@@ -186,12 +180,12 @@ def _outcomes(given: Any) -> list[tuple[float, Hashable, float, Hashable]]:
     return outcomes
 
 
-def _unflag(reward: Any) -> Any:
+def _bool_as_float(reward: Any) -> Any:
     """`action == best` is a natural way to write a reward."""
     return float(reward) if isinstance(reward, bool | np.bool_) else reward
 
 
-def listed(given: Any, fields: Sequence[str]) -> list[Sequence[Any]]:
+def checked_rows(given: Any, fields: Sequence[str]) -> list[Sequence[Any]]:
     rows = list(given) if isinstance(given, Iterable) else [given]
     for row in rows:
         if not isinstance(row, tuple | list) or len(row) != len(fields):
@@ -209,10 +203,7 @@ def _require_hashable(name: str, value: Any) -> None:
 
 
 def checked_parameters(parameters: Any) -> list[Any]:
-    limited = (
-        zip(range(MOST_MEMBERS + 1), parameters, strict=False) if np.iterable(parameters) else ()
-    )
-    values = [value for _, value in limited]
+    values = list(islice(parameters, MOST_MEMBERS + 1)) if np.iterable(parameters) else []
     if not 0 < len(values) <= MOST_MEMBERS:
         raise InputError(f"parameters is {shown(parameters)}; it must list 1 to {MOST_MEMBERS:,}")
     return values

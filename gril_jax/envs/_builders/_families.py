@@ -68,8 +68,8 @@ def _family(
 def _outcome_probs(
     moves: Float[Array, "S A S"], rewards: Float[Array, "S A 2"], stream: UInt64[Array, ""]
 ) -> Float[Array, "1 S A SS"]:
+    """One run's MDP, drawn from Dirichlet priors on the next state and on the reward."""
     key = key_for(stream, Purpose.TRUTH, 0)
-    joint = (
-        dirichlet(split(key, 0), moves)[..., None] * dirichlet(split(key, 1), rewards)[:, :, None]
-    )
+    after, paid = dirichlet(split(key, 0), moves), dirichlet(split(key, 1), rewards)
+    joint = after[..., None] * paid[:, :, None]
     return jnp.reshape(joint, (1, *moves.shape[:2], -1))

@@ -11,11 +11,11 @@ from gril_jax._support import _checks
 from gril_jax.envs._builders._exploring import (
     FIELDS,
     MOST_STATES,
-    Explored,
+    ExploredMembers,
     Outcomes,
     StepFunction,
     checked_parameters,
-    listed,
+    checked_rows,
 )
 from gril_jax.envs._contracts._class import FiniteClass
 
@@ -45,24 +45,11 @@ def from_function(
         prior: `[M]` non-negative weights; uniform by default.
         names: one for each member; by default their indices.
     """
-    found = Explored(step, parameters, start, actions)
+    found = ExploredMembers(step, parameters, start, actions)
     as_machines = partial(found.machines, prior, names)
     if made := found.mdps(prior, names):
         return dataclasses.replace(made, as_machines=as_machines)
     return as_machines()
-
-
-def machines_from(
-    step: StepFunction,
-    parameters: Iterable[Any],
-    *,
-    start: Hashable,
-    actions: int | Sequence[Any],
-    prior: ArrayLike | None = None,
-    names: Sequence[str] | None = None,
-) -> FiniteClass:
-    """`from_function`, for machines even where they could be MDPs."""
-    return Explored(step, parameters, start, actions).machines(prior, names)
 
 
 def from_history(
@@ -80,18 +67,16 @@ def from_history(
     of (action, percept) pairs, oldest first, and is shorter than `length` at the start. It is asked
     about every history that some member allows. The rest is as in `from_function`.
     """
-    values, length = (
-        checked_parameters(parameters),
-        _checks.integer("length", length, 1, MOST_STATES),
-    )
+    values = checked_parameters(parameters)
+    length = _checks.integer("length", length, 1, MOST_STATES)
 
     @cache
     def responses(history: tuple[Any, ...], action: Hashable) -> list[list[Sequence[Any]]]:
-        return [listed(respond(value, history, action), FIELDS[:3]) for value in values]
+        return [checked_rows(respond(value, history, action), FIELDS[:3]) for value in values]
 
     @cache
     def allowed(history: tuple[Any, ...], action: Hashable) -> list[Sequence[Any]]:
-        """With probability 0, so that a refuted member's history moves on too."""
+        """Every member's percepts with probability 0, so a refuted member's history still moves."""
         rows = (row for own in responses(history, action) for row in own if row[0] != 0)
         return list(dict.fromkeys((0, percept, reward) for _, percept, reward in rows))
 
@@ -100,5 +85,4 @@ def from_history(
         rows = (*own, *allowed(history, action))
         return [(*row, (*history, (action, row[1]))[-length:]) for row in rows]
 
-    members = range(len(values))
-    return machines_from(step, members, start=(), actions=actions, prior=prior, names=names)
+    return ExploredMembers(step, range(len(values)), (), actions).machines(prior, names)

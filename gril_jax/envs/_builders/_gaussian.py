@@ -55,11 +55,11 @@ def random_gaussian_bandits(
     mean, scale = _checks.location("mean", mean), _checks.spread("scale", scale)
     deviation = np.float64(_checks.spread("noise", noise))
 
-    def of(draws: Array) -> Arms:
+    def truths(draws: Array) -> Arms:
         means = mean + scale * draws
         return FixedArms(deviation, means, means.max(axis=1))
 
-    return _family(of, arms, mean, scale)
+    return _family(truths, arms, mean, scale)
 
 
 @kind
@@ -90,20 +90,21 @@ def linear_bandits(
         return _family(lambda draws: FreshArms(deviation, scale * draws, count), size, 0.0, scale)
     table = _checks.locations("features", features, "A D")
 
-    def of(draws: Array) -> Arms:
-        means = np.einsum("md,ad->ma", scale * draws, table)  # BLAS would round by the shard's size
+    def truths(draws: Array) -> Arms:
+        # BLAS's rounding would depend on the number of runs.
+        means = np.einsum("md,ad->ma", scale * draws, table)
         return LinearArms(deviation, means, means.max(axis=1), table)
 
-    return _family(of, table.shape[1], 0.0, scale)
+    return _family(truths, table.shape[1], 0.0, scale)
 
 
 def _family(
-    of: Callable[[Float[np.ndarray, "M K"]], Arms], size: int, mean: float, scale: float
+    truths: Callable[[Float[np.ndarray, "M K"]], Arms], size: int, mean: float, scale: float
 ) -> EnvironmentClass:
-    """`of` makes the truths from so many standard normal draws for each."""
+    """`truths` makes M truths from `size` standard normal draws for each."""
     return RandomFamily.of(
-        of(np.zeros((1, size))),
-        sampler=lambda streams: of(np.asarray(_normals(streams, size))),
+        truths(np.zeros((1, size))),
+        sampler=lambda streams: truths(np.asarray(_normals(streams, size))),
         stated=FamilyPrior(mean=mean, scale=scale),
     )
 

@@ -57,7 +57,7 @@ def from_model(
 
 @contextmanager
 def traced(what: str, advice: str = "") -> Iterator[None]:
-    """Word any fault of the user's function that is traced within."""
+    """Turn an exception from tracing a user's function into an `InputError` with advice."""
     try:
         yield
     except InputError:
@@ -71,6 +71,7 @@ def traced(what: str, advice: str = "") -> Iterator[None]:
 
 
 def shape_of(model: Callable[[Any], Mdp], row: Any) -> tuple[int, ...]:
+    """The [S, A, B] to which the arrays of `model(row)` broadcast."""
     with traced("the model", "; for plain Python, use from_function"):
         found = jax.eval_shape(afresh(model), row)
     if not isinstance(found, Mdp):

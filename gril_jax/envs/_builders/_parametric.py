@@ -30,7 +30,7 @@ from gril_jax.envs._contracts._priors import Theta
 from gril_jax.envs._forms._mdps import Layout, Mdps, stand_ins
 from gril_jax.functional._bellman import Mdp
 
-_PROBES = 256  # draws of θ that are checked at once. Each run's own is checked too
+_PROBES = 256  # draws of θ that are checked up front. Each run's θ is checked when drawn
 
 
 def parametric(
@@ -80,11 +80,11 @@ def parametric(
         _checks.integer("moves", 3 + dimension if moves is None else moves, 1, 2**12),
     )
     _limits.check_entries("a few runs' particles", 8, family.particles, *shape)
-    _checked(probes, family, layout)
+    _checked_probs(probes, family, layout)
 
     def draw(streams: UInt64[np.ndarray, " N"]) -> Mdps:
         drawn = jax.device_get(sampler(law, streams))
-        return layout.with_members(_checked(drawn, family, layout)[:, None])
+        return layout.with_members(_checked_probs(drawn, family, layout)[:, None])
 
     given: dict[str, Any] = {"particles": family.particles, "moves": family.moves}
     given |= {"start": start, "allowed": allowed}
@@ -99,7 +99,7 @@ class _UserFamily(RandomFamily):
     remake: Callable[[], Any]
 
     def for_study(self, reach: Reach, truth: Any) -> FiniteClass:
-        """Made again, since the model and the prior may read data that has changed."""
+        """Rebuilds the family, since the user's model and prior may read data that has changed."""
         return RandomFamily.for_study(self.remake(), reach, truth)
 
 
@@ -115,7 +115,7 @@ def _example(law: Law) -> tuple[Theta, int]:
 
 
 def _laid_out(probes: Drawn, start: ArrayLike, allowed: ArrayLike | None) -> tuple[Mdps, Array]:
-    """A member in which every branch is possible, and the branches of each of its outcomes."""
+    """An example MDP in which every branch is possible, and `Family.branches`."""
     _, after, paid = (x[0] for x in probes.mdp)
     even = np.full(after.shape, 1 / after.shape[-1])
     made = mdps(rewards=paid, probs=even, next_state=after, start=start, allowed=allowed)
@@ -133,25 +133,25 @@ def _laid_out(probes: Drawn, start: ArrayLike, allowed: ArrayLike | None) -> tup
     return layout, branches.reshape(-1, *layout.probs.shape[2:])
 
 
-def _checked(drawn: Drawn, family: Family, layout: Mdps) -> Float[np.ndarray, "N S A B"]:
-    """The probabilities of each draw's outcomes."""
+def _checked_probs(drawn: Drawn, family: Family, layout: Mdps) -> Float[np.ndarray, "N S A B"]:
+    """Each drawn MDP's outcome probabilities. Refuses a draw that breaks `parametric`'s rules."""
     probs, after, paid = (x.reshape(len(x), -1) for x in drawn.mdp)
     used = family.branches < probs.shape[1]
     places, outcomes = family.branches[used], np.nonzero(used)[1:]
     fixed = {"next_state": (after, family.next_state), "reward": (paid, family.reward)}
 
-    def at(faulty: Array) -> Iterator[tuple[int, str]]:
+    def first_of(faulty: Array) -> Iterator[tuple[int, str]]:
         for i in np.flatnonzero(faulty)[:1]:
             theta = jax.tree.map(lambda x, i=i: np.round(x[i], 6).tolist(), drawn.theta)
             yield i, f"θ = {shown(theta)}"
 
-    for i, theta in at(np.isnan(drawn.log_prob) | (drawn.log_prob == -np.inf)):
+    for i, theta in first_of(np.isnan(drawn.log_prob) | (drawn.log_prob == -np.inf)):
         raise InputError(
             f"the prior drew {theta}, which is outside its own support: log_prob gives "
             f"{drawn.log_prob[i]} there"
         )
     for name, (found, usual) in fixed.items():
-        for _, theta in at(np.any(found[:, places] != usual[outcomes], axis=1)):
+        for _, theta in first_of(np.any(found[:, places] != usual[outcomes], axis=1)):
             raise InputError(
                 f"the model's {name} changes at {theta}. Only probs may depend on θ, since the "
                 "rest is evidence; give each possible value a branch of its own"
@@ -159,7 +159,9 @@ def _checked(drawn: Drawn, family: Family, layout: Mdps) -> Float[np.ndarray, "N
     merged = np.pad(probs.astype(float), ((0, 0), (0, 1)))[:, family.branches].sum(axis=1)
     sums = merged.sum(axis=-1, keepdims=True)
     sound = np.all(probs[:, places] >= 0, axis=1)
-    for i, theta in at(~sound | ~np.all(abs(sums - 1) <= _checks.SUM_TOLERANCE, axis=(1, 2, 3))):
+    for i, theta in first_of(
+        ~sound | ~np.all(abs(sums - 1) <= _checks.SUM_TOLERANCE, axis=(1, 2, 3))
+    ):
         with inside(f"the model at {theta}"):
             rows = drawn.mdp.probs[i]
             exists = True if layout.allowed is None else layout.allowed[..., None]

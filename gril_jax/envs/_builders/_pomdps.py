@@ -124,15 +124,16 @@ def _from_files(files: Any, by_name: bool, settings: dict[str, Any]) -> FiniteCl
 
 
 def _for_each(name: str, table: Any, layout: str, shape: tuple[int, ...]) -> Any:
-    """`table` with a row for each member. Its other axes must be whole."""
+    """`table` broadcast along the members' axis. Its other axes must have their full size."""
     if table.shape[1:] != shape[1:]:
         raise _checks.wrong_shape(name, table, layout, shape)
     return _checks.broadcast(name, table, layout, shape)
 
 
 def _identical(form: Pomdps, names: tuple[str, ...]) -> list[list[str]]:
+    """The names in each group of members whose arrays agree to 12 digits."""
     groups = defaultdict(list)
-    tables = (form.joint, *np.frexp(form.mean_reward), form.initial)  # rewards have any size
+    tables = (form.joint, *np.frexp(form.mean_reward), form.initial)  # so digits are relative
     for m, name in enumerate(names):
         groups[b"".join(table[m].round(12).tobytes() for table in tables)].append(name)
     return [group for group in groups.values() if len(group) > 1]

@@ -26,14 +26,14 @@ RESERVED_NAMES = ("prior", "each", "worst")
 
 
 class Reach(NamedTuple):
-    """How far a study looks, whatever its agents and metrics."""
+    """The last steps that a study can touch, which decide where an infinite class is cut."""
 
     last: int  # the run's steps and the value gap's lookahead
     planned: int  # the run's steps and the plans' lookahead
 
 
 class Effort(NamedTuple):
-    """When belief planning stops. See `pomdps`."""
+    """The stopping rule of belief planning: the `precision` and `work` of `pomdps`."""
 
     precision: float = 1e-6
     work: float = 1.0
@@ -72,13 +72,14 @@ class FiniteClass(EnvironmentClass):
     prior: NDArray[np.float64]  # [M], sums to 1
     names: tuple[str, ...]  # by default the members' indices
     recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its kind and arguments
-    labels: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what traces show
+    labels: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # names of states and so on
     facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what results record
     effort: Effort = dataclasses.field(default_factory=Effort)
     stated: FamilyPrior = FamilyPrior()  # noqa: RUF009  # it is immutable
-    family: Family | None = None  # if that is parametric: what a posterior over θ needs
+    family: Family | None = None  # of a parametric family: what a posterior over θ needs
     solver: Any = None  # a user's `planning.Solver`; each built-in form has its own
-    as_machines: Callable[[], "FiniteClass"] | None = None  # of MDPs that a function described
+    # Rebuilds `from_function`'s MDPs as machines.
+    as_machines: Callable[[], "FiniteClass"] | None = None
 
     is_random: ClassVar[bool] = False  # whether each run draws a truth that is not a member
 
@@ -157,13 +158,13 @@ def as_prior(prior: ArrayLike | None, members: int) -> NDArray[np.float64]:
 
 
 def kind(build: Callable[P, Made]) -> Callable[P, Made]:
-    """Make `build` record its name and arguments, so that a result can be run again."""
+    """Decorate a builder so that its class records its name and arguments as its `recipe`."""
 
     @functools.wraps(build)
     def recorded(*args: P.args, **kwargs: P.kwargs) -> Made:
         built = build(*args, **kwargs)
         if not isinstance(built, FiniteClass) or built.recipe.get("kind") == build.__name__:
-            return built  # in the second case it has called itself, with plainer arguments
+            return built  # a recipe is there if the builder called itself with plainer arguments
         given = inspect.signature(build).bind(*args, **kwargs)
         given.apply_defaults()
         return with_recipe(built, build.__name__, given.arguments)

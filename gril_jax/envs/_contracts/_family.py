@@ -14,37 +14,44 @@ from gril_jax.functional._bellman import Mdp
 
 
 class Drawn(NamedTuple):
+    """One draw from the prior: θ, its log-density, and its MDP."""
+
     theta: Theta
     log_prob: Float[Array, "..."]
     mdp: Mdp
 
 
 class Law(Record):
-    """The user's model and prior."""
+    """A user's function from θ to an MDP, and their prior on θ."""
 
     model: Callable[[Theta], Mdp] = static()
     prior: Any = static()
 
     def draw(self, key: Key) -> Drawn:
-        """A truth."""
+        """Draw a truth from the prior."""
         theta = self.prior.sample(key)
         mdp = Mdp(*jnp.broadcast_arrays(*self.model(theta)))
         return Drawn(theta, jnp.sum(self.prior.log_prob(theta)), mdp)
 
     def sample(self, key: Key) -> Point:
+        """Draw a particle from the prior."""
         return coordinates_of(self.prior).sample(key)
 
     def at(self, point: Point) -> tuple[Theta, Real]:
-        """θ, and the prior's log-density at `point`: −∞ outside its support, and where unknown."""
+        """θ at `point`, and its log-density: −∞ outside the support or where it is unknown."""
         theta, density = coordinates_of(self.prior).at(point)
         return theta, jnp.where(jnp.isfinite(density), density, -jnp.inf)
 
 
 class Family(Record):
-    """An outcome is a (next state, reward), and has the sum of J of the model's branches."""
+    """A parametric family, with the settings of its particles.
+
+    An outcome is a (next state, reward). Its probability is the sum of up to J branches of the
+    user's model.
+    """
 
     law: Law
-    branches: Int[Array, "J S A B"]  # flat places in the model's `probs`; one past the last is 0
+    branches: Int[Array, "J S A B"]  # flat indices into the model's `probs`; its size means none
     next_state: Int[Array, "S A B"]
     reward: Float[Array, "S A B"]
     dimension: int = static()  # of a `Point`
@@ -57,7 +64,7 @@ class Family(Record):
         return Mdp(merged, self.next_state, self.reward)
 
     def outcome(self, state: Index, action: Index, percept: Percept) -> tuple[Index, Flag]:
-        """Its flat place, and whether it has one: a truth from outside may give any other."""
+        """The percept's flat index into [S, A, B], and whether the family lists it at all."""
         after, reward = (pick(x, state, action) for x in (self.next_state, self.reward))
         fits = (after == percept.observation) & (reward == percept.reward)
         return flat_index(self.reward.shape, state, action, jnp.argmax(fits)), jnp.any(fits)

@@ -40,7 +40,7 @@ class Form(Model):
     @property
     @abstractmethod
     def outcomes(self) -> int:
-        """How many a forecast has."""
+        """E, the number of outcomes in a forecast."""
 
     @property
     def filter_size(self) -> int:
@@ -67,8 +67,13 @@ class Form(Model):
         return self.reward_range()
 
     def percepts(self) -> Percepts | None:
-        """What each outcome shows, so that it can meet a class or a truth of another form."""
+        """Each outcome's observation and reward, for matching with a model of another form."""
         return None
+
+    @property
+    def reads_observation(self) -> bool:
+        """Whether finding a percept's outcome needs its observation, and not only its reward."""
+        return self.states > 1
 
     @property
     def outcome_rewards(self) -> Array:
@@ -76,7 +81,10 @@ class Form(Model):
         return np.array(self.reward_range())
 
     def mean_of(self, rewards: Array) -> Float[np.ndarray, "M K A"]:
-        """Of a table like `outcome_rewards`, in the K states of all phases. For the host."""
+        """The mean of a table like `outcome_rewards`, by member, state and action.
+
+        K counts the states of all phases. For the host.
+        """
         return np.reshape(rewards, (1, -1, 1))
 
     def describe(self) -> dict[str, Any]:

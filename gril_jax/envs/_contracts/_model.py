@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeGuard, TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
@@ -10,9 +10,13 @@ from jaxtyping import Bool, Float
 from gril_jax._numerics._records import Array, Index, Real, Record
 from gril_jax._numerics._streams import Key
 from gril_jax._support._errors import InputError
+from gril_jax._support._overrides import unchanged
 
-World: TypeAlias = Any  # where one truth is, as a pytree; agents never see it
-Filter: TypeAlias = Any  # where every member is, given the history, as a pytree
+World: TypeAlias = Any  # one truth's state, as a pytree; agents never see it
+Filter: TypeAlias = Any  # every member's state or belief given the history, as a pytree
+
+
+_Form = TypeVar("_Form", bound="Model")
 
 
 class Percept(NamedTuple):
@@ -79,7 +83,7 @@ class Model(Record, ABC):
         return None
 
     def usual_reward(self) -> float:
-        """Of Gaussian rewards: any that is near the good ones. Sums from there lose no digits."""
+        """For Gaussian rewards: one near the best arms' means, subtracted to keep sums accurate."""
         return 0.0
 
     def permitted(self, state: Any) -> Bool[Array, " A"] | None:
@@ -102,7 +106,7 @@ class Model(Record, ABC):
         raise InputError(f"it keeps a posterior, and {type(self).__name__} has no method update")
 
     def least_probability(self, members: Array) -> float:
-        """Of any outcome that one of these `members` allows, as far as it is known."""
+        """The least positive probability of an outcome in these `members`, or 1 if unknown."""
         return 1.0
 
     def describe(self) -> dict[str, Any]:
@@ -115,12 +119,17 @@ class Model(Record, ABC):
 
 
 def has(model: Model, method: str) -> bool:
-    """Whether it gives its own version of one of `Model`'s optional methods."""
-    return getattr(type(model), method) is not getattr(Model, method)
+    """Whether `model` overrides this optional method of `Model`."""
+    return not unchanged(model, Model, method)
+
+
+def steps_as(model: Model, form: type[_Form]) -> TypeGuard[_Form]:
+    """Whether `model` is such a `form` with no override of its dynamics, so its arrays say all."""
+    return isinstance(model, form) and unchanged(model, form, "step", "paid", "update")
 
 
 def is_bandit(model: Model) -> bool:
-    """Whether it says so by its methods. A `Form` says so by having one state."""
+    """Whether `model` gives `action_gap` and `expected_reward`. A one-state `Form` need not."""
     return has(model, "action_gap") and has(model, "expected_reward")
 
 

@@ -56,7 +56,7 @@ def coordinates_of(prior: Any) -> Coordinates:
 
 @dataclass
 class _Plain(Coordinates):
-    """θ itself."""
+    """The coordinates are θ itself, flattened."""
 
     prior: Any
 
@@ -72,7 +72,7 @@ class _Plain(Coordinates):
 
 @dataclass
 class _Unconstrained(Coordinates):
-    """By NumPyro's map from all of space. The density is unknown where that clips or rounds θ."""
+    """NumPyro's bijection from ℝ^D. The density is unknown where that clips or rounds θ."""
 
     prior: Any
     onto: Any
@@ -84,7 +84,7 @@ class _Unconstrained(Coordinates):
         free = point.reshape(self.onto.inverse_shape(self.prior.shape()))
         theta = self.onto(free)
         stretch = jnp.sum(self.onto.log_abs_det_jacobian(free, theta))
-        beyond = 1.01 * free  # since the very point at which θ is clipped maps back to itself
+        beyond = 1.01 * free  # test just outside, since the clipping point itself maps back exactly
         back = self.onto.inv(lax.optimization_barrier(self.onto(beyond)))
         known = jnp.all(jnp.abs(back - beyond) <= 1e-4 * (1 + jnp.abs(beyond)))
         return theta, jnp.where(known, jnp.sum(self.prior.log_prob(theta)) + stretch, jnp.nan)
@@ -92,7 +92,7 @@ class _Unconstrained(Coordinates):
 
 @dataclass
 class _Dirichlet(Coordinates):
-    """The logits of breaking a stick. Piece k's share of what is left is Beta(α_k, Σ_{j>k} α_j)."""
+    """Stick-breaking logits. Piece k's share of what is left is Beta(α_k, Σ_{j>k} α_j)."""
 
     alpha: Float[Array, "*rows K"]
 
@@ -111,7 +111,7 @@ class _Dirichlet(Coordinates):
 
 
 class _Beta(_Dirichlet):
-    """The first of two pieces."""
+    """The first piece of a Dirichlet with two."""
 
     def at(self, point: Point) -> tuple[Theta, Real]:
         pieces, density = super().at(point)
@@ -120,7 +120,7 @@ class _Beta(_Dirichlet):
 
 @dataclass
 class _Gamma(Coordinates):
-    """log θ."""
+    """The coordinates are log θ."""
 
     shape: Float[Array, "*rows"]
     rate: Float[Array, "*rows"]

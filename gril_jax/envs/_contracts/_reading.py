@@ -11,19 +11,21 @@ from gril_jax.envs._contracts._model import Percept
 
 
 class Reader(Record, ABC):
-    checks: bool = static()  # whether a percept may come that it does not know
+    """Translates a truth's percepts into the class's. It may carry a context between steps."""
+
+    checks: bool = static()  # whether an unknown percept can arrive, and so must be checked for
 
     def first(self, percept: Percept) -> tuple[Any, Percept]:
-        """What it keeps, and the percept before the first action."""
+        """The first context, and the translated percept before the first action."""
         return None, percept
 
     @abstractmethod
     def read(self, context: Any, action: Index, percept: Percept) -> tuple[Any, Percept, Flag]:
-        """What it keeps, the percept as the class would give it, and whether the class can."""
+        """The next context, the translated percept, and whether the class knows that percept."""
 
     @property
     def rule(self) -> str:
-        """What an unknown percept breaks."""
+        """For the error message: why a percept is unknown."""
         return "no outcome of the class has that reward and observation"
 
 
@@ -45,7 +47,7 @@ class InRange(Reader):
 
 
 class RewardAlone(Reader):
-    """For a class of Gaussian arms."""
+    """Passes on only the reward, for a class of Gaussian arms."""
 
     def first(self, percept: Percept) -> tuple[None, Percept]:
         return None, Percept(jnp.int32(0), jnp.int32(0), jnp.zeros(()))
@@ -55,11 +57,14 @@ class RewardAlone(Reader):
 
 
 class Matching(Reader):
-    """Finds the class's outcome that has a percept's observation and reward. It keeps the state."""
+    """Finds the class's outcome with a percept's observation and reward.
+
+    Its context is the state.
+    """
 
     observations: Int[Array, "#S #A E"]
     rewards: Float[Array, "#S #A E"]
-    start: Index | None  # the first state, unless a truth shows it; None if the class shows none
+    start: Index | None  # the default first state; None if the class's state is not seen
     reads_observation: bool = static()
     reads_reward: bool = static()
 

@@ -21,22 +21,22 @@ class Arms(Model):
 
     @abstractmethod
     def arm_means(self, member: Indices, world: World) -> Float[Array, "... A"]:
-        """Of one member, or of each in a vector of them."""
+        """Each arm's mean reward, in one member or in each of a vector of them."""
 
-    def fresh(self, key: Key) -> World:
+    def draw_features(self, key: Key) -> World:
+        """The next step's features, if they change from step to step."""
         return None
 
     def reset(self, member: Index, key: Key) -> tuple[World, Percept]:
-        world = self.fresh(key)
+        world = self.draw_features(key)
         return world, Percept(jnp.int32(0), jnp.int32(0), jnp.zeros(()), world)
 
     def step(
         self, member: Index, world: World, t: Index, action: Index, key: Key
     ) -> tuple[World, Percept]:
-        reward = self.expected_reward(member, world, t, action) + self.noise * normals(key).astype(
-            float
-        )
-        after = self.fresh(split(key, 0))
+        mean = self.expected_reward(member, world, t, action)
+        reward = mean + self.noise * normals(key).astype(float)
+        after = self.draw_features(split(key, 0))
         return after, Percept(jnp.int32(0), jnp.int32(0), reward, after)
 
     def expected_reward(self, member: Index, world: World, t: Index, action: Index) -> Real:
@@ -101,7 +101,7 @@ class LinearArms(FixedArms):
 
 
 class FreshArms(Arms):
-    """The world is the features of the coming step, which are N(0, I/D)."""
+    """Linear arms with new N(0, I/D) features at each step. Those features are the world."""
 
     weights: Float[Array, "M D"]  # θ
     arms: int = static()
@@ -114,7 +114,7 @@ class FreshArms(Arms):
     def actions(self) -> int:
         return self.arms
 
-    def fresh(self, key: Key) -> Float[Array, "A D"]:
+    def draw_features(self, key: Key) -> Float[Array, "A D"]:
         dimension = self.weights.shape[1]
         return normals(key, self.arms, dimension, deviation=dimension**-0.5)
 

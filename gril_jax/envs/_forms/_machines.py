@@ -17,7 +17,7 @@ from gril_jax.envs._forms._tabular import Tabular
 class Machines(Tabular):
     """An outcome is one of E percepts. The filter is the state of each of the M members.
 
-    The filter's tables have the members last, so one step reads a few short stretches of memory.
+    `moves` and `log_probs` have the members last, so one update reads contiguous memory.
     """
 
     first_state: Int[Array, " M"]
@@ -33,7 +33,7 @@ class Machines(Tabular):
 
     @property
     def filter_size(self) -> int:
-        return 4 * self.members  # each member's look-ups are its own, which costs more
+        return 4 * self.members  # weighted, since each member needs look-ups of its own
 
     def reset(self, member: Index, key: Key) -> tuple[Index, Percept]:
         nothing = jnp.int32(0)
@@ -49,13 +49,18 @@ class Machines(Tabular):
         place = (action, percept.outcome, self.phase(members, t), filter, members)
         if self.packed_moves is None:
             return pick(self.moves, *place), pick(self.log_probs, *place)
-        words = pick(self.packed_moves, action, percept.outcome)  # a shift vectorises, no look-up
+        # Unlike a gather, a shift vectorises.
+        words = pick(self.packed_moves, action, percept.outcome)
         moved = words >> 4 * filter.astype(words.dtype) & 15
         return moved.astype(jnp.int32), pick(self.log_probs, *place)
 
     def percepts(self) -> Percepts:
         possible = np.any(self.probs > 0, axis=(0, 1, 2))[None]
         return Percepts(*np.broadcast_arrays(np.arange(self.outcomes), self.reward[0, 0], possible))
+
+    @property
+    def reads_observation(self) -> bool:
+        return len(np.unique(self.reward)) < self.outcomes  # else the reward identifies the percept
 
     def state_of(self, filter: Int[Array, " M"], member: Index) -> Index:
         return pick(filter, member)

@@ -1,6 +1,6 @@
 """The MDP form: one state, which the agent sees and every member shares."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +12,8 @@ from gril_jax._numerics._draws import cumulative, draw_outcome, thresholds
 from gril_jax._numerics._records import Array, Index, pick
 from gril_jax._numerics._streams import Key, split
 from gril_jax._support import _limits
-from gril_jax._support._overrides import unchanged
 from gril_jax.envs._contracts._form import Forecast, Percepts
-from gril_jax.envs._contracts._model import Model, Percept
+from gril_jax.envs._contracts._model import Model, Percept, steps_as
 from gril_jax.envs._forms._tabular import Tabular
 
 
@@ -30,16 +29,16 @@ class Outcomes(NamedTuple):
 
 
 class Mdps(Tabular):
-    """An outcome is a (next state, reward) that some member allows, in that order.
+    """An outcome is a (next state, reward) that some member allows. They are sorted that way.
 
-    Outcomes whose probabilities agree in every member share one of the C rows of `log_probs`.
-    An action that is not `allowed` is a copy of its state's first that is, so it moves no value.
+    Outcomes whose probabilities agree in every member share one of the C rows of `log_probs`. A
+    forbidden action is stored as a copy of its state's first allowed one, so it changes no value.
     """
 
     initial_cuts: Shaped[Array, " S"]
     first_states: Int[Array, " F"]  # those of positive probability
     evidence: Int[Array, "S A B"]  # the row of `log_probs`
-    log_probs: Float[Array, "C weighed"]  # the members, unless a random family drew them
+    log_probs: Float[Array, "C weighed"]  # by member; not updated by `with_members`
     allowed: Bool[Array, "S A"] | None = None
     name = "mdps"
     shows_state = True
@@ -58,8 +57,8 @@ class Mdps(Tabular):
         arrived, percept = super().step(member, world, t, action, key)
         state = arrived
         if self.episode_length:
-            afresh = draw_outcome(split(key, 0), self.initial_cuts)
-            state = jnp.where(t % self.episode_length == 0, afresh, arrived)
+            restart = draw_outcome(split(key, 0), self.initial_cuts)
+            state = jnp.where(t % self.episode_length == 0, restart, arrived)
         return state, percept._replace(observation=arrived, state=state)
 
     def permitted(self, state: Index) -> Bool[Array, " A"] | None:
@@ -115,13 +114,12 @@ class Mdps(Tabular):
 
 
 def plain_mdps(model: Model) -> Mdps | None:
-    """`model`, if a step's state, action and outcome say all about it but its number."""
-    plain = isinstance(model, Mdps) and unchanged(model, Mdps, "step", "paid", "update")
-    return cast(Mdps, model) if plain and not cast(Mdps, model).episode_length else None
+    """`model` if it is MDPs with no episodes or overrides, so that counts summarise a run."""
+    return model if steps_as(model, Mdps) and not model.episode_length else None
 
 
 def stand_ins(allowed: Bool[np.ndarray, "S A"]) -> Int[np.ndarray, "S A"]:
-    """Each action if it is allowed, and else the one that it is a copy of."""
+    """Each action if it is allowed, and otherwise the first allowed action of its state."""
     first = allowed.argmax(axis=1, keepdims=True)
     return np.where(allowed, np.arange(allowed.shape[1]), first).astype(np.int32)
 
@@ -136,7 +134,7 @@ class Layout(NamedTuple):
     def of(
         cls, shape: tuple[int, int, int], row: Array, after: Array, paid: Array
     ) -> tuple["Layout", Int[np.ndarray, " N"]]:
-        """For N outcomes, each in a `row` s × A + a. Also gives their places in the flat layout."""
+        """The layout of N outcomes, and the flat index of each in it. `row` is s × A + a."""
         members, states, actions = shape
         rewards, reward_id = np.unique(paid + 0.0, return_inverse=True)
         moves, move_id = np.unique(row.astype(np.int64) * states + after, return_inverse=True)
@@ -204,7 +202,7 @@ def from_branches(probs: Any, next_state: Any, reward: Any, initial: Array | Non
         _limits.check_memory("the class", 200 * int(np.count_nonzero(probs)), "use a smaller one")
         member, state, action, _ = np.ogrid[: shape[0], : shape[1], : shape[2], :1]
         return stack(Outcomes(member, state, action, next_state, reward, probs), shape[:3], initial)
-    probs = np.broadcast_to(probs, shape)  # the members share their branches, so one is sorted
+    probs = np.broadcast_to(probs, shape)  # the members share their branches, so sort those once
     entries = np.flatnonzero(probs.any(axis=0))
     after, paid = (np.broadcast_to(x, (1, *shape[1:])).flat[entries] for x in (next_state, reward))
     layout, places = Layout.of(shape[:3], entries // shape[3], after, paid)

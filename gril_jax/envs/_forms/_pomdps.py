@@ -17,8 +17,8 @@ from gril_jax.envs._contracts._form import Forecast, Form, Percepts
 from gril_jax.envs._contracts._model import Percept
 
 
-class Hidden(NamedTuple):
-    """Where a truth is."""
+class HiddenState(NamedTuple):
+    """A truth's world."""
 
     state: Index
     belief: Float[Array, " S"]  # the law of `state`, given the history
@@ -41,7 +41,7 @@ class Pomdps(Form):
     mean_reward: Float[Array, "M A S"]
     initial: Float[Array, "M S"]
     initial_cuts: Shaped[Array, "M S"]
-    extremes: Float[Array, " 2"]  # of the rewards
+    extremes: Float[Array, " 2"]  # the least and the largest reward
     rewards_seen: bool = static()
     name = "pomdps"
 
@@ -65,28 +65,27 @@ class Pomdps(Form):
     def filter_size(self) -> int:
         return self.members * 4 * self.states
 
-    def reset(self, member: Index, key: Key) -> tuple[Hidden, Percept]:
+    def reset(self, member: Index, key: Key) -> tuple[HiddenState, Percept]:
         state, nothing = draw_outcome(key, self.initial_cuts, member), jnp.int32(0)
-        world = Hidden(state, pick(self.initial, member), jnp.zeros(()))
+        world = HiddenState(state, pick(self.initial, member), jnp.zeros(()))
         return world, Percept(nothing, nothing, jnp.zeros(()))
 
     def step(
-        self, member: Index, world: Hidden, t: Index, action: Index, key: Key
-    ) -> tuple[Hidden, Percept]:
+        self, member: Index, world: HiddenState, t: Index, action: Index, key: Key
+    ) -> tuple[HiddenState, Percept]:
         drawn = draw_outcome(key, self.cuts, member, action, world.state)
         outcome, state = jnp.divmod(drawn, self.states)
         observation = pick(self.observation, action, outcome)
         reward = pick(self.reward, member, world.state, action, state, observation)
         belief = belief_times(world.belief, pick(self.joint, member, action, outcome))
-        percept = Percept(
-            outcome, observation, reward if self.rewards_seen else jnp.full((), np.nan)
-        )
-        return Hidden(state, belief / jnp.sum(belief), reward), percept
+        seen = reward if self.rewards_seen else jnp.full((), np.nan)
+        after = HiddenState(state, belief / jnp.sum(belief), reward)
+        return after, Percept(outcome, observation, seen)
 
-    def paid(self, world: Hidden, percept: Percept) -> Real:
+    def paid(self, world: HiddenState, percept: Percept) -> Real:
         return world.reward
 
-    def expected_reward(self, member: Index, world: Hidden, t: Index, action: Index) -> Real:
+    def expected_reward(self, member: Index, world: HiddenState, t: Index, action: Index) -> Real:
         return jnp.sum(world.belief * pick(self.mean_reward, member, action))
 
     def start(self, percept: Percept) -> Float[Array, "M S"]:
@@ -110,9 +109,9 @@ class Pomdps(Form):
         moved = jnp.where(probs[..., None] > 0, after / probs[..., None], predicted)
         return Forecast(probs, moved, reward, jnp.sum(entr(probs), axis=0))
 
-    def world_of(self, filter: Float[Array, "M S"], member: Index, key: Key) -> Hidden:
+    def world_of(self, filter: Float[Array, "M S"], member: Index, key: Key) -> HiddenState:
         belief = pick(filter, member)
-        return Hidden(draw_outcome(key, cumulative(belief)), belief, jnp.zeros(()))
+        return HiddenState(draw_outcome(key, cumulative(belief)), belief, jnp.zeros(()))
 
     def beliefs(self, filter: Float[Array, "M S"]) -> Float[Array, "M S"]:
         return filter
@@ -122,6 +121,10 @@ class Pomdps(Form):
         return Percepts(
             *(np.asarray(x)[None] for x in (self.observation, self.percept_reward, possible))
         )
+
+    @property
+    def reads_observation(self) -> bool:
+        return self.observations.shape[-1] > 1
 
     def reward_range(self) -> tuple[float, float]:
         return float(self.extremes[0]), float(self.extremes[1])
@@ -162,7 +165,7 @@ def stack(
     rewards_seen: bool,
     also: Float[Array, "3 K"] | None = None,
 ) -> Pomdps:
-    """`also` has the actions, observations and rewards of more percepts to make room for."""
+    """The form of these arrays. `also` lists further percepts, as (action, observation, reward)."""
     members, states, actions, _ = transitions.shape
     signals = observations.shape[-1]
     _limits.check_entries("the class", members, states, actions, states, signals)

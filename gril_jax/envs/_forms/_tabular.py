@@ -8,18 +8,18 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from gril_jax._numerics._draws import draw_outcome
-from gril_jax._numerics._records import Array, Index, Indices, Record, pick, static
+from gril_jax._numerics._records import NEVER, Array, Index, Indices, Record, pick, static
 from gril_jax._numerics._streams import Key
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Filter, Percept
 from gril_jax.functional._bellman import Mdp
 
 
-class Tables(Record):
+class MdpArrays(Record):
     """Axes: M members, P phases in time, S states, A actions, B outcomes. `#` may be 1."""
 
     probs: Float[Array, "M P S A B"]
-    cuts: Shaped[Array, "M P S A B"]  # `thresholds(probs)`
+    cuts: Shaped[Array, "M P S A B"]  # cumulative `probs`, for sampling
     next_state: Int[Array, "#M P S A B"]
     reward: Float[Array, "#M 1 #S #A B"]
     initial: Float[Array, "#M S"]  # the law of the first state
@@ -42,8 +42,18 @@ class Tables(Record):
     def actions(self) -> int:
         return int(self.probs.shape[3])
 
+    @property
+    def last_switch(self) -> int:
+        """The step from which no member changes its phase again. For the host."""
+        return int(self.switch_at[self.switch_at < NEVER].max(initial=1))
+
+    def full_arrays(self) -> list[np.ndarray]:
+        """`probs`, `next_state` and `reward`, each as an [M, P, S, A, B] view. For the host."""
+        arrays = self.probs, self.next_state, self.reward
+        return [np.broadcast_to(x, self.probs.shape) for x in arrays]
+
     def phase(self, member: Indices, t: Index) -> Indices:
-        """Of one member, or of each in a vector of them."""
+        """The phase at step `t` of one member, or of each in a vector of them."""
         if self.phases == 1:
             return 0
         return jnp.sum(pick(self.switch_at, member) <= t, axis=-1, dtype=jnp.int32)
@@ -54,14 +64,14 @@ class Tables(Record):
         return Mdp(*jnp.broadcast_arrays(*(pick(x, member, phase, *row) for x in tables)))
 
     def onward(self, value: Float[Array, "M S"], t: Index) -> Float[Array, "M S"]:
-        """What arriving in each state at step `t` is worth, given the `value` of the next step."""
+        """`value`, or the mean value of a restart if step `t` ends an episode."""
         if not self.episode_length:
             return value
-        afresh = jnp.sum(self.initial * value, axis=-1, keepdims=True)
-        return jnp.where(t % self.episode_length == 0, afresh, value)
+        restart = jnp.sum(self.initial * value, axis=-1, keepdims=True)
+        return jnp.where(t % self.episode_length == 0, restart, value)
 
 
-class Tabular(Tables, Form):
+class Tabular(MdpArrays, Form):
     @abstractmethod
     def state_of(self, filter: Filter, member: Index) -> Index:
         """The state that the history has led `member` to."""

@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 from gril_jax._numerics._records import NEVER
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError
-from gril_jax.envs._builders._exploring import MOST_MEMBERS, Outcomes
-from gril_jax.envs._builders._functions import machines_from
+from gril_jax.envs._builders._exploring import MOST_MEMBERS, ExploredMembers, Outcomes
 from gril_jax.envs._builders._machines import machines
 from gril_jax.envs._contracts._class import (
     EnvironmentClass,
@@ -45,7 +44,7 @@ def echo(
             for reward, prob in enumerate((1 - pays, pays)):
                 yield prob / 2, coin, reward, (2 * coins + coin) % 2**lag
 
-    return machines_from(step, lags, start=0, actions=2, prior=prior, names=names)
+    return ExploredMembers(step, lags, start=0, actions=2).machines(prior, names)
 
 
 @kind
@@ -60,7 +59,10 @@ def unlocking() -> EnvironmentClass:
 
 class Unlocking(EnvironmentClass):
     def for_study(self, reach: Reach, truth: Any) -> FiniteClass:
-        """Members that unlock after the plans end all act as ν_∞, so the last one is their sum."""
+        """The members up to 20 past the plans' end.
+
+        The rest act as ν_∞, and are lumped into one.
+        """
         last = max(reach.planned + 20, (infinite_truth(truth, MOST_MEMBERS - 2) or 0) + 1)
         if last >= MOST_MEMBERS:
             raise InputError(

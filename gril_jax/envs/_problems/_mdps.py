@@ -19,8 +19,8 @@ from gril_jax.envs._contracts._class import EnvironmentClass, FiniteClass, finit
 from gril_jax.envs._forms._mdps import Outcomes, from_branches, stack
 from gril_jax.functional._bellman import Mdp
 
-# Of the chances that swimming loses a state, and gains one.
-_LEAST, _MOST = np.array([0.02, 0.05]), np.array([0.47, 0.5])
+# The ranges of P(swimming loses a state) and P(swimming gains one).
+_LEAST_CURRENT, _MOST_CURRENT = np.array([0.02, 0.05]), np.array([0.47, 0.5])
 
 
 @kind
@@ -39,12 +39,13 @@ def river_swim(
     """
     members, states = _sizes(members, states, outcomes=6)
     losses = max(n for n in range(1, math.isqrt(members) + 1) if members % n == 0)
-    grid = np.meshgrid(*map(spread, _LEAST, _MOST, (losses, members // losses)))
+    sizes = losses, members // losses
+    grid = np.meshgrid(*map(evenly_spaced, _LEAST_CURRENT, _MOST_CURRENT, sizes))
     down, up = (axis.ravel() for axis in grid)
     probs = np.zeros((members, 1, 2, 3))
     probs[:, 0, 0, 0] = 1
     probs[:, 0, 1] = np.stack([down, 1 - down - up, up], axis=-1)
-    return finite_class(from_branches(probs, *_banks(states)), prior, names)
+    return finite_class(from_branches(probs, *river_branches(states)), prior, names)
 
 
 @kind
@@ -57,10 +58,10 @@ def random_river_swim(*, states: int = 6, particles: int = 64, moves: int = 5) -
     return parametric(_River(states), _Current(), particles=particles, moves=moves)
 
 
-def _banks(states: int) -> tuple[Array, Array]:
-    """Where a river's three branches lead, and its rewards."""
+def river_branches(states: int, drifting_pays: float = 0.05) -> tuple[Array, Array]:
+    """The next states of a river's three branches (down, stay, up), and its rewards."""
     reward = np.zeros((states, 2, 1))
-    reward[0, 0], reward[-1, 1] = 0.05, 1
+    reward[0, 0], reward[-1, 1] = drifting_pays, 1
     return np.clip(np.arange(states)[:, None, None] + [-1, 0, 1], 0, states - 1), reward
 
 
@@ -70,16 +71,18 @@ class _River:
 
     def __call__(self, current: Float[Array, " 2"]) -> Mdp:
         down, up = current
-        return Mdp(jnp.array([[[1, 0, 0], [down, 1 - down - up, up]]]), *_banks(self.states))
+        probs = jnp.array([[[1, 0, 0], [down, 1 - down - up, up]]])
+        return Mdp(probs, *river_branches(self.states))
 
 
 @dataclass(frozen=True)
 class _Current:
     def sample(self, key: Key) -> Float[Array, " 2"]:
-        return jax.random.uniform(key, (2,), minval=_LEAST, maxval=_MOST)
+        return jax.random.uniform(key, (2,), minval=_LEAST_CURRENT, maxval=_MOST_CURRENT)
 
     def log_prob(self, current: Float[Array, " 2"]) -> Real:
-        return jnp.where(jnp.all((current >= _LEAST) & (current <= _MOST)), 0, -jnp.inf)
+        within = jnp.all((current >= _LEAST_CURRENT) & (current <= _MOST_CURRENT))
+        return jnp.where(within, 0, -jnp.inf)
 
 
 @kind
@@ -96,7 +99,7 @@ def chain(
     pays 0.2. Each has the other's effect with the member's probability, from 0.1 to 0.9.
     """
     members, states = _sizes(members, states, outcomes=4)
-    slip = spread(0.1, 0.9, members)[:, None, None, None]
+    slip = evenly_spaced(0.1, 0.9, members)[:, None, None, None]
     probs = np.where(np.eye(2), 1 - slip, slip)
     onward = np.minimum(np.arange(states) + 1, states - 1)
     next_state = onward[:, None, None] * [1, 0]
@@ -134,7 +137,7 @@ def trap(
     to state 2. Neither can be left; state 1 pays 1 at every step, and state 2 pays 0.
     """
     members, _ = _sizes(members, 3, outcomes=4)
-    lucky = spread(0.1, 0.9, members)
+    lucky = evenly_spaced(0.1, 0.9, members)
     probs = np.tile([1.0, 0.0], (members, 3, 2, 1))
     probs[:, 0, 1] = np.stack([lucky, 1 - lucky], axis=-1)
     next_state = np.array([[[0, 0], [1, 2]], [[1, 1], [1, 1]], [[2, 2], [2, 2]]])
@@ -150,5 +153,5 @@ def _sizes(members: Any, states: Any, *, outcomes: int) -> tuple[int, int]:
     return members, states
 
 
-def spread(low: float, high: float, number: int) -> Any:
+def evenly_spaced(low: float, high: float, number: int) -> Any:
     return np.linspace(low, high, number) if number > 1 else np.array([(low + high) / 2])

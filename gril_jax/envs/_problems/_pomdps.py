@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from gril_jax._support import _checks
 from gril_jax.envs._builders._pomdps import pomdps
 from gril_jax.envs._contracts._class import FiniteClass, kind
-from gril_jax.envs._problems._mdps import spread
+from gril_jax.envs._problems._mdps import evenly_spaced
 
 
 @kind
@@ -25,7 +25,7 @@ def tiger(
     Action 0 listens, costs 1, and names the tiger's door with the member's probability. Actions 1
     and 2 open a door, which pays 10, or −100 if the tiger is there. Then it hides afresh.
     """
-    hearing = spread(0.75, 0.95, _checks.integer("members", members, 1, 4096))[:, None, None]
+    hearing = evenly_spaced(0.75, 0.95, _checks.integer("members", members, 1, 4096))[:, None, None]
     transitions = np.full((1, 2, 3, 2), 0.5)
     transitions[0, :, 0] = np.eye(2)
     observations = np.full((len(hearing), 3, 2, 2), 0.5)
@@ -54,7 +54,7 @@ def heaven_hell(
     probability, from 0 to 1, each time the walker arrives or stays. Actions 2 and 3, at the gates,
     enter the left or the right one: heaven pays 1, hell −1, and heaven is then placed afresh.
     """
-    honesty = spread(0, 1, _checks.integer("members", members, 1, 4096))[:, None, None]
+    honesty = evenly_spaced(0, 1, _checks.integer("members", members, 1, 4096))[:, None, None]
     cells = _checks.integer("length", length, 1, 30) + 1
     cell, side = np.arange(cells), np.eye(2)
     walks = [np.minimum(cell + 1, cells - 1), np.maximum(cell - 1, 0), cell, cell]

@@ -10,6 +10,7 @@ from gril_jax._support import _checks, _limits
 from gril_jax.envs._builders._mdps import bernoulli, in_episodes
 from gril_jax.envs._contracts._class import FiniteClass, finite_class, kind
 from gril_jax.envs._forms._mdps import from_branches
+from gril_jax.envs._problems._mdps import river_branches
 
 
 @kind
@@ -22,9 +23,7 @@ def standard_river_swim(*, episode_length: int | None = None) -> FiniteClass:
     """
     swim = np.array([[0, 0.4, 0.6], *[[0.05, 0.6, 0.35]] * 4, [0.4, 0.6, 0]])
     probs = np.stack([np.tile([1, 0, 0], (6, 1)), swim], axis=1)[None]
-    reward = np.zeros((6, 2, 1))
-    reward[0, 0], reward[5, 1] = 0.005, 1
-    form = from_branches(probs, np.clip(np.arange(6)[:, None, None] + [-1, 0, 1], 0, 5), reward)
+    form = from_branches(probs, *river_branches(6, drifting_pays=0.005))
     return finite_class(in_episodes(form, episode_length), None, None)
 
 

@@ -1,4 +1,4 @@
-"""What the statements of a file mean. The last one to mention a cell sets it."""
+"""Turn the statements of a .pomdp or .mdp file into arrays. A later one overwrites an earlier."""
 
 import math
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError, inside, shown, unknown
+from gril_jax._support._files import read_text
 from gril_jax.envs._readers._model import FileModel, Space
 from gril_jax.envs._readers._syntax import Statement, numbers, parse, single_words
 
@@ -19,17 +20,11 @@ _TABLES = ("T", "O", "R", "OO")
 
 def read(path: Path) -> FileModel:
     with inside(path):
-        try:
-            if path.stat().st_size > _limits.FILE_BYTES:
-                raise InputError(f"it is over {_limits.FILE_BYTES:,} bytes, the limit")
-            text = path.read_text(encoding="utf-8-sig", errors="replace")
-        except OSError as error:
-            raise InputError(f"cannot read it: {error.strerror}") from None
-        return _Reader(parse(text)).model
+        return _Reader(parse(read_text(path, errors="replace"))).model
 
 
 class _BadWord(InputError):
-    """A fault of one word, which may stand lines after its statement's keyword."""
+    """An error in one word, which may be on a later line than its statement's keyword."""
 
     def __init__(self, word: Any, error: object) -> None:
         super().__init__(str(error))
@@ -46,7 +41,7 @@ def _at(statement: Statement) -> Iterator[None]:
 
 
 class _Axis:
-    """Finds a place along the states, the actions or the observations."""
+    """Turns a name, an index or * into an index of the states, the actions or the observations."""
 
     def __init__(self, what: str, space: Space) -> None:
         self.what, self.space, self.size = what, space, space.size
@@ -86,7 +81,7 @@ class _Reader:
         uniform = np.full(states, 1 / states)
         self.start = self._setting("start", self._start, uniform)
 
-        # In the file's order of axes. R's stay of size 1 until a statement tells them apart.
+        # Axes are in the file's order. Each axis of R has size 1 until a statement indexes it.
         self._tables = {
             "T": np.zeros((actions, states, states)),
             "O": np.zeros((actions, states, signals)),
@@ -230,5 +225,5 @@ def _discount(words: list[str]) -> float:
 
 
 def _values(words: list[str]) -> bool:
-    """Whether they are costs."""
+    """Whether the file's `values:` line says that they are costs."""
     return _checks.choice("values", " ".join(words).removesuffix("s"), ["reward", "cost"]) == "cost"

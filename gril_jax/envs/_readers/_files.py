@@ -54,6 +54,7 @@ def stacked(models: list[FileModel]) -> dict[str, Any]:
 
 
 def _signals(model: FileModel) -> Any:
+    """A model's observation probabilities. An MDP observes its state."""
     if model.observations is not None:
         return model.observations
     return np.broadcast_to(np.eye(model.states.size), (model.actions.size, *model.start.shape * 2))

@@ -9,8 +9,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from gril_jax._support import _limits
 from gril_jax._support._errors import InputError, inside, shown
+from gril_jax._support._files import read_text
 from gril_jax.envs._readers._totals import find_total
 
 Row = tuple[int, list[str]]  # its line, and its cells
@@ -28,11 +28,11 @@ def read_rates(path: Any, column: str) -> tuple[list[float], list[str] | None]:
         if not rows:
             raise InputError(f"it has no row under the heading {header[place]!r}")
         in_percent = "%" in header[place]
-        marked = next((line for line, cells in rows if "%" in cells[place]), None)
+        percent_row = next((line for line, cells in rows if "%" in cells[place]), None)
         rates = []
         for line, cells in rows:
             with inside(f"row {line}"):
-                rates.append(_rate(cells[place], in_percent, marked))
+                rates.append(_rate(cells[place], in_percent, percent_row))
         if (total := find_total([cells for _, cells in rows], place, rates)) is not None:
             line, cells = rows[total]
             raise InputError(
@@ -44,11 +44,7 @@ def read_rates(path: Any, column: str) -> tuple[list[float], list[str] | None]:
 
 def _text(path: Path) -> str:
     try:
-        if path.stat().st_size > _limits.FILE_BYTES:
-            raise InputError(f"it is over {_limits.FILE_BYTES:,} bytes, the limit")
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read it: {error.strerror}") from None
+        return read_text(path)
     except UnicodeDecodeError:
         raise InputError('it is not UTF-8 text; save it as "CSV UTF-8"') from None
 
@@ -67,7 +63,10 @@ def _rows(text: str, separator: str) -> list[Row]:
 
 
 def _table(text: str, column: str) -> tuple[list[str], int, list[Row]]:
-    """Of all separators and rows, the header is the fullest one that has the `column`."""
+    """The header, the index of `column` in it, and the rows below.
+
+    Every separator is tried. The header is the row with the most cells that includes `column`.
+    """
     tables = [_rows(text, separator) for separator in ";\t,|"]
     headers = [
         (rows, i)
@@ -95,18 +94,20 @@ def _padded(line: int, cells: list[str], header: list[str]) -> list[str]:
     return (cells + [""] * len(header))[: len(header)]
 
 
-def _rate(cell: str, in_percent: bool, marked: int | None) -> Decimal:
-    """`marked` is a row whose rate has a percent sign."""
+def _rate(cell: str, in_percent: bool, percent_row: int | None) -> Decimal:
+    """`percent_row` is the line of some rate that has a percent sign, if any has."""
     cell = unicodedata.normalize("NFKC", cell)
     digits = cell.removeprefix("'").removesuffix("%").strip()
     if not _NUMBER.fullmatch(digits):
         raise InputError(f"the rate is {shown(cell)}; it must be a number, as in 0.12 or 12%")
     mantissa, _, exponent = digits.replace(",", ".").lower().partition("e")
     percent = in_percent or cell.endswith("%")
-    rate = Decimal(f"{mantissa}e{int(exponent[:9] or 0) - 2 * percent}")  # so 7% is just 0.07
-    if marked and not percent and rate:
+    # So that 7% is exactly 0.07.
+    rate = Decimal(f"{mantissa}e{int(exponent[:9] or 0) - 2 * percent}")
+    if percent_row and not percent and rate:
         raise InputError(
-            f"the rate {shown(cell)} has no % sign, and that of row {marked} has; write both alike"
+            f"the rate {shown(cell)} has no % sign, and that of row {percent_row} has; "
+            "write both alike"
         )
     if not 0 <= rate <= 1:
         raise InputError(f"the rate is {shown(cell)}; it must be from 0 to 1, or from 0% to 100%")

@@ -66,7 +66,7 @@ def parse(text: str) -> list[Statement]:
 
 
 def _refuse_unknown_keyword(text: str, place: int) -> None:
-    """The parser stops at such a word or at its colon, as it may have taken it for a name."""
+    """Report a misspelt keyword, if the parser stopped at one or at its colon."""
     start = text.rfind("\n", 0, place) + 1
     for found in re.finditer(
         r"(?:^|(?<=[^:\s])[ \t]+)\s*([^\W\d][\w-]*)\s*:", text[start : place + 200]

@@ -1,4 +1,4 @@
-"""Tell a spreadsheet's rows of totals from its arms, by their sums and in any language."""
+"""Detect a spreadsheet's rows of totals, by their labels or, in any language, by their sums."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 _WORDS = {"total", "totals", "grand total", "subtotal", "sum", "mean", "average", "overall"}
 # Between any currency signs: digits in groups, then decimals. "1,200" and "1.200" are both 1200.
 _AMOUNT = re.compile(r"[^\w.,-]*(-?(?:[1-9]\d{0,2}(?:[., '’]\d{2,3})*?|\d+))(?:[.,](\d+))?[^\w%]*")
-_CHANCE = 0.01  # of matching by coincidence, below which a match alone marks a total
+_CHANCE = 0.01  # a row is a total if the chance that an arm matches as well is below this
 
 
 def find_total(rows: list[list[str]], place: int, rates: Sequence[Decimal]) -> int | None:
@@ -57,15 +57,19 @@ class _Sheet:
         return last if last > 1 and self._ends_in_a_summary() else None
 
     def _chance_of_sum(self, first: int, i: int) -> float:
-        """How likely an arm is to sum up rows `first` to `i` − 1 as row `i` does; 1 if it fails."""
+        """The chance that row `i` matches the sums of rows `first` to `i` − 1 by coincidence.
+
+        It is 1 if the row does not match them.
+        """
         own, sums = self.amounts[i], self.sums[i - 1] - (self.sums[first - 1] if first else 0)
-        cents = np.where(self.is_count, 0, 0.005 * (i - first + 1))  # that rounding may have lost
+        # The most that rounding can lose.
+        cents = np.where(self.is_count, 0, 0.005 * (i - first + 1))
         adds_up = (abs(own - sums) <= cents) & (own >= 0.01)
         if adds_up.sum() <= np.sum(self.is_count & (abs(own - sums) > 0)):
             return 1
         parts, rates = np.nan_to_num(self.amounts[first:i, adds_up]), self.rates[first:i]
-        grain = np.gcd.reduce(np.rint(100 * parts).astype(np.int64)) / 100
-        chance = float(np.prod(np.maximum(grain, 2 * cents[adds_up]) / own[adds_up]))
+        resolution = np.gcd.reduce(np.rint(100 * parts).astype(np.int64)) / 100
+        chance = float(np.prod(np.maximum(resolution, 2 * cents[adds_up]) / own[adds_up]))
         # A column may count the trials behind the rates, or their successes.
         trials = np.hstack([parts, parts / np.where(rates > 0, rates, np.inf)[:, None]])
         pooled = rates @ trials / np.maximum(trials.sum(axis=0), 1e-300)
@@ -74,7 +78,7 @@ class _Sheet:
         return chance if chance < _CHANCE and rates.min() <= self.rates[i] <= rates.max() else 1
 
     def _ends_in_a_summary(self) -> bool:
-        """Whether the last row's rate is the others' sum or mean, with no count that says no."""
+        """Whether the last row's rate is the others' sum or mean, and no count contradicts that."""
         last, own = len(self.rates) - 1, self.amounts[-1]
         rates, means = self.rates[:-1], self.sums[-2] / last
         if np.any(self.is_count & (abs(own - means) > 0.5) & (own != self.sums[-2])):
@@ -84,11 +88,12 @@ class _Sheet:
         if self.unlabelled == {last}:
             return bool(is_sum or rates.min() <= self.rates[-1] <= rates.max())
         # A match says little if the rates lie on a coarse grid. A mean often needs a finer one.
-        coarser, grain = np.gcd.accumulate(np.rint(1e12 * self.rates).astype(np.int64))[-2:] / 1e12
-        is_fine = grain < _CHANCE * np.ptp(rates) * (2 if grain < coarser else 0.5)
+        divisors = np.gcd.accumulate(np.rint(1e12 * self.rates).astype(np.int64))
+        coarser, resolution = divisors[-2:] / 1e12
+        is_fine = resolution < _CHANCE * np.ptp(rates) * (2 if resolution < coarser else 0.5)
         averaged = np.any((abs(own - means) <= 0.5) & (np.ptp(self.amounts, axis=0) > 50))
         return last > 2 and bool(
-            (is_sum and grain < 2 * _CHANCE * last * self.rates[-1])
+            (is_sum and resolution < 2 * _CHANCE * last * self.rates[-1])
             or (is_mean and (averaged or is_fine))
         )
 

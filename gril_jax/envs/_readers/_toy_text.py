@@ -12,7 +12,7 @@ from gril_jax.envs._contracts._class import FiniteClass, finite_class, kind
 from gril_jax.envs._forms._mdps import Outcomes, stack
 
 
-class _Table(NamedTuple):
+class _Dynamics(NamedTuple):
     rows: list[tuple[int, int, float, int, float, bool]]  # state, action, and an entry of `P`
     initial: NDArray[np.float64]
     actions: int
@@ -61,7 +61,7 @@ def gymnasium(
     return finite_class(form, prior, names)
 
 
-def _read(id: str, keywords: Mapping[str, Any], seed: list[int]) -> _Table:
+def _read(id: str, keywords: Mapping[str, Any], seed: list[int]) -> _Dynamics:
     with needs_extra("gymnasium", "a gymnasium class"):
         import gymnasium as gym
     from unittest import mock  # slow to import
@@ -91,10 +91,10 @@ def _read(id: str, keywords: Mapping[str, Any], seed: list[int]) -> _Table:
     for s, a in np.ndindex(len(initial), int(env.action_space.n)):
         probs = _checks.distributions(f"P[{s}][{a}]", [entry[0] for entry in env.P[s][a]], "B")
         rows += [(s, a, p, *x[1:]) for p, x in zip(probs, env.P[s][a], strict=True) if p > 0]
-    return _Table(rows, initial, int(env.action_space.n))
+    return _Dynamics(rows, initial, int(env.action_space.n))
 
 
-def _restarting(tables: list[_Table]) -> tuple[list[list[Any]], int]:
+def _restarting(tables: list[_Dynamics]) -> tuple[list[list[Any]], int]:
     """Each member's (state, action, next state, reward, probability), and the number of states."""
     starts = [(s, p) for s, p in enumerate(tables[0].initial) if p > 0]
     return [
@@ -107,17 +107,17 @@ def _restarting(tables: list[_Table]) -> tuple[list[list[Any]], int]:
     ], len(tables[0].initial)
 
 
-def _absorbing(tables: list[_Table]) -> tuple[list[list[Any]], int]:
-    """As `_restarting`. A state that can be met both live and as an end gets a copy for the end."""
+def _absorbing(tables: list[_Dynamics]) -> tuple[list[list[Any]], int]:
+    """As `_restarting`. A state that is both terminal and not gets an absorbing copy."""
     states, actions = len(tables[0].initial), tables[0].actions
-    lives = list(map(_live, tables))
+    ongoing = list(map(_ongoing_states, tables))
     finals = [
         {arrived for s, _, _, arrived, _, ends in table.rows if ends and s in live}
-        for table, live in zip(tables, lives, strict=True)
+        for table, live in zip(tables, ongoing, strict=True)
     ]
-    both = sorted(set().union(*map(set.intersection, lives, finals)))
+    both = sorted(set().union(*map(set.intersection, ongoing, finals)))
     copies, each = {state: states + i for i, state in enumerate(both)}, []
-    for table, live, final in zip(tables, lives, finals, strict=True):
+    for table, live, final in zip(tables, ongoing, finals, strict=True):
         kept = (final - live) | set(copies.values())
         moves = [
             (s, a, copies.get(arrived, arrived) if ends else arrived, reward, p)
@@ -128,7 +128,7 @@ def _absorbing(tables: list[_Table]) -> tuple[list[list[Any]], int]:
     return each, states + len(copies)
 
 
-def _live(table: _Table) -> set[int]:
+def _ongoing_states(table: _Dynamics) -> set[int]:
     """The states in which an episode can go on."""
     live, before = set(np.flatnonzero(table.initial).tolist()), 0
     while len(live) > before:

@@ -1,8 +1,8 @@
-"""Bounds on the largest expected sum of t rewards in a POMDP, for each checkpoint t.
+"""Bounds on the largest expected sum of t rewards in a POMDP, and regret against them.
 
-Both bounds are backed up in full for the last steps before the checkpoint. For any steps before
-those, the lower bound keeps to one controller, and the upper one to its mixtures: two finite
-recursions, which turn linear as an MDP's does.
+The last 512 steps before a checkpoint get full backups of both bounds. For earlier steps the lower
+bound follows one fixed controller, and the upper bound keeps its interpolation fixed. Both are then
+finite recursions, which `Recursion` extrapolates as it does an MDP's.
 """
 
 from dataclasses import field
@@ -22,27 +22,27 @@ from gril_jax.envs._contracts._class import Effort
 from gril_jax.envs._contracts._model import Model, World
 from gril_jax.envs._forms._pomdps import Pomdps
 from gril_jax.planning._beliefs._backups import (
+    BeliefGraph,
     Controller,
-    Graph,
     Pomdp,
     choose,
     evaluate,
     over_members,
 )
-from gril_jax.planning._beliefs._interpolation import Mixture
+from gril_jax.planning._beliefs._interpolation import Interpolation
 from gril_jax.planning._beliefs._plan import sweep
 from gril_jax.planning._beliefs._planner import unit_model
-from gril_jax.planning._beliefs._rounds import widest
+from gril_jax.planning._beliefs._rounds import trivial_bounds
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search
 from gril_jax.planning._recursion import Backup, PartialSums, Recursion
 from gril_jax.planning._solver import Optimum, SummedRegret
 
-_SEARCHED = 32  # the longest horizon for which beliefs are chosen as it is
-_IN_FULL = 512  # steps
-_BIAS_VECTORS = 6  # each adds to the cost of every step
+_LONGEST_SEARCH = 32  # steps before each checkpoint
+_FULL_BACKUPS = 512  # steps
+_BIAS_VECTORS = 6  # α-vectors of the control variate h; each adds to the cost of a step
 
 
-class _Follow(Backup):
+class _ControllerBackup(Backup):
     model: Pomdp
     controller: Controller
 
@@ -51,19 +51,19 @@ class _Follow(Backup):
         return evaluate(self.model, self.controller, table, 1.0, 1.0).reshape(-1, 1)
 
 
-class _Mix(Backup):
-    mixture: Mixture
+class _InterpolationBackup(Backup):
+    interpolation: Interpolation
     reward: Float[Array, "N A"]
 
     def __call__(self, upper: Float[Array, "N 1"]) -> Float[Array, "N 1"]:
         # Shares sum to 1 only to rounding, so measure from each belief's own value.
-        nodes, shares = self.mixture
+        nodes, shares = self.interpolation
         change = (shares * (upper[:, 0][nodes] - upper[..., None, None])).sum(axis=(2, 3))
         return upper + (self.reward + change).max(axis=-1, keepdims=True)
 
 
 class BeliefOptimum(Optimum):
-    # The largest of these α-vectors is near the optimal sum of a few dozen steps, less a constant.
+    # h(b) = max_k bias[k] · b is near the optimal sum of 32 steps from b, minus a constant.
     bias: Float[Array, "T K S"] = field(kw_only=True)
 
     def estimator(self, model: Model, truths: np.ndarray, checkpoints: np.ndarray) -> Tally:
@@ -76,16 +76,8 @@ class BeliefOptimum(Optimum):
 def optimum_bounds(form: Pomdps, members: Array, checkpoints: Array, effort: Effort) -> Optimum:
     """Each member is searched alone, so its bounds do not depend on which others are truths."""
     unit, work = unit_model(form), effort.work * STANDARD_WORK / min(form.members, 64)
-    found = [
-        _bounds(
-            Pomdp(*(x[m : m + 1] for x in unit.model)),
-            unit.start[m],
-            checkpoints,
-            effort.precision,
-            work,
-        )
-        for m in members
-    ]
+    models = [(Pomdp(*(x[m : m + 1] for x in unit.model)), unit.start[m]) for m in members]
+    found = [_bounds(model, start, checkpoints, effort.precision, work) for model, start in models]
     bounds, bias = zip(*found, strict=True)
     lower, upper = unit.units.origin * checkpoints[:, None] + unit.units.size * np.stack(bounds, -1)
     return BeliefOptimum(lower, np.maximum(lower, upper), bias=unit.units.size * np.stack(bias))
@@ -94,9 +86,12 @@ def optimum_bounds(form: Pomdps, members: Array, checkpoints: Array, effort: Eff
 def _bounds(
     model: Pomdp, start: Array, checkpoints: Array, precision: float, work: float
 ) -> tuple[Array, Array]:
-    """With j steps to go, the weight 1 / j makes a normalised value the mean reward of those."""
+    """One member's lower and upper totals at the checkpoints, and its `bias`.
+
+    With j steps to go, λ = 1 / j makes a normalised value the mean reward of those steps.
+    """
     steps = int(checkpoints[-1])
-    searched, in_full = min(steps, _SEARCHED), min(steps, _IN_FULL)
+    searched, in_full = min(steps, _LONGEST_SEARCH), min(steps, _FULL_BACKUPS)
     search = Search(model, start[None], 4 * work / (in_full + 50))
     room = search.most if steps == searched else search.most // 2
     weights = 1 / np.arange(searched, 0, -1)
@@ -105,21 +100,22 @@ def _bounds(
         search.stationary(1 / min(steps, 100), precision, Budget(work=work))
 
     to_go = np.arange(in_full, 0, -1)
-    weights = np.resize(1 / to_go, _IN_FULL)
+    weights = np.resize(1 / to_go, _FULL_BACKUPS)
     graph = search.graph
-    _, (each, _, _) = sweep(model, graph, widest(model, graph.beliefs), np.int32(in_full), weights)
+    last = trivial_bounds(model, graph.beliefs)
+    _, (each, _, _) = sweep(model, graph, last, np.int32(in_full), weights)
     alphas, upper = np.asarray(each.alphas)[:in_full, 0], np.asarray(each.upper)[:in_full, 0]
     sums = to_go * np.stack([(alphas @ start).max(axis=-1), upper[:, search.start]])
     found = sums[:, in_full - np.minimum(checkpoints, in_full)]
-    bias = _few(searched * alphas[in_full - searched], np.asarray(graph.beliefs)[0])
+    bias = _representatives(searched * alphas[in_full - searched], np.asarray(graph.beliefs)[0])
     if steps == in_full:
         return found, bias
 
-    # The discounted controller: an undiscounted one may find waiting free, and wait for ever.
+    # Use the discounted controller: without a discount waiting is free, so one may wait for ever.
     controller = _controller(model, graph, search.round.bounds.alphas, search.weight)
     model, graph, controller = jax.tree.map(lambda x: np.asarray(x)[0], (model, graph, controller))
-    follow = Recursion(_Follow(model, controller))
-    mix = Recursion(_Mix(graph.mixture, graph.beliefs @ model.reward.T))
+    follow = Recursion(_ControllerBackup(model, controller))
+    mix = Recursion(_InterpolationBackup(graph.interpolation, graph.beliefs @ model.reward.T))
     low, high = (PartialSums.fresh(in_full * x.reshape(-1, 1)) for x in (alphas[0], upper[0]))
     covered = in_full
     for c in np.flatnonzero(checkpoints > in_full):
@@ -130,8 +126,8 @@ def _bounds(
     return found, bias
 
 
-def _few(alphas: Float[np.ndarray, "N S"], beliefs: Float[np.ndarray, "N S"]) -> Array:
-    """Greedily, those whose largest falls least short of the largest of all, at `beliefs`."""
+def _representatives(alphas: Float[np.ndarray, "N S"], beliefs: Float[np.ndarray, "N S"]) -> Array:
+    """Six of `alphas`, chosen greedily so that their maximum is near that of all at `beliefs`."""
     values, best, taken = alphas @ beliefs.T, np.full(len(beliefs), -np.inf), []
     for _ in range(_BIAS_VECTORS):
         taken.append(np.maximum(values, best).sum(axis=1).argmax())
@@ -140,14 +136,15 @@ def _few(alphas: Float[np.ndarray, "N S"], beliefs: Float[np.ndarray, "N S"]) ->
 
 
 @sized_jit
-def _controller(model: Pomdp, graph: Graph, alphas: Array, weight: Real) -> Controller:
+def _controller(model: Pomdp, graph: BeliefGraph, alphas: Array, weight: Real) -> Controller:
     return over_members(partial(choose, weight=weight), model, graph, alphas)[0]
 
 
 class BeliefRegret(SummedRegret):
-    """On POMDPs, h(b′) − E[h(b′) | b, a] is also taken off, for the truth's own beliefs b.
+    """Also subtracts the control variate h(b′) − E[h(b′) | b, a], for the truth's beliefs b.
 
-    A step's term waits for the next, since after the last step no reward follows that it cancels.
+    Each step's term is subtracted one step later. The last step's would only add noise, since no
+    reward follows for it to cancel.
     """
 
     bias: Float[Array, "T K S"]
@@ -157,17 +154,17 @@ class BeliefRegret(SummedRegret):
         return super().start(world), jnp.zeros(())
 
     def update(self, count: Any, step: Step) -> Any:
-        (total, waiting), slot = count, pick(self.slot, step.truth)
+        (total, pending), slot = count, pick(self.slot, step.truth)
         mean = self.model.expected_reward(step.truth, step.world, step.t, step.action)
         expected = _largest_at(step.world.belief, pick(self.onward, slot, step.action))
-        surprise = _largest_at(step.after.belief, pick(self.bias, slot)[None]) - expected
-        return total.add(jnp.array([step.reward, mean - waiting], float)), surprise
+        innovation = _largest_at(step.after.belief, pick(self.bias, slot)[None]) - expected
+        return total.add(jnp.array([step.reward, mean - pending], float)), innovation
 
     def read(self, count: Any, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         return super().read(count[0], t, truth, memory)
 
 
 def _largest_at(belief: Float[Array, " S"], vectors: Float[Array, "E K S"]) -> Real:
-    """Summed over the first axis."""
+    """Σ_e max_k `vectors[e, k]` · `belief`."""
     values = across(jnp.add, vectors * belief[None, None], 2)
     return across(jnp.add, across(jnp.maximum, values, 1), 0).squeeze()

@@ -1,4 +1,4 @@
-"""Beliefs that a member comes to hold while another is the truth, or chooses the actions."""
+"""Off-policy beliefs: those that a member reaches when another is the truth, or acts."""
 
 from typing import Any
 
@@ -7,11 +7,11 @@ import numpy as np
 from gril_jax.planning._beliefs._search import Search, belief_key
 
 _ROLLOUTS, _STEPS = 64, 48
-_REDRAW, _STRAY = 0.15, 0.2  # the chances, at a step, of a new member and of a random action
+_REDRAW, _EXPLORE = 0.15, 0.2  # each step's probability of a new member, and of a random action
 
 
-def foreign_beliefs(search: Search) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """For each member, the beliefs met in short runs, commonest first, and how often each was."""
+def off_policy_beliefs(search: Search) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Each member's beliefs in 64 rollouts of 48 steps, commonest first, and their frequencies."""
     joint, (alphas, actions, *_) = search.model.joint, search.round.bounds
     members, choices = joint.shape[:2]
     uniform = np.random.default_rng(0).random
@@ -21,10 +21,11 @@ def foreign_beliefs(search: Search) -> tuple[list[np.ndarray], list[np.ndarray]]
     possible = np.ones((_ROLLOUTS, members), bool)
     met: list[dict[bytes, list[Any]]] = [{} for _ in range(members)]
     for _ in range(_STEPS):
-        redraw, member, stray, random, percept = uniform((5, _ROLLOUTS))
+        redraw, member, explore, random, percept = uniform((5, _ROLLOUTS))
         followed = np.where(redraw < _REDRAW, (member * members).astype(int), followed)
         best = np.einsum("rks,rs->rk", alphas[followed], beliefs[rollouts, followed]).argmax(axis=1)
-        action = np.where(stray < _STRAY, (random * choices).astype(int), actions[followed, best])
+        any_action = (random * choices).astype(int)
+        action = np.where(explore < _EXPLORE, any_action, actions[followed, best])
         for r in rollouts:
             cdf = (beliefs[r, truth[r]] @ joint[truth[r], action[r]]).sum(axis=-1).cumsum()
             seen = np.searchsorted(cdf / cdf[-1], percept[r], side="right")
@@ -32,9 +33,8 @@ def foreign_beliefs(search: Search) -> tuple[list[np.ndarray], list[np.ndarray]]
             possible[r] &= after.any(axis=-1)
             kept = after[possible[r]]
             beliefs[r, possible[r]] = kept / kept.sum(axis=-1, keepdims=True)
-            for m in np.flatnonzero(
-                possible[r] & ((r + np.arange(members)) % (members // 16 + 1) == 0)
-            ):
+            recorded = (r + np.arange(members)) % (members // 16 + 1) == 0  # up to 16 members
+            for m in np.flatnonzero(possible[r] & recorded):
                 met[m].setdefault(belief_key(beliefs[r, m]), [beliefs[r, m].copy(), 0])[1] += 1
     ranked = [sorted(found.values(), key=lambda entry: -entry[1]) for found in met]
     counts = [np.array([count for _, count in entries], float) for entries in ranked]

@@ -11,17 +11,17 @@ from jaxtyping import Bool, Float
 
 from gril_jax._numerics._compiling import sized_jit
 from gril_jax._numerics._records import Array, Index, Real, pick, static
-from gril_jax.envs._forms._pomdps import Hidden
+from gril_jax.envs._forms._pomdps import HiddenState
 from gril_jax.planning._beliefs._backups import (
+    BeliefGraph,
     Bounds,
-    Graph,
     Pomdp,
     action_values,
     backup_bounds,
     lower_at,
     over_members,
 )
-from gril_jax.planning._beliefs._interpolation import mixture
+from gril_jax.planning._beliefs._interpolation import interpolate
 from gril_jax.planning._plan import Plan
 from gril_jax.planning._units import tie_slack
 
@@ -33,23 +33,23 @@ class BeliefPlan(Plan):
     beliefs: Float[Array, "M N S"]
     now: Bounds  # with the leading axes W and M
     onward: Float[Array, "W M K S"]  # the α-vectors of the next step
-    has_ties: bool = static(default=True)  # at any of the `beliefs`
+    has_ties: bool = static(default=True)  # whether actions tie at any of the `beliefs`
 
     def action(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Index:
         alphas, actions = (pick(x, self._slot(t), member) for x in self.now[:2])
         values = jnp.sum(alphas * pick(filter, member)[None], axis=-1)
-        good = values >= self.scale.units.least_tied(jnp.max(values), self._weight(t))
+        good = values >= self._least_tied(values, t)
         return jnp.min(jnp.where(good, actions, self.model.reward.shape[1] - 1))
 
     def tied(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Bool[Array, " A"]:
-        """By one step of lookahead on the lower bound, which earns at least that bound."""
+        """The best actions by one step of lookahead. Each earns at least the lower bound."""
         if not self.has_ties:
             return np.arange(self.model.reward.shape[1]) == self.action(member, filter, t)
-        q = self._q(member, Hidden(0, pick(filter, member), 0.0), t)
-        return q >= self.scale.units.least_tied(jnp.max(q), self._weight(t))
+        q = self._q(member, HiddenState(0, pick(filter, member), 0.0), t)
+        return q >= self._least_tied(q, t)
 
     def q(self, filter: Float[Array, "M S"], t: Index) -> Float[Array, "M A"]:
-        """From the lower bound."""
+        """One step of lookahead on the lower bound."""
 
         def of(model: Pomdp, alphas: Array, belief: Array) -> Float[Array, " A"]:
             return self._lookahead(model, alphas, belief, t)
@@ -58,21 +58,20 @@ class BeliefPlan(Plan):
         return self._in_reward_units(jax.vmap(of)(self.model, alphas, filter), t)
 
     def value(self, filter: Float[Array, "M S"], t: Index) -> Float[Array, " M"]:
-        return self._in_reward_units(
-            jax.vmap(lower_at)(filter, pick(self.now.alphas, self._slot(t))), t
-        )
+        alphas = pick(self.now.alphas, self._slot(t))
+        return self._in_reward_units(jax.vmap(lower_at)(filter, alphas), t)
 
-    def gap(self, member: Index, world: Hidden, t: Index, action: Index) -> Real:
-        """From the lower bound L, so the gaps sum to L less the agent's value."""
+    def gap(self, member: Index, world: HiddenState, t: Index, action: Index) -> Real:
+        """Measured from the lower bound L, so the discounted gaps sum to L − the agent's value."""
         taken = Pomdp(*(pick(table, member, action) for table in self.model))
         q = self._lookahead(taken, pick(self.onward, self._slot(t), member), world.belief, t)
-        return self.scale.units.size * (self._lower(member, world.belief, t) - q)
+        return self.window_info.units.size * (self._lower(member, world.belief, t) - q)
 
-    def _q(self, member: Index, world: Hidden, t: Index) -> Float[Array, " A"]:
+    def _q(self, member: Index, world: HiddenState, t: Index) -> Float[Array, " A"]:
         model = Pomdp(*(pick(table, member) for table in self.model))
         return self._lookahead(model, pick(self.onward, self._slot(t), member), world.belief, t)
 
-    def error_bound(self, member: Index, world: Hidden, t: Index) -> Real:
+    def error_bound(self, member: Index, world: HiddenState, t: Index) -> Real:
         return self._width(member, world.belief, t, pivot=True)
 
     def value_slack(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Real:
@@ -81,9 +80,9 @@ class BeliefPlan(Plan):
     def _width(self, member: Index, belief: Array, t: Index, *, pivot: bool) -> Real:
         """The distance between the bounds on a member's value at `belief`, in reward units."""
         upper, informed = (pick(x, self._slot(t), member) for x in self.now[2:])
-        mixed = mixture(pick(self.beliefs, member), upper, belief, pivot=pivot).of(upper)
+        mixed = interpolate(pick(self.beliefs, member), upper, belief, pivot=pivot).of(upper)
         width = jnp.minimum(mixed, jnp.max(informed @ belief)) - self._lower(member, belief, t)
-        return self.scale.units.size * jnp.maximum(width, 0)
+        return self.window_info.units.size * jnp.maximum(width, 0)
 
     def _lower(self, member: Index, belief: Array, t: Index) -> Real:
         return lower_at(belief, pick(self.now.alphas, self._slot(t), member))
@@ -95,11 +94,11 @@ class BeliefPlan(Plan):
 
 @sized_jit
 def sweep(
-    model: Pomdp, graph: Graph, bounds: Bounds, steps: Index, weights: Float[Array, " W"]
+    model: Pomdp, graph: BeliefGraph, bounds: Bounds, steps: Index, weights: Float[Array, " W"]
 ) -> tuple[Bounds, tuple[Bounds, Array, Bool[Array, " W"]]]:
-    """From the bounds after `steps` steps, those before them.
+    """Back `bounds` up through `steps` steps with these λ_t.
 
-    Also for each step: its bounds, the next step's α-vectors, and whether any actions tie.
+    Also returns, for each step, its bounds, the next step's α-vectors, and whether actions tie.
     """
 
     def back(done: Index, carry: tuple[Bounds, Any]) -> tuple[Bounds, Any]:

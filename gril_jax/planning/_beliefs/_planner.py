@@ -13,26 +13,25 @@ from gril_jax._numerics._compiling import sized_jit
 from gril_jax._numerics._records import Array, Index, Real
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
 from gril_jax.envs._contracts._class import Effort
-from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._forms._pomdps import Pomdps
 from gril_jax.planning._beliefs._backups import (
+    BeliefGraph,
     Bounds,
-    Graph,
     Pomdp,
     choose,
     evaluate,
     over_members,
 )
-from gril_jax.planning._beliefs._foreign import foreign_beliefs
+from gril_jax.planning._beliefs._foreign import off_policy_beliefs
 from gril_jax.planning._beliefs._plan import BeliefPlan, any_tie, sweep
-from gril_jax.planning._beliefs._rounds import widest
+from gril_jax.planning._beliefs._rounds import trivial_bounds
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search
-from gril_jax.planning._plan import Scale
+from gril_jax.planning._plan import WindowInfo
 from gril_jax.planning._planner import Planner
 from gril_jax.planning._units import EPS, RewardUnits
 
-_SHORT = 128  # a discount that ends within so many steps is searched as it is
-_MOST_SWEEPS = 10**5  # in search of a periodic solution
+_SHORT = 128  # a discount that ends within so many steps gets a finite-horizon search
+_MOST_SWEEPS = 10**5  # to converge under a periodic discount
 
 
 class UnitModel(NamedTuple):
@@ -41,7 +40,7 @@ class UnitModel(NamedTuple):
     model: Pomdp
     start: Array
     units: RewardUnits
-    other_starts: Array = np.empty(0)  # of a single member, which the agent can tell from `start`
+    other_starts: Array = np.empty(0)  # further start beliefs, if the model has one member
 
 
 def unit_model(form: Pomdps) -> UnitModel:
@@ -51,13 +50,14 @@ def unit_model(form: Pomdps) -> UnitModel:
 
 
 class BeliefPlanner(Planner[BeliefPlan]):
-    """The bounds hold for any set of beliefs. So where λ_t changes, the set is chosen on the
-    geometric discounts that match its start and its end, and then swept under the real one.
+    """Chooses a set of beliefs once, and then sweeps both bounds back under the real discount.
+
+    The bounds hold for any set. So if λ_t varies, the set is chosen under the two geometric
+    discounts that match its first and its last values.
     """
 
     def __init__(
         self,
-        form: Form,
         unit: UnitModel,
         discount: Discount,
         steps: int,
@@ -65,18 +65,19 @@ class BeliefPlanner(Planner[BeliefPlan]):
         *,
         off_policy: bool = False,
     ) -> None:
-        """`off_policy` says that the policy will also meet beliefs that it did not lead to."""
-        super().__init__(discount, steps, form, unit.units)
+        """`off_policy` says that the plan must also be good at beliefs that it does not lead to."""
+        super().__init__(discount, steps, unit.units)
         self.model, self.effort = unit.model, effort
         self._has_ties = False  # in the windows that have been planned
-        # Where no action is safe to repeat, the first lower bound is a penalty. It must wash out.
-        self._mass = PLAN_MASS / max(-1e-3 * float(self.model.sure.max(axis=1).min()), 1)
+        # If repeating any action risks a large penalty, the initial lower bound is that penalty.
+        # Look far enough ahead that the discount makes it negligible.
+        self._mass = PLAN_MASS / max(-1e-3 * float(self.model.worst.max(axis=1).min()), 1)
         self.end = max(self.end, steps + lookahead(discount, steps, self._mass) + 1)
         cycle = discount.cycle
         sweeps = min(cycle.start, self.end) if cycle else 2 * self.end
         if cycle and cycle.period > 1:
             sweeps += self._sweeps_to_settle(cycle.start)
-        sweeps += 1000  # the runs look through the beliefs too, at every step
+        sweeps += 1000  # allow for the runs, which scan the α-vectors at every step
         self._search = Search(unit.model, unit.start, 2 * effort.work * STANDARD_WORK / sweeps)
         members, states = unit.start.shape
         self._off_policy = off_policy or members > 1
@@ -108,7 +109,7 @@ class BeliefPlanner(Planner[BeliefPlan]):
         return self._has_ties
 
     @cached_property
-    def _graph(self) -> Graph:
+    def _graph(self) -> BeliefGraph:
         search, (precision, work) = self._search, self.effort
         if self.end <= _SHORT and not self._weights(self.end, _SHORT).any():
             weights = np.trim_zeros(np.asarray(self._weights(1, self.end)), "b")
@@ -122,7 +123,7 @@ class BeliefPlanner(Planner[BeliefPlan]):
         share = work * STANDARD_WORK / (len(stages) + self._off_policy)
         if self._off_policy:
             stages[0](precision, Budget(work=share, beliefs=search.most // 2))
-            search.add_roots(*foreign_beliefs(search))
+            search.add_roots(*off_policy_beliefs(search))
         for later, refine in zip(reversed(range(len(stages))), stages, strict=True):
             refine(precision, Budget(work=share, beliefs=search.most - later * search.most // 4))
         return search.graph
@@ -130,7 +131,7 @@ class BeliefPlanner(Planner[BeliefPlan]):
     @cached_property
     def _terminal(self) -> Bounds:
         graph = self._graph
-        bounds = widest(self.model, graph.beliefs)
+        bounds = trivial_bounds(self.model, graph.beliefs)
         if not self.cycle:
             return bounds
         weights = self._weights(self.end, self.cycle.period)
@@ -138,7 +139,8 @@ class BeliefPlanner(Planner[BeliefPlan]):
             return Bounds(*map(np.zeros_like, bounds))
         if len(weights) == 1 and weights[0] == self._search.weight:
             sweeps = np.int32(2 * self._sweeps_to_settle(self.end))
-            return _closed(self.model, graph, self._search.round.bounds, weights[0], sweeps)
+            searched = self._search.round.bounds
+            return _controller_bounds(self.model, graph, searched, weights[0], sweeps)
         for _ in range(math.ceil(self._sweeps_to_settle(self.end) / len(weights))):
             bounds = sweep(self.model, graph, bounds, np.int32(len(weights)), weights)[0]
         return bounds
@@ -146,47 +148,48 @@ class BeliefPlanner(Planner[BeliefPlan]):
     @cached_property
     def _repeating(self) -> BeliefPlan:
         assert self.cycle
-        scale, bounds = self._scale(self.end, self.cycle.period), self._terminal
+        info, bounds = self._window_info(self.end, self.cycle.period), self._terminal
         if self.cycle.period > 1:
-            return self._sweep(bounds, scale, self.cycle.period)[1]
+            return self._sweep(bounds, info, self.cycle.period)[1]
         now = jax.tree.map(lambda x: np.asarray(x)[None], _distinct(bounds))
-        for member in zip(
-            self._graph.beliefs, self._graph.after, self.model.reward, now.alphas[0], strict=True
-        ):
+        tables = self._graph.beliefs, self._graph.after, self.model.reward, now.alphas[0]
+        for member in zip(*tables, strict=True):
             beliefs, after, reward, alphas = map(np.asarray, member)
             later = np.array([(rows @ alphas.T).max(axis=-1).sum(axis=-1) for rows in after])
-            q = scale.weights * (beliefs @ reward.T) + (1 - scale.weights) * later
-            self._has_ties |= bool(self._in_use(scale, 1)[0] and any_tie(q, scale.weights[0]))
-        return BeliefPlan(self.model, self._graph.beliefs, now, now.alphas, scale=scale)
+            q = info.weights * (beliefs @ reward.T) + (1 - info.weights) * later
+            self._has_ties |= bool(self._in_use(info, 1)[0] and any_tie(q, info.weights[0]))
+        return BeliefPlan(self.model, self._graph.beliefs, now, now.alphas, window_info=info)
 
-    def _sweep(self, values: Bounds, scale: Scale, steps: int) -> tuple[Bounds, BeliefPlan]:
-        found = sweep(self.model, self._graph, values, np.int32(steps), scale.weights)
+    def _sweep(self, values: Bounds, info: WindowInfo, steps: int) -> tuple[Bounds, BeliefPlan]:
+        found = sweep(self.model, self._graph, values, np.int32(steps), info.weights)
         values, (now, onward, ties) = found
-        self._has_ties |= bool(np.any(np.asarray(ties)[self._in_use(scale, steps)]))
-        return values, BeliefPlan(self.model, self._graph.beliefs, now, onward, scale=scale)
+        self._has_ties |= bool(np.any(np.asarray(ties)[self._in_use(info, steps)]))
+        return values, BeliefPlan(self.model, self._graph.beliefs, now, onward, window_info=info)
 
     def _sweeps_to_settle(self, t: int) -> int:
         return min(int(self.discount.horizon(t, self._mass)), _MOST_SWEEPS)
 
 
 @sized_jit
-def _closed(model: Pomdp, graph: Graph, bounds: Bounds, weight: Real, sweeps: Index) -> Bounds:
-    """`bounds` with the α-vectors of one finite controller, whose value the policy is sure to earn.
+def _controller_bounds(
+    model: Pomdp, graph: BeliefGraph, bounds: Bounds, weight: Real, sweeps: Index
+) -> Bounds:
+    """`bounds` with the α-vectors of one finite controller, whose value the policy must earn.
 
-    The search keeps each belief's best α-vector, and may drop those that its plan goes on with.
+    The search keeps only each belief's best α-vector. It may have dropped the successors that this
+    vector's plan relies on, so the search's own vectors give no such guarantee.
     """
 
-    def member(model: Pomdp, graph: Graph, bounds: Bounds) -> Bounds:
+    def member(model: Pomdp, graph: BeliefGraph, bounds: Bounds) -> Bounds:
         controller, _ = choose(model, graph, bounds.alphas, weight)
 
         def again(carry: tuple[Index, Array, Array]) -> tuple[Index, Array, Array]:
             return carry[0] + 1, evaluate(model, controller, carry[1], weight, 1 - weight), carry[1]
 
         def fall(alphas: Array, before: Array) -> Array:
-            """Beyond its rounding, which for a penalty is far more than the others' whole value."""
-            return jnp.where(
-                jnp.abs(before - alphas) > 4 * EPS * jnp.abs(alphas), before - alphas, 0
-            )
+            """How far each entry fell, or 0 if that is rounding, which is large for a penalty."""
+            change = before - alphas
+            return jnp.where(jnp.abs(change) > 4 * EPS * jnp.abs(alphas), change, 0)
 
         def moving(carry: tuple[Index, Array, Array]) -> Array:
             return (carry[0] < sweeps) & (jnp.max(jnp.abs(fall(*carry[1:]))) > 1e-12 * weight)
@@ -199,7 +202,7 @@ def _closed(model: Pomdp, graph: Graph, bounds: Bounds, weight: Real, sweeps: In
 
 
 def _distinct(bounds: Bounds) -> Bounds:
-    """Without repeated α-vectors, since a kernel looks through them all at every step."""
+    """Drop repeated α-vectors, since a kernel scans them all at every step."""
     alphas, actions = np.asarray(bounds.alphas), np.asarray(bounds.actions)
     rows = np.concatenate([alphas.round(13), actions[..., None]], axis=-1)
     kept = [np.unique(member, axis=0, return_index=True)[1] for member in rows]

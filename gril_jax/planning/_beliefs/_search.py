@@ -1,4 +1,7 @@
-"""Grow a set of beliefs for each member until the bounds at its roots meet, or a budget ends."""
+"""Grow a set of beliefs for each member until the bounds at its roots meet, or a budget ends.
+
+The roots are the beliefs whose values are wanted: the start, and any that `add_roots` gives.
+"""
 
 import math
 import time
@@ -13,14 +16,14 @@ from jaxtyping import Float
 from gril_jax._numerics._records import Array
 from gril_jax._support import _limits
 from gril_jax._support._timing import timed
-from gril_jax.planning._beliefs._backups import Bounds, Graph, Pomdp
+from gril_jax.planning._beliefs._backups import BeliefGraph, Bounds, Pomdp
 from gril_jax.planning._beliefs._rounds import (
     IMPROVEMENTS,
     Round,
     connected,
     finite_round,
     stationary_round,
-    widest,
+    trivial_bounds,
 )
 
 STANDARD_WORK = 6e10  # multiply-adds, as `Search.sweep_cost` counts them
@@ -34,22 +37,22 @@ class Budget:
         self, *, work: float = math.inf, seconds: float = math.inf, beliefs: int = _MOST_BELIEFS
     ) -> None:
         self.beliefs, self._work, self._deadline = beliefs, work, time.monotonic() + seconds
-        self._pace = self._compiling = 0.0
+        self._seconds_per_work = self._compile_seconds = 0.0
 
     @contextmanager
     def spend(self, cost: float) -> Iterator[None]:
         with timed() as seconds:
             yield
-        self._work, self._pace = self._work - cost, seconds.running / cost
-        self._compiling = max(self._compiling, seconds.compiling)
+        self._work, self._seconds_per_work = self._work - cost, seconds.running / cost
+        self._compile_seconds = max(self._compile_seconds, seconds.compiling)
 
     def allows(self, cost: float, *, compiles: bool = False) -> bool:
-        expected = self._pace * cost + compiles * self._compiling
+        expected = self._seconds_per_work * cost + compiles * self._compile_seconds
         return cost <= self._work and time.monotonic() + expected <= self._deadline
 
 
 class Search:
-    """Each member's beliefs begin with the S corners and its start. Spare rows repeat a corner."""
+    """Each member's beliefs begin with the S corners and its start. Padding repeats a corner."""
 
     def __init__(self, model: Pomdp, start: Float[Array, "M S"], most: float = math.inf) -> None:
         """`most` limits the cost of one sweep, and so the number of beliefs."""
@@ -60,10 +63,10 @@ class Search:
         self.counts = np.full(members, states + 1)
         self.roots = np.zeros((members, states + 1))
         self.roots[:, self.start] = 1
-        self._bounds = widest(model, self.beliefs)
-        self._guide = self._bounds.upper.copy()
-        self.weight = math.nan  # the one for which `_bounds` hold
-        self._spread = 1e-3
+        self._bounds = trivial_bounds(model, self.beliefs)
+        self._estimates = self._bounds.upper.copy()
+        self.weight = math.nan  # the λ for which `_bounds` hold
+        self._convexity = 1e-3
         self.most = first = max(64, 2 ** (states + 16).bit_length())
         _limits.check_memory("planning", self._bytes(first), "use fewer members or states")
         while (
@@ -72,7 +75,7 @@ class Search:
             and self._bytes(2 * self.most) < 2**31
         ):
             self.most *= 2
-        self.graph: Graph
+        self.graph: BeliefGraph
         self.round: Round
 
     def sweep_cost(self, beliefs: int) -> float:
@@ -81,16 +84,16 @@ class Search:
 
     @property
     def gap(self) -> float:
-        """The largest at any root."""
+        """The largest gap between the bounds at any root."""
         return float(np.max(self.round.gap * (self.roots[:, : self.round.gap.shape[1]] > 0)))
 
     def stationary(self, weight: float, precision: float, budget: Budget) -> None:
         """Refine for a geometric discount with λ = `weight`."""
         if weight != self.weight:
-            self._bounds, self.weight = widest(self.model, self.beliefs), weight
+            self._bounds, self.weight = trivial_bounds(self.model, self.beliefs), weight
 
         def solve() -> Round:
-            # A sweep that keeps its choices is about this much cheaper than one that makes them.
+            # A sweep with fixed choices is about this many times cheaper than a full backup.
             cheaper = self.beliefs.shape[1] / self.beliefs.shape[2]
             sweeps = np.int32(
                 min(4 / weight, max(2 * cheaper, 10, 10**9 / self.sweep_cost(len(self.roots[0]))))
@@ -112,7 +115,7 @@ class Search:
         self._refine(solve, len(weights), precision, budget)
 
     def add_roots(self, beliefs: Sequence[Array], weights: Sequence[Array]) -> None:
-        """Make the gap at these beliefs of each member matter too, as far as there is room."""
+        """Add each member's `beliefs` as roots of these `weights`, in up to 1/4 of the room."""
         for member, (points, weight) in enumerate(zip(beliefs, weights, strict=True)):
             top = np.full(len(points), self.model.reward[member].max())
             end = min(self.counts[member] + self.most // 4, self.most)
@@ -120,46 +123,46 @@ class Search:
             np.add.at(self.roots[member], places[places >= 0], weight[places >= 0])
 
     def _refine(self, solve: Any, sweeps: int, precision: float, budget: Budget) -> None:
-        def cost(beliefs: int) -> float:
+        def work(beliefs: int) -> float:
             return (sweeps + min(2 * self.start, 30)) * self.sweep_cost(beliefs)
 
         gap, most = math.inf, min(self.most, budget.beliefs)
         while True:
             self._resize(size := self._capacity(count := int(self.counts.max())))
-            # A little strict convexity makes mixtures take near beliefs where values are linear.
-            guide = self._guide + self._spread * np.sum(self.beliefs**2, axis=-1)
-            with budget.spend(cost(size)):
-                self.graph = connected(self.model, self.beliefs, guide)
+            # A small convex term makes interpolation prefer nearby beliefs where values are linear.
+            estimates = self._estimates + self._convexity * np.sum(self.beliefs**2, axis=-1)
+            with budget.spend(work(size)):
+                self.graph = connected(self.model, self.beliefs, estimates)
                 self.round = jax.tree.map(np.array, solve())
-            self._guide, before, gap = self.round.guide.copy(), gap, self.gap
-            self._spread = min(max(gap, 1e-9), 1e-2)
-            if gap <= precision or not budget.allows(cost(size)):
+            self._estimates, before, gap = self.round.estimates.copy(), gap, self.gap
+            self._convexity = min(max(gap, 1e-9), 1e-2)
+            if gap <= precision or not budget.allows(work(size)):
                 return
             more = max(count // 4, 16)
             larger = self._capacity(count + more)
-            if larger > size and not budget.allows(2 * cost(larger), compiles=True):
+            if larger > size and not budget.allows(2 * work(larger), compiles=True):
                 most = min(most, size)
             if not self._expand(more, most) and gap > before * (1 - 1e-3):
                 return
 
     def _expand(self, more: int, most: int) -> bool:
-        """Add up to `more` of the outcomes most to blame, in each member."""
+        """Add up to `more` outcomes with the largest gap shares. Returns whether any was new."""
         counts, graph = self.counts.copy(), jax.tree.map(np.asarray, self.graph)
-        for member, blame in enumerate(self.round.blame):
-            ranked = np.argsort(-blame, axis=None, kind="stable")[: 8 * more]
-            ranked = ranked[blame.ravel()[ranked] > 1e-6 * blame.max()]
-            row = (member, *np.unravel_index(ranked, blame.shape))
+        for member, gap_share in enumerate(self.round.gap_share):
+            ranked = np.argsort(-gap_share, axis=None, kind="stable")[: 8 * more]
+            ranked = ranked[gap_share.ravel()[ranked] > 1e-6 * gap_share.max()]
+            row = (member, *np.unravel_index(ranked, gap_share.shape))
             total = graph.after[row].sum(axis=-1, keepdims=True)
-            nodes, shares = graph.mixture.nodes[row], graph.mixture.shares[row] / total
-            guide, upper = (
-                np.sum(shares * x[member][nodes], -1) for x in (self._guide, self._bounds.upper)
+            nodes, shares = graph.interpolation.nodes[row], graph.interpolation.shares[row] / total
+            estimates, upper = (
+                np.sum(shares * x[member][nodes], -1) for x in (self._estimates, self._bounds.upper)
             )
             self._add(
-                member, graph.after[row] / total, guide, upper, min(counts[member] + more, most)
+                member, graph.after[row] / total, estimates, upper, min(counts[member] + more, most)
             )
         return bool(np.any(self.counts > counts))
 
-    def _add(self, member: int, points: Array, guide: Array, upper: Array, end: int) -> Array:
+    def _add(self, member: int, points: Array, estimates: Array, upper: Array, end: int) -> Array:
         """Add new points until the member has `end`. Returns the place of each point, or −1."""
         count = int(self.counts[member])
         known = {belief_key(belief): i for i, belief in enumerate(self.beliefs[member, :count])}
@@ -167,7 +170,7 @@ class Search:
         for i, point in enumerate(points):
             if (key := belief_key(point)) not in known and count < end:
                 self._resize(self._capacity(count + 1))
-                self.beliefs[member, count], self._guide[member, count] = point, guide[i]
+                self.beliefs[member, count], self._estimates[member, count] = point, estimates[i]
                 self._bounds.upper[member, count] = upper[i]
                 known[key], count = count, count + 1
             places[i] = known.get(key, -1)
@@ -175,7 +178,7 @@ class Search:
         return places
 
     def _capacity(self, count: int) -> int:
-        """Few sizes are used, since each is compiled."""
+        """`count` rounded up to 64, 256 or a higher power of 2, since each size is compiled."""
         size = 64 if count <= 64 else max(256, 2 ** (count - 1).bit_length())
         return min(size, self.most)
 
@@ -183,8 +186,10 @@ class Search:
         spare = np.zeros(max(size - self.beliefs.shape[1], 0), int)
         if len(spare):
             alphas, actions, upper, informed = self._bounds
-            tables = (self.beliefs, self._guide, alphas, actions, upper)
-            self.beliefs, self._guide, *rows = (np.concatenate([x, x[:, spare]], 1) for x in tables)
+            tables = (self.beliefs, self._estimates, alphas, actions, upper)
+            self.beliefs, self._estimates, *rows = (
+                np.concatenate([x, x[:, spare]], 1) for x in tables
+            )
             self._bounds = Bounds(rows[0], rows[1], rows[2], informed)
             self.roots = np.pad(self.roots, ((0, 0), (0, len(spare))))
 

@@ -16,7 +16,7 @@ from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Filter
 from gril_jax.envs._forms._mdps import plain_mdps
-from gril_jax.envs._forms._tabular import Tables
+from gril_jax.envs._forms._tabular import MdpArrays
 from gril_jax.planning._beliefs._interpolation import argmax
 from gril_jax.planning._plan import Plan
 from gril_jax.planning._planner import Planner
@@ -26,7 +26,7 @@ from gril_jax.planning._tabular._planner import TablePlan
 from gril_jax.planning._tabular._sweeps import fixed_point
 from gril_jax.planning._units import RewardUnits
 
-_LARGEST_CROSS = 2**22  # members² × states × outcomes
+_LARGEST_CROSS = 2**22  # of members² × states × outcomes, for `CommittedValue`
 
 
 class BayesPolicy(Record, ABC):
@@ -38,15 +38,18 @@ class BayesPolicy(Record, ABC):
 
     @property
     def scratch(self) -> int:
+        """About how many numbers one run needs while it chooses an action."""
         return 2**10
 
 
 class Certified(BayesPolicy):
-    clock: TimeState
+    """Follows a plan for the mixture ξ as one POMDP, whose error has a bound."""
+
+    time: TimeState
     plan: Plan  # of the mixture
 
     def action(self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key) -> Index:
-        belief = self.clock.belief(self.form, weights, filter, t)[None]
+        belief = self.time.belief(self.form, weights, filter, t)[None]
         action, permitted = self.plan.choose(0, belief, t, key), self.form.permitted(filter)
         if permitted is None:
             return action
@@ -56,15 +59,15 @@ class Certified(BayesPolicy):
         return jnp.where(pick(permitted, action), action, one_of(permitted))
 
 
-class Leaves(Record, ABC):
-    """An estimate of ξ's normalised value where the search ends."""
+class LeafValue(Record, ABC):
+    """An estimate of ξ's normalised value at the leaves of the search."""
 
     @abstractmethod
     def value(self, weights: Float[Array, " M"], filter: Filter, t: Index) -> Real: ...
 
 
-class InformedLeaves(Leaves):
-    """As if the truth were revealed there: an upper bound, which puts no value on exploring."""
+class InformedValue(LeafValue):
+    """The value if the truth were revealed at the leaf: an upper bound that ignores exploring."""
 
     plan: Plan
 
@@ -72,23 +75,26 @@ class InformedLeaves(Leaves):
         return jnp.sum(weights * self.plan.value(filter, t))
 
 
-class CommittedLeaves(Leaves):
-    """Keep for ever to the most promising member's policy: a lower bound."""
+class CommittedValue(LeafValue):
+    """The value of following one member's policy for ever: a lower bound.
 
-    promise: Float[Array, "S M"]  # each member's optimal value, above that of the worst of the K
-    policy: Int[Array, " M"]  # its place among the K distinct policies
-    values: Float[Array, "K S M"]  # of each of those in each member
+    The member is the one with the largest posterior weight × `advantage`.
+    """
+
+    advantage: Float[Array, "S M"]  # each member's optimal value minus the least of `values`
+    policy: Int[Array, " M"]  # the index of each member's policy among the K distinct ones
+    values: Float[Array, "K S M"]  # of each distinct policy in each member
 
     def value(self, weights: Float[Array, " M"], filter: Index, t: Index) -> Real:
-        member = argmax(weights * pick(self.promise, filter))
+        member = argmax(weights * pick(self.advantage, filter))
         return jnp.sum(weights * pick(self.values, pick(self.policy, member), filter))
 
 
 class Searched(BayesPolicy):
-    leaves: Series[Leaves]
-    shares: Series[
-        Array
-    ]  # γ_{t+k} / Γ_t for each step k of the search, and then the mass that is left
+    """Expectimax to a fixed `depth`, with an estimate of the value at the leaves."""
+
+    leaves: Series[LeafValue]
+    shares: Series[Array]  # γ_{t+k} / Γ_t for each step k of the search, then the remaining mass
     units: RewardUnits
     depth: int = static()
 
@@ -110,29 +116,30 @@ class Searched(BayesPolicy):
 
 def searched(form: Form, planner: Planner[Any], depth: int) -> tuple[Searched, str]:
     """The policy, and the name of its estimate at the leaves."""
-    leaves: Series[Leaves] = _Informed(planner, depth)
+    leaves: Series[LeafValue] = _InformedValues(planner, depth)
     name = "the members' optimal values"
     crossed = form.members**2 * form.states * form.outcomes
     if plain_mdps(form) and planner.cycle == Cycle(1, 1) and crossed <= _LARGEST_CROSS:
-        leaves, name = _Committed(planner), "the most promising member's policy"
-    return Searched(form, leaves, _Shares(planner.discount, depth), planner.units, depth), name
+        leaves, name = _CommittedValues(planner), "the most promising member's policy"
+    shares = _SearchShares(planner.discount, depth)
+    return Searched(form, leaves, shares, planner.units, depth), name
 
 
-class _Informed(Piecewise[Leaves]):
-    """With the plan for so many `steps` later."""
+class _InformedValues(Piecewise[LeafValue]):
+    """`InformedValue` with the plan of the leaves' step, which is so many `steps` later."""
 
     def __init__(self, planner: Planner[Any], steps: int) -> None:
         self.planner, self.steps = planner, steps
 
-    def piece(self, t: int) -> tuple[Leaves, int]:
+    def piece(self, t: int) -> tuple[LeafValue, int]:
         plan, end = self.planner.window(t + self.steps)
-        return InformedLeaves(plan), end - self.steps
+        return InformedValue(plan), end - self.steps
 
-    def whole(self, last: int) -> Series[Leaves]:
-        return Fixed(InformedLeaves(self.planner.whole(last + self.steps)))
+    def whole(self, last: int) -> Series[LeafValue]:
+        return Fixed(InformedValue(self.planner.whole(last + self.steps)))
 
 
-class _Shares(Formula[Array]):
+class _SearchShares(Formula[Array]):
     def __init__(self, discount: Discount, depth: int) -> None:
         self.discount, self.depth = discount, depth
 
@@ -142,34 +149,32 @@ class _Shares(Formula[Array]):
         return weights * self.discount.remaining(t[:, None], k)
 
 
-class _Committed(Piecewise[Leaves]):
-    """`CommittedLeaves`, made when first needed."""
+class _CommittedValues(Piecewise[LeafValue]):
+    """`CommittedValue`, computed when it is first needed."""
 
     def __init__(self, planner: Planner[TablePlan]) -> None:
         self.planner = planner
-        self._leaves: CommittedLeaves | None = None
+        self._leaves: CommittedValue | None = None
 
-    def piece(self, t: int) -> tuple[CommittedLeaves, int]:
+    def piece(self, t: int) -> tuple[CommittedValue, int]:
         plan, end = self.planner.window(1)
         self._leaves = self._leaves or _committed(jax.device_get(plan))
         return self._leaves, end
 
 
-def _committed(plan: TablePlan) -> CommittedLeaves:
+def _committed(plan: TablePlan) -> CommittedValue:
     """Evaluate every distinct policy in every member, as one class of MDPs with one action."""
-    form, weights, (origin, size) = plan.form, plan.scale.weights, plan.scale.units
+    form, weights, (origin, size) = plan.form, plan.window_info.weights, plan.window_info.units
     policies, place = np.unique(plan.policy[0], axis=0, return_inverse=True)
 
     def crossed(table: Array) -> Array:
-        whole = np.broadcast_to(table, form.probs.shape)[:, 0]
-        taken = whole[:, np.arange(form.states), policies].swapaxes(0, 1)
+        taken = table[:, 0][:, np.arange(form.states), policies].swapaxes(0, 1)
         return taken.reshape(-1, 1, form.states, 1, taken.shape[-1])
 
-    probs, after, reward = map(crossed, (form.probs, form.next_state, form.reward))
+    probs, after, reward = map(crossed, form.full_arrays())
     never = np.zeros((len(probs), 0), np.int32)
-    values, _ = fixed_point(
-        Tables(probs, probs, after, reward, form.initial, never, 0), 1, weights, 2000
-    )
+    chains = MdpArrays(probs, probs, after, reward, form.initial, never, 0)
+    values, _ = fixed_point(chains, 1, weights, 2000)
     values = values.reshape(len(policies), form.members, -1).swapaxes(1, 2)
-    promise = plan.onward[0].T - values.min(axis=(0, 2))[:, None]
-    return CommittedLeaves(promise.copy(), place.astype(np.int32), (origin + size * values).copy())
+    advantage = plan.onward[0].T - values.min(axis=(0, 2))[:, None]
+    return CommittedValue(advantage.copy(), place.astype(np.int32), (origin + size * values).copy())

@@ -20,7 +20,7 @@ Utility: TypeAlias = Callable[[Float[Array, " M"], Forecast], Real]
 Leaf: TypeAlias = Callable[[Float[Array, " M"], Filter], Real]
 
 _USUAL_SIZE = 150_000  # numbers at the deepest level of a tree
-_NODE = 32  # what a node costs beyond its posterior, in the same units
+_NODE = 32  # a node's overhead, counted as so many numbers
 _LARGEST_SIZE = 2**25
 
 
@@ -78,10 +78,12 @@ def checked_depth(depth: Any) -> int | None:
 
 
 def choose_depth(form: Form, depth: int | None, *, leaves: bool = False) -> int:
-    """`depth` if its tree is allowed; without one, the deepest of the usual size."""
-    fits = [
-        d for d in range(1, DEEPEST + 1) if tree_size(form, d) <= _USUAL_SIZE / (1 + 2 * leaves)
-    ]
+    """`depth` if its tree fits. By default the deepest whose last level has ≤ 150,000 numbers.
+
+    With `leaves` to evaluate, the default allows a third of that.
+    """
+    usual = _USUAL_SIZE / (1 + 2 * leaves)
+    fits = [d for d in range(1, DEEPEST + 1) if tree_size(form, d) <= usual]
     depth = depth or max(fits, default=1)
     if depth > 1 and tree_size(form, depth) > _LARGEST_SIZE:
         raise InputError(

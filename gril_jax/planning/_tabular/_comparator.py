@@ -1,4 +1,4 @@
-"""The regret's comparator: the largest expected sum of t rewards, for each checkpoint t."""
+"""The largest expected sum of t rewards in MDPs and machines, and regret against it."""
 
 from dataclasses import field
 from functools import partial, reduce
@@ -14,7 +14,15 @@ from gril_jax._numerics._compiling import sized_jit
 from gril_jax._numerics._records import Array, Index, Real, pick
 from gril_jax._numerics._timelines import Series
 from gril_jax._support import _limits
-from gril_jax._tallies import AtCheckpoints, Counting, Memory, Step, Tally, Total, truth_slots
+from gril_jax._tallies import (
+    AtCheckpoints,
+    KahanSum,
+    Memory,
+    OutcomeCounts,
+    Step,
+    Tally,
+    truth_slots,
+)
 from gril_jax.envs._contracts._model import Model, World
 from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.functional._bellman import one_step
@@ -24,7 +32,7 @@ from gril_jax.planning._tabular._sweeps import in_units
 
 
 class BiasedOptimum(Optimum):
-    # The optimal sum after each of P phases' first step, less a constant.
+    # h(s): the optimal sum from state s after the first step of each phase, minus a constant.
     bias: Float[Array, "*C T P S"] = field(kw_only=True)
 
     def estimator(self, model: Model, truths: np.ndarray, checkpoints: np.ndarray) -> Tally:
@@ -32,22 +40,22 @@ class BiasedOptimum(Optimum):
         return CountedRegret(cast(Tabular, model), slot, AtCheckpoints(checkpoints, self))
 
 
-class _Best(Backup):
-    """The members are last, and short axes written out, so that a CPU takes a vector at once."""
+class _OptimalBackup(Backup):
+    """The undiscounted Bellman backup. Members are the last axis, so a CPU vectorises over them."""
 
     probs: Float[Array, "B A S T"]
     next_state: Int[Array, "B A S #T"]
     reward: Float[Array, "A S T"]  # the mean
 
     @classmethod
-    def in_phase(cls, form: Tabular, members: Array, phase: int) -> "_Best":
+    def in_phase(cls, form: Tabular, members: Array, phase: int) -> "_OptimalBackup":
         probs, after, reward = (
             np.asarray(x)[members if len(x) > 1 else [0], phase % x.shape[1]].T
             for x in (form.probs, form.next_state, form.reward)
         )
         return cls(*map(np.ascontiguousarray, (probs, after, np.sum(probs * reward, axis=0))))
 
-    def of(self, members: Int[np.ndarray, " N"]) -> "_Best":
+    def of(self, members: Int[np.ndarray, " N"]) -> "_OptimalBackup":
         if np.array_equal(members, np.arange(self.probs.shape[-1])):
             return self
         return jax.tree.map(lambda x: x if x.shape[-1] == 1 else x.take(members, axis=-1), self)
@@ -69,7 +77,9 @@ def optimum(form: Tabular, members: Array, checkpoints: Array) -> BiasedOptimum:
     initial = np.broadcast_to(form.initial, (form.members, form.states))[members]
     phase_starts = np.pad(form.switch_at[members], ((0, 0), (1, 0)), constant_values=1)
     scaled, (origin, size) = in_units(form)
-    phases = [Recursion(_Best.in_phase(scaled, members, phase)) for phase in range(form.phases)]
+    phases = [
+        Recursion(_OptimalBackup.in_phase(scaled, members, phase)) for phase in range(form.phases)
+    ]
     total = np.zeros((len(checkpoints), truths))
     bias = np.zeros((len(checkpoints), truths, form.phases, form.states))
     sums = nothing = PartialSums.fresh(np.zeros((form.states, truths)))
@@ -89,10 +99,10 @@ def optimum(form: Tabular, members: Array, checkpoints: Array) -> BiasedOptimum:
 
 
 class Episode(NamedTuple):
-    """Axes: T truths, and the steps left of the episode's L."""
+    """The solution of one episode of L steps in T truths, indexed by the steps left."""
 
     value: Float[Array, "T L+1 S"]  # the optimal sum of 0 to L steps
-    total: Float[Array, "T L+1"]  # the same from the start
+    total: Float[Array, "T L+1"]  # its mean over the first state
     gap: Float[Array, "T L S A"]  # what an action loses with 1 to L steps left
     reward: Float[Array, "T S A"]  # the mean
 
@@ -105,7 +115,7 @@ class EpisodicOptimum(Optimum):
 
 
 def episodic_optimum(form: Tabular, members: Array, checkpoints: Array) -> EpisodicOptimum:
-    """For a class that starts afresh, one episode's programme says all."""
+    """Every episode has the same optimum, so one episode's solution gives all checkpoints."""
     shape = (len(members), form.episode_length, form.states, form.actions)
     _limits.check_entries("with this episode_length, the comparator", *shape)
     episode, (whole, rest) = _solve_episode(form, members), np.divmod(checkpoints, shape[1])
@@ -127,11 +137,11 @@ def _solve_episode(form: Tabular, member: Index) -> Episode:
     return Episode(value, value @ pick(form.initial, member), value[1:, :, None] - q, q[0])
 
 
-class CountedRegret(Counting):
-    """For any h, r + h(s') − E[r + h(s') | s, a] has mean 0.
+class CountedRegret(OutcomeCounts):
+    """Subtracts the control variate r + h(s′) − E[r + h(s′) | s, a], whose mean is 0 for any h.
 
-    Taking it from each reward leaves E[r + h(s') | s, a] − h(s'), which has little noise if h is
-    near the optimal bias. With counts, each checkpoint can have its own h.
+    Each reward then counts as E[r + h(s′) | s, a] − h(s′), which has little noise if h is near the
+    optimal bias. Only counts are carried, so each checkpoint can use its own h.
     """
 
     slot: Int[Array, " M"]
@@ -142,7 +152,8 @@ class CountedRegret(Counting):
         received = smoothed = jnp.float64(0)
         for phase, counts in enumerate(count.reshape(self.form.probs.shape[1:])):
             mdp, bias = self.form.mdp(truth, phase), pick(optimum.bias, slot, phase)
-            rise = pick(bias, mdp.next_state) - bias[:, None, None]  # small, where h is not
+            # Keeps its digits if h is large.
+            rise = pick(bias, mdp.next_state) - bias[:, None, None]
             mean = jnp.sum(mdp.probs * (mdp.reward + rise), axis=-1, keepdims=True)
             received += jnp.sum(counts * mdp.reward)
             smoothed += jnp.sum(counts * (mean - rise))
@@ -150,7 +161,7 @@ class CountedRegret(Counting):
 
 
 class _EpisodeTotals(NamedTuple):
-    received: Total
+    received: KahanSum
     closed: Real  # the action gaps of the finished episodes
     gaps: Real  # of this episode
     expected: Real  # the mean rewards of this episode
@@ -158,19 +169,19 @@ class _EpisodeTotals(NamedTuple):
 
 
 class EpisodicRegret(Tally):
-    """On MDPs that start again after every L steps.
+    """On MDPs that restart every L steps: a finished episode's regret is the sum of its gaps.
 
-    Here h is the optimal value to the episode's end, and a whole episode's regret is its gaps.
-    In the first half of an unfinished episode that h would add more noise than it removes, so that
-    part uses h = 0. The choice depends on t alone, so the estimate stays unbiased.
+    That is `CountedRegret`'s estimate with h the optimal value to the episode's end. In the first
+    half of an unfinished episode this h adds more noise than it removes, so h = 0 there. The choice
+    depends on t alone, so the estimate stays unbiased.
     """
 
-    slot: Int[Array, " M"]  # of each member among the truths
+    slot: Int[Array, " M"]  # each member's index among the truths
     episode: Episode
 
     def start(self, world: World) -> _EpisodeTotals:
         zero = jnp.float64(0)
-        return _EpisodeTotals(Total(zero, zero), zero, zero, zero, world)
+        return _EpisodeTotals(KahanSum(zero, zero), zero, zero, zero, world)
 
     def update(self, count: _EpisodeTotals, step: Step) -> _EpisodeTotals:
         slot, length = pick(self.slot, step.truth), self.episode.gap.shape[1]

@@ -1,6 +1,7 @@
-"""The undiscounted sum of rewards that a member's own plan earns in it: what `informed` gets.
+"""The expected total reward of each member's own plan in it, which is what `informed` earns.
 
-It follows the law of the state, on the host, and takes a stretch under one policy at once.
+The distribution of the state is propagated on the host. Steps that share a policy are taken
+together, by squaring the transition matrix.
 """
 
 import math
@@ -12,10 +13,10 @@ from jaxtyping import Float, Int
 
 from gril_jax._numerics._records import NEVER, Array
 from gril_jax.planning._tabular._planner import TablePlanner, changes
-from gril_jax.planning._tabular._stretches import under
+from gril_jax.planning._tabular._stretches import under_policy
 
 _MOST_DENSE = 2**24  # members × states³, up to which a chain's matrix is squared
-_OVERHEAD = 4000  # of one step in Python, in outcomes
+_OVERHEAD = 4000  # Python's cost for one step, counted in outcomes
 
 
 class _Chain(NamedTuple):
@@ -24,19 +25,20 @@ class _Chain(NamedTuple):
     probs: Float[np.ndarray, "N S B"]
     after: Int[np.ndarray, "N S B"]
     reward: Float[np.ndarray, "N S"]
-    afresh: Float[np.ndarray, "N S"] | None  # the law that follows, if the step ends an episode
+    # The start's distribution, if the step ends an episode.
+    restart: Float[np.ndarray, "N S"] | None
 
     def move(self, law: Float[np.ndarray, "N S"]) -> Float[np.ndarray, "N S"]:
-        if self.afresh is not None:
-            return self.afresh
+        if self.restart is not None:
+            return self.restart
         places = self.after + law.shape[1] * np.arange(len(law))[:, None, None]
         moved = np.bincount(places.ravel(), (law[..., None] * self.probs).ravel(), law.size)
         return moved.reshape(law.shape)
 
     def matrix(self) -> Float[np.ndarray, "N S S"]:
         members, states, _ = self.probs.shape
-        if self.afresh is not None:
-            return np.repeat(self.afresh[:, None], states, axis=1)
+        if self.restart is not None:
+            return np.repeat(self.restart[:, None], states, axis=1)
         places = self.after + states * np.arange(members * states).reshape(members, states, 1)
         flat = np.bincount(places.ravel(), self.probs.ravel(), members * states**2)
         return flat.reshape(members, states, states)
@@ -49,7 +51,10 @@ def planned_totals(
     work: float,
     random_ties: bool,
 ) -> tuple[int, Float[Array, " N"]]:
-    """The last checkpoint that about `work` outcomes reach, or 0, and each member's sum by then."""
+    """The last checkpoint within reach, or 0, and each member's expected total by then.
+
+    `work` is a budget, counted in outcomes visited.
+    """
     form, last = planner.form, int(checkpoints[-1])
     steps = int(work / (_OVERHEAD + len(members) * form.states * form.probs.shape[-1]))
     starts, policies = [], []
@@ -74,9 +79,9 @@ def planned_totals(
 def _changes(
     planner: TablePlanner, members: np.ndarray, last: int, random_ties: bool
 ) -> Iterator[tuple[int, Float[np.ndarray, "K N S A"]]]:
-    """The steps from which the next K policies repeat, and then the step where that is not known.
+    """Yields (t, K policies that repeat from step t), and last the first step not covered.
 
-    A window that is computed again costs as much as planning it did, so few are.
+    Recomputing a window costs as much as planning it, so only 2 plus 2% of them are read.
     """
     t, form = 1, planner.form
     for _ in range(2 + last // planner.width // 50):
@@ -84,13 +89,11 @@ def _changes(
             break
         plan, stop = planner.window(t)
         table = plan.policy if plan.ties is None or not random_ties else plan.ties
-        steps, fresh = (
-            np.arange(t, stop),
-            np.append(True, changes(np.asarray(table)[: stop - t, members])),
-        )
-        fresh |= np.isin(steps, form.switch_at[members])
-        fresh |= steps % (form.episode_length or NEVER) <= 1
-        for k in np.flatnonzero(fresh).tolist():
+        steps = np.arange(t, stop)
+        changed = np.append(True, changes(np.asarray(table)[: stop - t, members]))
+        changed |= np.isin(steps, form.switch_at[members])
+        changed |= steps % (form.episode_length or NEVER) <= 1
+        for k in np.flatnonzero(changed).tolist():
             yield t + k, plan.shares(random_ties, (k, members))[None]
         t = stop
     if t <= last and t >= planner.end:
@@ -101,12 +104,10 @@ def _changes(
 
 def _chain(planner: TablePlanner, members: np.ndarray, policy: np.ndarray, t: int) -> _Chain:
     form, phases = planner.form, np.sum(planner.form.switch_at[members] <= t, axis=-1)
-    tables = (form.probs, form.next_state, form.reward)
-    own = (np.broadcast_to(x, form.probs.shape)[members, phases] for x in tables)
-    probs, after, reward = under(policy, *own)
+    probs, after, reward = under_policy(policy, *(x[members, phases] for x in form.full_arrays()))
     ends = form.episode_length and t % form.episode_length == 0
-    afresh = np.broadcast_to(form.initial, policy.shape[:2]) if ends else None
-    return _Chain(probs, after, np.sum(probs * reward, axis=-1), afresh)
+    restart = np.broadcast_to(form.initial, policy.shape[:2]) if ends else None
+    return _Chain(probs, after, np.sum(probs * reward, axis=-1), restart)
 
 
 def _once(chains: list[_Chain], law: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -119,7 +120,10 @@ def _once(chains: list[_Chain], law: np.ndarray) -> tuple[np.ndarray, np.ndarray
 def _repeat(
     chains: list[_Chain], law: np.ndarray, rounds: int, steps: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """With many states only about so many `steps` are taken, and the rest go at their last rate."""
+    """The distribution after so many `rounds` of the `chains`, and the rewards on the way.
+
+    If the matrix is too large to square, it takes about `steps` steps and extrapolates the rest.
+    """
     total = np.zeros(len(law))
     if rounds > 8 and law.size * law.shape[1] ** 2 * len(chains) <= _MOST_DENSE:
         matrix, reward = chains[-1].matrix(), chains[-1].reward[..., None]

@@ -14,20 +14,20 @@ from gril_jax.envs._contracts._model import Filter, Model
 from gril_jax.envs._forms._mdps import plain_mdps
 from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.functional._bellman import one_step
-from gril_jax.planning._plan import Plan, Scale
+from gril_jax.planning._plan import Plan, WindowInfo
 from gril_jax.planning._planner import Planner
 from gril_jax.planning._tabular._sweeps import fixed_point, in_units, states_met, sweep
 
-_WORK = 10**11  # outcomes visited in search of a fixed point, before a plan settles for a bound
+_WORK = 10**11  # the most outcomes that value iteration visits before it accepts an error bound
 
 
 class TablePlan(Plan):
     form: Tabular  # with rewards in the planner's units
     onward: Float[Array, "W K S"]  # V_{t+1} of the state that step t arrives in
     policy: Integer[Array, "W K S"]  # K is M, unless members share their rows
-    ties: UInt8[Array, "W K S bytes"] | None  # a bit for each best action; None if there is one
+    ties: UInt8[Array, "W K S bytes"] | None  # a bit for each best action; None without ties
     bound: Real
-    steady: Int[Array, " W"] | None  # what `holds` gives
+    steps_to_change: Int[Array, " W"] | None  # of any member's policy; see `holds`
 
     def action(self, member: Index, filter: Filter, t: Index) -> Index:
         state = self.form.state_of(filter, member)
@@ -51,7 +51,7 @@ class TablePlan(Plan):
         return self._in_reward_units(jax.vmap(of)(jnp.arange(self.form.members)), t)
 
     def policies(self, t: Index) -> Float[Array, "M S A"]:
-        """Each action's chance, under random ties."""
+        """Each member's probability of each action in each state, with ties drawn uniformly."""
 
         def of(member: Index, state: Index) -> Float[Array, " A"]:
             return self.action_law(member, self.form.all_in(state), t, True)
@@ -69,7 +69,7 @@ class TablePlan(Plan):
         return tied / tied.sum(axis=-1, keepdims=True)
 
     def values_in(self, state: Index, t: Index) -> Float[Array, " M"]:
-        """In the planner's units."""
+        """Each member's V*_t(`state`), in the planner's units."""
         members = jnp.arange(self.form.members)
         return jax.vmap(self._q, (0, None, None))(members, state, t).max(axis=-1)
 
@@ -77,7 +77,7 @@ class TablePlan(Plan):
         return self.bound
 
     def holds(self, t: Index) -> Index | None:
-        return None if self.steady is None else pick(self.steady, self._slot(t))
+        return None if self.steps_to_change is None else pick(self.steps_to_change, self._slot(t))
 
     def _q(self, member: Index, world: Index, t: Index) -> Float[Array, " A"]:
         mdp, weight = self.form.mdp(member, self.form.phase(member, t), world), self._weight(t)
@@ -86,31 +86,29 @@ class TablePlan(Plan):
         return self.form.only_permitted(q, world)
 
     def _row(self, member: Indices, t: Index) -> tuple[Indices, Indices]:
-        """Of `onward` and `policy`."""
+        """The first two indices into `onward` and `policy`."""
         return self._slot(t), member
 
 
 class TablePlanner(Planner[TablePlan]):
     def __init__(self, form: Tabular, discount: Discount, steps: int) -> None:
         self.form, units = in_units(form)
-        super().__init__(discount, steps, form, units)
-        self._taken = np.zeros((form.members, form.states, form.actions), bool)  # within the run
+        super().__init__(discount, steps, units)
+        self._optimal = np.zeros((form.members, form.states, form.actions), bool)  # at some step
         self._ties = np.zeros((0, 3), int)  # rows of a state, and two actions that tie in it
-        switches = self.form.switch_at
-        settled = int(switches[switches < NEVER].max(initial=1))
         size = (9 + -(-form.actions // 8)) * form.members * form.states
-        self._lay_out(size, Cycle(settled, self.form.episode_length or 1))
+        self._lay_out(size, Cycle(form.last_switch, form.episode_length or 1))
 
     @cached_property
     def bound(self) -> float:
-        """At the states that the members' policies reach, so a pit that they avoid has no part."""
+        """The largest error at states that the policies reach, so penalties they avoid add none."""
         value, error = self._start_of_sweep
-        _ = self._stored, self.cycle and self._repeating  # these fill in `_taken`
-        met = states_met(self.form, self._taken)
-        if error is None:  # V* is between what one step can be sure of and the best of any step
-            best = (
-                self.form.mean_of(self.form.reward).reshape(*self.form.probs.shape[:4]).max(axis=-1)
-            )
+        _ = self._stored, self.cycle and self._repeating  # sweeping fills in `_optimal`
+        met = states_met(self.form, self._optimal)
+        # V* lies between the least and the largest of the states' best mean rewards.
+        if error is None:
+            means = self.form.mean_of(self.form.reward)
+            best = means.reshape(*self.form.probs.shape[:4]).max(axis=-1)
             low = np.where(met, best.min(axis=1), np.inf).min(axis=-1, keepdims=True)
             error = np.maximum(best.max(axis=(1, 2))[:, None] - value, value - low)
         mass = self.discount.remaining(min(self.steps, self.end), max(self.end - self.steps, 0))
@@ -129,7 +127,7 @@ class TablePlanner(Planner[TablePlan]):
         return plan.replace(bound=self.bound, ties=plan.ties if len(self._ties) else None)
 
     def ties_matter(self, truths: Model) -> bool:
-        """Not if they are between actions that are identical in every member and truth."""
+        """False if all tied actions have identical outcomes in every member and truth."""
         _ = self.bound
         forms = [plain_mdps(x) for x in (self.form, truths)]
         return len(self._ties) > 0 and not all(x and x.identical(*self._ties.T) for x in forms)
@@ -140,31 +138,32 @@ class TablePlanner(Planner[TablePlan]):
 
     @cached_property
     def _start_of_sweep(self) -> tuple[Array, Array | None]:
-        """V at step `end`, and its errors if it was solved for."""
+        """V at step `end`, and a bound on its error in each state if it is a true fixed point."""
         sweeps = min(10**8, max(10**4, _WORK // self.form.probs.size))
         if self.cycle:
             weights = self._weights(self.end, self.cycle.period)
             return fixed_point(self.form, self.end, weights, sweeps // len(weights))
         if self.discount.remaining(self.steps, self.end - self.steps) <= PLAN_MASS:
             return np.zeros((self.form.members, self.form.states)), None
-        # The rest is too far to sweep. Take it as geometric, at about the rate that holds there.
+        # The remaining mass is too far off to sweep. Approximate it as geometric, at its mean λ.
         period = min(self.form.episode_length or 1, 1000)
         weights = np.full(period, self._weights(self.end, 1000).mean())
         value, _ = fixed_point(self.form, self.end, weights, min(sweeps // 10, 10**5) // period)
         return value, None
 
-    def _sweep(self, values: Array, scale: Scale, steps: int) -> tuple[Array, TablePlan]:
+    def _sweep(self, values: Array, info: WindowInfo, steps: int) -> tuple[Array, TablePlan]:
         values, (onward, policy, best) = sweep(
-            self.form, values, scale.first, np.int32(steps), scale.weights, self.units
+            self.form, values, info.first, np.int32(steps), info.weights, self.units
         )
-        counted = self._in_use(scale, steps)
-        for rows in _distinct(np.asarray(best)[counted & (scale.has_mass > 0)]):
-            self._taken |= _unpacked(rows, self.form.actions)
+        counted = self._in_use(info, steps)
+        for rows in _distinct(np.asarray(best)[counted & (info.has_mass > 0)]):
+            self._optimal |= _unpacked(rows, self.form.actions)
         for rows in _distinct(np.asarray(best)[counted]):
             self._note_ties(rows)
-        steady = self.discount.assumptions.decreasing and (not self.cycle or self.cycle.period == 1)
-        holds = _holding(np.asarray(policy)) if steady else None
-        return values, TablePlan(self.form, onward, policy, best, np.nan, holds, scale=scale)
+        periodic = self.cycle and self.cycle.period > 1
+        rarely_changes = self.discount.assumptions.decreasing and not periodic
+        holds = _steps_to_change(np.asarray(policy)) if rarely_changes else None
+        return values, TablePlan(self.form, onward, policy, best, np.nan, holds, window_info=info)
 
     def _note_ties(self, best: UInt8[np.ndarray, "M S bytes"]) -> None:
         member, state = np.nonzero(np.bitwise_count(best).sum(axis=-1) > 1)
@@ -179,7 +178,7 @@ def _unpacked(best: UInt8[np.ndarray, "*rows bytes"], actions: int) -> Bool[np.n
 
 
 def _distinct(rows: np.ndarray) -> np.ndarray:
-    """Without the steps that repeat the one before."""
+    """`rows` without those that equal the row before."""
     return rows[np.append(True, changes(rows))[: len(rows)]]
 
 
@@ -188,7 +187,7 @@ def changes(rows: Array) -> Bool[Array, " later"]:
     return (rows[1:] != rows[:-1]).any(axis=tuple(range(1, rows.ndim)))
 
 
-def _holding(policy: Integer[Array, "W M S"]) -> Int[Array, " W"]:
+def _steps_to_change(policy: Integer[Array, "W M S"]) -> Int[Array, " W"]:
     """The steps from each one of a window to the next change of any member's policy."""
     ends = np.append(1 + np.flatnonzero(changes(policy)), NEVER)
     slots = np.arange(len(policy))

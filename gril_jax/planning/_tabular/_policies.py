@@ -10,27 +10,23 @@ from scipy.sparse import csc_array, eye_array
 from scipy.sparse.linalg import splu
 
 from gril_jax._numerics._records import Array
-from gril_jax.envs._forms._tabular import Tables
+from gril_jax.envs._forms._tabular import MdpArrays
 from gril_jax.planning._units import EPS
 
-_TOGETHER = 2**19  # outcomes, which bounds the memory of the factors
+_GROUP_OUTCOMES = 2**19  # solved at once, which bounds the memory of the LU factors
 
 
 def iterate_policies(
-    form: Tables, t: int, weight: float, value: Float[Array, "M S"]
+    form: MdpArrays, t: int, weight: float, value: Float[Array, "M S"]
 ) -> tuple[Float[np.ndarray, "M S"], Float[np.ndarray, "M S"]]:
-    """V where step `t` and its λ repeat for ever, and how much one more backup would change it.
+    """V* under step `t`'s dynamics and a constant λ = `weight`, and its Bellman residual.
 
-    It starts from the policy that is greedy for `value`. Residuals are in extended precision, so
-    that a horizon of 10⁵ steps does not cost five digits.
+    It starts from the policy that is greedy for `value`. Residuals are in extended precision, since
+    otherwise a horizon of 10⁵ steps would cost five digits.
     """
     phases, value = np.sum(np.asarray(form.switch_at) <= t, axis=-1), np.asarray(value)
-    tables = [
-        np.broadcast_to(x, form.probs.shape) for x in (form.probs, form.next_state, form.reward)
-    ]
-    groups = np.array_split(
-        np.arange(form.members), min(form.probs.size // _TOGETHER + 1, form.members)
-    )
+    tables, count = form.full_arrays(), min(form.probs.size // _GROUP_OUTCOMES + 1, form.members)
+    groups = np.array_split(np.arange(form.members), count)
     found = [_iterate(weight, value[x], *(table[x, phases[x]] for table in tables)) for x in groups]
     value, change = map(np.concatenate, zip(*found, strict=True))
     return value, change
@@ -44,8 +40,8 @@ def _iterate(
     after = after + states.size * members[..., None, None]  # among the states of all members
     now, later = weight * np.sum(probs * reward, axis=-1), 1 - np.longdouble(weight)
 
-    def gains(value: np.ndarray, rows: Any = ...) -> np.ndarray:
-        """Q − V. Rows of probabilities sum to 1 only to rounding, so it is measured from V."""
+    def advantages(value: np.ndarray, rows: Any = ...) -> np.ndarray:
+        """Q − V, from differences of V, since rows of probabilities sum to 1 only to rounding."""
         own = value[..., None] if rows is ... else value
         rise = np.sum(probs[rows] * (value.ravel()[after[rows]] - own[..., None]), axis=-1)
         return now[rows] - weight * own + later * rise
@@ -56,25 +52,28 @@ def _iterate(
             now + (1 - weight) * np.einsum("msab,msab->msa", probs, found.ravel()[after]), -1
         )
     found = found.astype(np.longdouble)
-    policy = gains(found).argmax(axis=-1)
+    policy = advantages(found).argmax(axis=-1)
     for _ in range(20 + 2 * states.size):
         taken = members, states, policy
-        solve = _solver(float(later) * probs[taken], after[taken])
-        found = np.zeros_like(found)  # an earlier policy's penalties would leave their rounding
+        solve = _linear_solver(float(later) * probs[taken], after[taken])
+        found = np.zeros_like(found)  # drops the rounding of an earlier policy's large penalties
         for _ in range(3):
-            found += solve(gains(found, taken).astype(float).ravel()).reshape(found.shape)
-        gain = gains(found)
-        better = gain.max(axis=-1) > gain[taken] + EPS / 2 * (1 + np.abs(found))
+            found += solve(advantages(found, taken).astype(float).ravel()).reshape(found.shape)
+        advantage = advantages(found)
+        better = advantage.max(axis=-1) > advantage[taken] + EPS / 2 * (1 + np.abs(found))
         if not better.any():
             break
-        policy = np.where(better, gain.argmax(axis=-1), policy)
-    return found.astype(float), np.abs(gain.max(axis=-1)).astype(float)
+        policy = np.where(better, advantage.argmax(axis=-1), policy)
+    return found.astype(float), np.abs(advantage.max(axis=-1)).astype(float)
 
 
-def _solver(
+def _linear_solver(
     shares: Float[np.ndarray, "M S B"], after: Int[np.ndarray, "M S B"]
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Of x = b + Σ shares × x[after]. Without pivots, a pit touches no state that avoids it."""
+    """A function that solves x = b + Σ shares × x[after] for x, given b.
+
+    It does not pivot, so a huge penalty adds no rounding to states that cannot reach it.
+    """
     size, possible = math.prod(shares.shape[:2]), shares.ravel() > 0
     rows = np.repeat(np.arange(size), shares.shape[-1])[possible]
     moves = csc_array((shares.ravel()[possible], (rows, after.ravel()[possible])), (size, size))

@@ -1,4 +1,4 @@
-"""What each of a few fixed policies earns in each truth, over stretches of steps. On the host."""
+"""What each of a few stationary policies earns in each truth over n steps. On the host."""
 
 from typing import Any, NamedTuple
 
@@ -21,12 +21,8 @@ class Chains(NamedTuple):
     def of(
         cls, form: Mdps, truths: Int[np.ndarray, " T"], policies: Float[np.ndarray, "K S A"]
     ) -> "Chains":
-        """A policy is each action's chance in each state."""
-        tables = (
-            np.broadcast_to(x, form.probs.shape)[truths, 0]
-            for x in (form.probs, form.next_state, form.reward)
-        )
-        each = under(policies[:, None], *(x[None] for x in tables))
+        """`policies` gives the probability of each action in each state."""
+        each = under_policy(policies[:, None], *(x[truths, 0][None] for x in form.full_arrays()))
         probs, after, reward = (np.moveaxis(x, 2, 0) for x in each)  # [S, K, T, B]
         places = np.arange(probs[..., 0].size).reshape(*probs.shape[:-1], 1)
         targets = after.astype(np.int64) * places[0].size + places[0]
@@ -38,7 +34,7 @@ class Chains(NamedTuple):
     def earned(
         self, lengths: Int[np.ndarray, " N"], last: Float[np.ndarray, "S T"]
     ) -> Float[np.ndarray, "N S K T"]:
-        """From each state: the expected rewards of so many steps, plus `last` of where they end."""
+        """For each length n and first state: E[the first n rewards + `last` of the end state]."""
         value = np.broadcast_to(last[:, None], self.reward.shape).ravel()
         found, done = np.empty((len(lengths), *self.reward.shape)), 0
         for i in np.argsort(lengths):
@@ -48,10 +44,10 @@ class Chains(NamedTuple):
         return found
 
 
-def under(
+def under_policy(
     policy: Float[np.ndarray, "... S A"], probs: Array, next_state: Array, reward: Array
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One step under a `policy` of chances. [S, A, B] becomes [S, the taken actions × B]."""
+    """The Markov chain of a stochastic `policy`: [S, A, B] becomes [S, actions taken × B]."""
     taken = np.argsort(-policy, axis=-1, kind="stable")[..., : np.max(np.sum(policy > 0, axis=-1))]
     chances = np.take_along_axis(policy, taken, -1)[..., None]
     rows = [np.take_along_axis(x, taken[..., None], -2) for x in (probs, next_state, reward)]
@@ -65,10 +61,8 @@ def own_totals(
     form: Mdps, truths: Int[np.ndarray, " T"], policies: Float[np.ndarray, "M S A"], steps: Array
 ) -> BiasedOptimum:
     """What each truth's own policy earns in it: the optimum of an MDP with no other action."""
-    tables = (form.probs, form.next_state, form.reward)
-    own = under(policies, *(np.broadcast_to(x, form.probs.shape)[:, 0] for x in tables))
+    own = under_policy(policies, *(x[:, 0] for x in form.full_arrays()))
     probs, after, reward = (x[:, None, :, None] for x in own)
     unused: Any = {"cuts": probs, "evidence": np.zeros(probs.shape[2:], int), "allowed": None}
-    return optimum(
-        form.replace(probs=probs, next_state=after, reward=reward, **unused), truths, steps
-    )
+    chains = form.replace(probs=probs, next_state=after, reward=reward, **unused)
+    return optimum(chains, truths, steps)
