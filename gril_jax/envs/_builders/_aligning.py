@@ -4,7 +4,8 @@
 """
 
 import dataclasses
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -161,16 +162,20 @@ def _on_one_layout(classes: list[FiniteClass], more: tuple[Array, ...]) -> list[
         old: Any = given.model
         form = layout.form(layout.placed(old.probs, entries, places), old.initial[0])
         form = form.replace(episode_length=old.episode_length, allowed=old.allowed)
-
-        def draw(streams: np.ndarray) -> Mdps:
-            probs = layout.placed(cast(Mdps, given.draw_truths(streams)).probs, entries, places)
-            return form.with_members(probs.reshape(-1, *form.probs.shape[1:]))
-
         if isinstance(given, RandomFamily):
+            draw = partial(_draw, given.sampler, form, layout, entries, places)
             return dataclasses.replace(given, model=form, sampler=draw)
         return dataclasses.replace(given, model=form)
 
     return list(map(laid_out, classes, entries, np.split(places, np.cumsum([*map(len, entries)]))))
+
+
+def _draw(
+    sampler: Any, form: Mdps, layout: Layout, entries: Array, places: Array, streams: Array
+) -> Mdps:
+    """The truths that `sampler` draws, moved onto the shared `layout`."""
+    probs = layout.placed(sampler(streams).probs, entries, places)
+    return form.with_members(probs.reshape(-1, *form.probs.shape[1:]))
 
 
 def _align_machines(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClass, FiniteClass]:

@@ -56,11 +56,12 @@ def _family(
     layout = in_episodes(from_branches(even, outcome // 2, outcome % 2), length)
     moves = np.full((states, actions, states), weight)
     rewards = np.tile([beta, alpha], (states, actions, 1))
-
-    def draw(streams: Array) -> Mdps:
-        return layout.with_members(np.asarray(_outcome_probs(moves, rewards, streams)))
-
+    draw = partial(_draw, layout, moves, rewards)
     return RandomFamily.of(layout, sampler=draw, stated=FamilyPrior(alpha, beta, weight))
+
+
+def _draw(layout: Mdps, moves: Array, rewards: Array, streams: Array) -> Mdps:
+    return layout.with_members(np.asarray(_outcome_probs(moves, rewards, streams)))
 
 
 @jit

@@ -82,10 +82,7 @@ def parametric(
     _limits.check_entries("a few runs' particles", 8, family.particles, *shape)
     _checked_probs(probes, family, layout)
 
-    def draw(streams: UInt64[np.ndarray, " N"]) -> Mdps:
-        drawn = jax.device_get(sampler(law, streams))
-        return layout.with_members(_checked_probs(drawn, family, layout)[:, None])
-
+    draw = partial(_draw, sampler, family, layout)
     given: dict[str, Any] = {"particles": family.particles, "moves": family.moves}
     given |= {"start": start, "allowed": allowed}
     made = with_recipe(RandomFamily.of(layout, sampler=draw, family=family), "parametric", given)
@@ -131,6 +128,13 @@ def _laid_out(probes: Drawn, start: ArrayLike, allowed: ArrayLike | None) -> tup
     branches = np.full((rank.max() + 1, layout.probs.size), even.size, np.int32)
     branches[rank, places[order]] = source.ravel()[order]
     return layout, branches.reshape(-1, *layout.probs.shape[2:])
+
+
+def _draw(
+    sampler: Callable[[Law, Array], Drawn], family: Family, layout: Mdps, streams: Array
+) -> Mdps:
+    drawn = jax.device_get(sampler(family.law, streams))
+    return layout.with_members(_checked_probs(drawn, family, layout)[:, None])
 
 
 def _checked_probs(drawn: Drawn, family: Family, layout: Mdps) -> Float[np.ndarray, "N S A B"]:

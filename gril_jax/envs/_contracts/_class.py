@@ -114,7 +114,7 @@ class FiniteClass(EnvironmentClass):
 class RandomFamily(FiniteClass):
     """Each run draws its own truth. `model` has one member, and gives only sizes and outcomes."""
 
-    sampler: Callable[[NDArray[np.uint64]], Model]
+    sampler: Callable[[NDArray[np.uint64]], Model]  # it is pickled for workers
     is_random = True
 
     @classmethod
