@@ -64,7 +64,7 @@ def gaps_at(problem: Problem, t: int) -> Float[np.ndarray, " M"]:
     means = jnp.stack([_optimal_values(plan, np.int32(t))] * 3)
     while t > 1:
         plan, _ = planner.window(t - 1)
-        first = max(int(plan.window_info.first), t - _STEPS_PER_CALL)
+        first = max(int(plan.scale.first), t - _STEPS_PER_CALL)
         means, t = jax.block_until_ready(_back(plan, means, np.int32(first), np.int32(t))), first
     worst, optimal, best = np.sum(np.asarray(plan.form.initial) * np.asarray(means), axis=-1)
     return planner.units.size * np.maximum(optimal - worst, best - optimal)

@@ -34,7 +34,7 @@ class Plan(Record, ABC):
     A subclass needs only `q`. A built-in one covers a window of W steps, which may repeat.
     """
 
-    window_info: WindowInfo = field(default=_ONE_STEP, kw_only=True)
+    scale: WindowInfo = field(default=_ONE_STEP, kw_only=True)
 
     @abstractmethod
     def q(self, filter: Filter, t: Index) -> Float[Array, "M A"]:
@@ -46,7 +46,7 @@ class Plan(Record, ABC):
 
     def tied(self, member: Index, filter: Filter, t: Index) -> Bool[Array, " A"]:
         """All the actions that are best for `member`."""
-        q = self.window_info.units(pick(self.q(filter, t), member))
+        q = self.scale.units(pick(self.q(filter, t), member))
         return q >= self._least_tied(q, t)
 
     def choose(self, member: Index, filter: Filter, t: Index, key: Key) -> Index:
@@ -75,12 +75,12 @@ class Plan(Record, ABC):
 
     def best(self, values: Float[Array, " K"], t: Index, key: Key = None) -> Index:
         """The index of the largest of some values. Ties go to the lowest, unless there is a key."""
-        return self.window_info.units.best(values, self._weight(t), key=key)
+        return self.scale.units.best(values, self._weight(t), key=key)
 
     def gap(self, member: Index, world: World, t: Index, action: Index) -> Real:
         """V*_t − Q*_t(`action`), where the truth `member` is in `world`."""
         q = self._q(member, world, t)
-        return self.window_info.units.size * (jnp.max(q) - pick(q, action))
+        return self.scale.units.size * (jnp.max(q) - pick(q, action))
 
     def is_best(self, member: Index, world: World, t: Index, action: Index) -> Flag:
         """Whether `action` ties with the best there."""
@@ -108,15 +108,15 @@ class Plan(Record, ABC):
         return pick(self.q(world, t), member)
 
     def _in_reward_units(self, values: Array, t: Index) -> Array:
-        origin, size = self.window_info.units
-        return origin * pick(self.window_info.has_mass, self._slot(t)) + size * values
+        origin, size = self.scale.units
+        return origin * pick(self.scale.has_mass, self._slot(t)) + size * values
 
     def _least_tied(self, values: Array, t: Index) -> Real:
-        return self.window_info.units.least_tied(jnp.max(values), self._weight(t))
+        return self.scale.units.least_tied(jnp.max(values), self._weight(t))
 
     def _slot(self, t: Index) -> Index:
         """The row of step `t` in the window's tables."""
-        return jnp.remainder(t - self.window_info.first, len(self.window_info.weights))
+        return jnp.remainder(t - self.scale.first, len(self.scale.weights))
 
     def _weight(self, t: Index) -> Real:
-        return pick(self.window_info.weights, self._slot(t))
+        return pick(self.scale.weights, self._slot(t))

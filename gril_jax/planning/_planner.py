@@ -111,7 +111,7 @@ class Planner(Plan, Timeline, Generic[Window]):
             return getattr(self._serving(t), method)(*arguments)
 
     def _keep(self, plan: Window) -> None:
-        self._recent = dict([*self._recent.items(), (int(plan.window_info.first), plan)][-2:])
+        self._recent = dict([*self._recent.items(), (int(plan.scale.first), plan)][-2:])
 
     @property
     def _terminal(self) -> Any:

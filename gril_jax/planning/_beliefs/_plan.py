@@ -65,7 +65,7 @@ class BeliefPlan(Plan):
         """Measured from the lower bound L, so the discounted gaps sum to L − the agent's value."""
         taken = Pomdp(*(pick(table, member, action) for table in self.model))
         q = self._lookahead(taken, pick(self.onward, self._slot(t), member), world.belief, t)
-        return self.window_info.units.size * (self._lower(member, world.belief, t) - q)
+        return self.scale.units.size * (self._lower(member, world.belief, t) - q)
 
     def _q(self, member: Index, world: HiddenState, t: Index) -> Float[Array, " A"]:
         model = Pomdp(*(pick(table, member) for table in self.model))
@@ -82,7 +82,7 @@ class BeliefPlan(Plan):
         upper, informed = (pick(x, self._slot(t), member) for x in self.now[2:])
         mixed = interpolate(pick(self.beliefs, member), upper, belief, pivot=pivot).of(upper)
         width = jnp.minimum(mixed, jnp.max(informed @ belief)) - self._lower(member, belief, t)
-        return self.window_info.units.size * jnp.maximum(width, 0)
+        return self.scale.units.size * jnp.maximum(width, 0)
 
     def _lower(self, member: Index, belief: Array, t: Index) -> Real:
         return lower_at(belief, pick(self.now.alphas, self._slot(t), member))

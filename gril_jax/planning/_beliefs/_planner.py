@@ -158,13 +158,13 @@ class BeliefPlanner(Planner[BeliefPlan]):
             later = np.array([(rows @ alphas.T).max(axis=-1).sum(axis=-1) for rows in after])
             q = info.weights * (beliefs @ reward.T) + (1 - info.weights) * later
             self._has_ties |= bool(self._in_use(info, 1)[0] and any_tie(q, info.weights[0]))
-        return BeliefPlan(self.model, self._graph.beliefs, now, now.alphas, window_info=info)
+        return BeliefPlan(self.model, self._graph.beliefs, now, now.alphas, scale=info)
 
     def _sweep(self, values: Bounds, info: WindowInfo, steps: int) -> tuple[Bounds, BeliefPlan]:
         found = sweep(self.model, self._graph, values, np.int32(steps), info.weights)
         values, (now, onward, ties) = found
         self._has_ties |= bool(np.any(np.asarray(ties)[self._in_use(info, steps)]))
-        return values, BeliefPlan(self.model, self._graph.beliefs, now, onward, window_info=info)
+        return values, BeliefPlan(self.model, self._graph.beliefs, now, onward, scale=info)
 
     def _sweeps_to_settle(self, t: int) -> int:
         return min(int(self.discount.horizon(t, self._mass)), _MOST_SWEEPS)

@@ -164,7 +164,7 @@ class _CommittedValues(Piecewise[LeafValue]):
 
 def _committed(plan: TablePlan) -> CommittedValue:
     """Evaluate every distinct policy in every member, as one class of MDPs with one action."""
-    form, weights, (origin, size) = plan.form, plan.window_info.weights, plan.window_info.units
+    form, weights, (origin, size) = plan.form, plan.scale.weights, plan.scale.units
     policies, place = np.unique(plan.policy[0], axis=0, return_inverse=True)
 
     def crossed(table: Array) -> Array:

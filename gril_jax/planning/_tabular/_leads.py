@@ -68,7 +68,7 @@ class LeadPlanner(Planner[LeadPlan]):
     def _repeating(self) -> LeadPlan:
         rows = self._shared.whole(self._longest + 1)
         tables = rows.onward, rows.policy, rows.ties, self.bound, None, self._kind
-        return LeadPlan(self.form, *tables, window_info=self._window_info(1, 1))
+        return LeadPlan(self.form, *tables, scale=self._window_info(1, 1))
 
 
 def _longest_lead(form: Tabular, discount: Discount) -> int:
