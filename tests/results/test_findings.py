@@ -80,7 +80,9 @@ def test_what_informed_would_earn(discount, gamma, dense, monkeypatch, x64):
         (gril.envs.mdps(*tables, start=1, episode_length=4), oracle.mdps(*tables, 1, 4)),
     ]:
         planner = TablePlanner(made.form, discount, 130)
-        t, totals = _following.planned_totals(planner, np.array([0, 2]), np.array([7, 130]), 1e9)
+        t, totals = _following.planned_totals(
+            planner, np.array([0, 2]), np.array([7, 130]), 1e9, False
+        )
         for member, total in zip(members[::2], totals, strict=True):
             policy = oracle.following(oracle.optimal_q(member, oracle.Weights(gamma), 900), 0)
             exact = oracle.enumerate_runs([member], [1], 0, policy, 130)["total_reward"][-1]
