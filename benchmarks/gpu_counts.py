@@ -18,6 +18,7 @@ import platformdirs
 
 PLUGIN = platformdirs.user_cache_path("gril_jax_cuda") / version("jaxlib")
 RUNS = (4096, 262_144)
+DRAWS = 100  # that are counted for an agent whose history decides when it draws
 # The most launches and waits in a step. After the first two, half of the launches of a plain
 # loop: 3 on MDPs, 6 on machines, 17 on POMDPs, 10 and 9 with conjugate priors, and 21 with a draw
 # at every step.
@@ -31,6 +32,7 @@ TARGETS = {
     "beta_thompson": (5, 1 / 4),
     "psrl": (4.5, 1 / 3),
     **dict.fromkeys(("gaussian", "linear", "linear_fresh", "parametric"), (math.inf, 1 / 4)),
+    **dict.fromkeys(("doubling", "boss", "ucrl2"), (math.inf, 1 / 4)),
 }
 H100 = {  # NVIDIA's figures for the card with 80 GB
     "core_count": 132,
@@ -92,15 +94,15 @@ def count(job, runs: int, device, wanted: str) -> dict:
         origins = (x.ravel() for x in assign(study.experiment, range(min(runs, 4096))))
         study.shard_runs = 4096  # a family's truths are drawn for so many runs
         (given,) = study.setups_for(*origins)[0].values()
-        kernel = choose(given, "gpu", runs, wanted)
-        setup, functions = kernel.adapt(given), _devices.compiled(kernel, (device,), False)
+        name, kernel, setup = choose(given, "gpu", runs, wanted)
+        functions = _devices.compiled(kernel, (device,), False)
         leaves, structure = jax.tree.flatten(windows(setup, 1)[0])
         flat = _devices.Flat(leaves, structure)
         compiled = functions.lower("advance", flat, layout(setup), (1, runs)).compile()
-    launches, waits = programs.cost(compiled.as_text(), turns(kernel, given.actor, job.steps))
+    launches, waits = programs.cost(compiled.as_text(), turns(kernel, setup.actor, job.steps))
     return {
         "runs": runs,
-        "kernel": kernel.name,
+        "kernel": name,
         "launches": launches / job.steps,
         "waits": waits / job.steps,
         "bytes_a_run": _devices.bytes_of(compiled) // runs,
@@ -111,16 +113,21 @@ def turns(kernel, actor, steps: int) -> Counter:
     """How often each loop of unknown length turns, by the name of its scope, in one long call."""
     import numpy as np
 
-    starts = [1]
-    if hasattr(actor, "epochs") and getattr(kernel, "longest_epoch", np.inf) > 4:
-        starts = np.unique(actor.epochs.evaluate(np.arange(1, steps + 1)).start)
+    from gril_jax._kernels._loops import Lockstep
+    from gril_jax.agents._schedules import epochs_of
+
+    pace, starts = actor.pace(), [1]
+    if pace.lengths is None:
+        starts = np.linspace(1, steps, DRAWS, endpoint=False).astype(int)
+    elif not isinstance(kernel, Lockstep) and (epochs := epochs_of(actor.schedule)):
+        starts = np.unique(epochs.evaluate(np.arange(1, steps + 1)).start)
     lengths = np.diff(starts, append=steps + 1)
     found = Counter(epochs=len(lengths), policies=len(lengths), steps=steps)
     found["stages"] = 4 * len(lengths)  # of particles; late draws take one, and the first few more
     if turn := getattr(kernel, "turn", None):
         found[f"turns_of_{turn}"] = np.ceil(lengths / turn).sum()
-    if wait := getattr(kernel, "wait", None):
-        found["stretches"] = np.ceil(lengths / wait).sum()
+    if pace.period:
+        found["stretches"] = np.ceil(lengths / pace.period).sum()
     for size in getattr(kernel, "sizes", ()):
         whole, lengths = np.divmod(lengths, size)
         found[f"steps_by_{size}"] = whole.sum()
@@ -139,6 +146,12 @@ def main() -> None:
     jobs, over = workloads() | continuous(), []
     rivers = jobs["mdps"]._replace(discount=gril.discounts.Geometric(0.99), steps=200_000)
     jobs |= {"thompson": rivers, "informed": rivers._replace(agent=gril.agents.Informed())}
+    by_history = {
+        "doubling": gril.agents.Thompson(schedule="doubling"),
+        "boss": gril.agents.Boss(),
+        "ucrl2": gril.agents.Ucrl2(),
+    }
+    jobs |= {name: rivers._replace(agent=agent) for name, agent in by_history.items()}
     print("workload          runs kernel       launches  waits  bytes a run")
     for name in options.workloads or TARGETS:
         for runs in RUNS:

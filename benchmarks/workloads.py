@@ -48,13 +48,14 @@ def workloads() -> dict[str, Job]:
     envs, usual = gril.envs, Geometric(0.95)
     rivers, arms = envs.river_swim(members=256), envs.bandits([[0.5] + [0.4] * 9])
     episodes = envs.standard_river_swim(episode_length=20)
+    first = Thompson(ties="first")  # the baseline follows one shortest path
     return {
         "mdps": Job(rivers, Thompson(), usual, 30_000, 16_384, 161, "mdps"),
         "mdps_exp_sqrt": Job(rivers, Thompson(), ExpSqrt(), 30_000, 16_384, 161, "mdps"),
         "every_step": Job(rivers, Thompson(epoch_length=1), usual, 3000, 4096, 161, "mdps"),
         "machines": Job(random_machines(256), Thompson(), usual, 3000, 4096, 0, "machines"),
         "pomdps": Job(envs.tiger(members=16), Thompson(), usual, 5000, 8192, 8, "tigers"),
-        "gridworld": Job(envs.gridworld(), Thompson(), Geometric(0.99), 30_000, 8192, 40, "mdps"),
+        "gridworld": Job(envs.gridworld(), first, Geometric(0.99), 30_000, 8192, 40, "mdps"),
         "beta_thompson": Job(arms, BetaThompson(), None, 5000, 2048, 0, "beta_thompson"),
         "psrl": Job(episodes, Psrl(), None, 10_000, 2048, 0, "psrl"),
     }
@@ -64,11 +65,12 @@ def baselines() -> dict[str, Job]:
     agents, arms = gril.agents, gril.envs.one_best_arm()
     river, episodes = (gril.envs.standard_river_swim(episode_length=x) for x in (None, 20))
     eager = agents.QLearning(initial=20.0)
+    ucbvi, rlsvi = agents.Ucbvi(constant=0.1, ties="first"), agents.Rlsvi(noise=0.1)  # as in NumPy
     return {
         "epsilon_greedy": Job(arms, agents.EpsilonGreedy(), None, 5000, 4096, 0, "epsilon_greedy"),
         "q_learning": Job(river, eager, Geometric(0.95), 5000, 4096, 0, "q_learning"),
-        "ucbvi": Job(episodes, agents.Ucbvi(), None, 5000, 2048, 0, "estimating"),
-        "rlsvi": Job(episodes, agents.Rlsvi(), None, 5000, 2048, 0, "estimating"),
+        "ucbvi": Job(episodes, ucbvi, None, 5000, 2048, 0, "estimating"),
+        "rlsvi": Job(episodes, rlsvi, None, 5000, 2048, 0, "estimating"),
     }
 
 

@@ -22,7 +22,7 @@ import numpy as np  # noqa: E402
 from workloads import Job, continuous, workloads  # noqa: E402
 
 from gril_jax._engine._driver import Engine, compile_together, fetch  # noqa: E402
-from gril_jax._kernels._choice import KERNELS, choose  # noqa: E402
+from gril_jax._kernels._choice import choose, serving  # noqa: E402
 from gril_jax._study._truths import assign  # noqa: E402
 
 CHECKED_RUNS, CHECKED_STEPS = 512, 300
@@ -62,9 +62,8 @@ def planned(job: Job):
     study.plan_ahead()
     with jax.enable_x64(True):
         (setup,) = study.setups_for(*(x[0] for x in assign(study.experiment, [0])))[0].values()
-        serving = [x.name for x in KERNELS if x.platforms != ("cpu",) and x.serves(setup)]
-        chosen = choose(setup, "gpu", 4096, "auto").name
-    return study, list(dict.fromkeys([chosen, *serving]))
+        *_, condensed = choose(setup, "gpu", 4096)
+        return study, [name for name, _ in serving(condensed, "gpu", 4096)]
 
 
 def main() -> None:

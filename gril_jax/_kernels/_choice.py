@@ -32,20 +32,29 @@ def choose(
     if wanted == "reference":
         return wanted, Kernel(), setup
     platform = platform if wanted == "auto" else wanted.partition("-")[0]
-    if not keeping_memory and covers(setup.actor, "condensed", *_STEP):
-        watched = any(tally.watches or not is_built_in(tally) for tally in setup.tallies)
-        known = setup.truths, platform == "cpu", setup.refutable, setup.well_specified, watched
-        setup = setup.replace(actor=setup.actor.condensed(Conditions(*known)))
-    pace = setup.actor.pace() if covers(setup.actor, "pace", *_STEP) else Actor.pace(setup.actor)
-    kernels = _for_cpu(setup, pace) if platform == "cpu" else _for_gpu(setup, pace, runs)
-    for kernel in kernels:
-        if wanted in ("auto", name := f"{platform}-{kernel.name}"):
+    setup = setup if keeping_memory else _condensed(setup, platform)
+    for name, kernel in serving(setup, platform, runs):
+        if wanted in ("auto", name):
             return name, kernel, setup
     raise InputError(f"the kernel {wanted} does not serve it")
 
 
+def _condensed(setup: Setup, platform: str) -> Setup:
+    if not covers(setup.actor, "condensed", *_STEP):
+        return setup
+    watched = any(tally.watches or not is_built_in(tally) for tally in setup.tallies)
+    known = setup.truths, platform == "cpu", setup.refutable, setup.well_specified, watched
+    return setup.replace(actor=setup.actor.condensed(Conditions(*known)))
+
+
+def serving(setup: Setup, platform: str, runs: int) -> Iterator[tuple[str, Kernel]]:
+    """The kernels that can run `setup` as it is, by name, the fastest first."""
+    pace = setup.actor.pace() if covers(setup.actor, "pace", *_STEP) else Actor.pace(setup.actor)
+    for kernel in _for_cpu(setup, pace) if platform == "cpu" else _for_gpu(setup, pace, runs):
+        yield f"{platform}-{kernel.name}", kernel
+
+
 def _for_cpu(setup: Setup, pace: Pace) -> Iterator[Kernel]:
-    """Those that serve, the fastest first."""
     if _walks(setup, pace) and pace.mean_epoch > _SHORT:
         yield from [Packed()] * _packs(setup)
         yield Lookups()

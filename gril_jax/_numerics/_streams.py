@@ -31,7 +31,8 @@ Key: TypeAlias = Any  # any key that `jax.random` accepts; our own draws also ta
 Words: TypeAlias = UInt64[Array, "..."]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_UNDO_GOLDEN = np.uint64(pow(int(_GOLDEN), -1, 2**64))
+# Undoes `word_of`'s multiplication, so that a `Hashed` and the JAX key for it give the same draws.
+_INVERSE_GOLDEN = np.uint64(pow(int(_GOLDEN), -1, 2**64))
 
 
 class Purpose(IntEnum):
@@ -114,7 +115,7 @@ def word_of(key: Key) -> UInt64[Array, ""]:
 
 def _folded(word: UInt64[Array, ""], number: Indices) -> Key:
     """The key whose `word_of` is `fold(word, number)`."""
-    place = (word + _splitmix(number)) * _UNDO_GOLDEN - np.uint64(1)
+    place = (word + _splitmix(number)) * _INVERSE_GOLDEN - np.uint64(1)
     return jax.random.wrap_key_data(_split_word(place), impl="threefry2x32")
 
 

@@ -1,4 +1,4 @@
-"""The examples take the very steps that version 0.1.0 took, but for agents that draw Gammas.
+"""The examples take the very steps that this version took when it was released.
 
 A change that moves one of these numbers alters trajectories, and must raise `__version__`.
 """

@@ -3,9 +3,9 @@
 The regret theorem needs weights that are (a) positive and (b) decreasing, with (c) a sublinear
 horizon. In this class an agent can take 0.6 at each step, or skip one for a lottery at the next,
 which is worth 1 or 1.4. It is worth 1, so skipping loses 0.1 a step. After a finite lifetime
-nothing matters, and ties go to skipping. Under periodic weights it pays to give up a light step for
-a heavy one. The paper says that regret might be linear under a power discount; we report what is
-measured.
+nothing matters, so it skips half of the time, and loses 1/15 a step. Under periodic weights it pays
+to give up a light step for a heavy one. The paper says that regret might be linear under a power
+discount; we report what is measured.
 """
 
 import numpy as np
@@ -44,7 +44,7 @@ def run(quick: bool) -> claims.Finding:
     what = "the regret per step in the second half"
     checks = [
         claims.below(f"exp_sqrt: {what}", rates[0], 0.001, "tends to 0"),
-        claims.equal(f"finite: {what}", rates[1], 0.1),
+        claims.equal(f"finite: {what}", rates[1], 1 / 15),
         claims.equal(f"periodic: {what}", rates[2], 0.1),
         claims.observed(f"power: {what}", rates[3]),
     ]
