@@ -1,4 +1,5 @@
 import ast
+import importlib
 from collections import Counter
 from itertools import pairwise
 
@@ -8,6 +9,14 @@ from gril_jax._experiments import _paper
 from gril_jax._experiments._paper import claims, e01_mean, e03_unlocking, e05_sublinear
 from gril_jax.agents import Random, Thompson
 from tests import oracle
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", _paper.NAMES)
+def test_no_claim_fails_in_a_short_run(name, optimised):
+    checks = importlib.import_module(f"{_paper.__name__}.{name}").run(True).checks
+    assert checks
+    assert [check for check in checks if check.verdict == "fails"] == []
 
 
 def test_a_random_agent_fails_the_main_theorem():
