@@ -16,7 +16,7 @@ from gril_jax._numerics._records import Array, Index
 from gril_jax._numerics._streams import Purpose, fold
 from gril_jax._numerics._timelines import windows
 from gril_jax.agents import Problem
-from gril_jax.discounts._discount import Discount
+from gril_jax.discounts import Discount
 from gril_jax.envs._contracts._form import Form
 from gril_jax.envs._contracts._model import Filter
 from gril_jax.measures._histories import mean_and_noise

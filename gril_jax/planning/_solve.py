@@ -17,7 +17,7 @@ from gril_jax.envs._builders._mdps import mdps
 from gril_jax.envs._contracts._class import EnvironmentClass, FiniteClass
 from gril_jax.envs._forms._machines import Machines, among
 from gril_jax.envs._forms._mdps import Mdps, stand_ins
-from gril_jax.envs._forms._pomdps import Pomdps, stack
+from gril_jax.envs._forms._pomdps import Pomdps, stack_pomdps
 from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.planning._beliefs._planner import unit_model
 from gril_jax.planning._beliefs._search import Budget, Search
@@ -114,7 +114,7 @@ def _of_file(path: Path) -> tuple[Any, dict[str, Any], float | None, bool]:
         form = mdps(model.transitions[None], model.rewards[None, ..., 0], start=model.start).form
     else:
         tables = (model.transitions, model.observations, model.rewards, model.start)
-        form = stack(*(np.asarray(table)[None] for table in tables), rewards_seen=False)
+        form = stack_pomdps(*(np.asarray(table)[None] for table in tables), rewards_seen=False)
     labels = {"state": model.states.labels, "action": model.actions.labels}
     return form, labels, model.discount, model.costs
 
@@ -130,7 +130,7 @@ def _member(made: Any, member: int | str | None) -> Any:
     rows, form = [_checks.integer("member", member or 0, 0, len(made) - 1)], made.form
     if isinstance(form, Pomdps):
         tables = (form.transitions.swapaxes(1, 2), form.observations, form.reward, form.initial)
-        return stack(
+        return stack_pomdps(
             *(x if len(x) == 1 else x[rows] for x in tables), rewards_seen=form.rewards_seen
         )
     if isinstance(form, Mdps):

@@ -200,7 +200,7 @@ def _align_machines(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteCl
     probs[..., places] = form.probs[..., possible]
     after[..., places] = form.next_state[..., possible]
     rewards = np.ravel(members.form.outcome_rewards)
-    model = _machines.stack(probs, after, rewards, form.first_state, form.switch_at)
+    model = _machines.stack_machines(probs, after, rewards, form.first_state, form.switch_at)
     labels = {**truths.labels, "observation": [str(label) for label, _ in ours]}
     return members, dataclasses.replace(truths, model=model, labels=labels)
 
@@ -226,7 +226,7 @@ def _align_pomdps(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClas
 def _pomdps_with(given: FiniteClass, percepts: Array) -> FiniteClass:
     old: Any = given.model
     tables = old.transitions.swapaxes(1, 2), old.observations, old.reward, old.initial
-    model = _pomdps.stack(*tables, rewards_seen=old.rewards_seen, also=percepts)
+    model = _pomdps.stack_pomdps(*tables, rewards_seen=old.rewards_seen, also=percepts)
     return dataclasses.replace(given, model=model)
 
 

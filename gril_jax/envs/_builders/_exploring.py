@@ -15,8 +15,8 @@ from gril_jax.envs._builders._mdps import mdps
 from gril_jax.envs._contracts._class import FiniteClass
 from gril_jax.envs._forms import _mdps
 
-Outcomes: TypeAlias = Iterable[Sequence[Any]]
-StepFunction: TypeAlias = Callable[[Any, Any, Any], Outcomes]
+StepOutcomes: TypeAlias = Iterable[Sequence[Any]]
+StepFunction: TypeAlias = Callable[[Any, Any, Any], StepOutcomes]
 
 MOST_STATES = 2**16  # of one member
 MOST_MEMBERS = 2**17
@@ -99,7 +99,7 @@ class ExploredMembers:
             parts.append((*row, index[after], rewards[symbol], table[:, 4]))
         shape = (len(tables), len(every), len(self.actions))
         outcomes = _mdps.Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
-        form = _mdps.stack(outcomes, shape, np.eye(1, len(every))[0])
+        form = _mdps.stack_mdps(outcomes, shape, np.eye(1, len(every))[0])
         made = mdps(
             rewards=form.reward[0, 0],
             probs=form.probs[:, 0],

@@ -12,8 +12,8 @@ from gril_jax.envs._builders._exploring import (
     FIELDS,
     MOST_STATES,
     ExploredMembers,
-    Outcomes,
     StepFunction,
+    StepOutcomes,
     checked_parameters,
     checked_rows,
 )
@@ -80,7 +80,7 @@ def from_history(
         rows = (row for own in responses(history, action) for row in own if row[0] != 0)
         return list(dict.fromkeys((0, percept, reward) for _, percept, reward in rows))
 
-    def step(member: int, history: tuple[Any, ...], action: Hashable) -> Outcomes:
+    def step(member: int, history: tuple[Any, ...], action: Hashable) -> StepOutcomes:
         own = [row for row in responses(history, action)[member] if row[0] != 0]
         rows = (*own, *allowed(history, action))
         return [(*row, (*history, (action, row[1]))[-length:]) for row in rows]

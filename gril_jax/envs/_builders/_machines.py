@@ -9,7 +9,7 @@ from gril_jax._numerics._records import NEVER
 from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError
 from gril_jax.envs._contracts._class import FiniteClass, finite_class, kind
-from gril_jax.envs._forms._machines import stack
+from gril_jax.envs._forms._machines import stack_machines
 
 MOST_PHASES = 64
 
@@ -58,7 +58,7 @@ def machines(
         probs, moves, switches = probs[:, None], moves[:, None], np.zeros((members, 0), np.int32)
     else:
         switches = _switches(switch_at, members, probs.shape[1])
-    return finite_class(stack(probs, moves, paid, first, switches), prior, names)
+    return finite_class(stack_machines(probs, moves, paid, first, switches), prior, names)
 
 
 def _switches(switch_at: ArrayLike, members: int, phases: int) -> NDArray[np.int32]:

@@ -12,7 +12,7 @@ from gril_jax._support import _checks, _limits
 from gril_jax._support._errors import InputError, shown
 from gril_jax.envs._builders import _arrays
 from gril_jax.envs._contracts._class import FiniteClass, finite_class, kind
-from gril_jax.envs._forms._mdps import Mdps, Outcomes, from_branches, stack
+from gril_jax.envs._forms._mdps import Mdps, Outcomes, from_branches, stack_mdps
 from gril_jax.envs._readers._rates import read_rates
 
 
@@ -69,7 +69,7 @@ def mdps(
         _limits.check_memory("the class", 200 * int(np.count_nonzero(table)), "use a smaller one")
         where = np.nonzero(table)
         outcomes = Outcomes(*where, reward=paid[where], prob=table[where])  # type: ignore[misc]
-        form = stack(outcomes, table.shape[:3], _initial(start, table.shape[1]))
+        form = stack_mdps(outcomes, table.shape[:3], _initial(start, table.shape[1]))
     else:
         table, after, paid = _arrays.branches(probs, next_state, rewards, mask)
         form = from_branches(table, after, paid, _initial(start, table.shape[1]))
@@ -123,7 +123,7 @@ def bernoulli(means: NDArray[np.float64]) -> Mdps:
     members, arms = means.shape
     member, arm, reward = np.ogrid[:members, :arms, :2]
     outcomes = Outcomes(member, 0, arm, 0, reward, np.stack([1 - means, means], axis=-1))
-    return stack(outcomes, (members, 1, arms), np.ones(1))
+    return stack_mdps(outcomes, (members, 1, arms), np.ones(1))
 
 
 def in_episodes(form: Mdps, length: int | None) -> Mdps:

@@ -13,7 +13,7 @@ from gril_jax._support import _checks
 from gril_jax._support._errors import InputError
 from gril_jax.envs._builders._mdps import mdps
 from gril_jax.envs._contracts._class import Effort, FiniteClass, finite_class, with_recipe
-from gril_jax.envs._forms._pomdps import Pomdps, stack
+from gril_jax.envs._forms._pomdps import Pomdps, stack_pomdps
 
 
 def pomdps(
@@ -80,7 +80,7 @@ def _from_arrays(
     members = max(len(table) for table in (moves, signals, paid, initial))
     full = (members, states, actions, states, signals.shape[-1])
     _checks.broadcast("rewards", paid, "M S A S O"[: 2 * paid.ndim], full[: paid.ndim])
-    form = stack(
+    form = stack_pomdps(
         _for_each("transitions", moves, "M S A S", full[:4]),
         _for_each("observations", signals, "M A S O", (members, actions, *full[3:])),
         paid if paid.ndim == 5 else paid[..., None, None],

@@ -79,7 +79,7 @@ class Machines(Tabular):
         return jax.vmap(of, out_axes=-1)(jnp.arange(self.members, dtype=jnp.int32), filter)
 
 
-def stack(
+def stack_machines(
     probs: Float[Array, "M P S A E"],
     next_state: Int[Array, "M P S A E"],
     rewards: Float[Array, " E"],
@@ -116,4 +116,4 @@ def among(form: Machines, members: Int[np.ndarray, " N"]) -> Machines:
     probs, after, start, switch_at = (
         x[members] for x in (form.probs, form.next_state, form.first_state, form.switch_at)
     )
-    return stack(probs, after, form.reward.ravel(), start, switch_at)
+    return stack_machines(probs, after, form.reward.ravel(), start, switch_at)

@@ -175,7 +175,7 @@ class Layout(NamedTuple):
         return found
 
 
-def stack(outcomes: Outcomes, shape: tuple[int, int, int], initial: Array) -> Mdps:
+def stack_mdps(outcomes: Outcomes, shape: tuple[int, int, int], initial: Array) -> Mdps:
     """The form of `shape` = (M, S, A) that has these outcomes."""
     columns = np.broadcast_arrays(*outcomes)
     member, state, action, after, paid, prob = (column[columns[-1] > 0] for column in columns)
@@ -201,7 +201,9 @@ def from_branches(probs: Any, next_state: Any, reward: Any, initial: Array | Non
     if np.broadcast_shapes(next_state.shape, reward.shape, (1, 1, 1, 1))[0] > 1:
         _limits.check_memory("the class", 200 * int(np.count_nonzero(probs)), "use a smaller one")
         member, state, action, _ = np.ogrid[: shape[0], : shape[1], : shape[2], :1]
-        return stack(Outcomes(member, state, action, next_state, reward, probs), shape[:3], initial)
+        return stack_mdps(
+            Outcomes(member, state, action, next_state, reward, probs), shape[:3], initial
+        )
     probs = np.broadcast_to(probs, shape)  # the members share their branches, so sort those once
     entries = np.flatnonzero(probs.any(axis=0))
     after, paid = (np.broadcast_to(x, (1, *shape[1:])).flat[entries] for x in (next_state, reward))

@@ -156,7 +156,7 @@ def filtered(
     return moved, logarithm(likelihood[:, 0])
 
 
-def stack(
+def stack_pomdps(
     transitions: Float[Array, "M S A S"],
     observations: Float[Array, "M A S O"],
     reward: Float[Array, "#M #S #A #S #O"],

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from gril_jax._numerics._records import NEVER
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError
-from gril_jax.envs._builders._exploring import MOST_MEMBERS, ExploredMembers, Outcomes
+from gril_jax.envs._builders._exploring import MOST_MEMBERS, ExploredMembers, StepOutcomes
 from gril_jax.envs._builders._machines import machines
 from gril_jax.envs._contracts._class import (
     EnvironmentClass,
@@ -38,7 +38,7 @@ def echo(
     lags = range(1, _checks.integer("members", members, 1, 12) + 1)
     noise = _checks.number("noise", noise, 0, 1)
 
-    def step(lag: int, coins: int, action: int) -> Outcomes:
+    def step(lag: int, coins: int, action: int) -> StepOutcomes:
         pays = 1 - noise if action == coins >> (lag - 1) else noise
         for coin in (0, 1):
             for reward, prob in enumerate((1 - pays, pays)):

@@ -16,7 +16,7 @@ from gril_jax._numerics._streams import Key
 from gril_jax._support import _checks, _limits
 from gril_jax.envs._builders._parametric import parametric
 from gril_jax.envs._contracts._class import EnvironmentClass, FiniteClass, finite_class, kind
-from gril_jax.envs._forms._mdps import Outcomes, from_branches, stack
+from gril_jax.envs._forms._mdps import Outcomes, from_branches, stack_mdps
 from gril_jax.functional._bellman import Mdp
 
 # The ranges of P(swimming loses a state) and P(swimming gains one).
@@ -124,7 +124,7 @@ def needle(
     safe = 1 - _checks.number("epsilon", epsilon, 0, 1, ends="()")
     member, arm = np.ogrid[:members, : members + 1]
     outcomes = Outcomes(member, 0, arm, 0, np.where(arm == 0, safe, arm == member + 1), 1.0)
-    return finite_class(stack(outcomes, (members, 1, members + 1), np.ones(1)), prior, names)
+    return finite_class(stack_mdps(outcomes, (members, 1, members + 1), np.ones(1)), prior, names)
 
 
 @kind

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from gril_jax._support import _checks
 from gril_jax._support._errors import InputError, inside, needs_extra, shown
 from gril_jax.envs._contracts._class import FiniteClass, finite_class, kind
-from gril_jax.envs._forms._mdps import Outcomes, stack
+from gril_jax.envs._forms._mdps import Outcomes, stack_mdps
 
 
 class _Dynamics(NamedTuple):
@@ -57,7 +57,7 @@ def gymnasium(
     member, state, action, after = rows[:, :4].T.astype(np.int64)
     outcomes = Outcomes(member, state, action, after, *rows[:, 4:].T)
     initial = np.pad(tables[0].initial, (0, states - len(tables[0].initial)))
-    form = stack(outcomes, (len(tables), states, tables[0].actions), initial)
+    form = stack_mdps(outcomes, (len(tables), states, tables[0].actions), initial)
     return finite_class(form, prior, names)
 
 
