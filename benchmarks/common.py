@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import xarray as xr
 
+from gril_jax._core._compiling import devices
 from gril_jax._engine._devices import describe
-from gril_jax._numerics._compiling import devices
 
 CORES = len(psutil.Process().cpu_affinity())
 

@@ -83,11 +83,11 @@ def count(job, runs: int, device, wanted: str) -> dict:
     import jax
     import programs
 
+    from gril_jax._core._timelines import windows
     from gril_jax._engine import _devices
+    from gril_jax._engine._choice import choose
     from gril_jax._engine._driver import layout
-    from gril_jax._kernels._choice import choose
-    from gril_jax._numerics._timelines import windows
-    from gril_jax._study._truths import assign
+    from gril_jax._study._experiment import assign
 
     with jax.enable_x64(True):
         study = job.study(runs=runs)
@@ -113,7 +113,7 @@ def turns(kernel, actor, steps: int) -> Counter:
     """How often each loop of unknown length turns, by the name of its scope, in one long call."""
     import numpy as np
 
-    from gril_jax._kernels._loops import Lockstep
+    from gril_jax._engine._loops import Lockstep
     from gril_jax.agents._schedules import epochs_of
 
     pace, starts = actor.pace(), [1]

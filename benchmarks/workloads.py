@@ -11,7 +11,7 @@ import xarray as xr
 import gril_jax as gril
 from gril_jax._study._execute import complete, prepare
 from gril_jax._study._experiment import Experiment
-from gril_jax._study._pool import Pool
+from gril_jax._study._runner import Pool
 from gril_jax._study._study import Study
 from gril_jax.agents import BetaThompson, Psrl, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric

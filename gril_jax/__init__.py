@@ -6,14 +6,13 @@ Names are imported on first use, so that the command line starts without JAX.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gril_jax._support._errors import InputError
+from gril_jax._core._errors import InputError
 
 if TYPE_CHECKING:
     from gril_jax import agents, discounts, envs, functional, measures, metrics, planning, samplers
     from gril_jax._results._figures._plots import plot
     from gril_jax._results._statistics._differences import compare
-    from gril_jax._results._statistics._summary import summarise
-    from gril_jax._results._statistics._tails import tails
+    from gril_jax._results._statistics._summary import summarise, tails
     from gril_jax._results._storage._folder import save
     from gril_jax._results._storage._loading import load
     from gril_jax._results._tables import table
@@ -52,7 +51,7 @@ _HOMES = {
     "simulate": "_simulate",
     "summarise": "_results._statistics._summary",
     "table": "_results._tables",
-    "tails": "_results._statistics._tails",
+    "tails": "_results._statistics._summary",
     "trace": "_simulate",
     "tune_prior": "_tuning._tune",
 }

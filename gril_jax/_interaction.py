@@ -6,22 +6,22 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gril_jax._kernels import _reference
-from gril_jax._kernels._reference import Run, Setup
-from gril_jax._numerics._compiling import afresh
-from gril_jax._numerics._records import Index, is_built_in
-from gril_jax._numerics._streams import Key, halves
-from gril_jax._numerics._timelines import wholes
+from gril_jax._core import _checks
+from gril_jax._core._checks import check_shape
+from gril_jax._core._compiling import afresh
+from gril_jax._core._errors import InputError, shown
+from gril_jax._core._records import Index, is_built_in
+from gril_jax._core._streams import Key, halves
+from gril_jax._core._timelines import wholes
+from gril_jax._engine import _reference
+from gril_jax._engine._reference import Run, Setup
 from gril_jax._study._experiment import Experiment
-from gril_jax._support import _checks
-from gril_jax._support._checks import check_shape
-from gril_jax._support._errors import InputError, shown
 from gril_jax._tallies import Step
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Agent, Memory, prepared
 from gril_jax.discounts._discount import Discount
-from gril_jax.envs._contracts._class import EnvironmentClass
-from gril_jax.envs._contracts._model import World
+from gril_jax.envs._class import EnvironmentClass
+from gril_jax.envs._model import World
 
 
 class State(NamedTuple):

@@ -8,10 +8,10 @@ from pathlib import Path
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from gril_jax._core._progress import progress_line, tell
 from gril_jax._study._execute import Display, complete, open_pool, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._tracing import trace_run
-from gril_jax._support._progress import progress_line, tell
 from gril_jax.agents import Agent
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._numerics._records import NEVER, Array, Flag, Index, Real, Record, flat_index, size_of
-from gril_jax._numerics._timelines import Pieces, Series, Timeline
-from gril_jax._numerics._vectors import count
-from gril_jax.envs._contracts._model import Percept, World, state_in
-from gril_jax.envs._forms._tabular import Tabular
+from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Record, flat_index, size_of
+from gril_jax._core._timelines import Pieces, Series, Timeline
+from gril_jax._core._vectors import count
+from gril_jax.envs._model import Percept, World, state_in
+from gril_jax.envs._tabular import Tabular
 
 Count: TypeAlias = Any  # what a tally carries for one run: a pytree of arrays
 Memory: TypeAlias = Any  # what an agent carries for one run

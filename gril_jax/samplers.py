@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jaxtyping import Float, Int
 
-from gril_jax._numerics import _gamma
-from gril_jax._numerics._draws import draw_member
-from gril_jax._numerics._elementary import from_top
-from gril_jax._numerics._records import Array
-from gril_jax._numerics._streams import Key
-from gril_jax._support._checks import check_shape
+from gril_jax._core import _gamma
+from gril_jax._core._checks import check_shape
+from gril_jax._core._draws import draw_member
+from gril_jax._core._elementary import from_top
+from gril_jax._core._records import Array
+from gril_jax._core._streams import Key
 
 __all__ = ["categorical", "dirichlet", "gamma"]
 

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gril_jax._numerics._compiling import jit
+from gril_jax._core._compiling import jit
 
 
 def test_a_reduction_after_a_product_is_right(x64, optimised):

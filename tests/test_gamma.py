@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from gril_jax._numerics import _gamma, _streams
+from gril_jax._core import _gamma, _streams
 
 DRAWS = 400_000
 

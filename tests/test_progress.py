@@ -3,7 +3,7 @@ import io
 import pytest
 
 import gril_jax as gril
-from gril_jax._support import _progress
+from gril_jax._core import _progress
 
 
 @pytest.mark.parametrize("watched", [True, False])

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import gril_jax as gril
-from gril_jax._numerics import _draws, _streams
+from gril_jax._core import _draws, _streams
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -13,17 +13,12 @@ from typing import Any
 import platformdirs
 import typer
 
-from gril_jax._cli._check import check
 from gril_jax._cli._examples import examples
-from gril_jax._cli._paper import paper
-from gril_jax._cli._publish import plot, table
-from gril_jax._cli._results import merge, report
-from gril_jax._cli._run import run
+from gril_jax._cli._publish import merge, plot, report, table
+from gril_jax._cli._run import check, paper, run, trace, tune_prior
 from gril_jax._cli._solve import solve
 from gril_jax._cli._terminal import say
-from gril_jax._cli._trace import trace
-from gril_jax._cli._tune import tune_prior
-from gril_jax._support._errors import InputError
+from gril_jax._core._errors import InputError
 
 _CACHE = "JAX_COMPILATION_CACHE_DIR"
 

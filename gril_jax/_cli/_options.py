@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gril_jax._support._errors import InputError, unknown
+from gril_jax._core._errors import InputError, unknown
 
 if TYPE_CHECKING:
     from gril_jax._experiments._sweep import ExperimentFile

@@ -1,4 +1,4 @@
-"""`gril plot` and `gril table`: a stored result as a paper's figure or table."""
+"""`gril plot`, `table`, `merge` and `report`, which read results and run no code of the user's."""
 
 import json
 import re
@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import gril_jax
+from gril_jax._cli import _options
 from gril_jax._cli._terminal import printable
-from gril_jax._support._errors import InputError, shown, unknown
+from gril_jax._core._errors import InputError, shown, unknown
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -168,3 +169,23 @@ def _inches(option: str, typed: str | None) -> float | None:
             f"{option} is {shown(typed)}; it must be from 1 to 40 inches, as in 3.25 or 8.5cm"
         )
     return inches
+
+
+def merge(
+    parts: Annotated[list[Path], typer.Argument(metavar="DIR...", help="What --part wrote.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")],
+    overwrite: _options.Overwrite = False,
+    no_plot: _options.NoPlot = False,
+) -> None:
+    """Join the parts of one experiment."""
+    from gril_jax._results._storage import _merge
+
+    _merge.merge(parts, out, overwrite=overwrite, plots=not no_plot)
+    print(printable(f"Wrote {out}"))
+
+
+def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A result folder.")]) -> None:
+    """Write one self-contained HTML page about a result."""
+    from gril_jax._results._report import write_report
+
+    print(printable(f"Wrote {write_report(folder)}"))

@@ -1,5 +1,6 @@
-"""`gril run`."""
+"""`gril run`, `gril check` and the other commands that run an experiment."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from gril_jax._cli import _options
-from gril_jax._cli._terminal import printable, say
-from gril_jax._support._errors import InputError, inside
-from gril_jax._support._progress import progress_bar
+from gril_jax._cli._terminal import listed, print_table, printable, say
+from gril_jax._core._errors import InputError, inside
+from gril_jax._core._progress import progress_bar
 
 if TYPE_CHECKING:
     from gril_jax._experiments._sweep import ExperimentFile
@@ -73,7 +74,7 @@ def _progress(quiet: bool, plots: bool, steps: int) -> Iterator[Callable[[int], 
     """The progress bar. While it shows, another thread loads matplotlib for the figures."""
     with progress_bar(steps, quiet=quiet) as progress, ThreadPoolExecutor(1) as spare:
         if plots:
-            spare.submit(lambda: import_module("gril_jax._results._figures._standard").warm_up())
+            spare.submit(lambda: import_module("gril_jax._results._figures._plots").warm_up())
         yield progress
 
 
@@ -128,3 +129,171 @@ def _run_one(title: str, study: "Study", out: Path, options: "StoreOptions", qui
         if (last["stderr"] > last["mean"].abs() / 50).any() and study.could_average:
             print('For the same mean with far less noise, add metrics = ["expected_regret"]')
     return summary
+
+
+_ASSUMPTIONS = ("(a) positive", "(b) decreasing", "(c) sublinear horizon")
+_WORK = 2 * 10**8  # outcomes × steps, for the recoverability gap
+
+
+def check(
+    file: _options.File = None, example: _options.Example = None, changes: _options.Changes = None
+) -> None:
+    """Validate an experiment, and print its sizes, epochs, memory and assumptions."""
+    from gril_jax._results._points import described
+
+    source, rows = _options.read(file, example, changes), []
+    for point, study in source.studies():
+        with inside(source.title):
+            rows += [("", ""), ("point", described(point))] * bool(point) + list(_facts(study))
+    print(printable(f"{source.title} is valid"))
+    print_table(rows, left=2)
+
+
+def _facts(study: "Study") -> Iterator[tuple[str, str]]:
+    from gril_jax._core._limits import format_bytes
+    from gril_jax._study._caveats import guarantees
+
+    experiment, about = study.experiment, study.agents_problem.model.describe()
+    rewards = ", rewards from {:g} to {:g}".format(*x) if (x := about.get("reward_range")) else ""
+    yield "class", f"{about['form']}: {experiment.environments.sizes}{rewards}"
+    if "truths" in experiment.classes:
+        yield "truths", experiment.truths.sizes
+    for name, fact in experiment.environments.facts.items():
+        yield name.replace("_", " "), listed(fact) if isinstance(fact, dict) else str(fact)
+    truths = len(experiment.truth_names)
+    yield "truth", f"each of {truths:,}" if truths > 1 else experiment.truth_names[0]
+    runs = (
+        "up to " * bool(experiment.until)
+        + f"{experiment.runs:,} runs of {experiment.steps:,} steps"
+    )
+    checkpoints = f"{len(experiment.checkpoints):,} checkpoints"
+    yield "work", f"{runs}, {checkpoints}; {experiment.runs * study.run_steps:,} steps in all"
+    result = format_bytes(experiment.runs * study.run_bytes)
+    yield "memory", f"about {format_bytes(study.working_bytes)} to work in; the result is {result}"
+    for label, use in study.preparations.items():
+        yield f"agents.{label}", listed(use.notes) or "ready"
+    if experiment.discount:
+        verdicts = zip(_ASSUMPTIONS, experiment.discount.assumptions, strict=True)
+        yield "discount", "; ".join(f"{name}: {'yes' if met else 'no'}" for name, met in verdicts)
+        yield from _recoverability(study)
+    for label, verdict in guarantees(experiment).items():
+        yield "sublinear regret", f"{label}: {verdict}"
+    for notice in study.notices:
+        yield "note", str(notice)
+
+
+def _recoverability(study: "Study") -> Iterator[tuple[str, str]]:
+    """The largest gap among the truths, at the powers of ten that are quick to reach."""
+    import numpy as np
+
+    from gril_jax.discounts._discount import plan_lookahead
+    from gril_jax.envs._tabular import Tabular
+    from gril_jax.measures import recoverability_gaps
+    from gril_jax.planning._units import RewardUnits
+
+    experiment, form = study.experiment, study.problem.model
+    if not isinstance(form, Tabular) or experiment.discount is None or experiment.truths.is_random:
+        return
+    planned = plan_lookahead(experiment.discount, 10**4)
+    reach = min(max(experiment.steps, 100), 10**4, _WORK // form.probs.size - planned // 3)
+    steps = [t for t in (10, 100, 1000, 10**4) if t <= reach]
+    if len(steps) < 2:
+        yield "recoverability gap", "too slow to print; see gril_jax.measures.recoverability_gaps"
+        return
+    gaps = recoverability_gaps(experiment.truths, discount=experiment.discount, at=steps)
+    worst = gaps["recoverability_gap"][study.problem.truths].max("member").to_numpy()
+    worst = np.where(worst > 1e-12 * RewardUnits.of(form).size, worst, 0)
+    shown = ", ".join(f"{gap:.3g} at t = {t:,}" for t, gap in zip(steps, worst, strict=True))
+    yield "recoverability gap", f"{shown} (the largest among the truths)"
+
+
+def trace(
+    file: _options.File = None,
+    example: _options.Example = None,
+    run: Annotated[int, typer.Option(metavar="I", help="The run, counted from 0.")] = 0,
+    until: Annotated[int | None, typer.Option(metavar="T", help="The last step to show.")] = None,
+    out: _options.Out = None,
+    overwrite: _options.Overwrite = False,
+    changes: _options.Changes = None,
+) -> None:
+    """Write one run step by step, as a table and a picture."""
+    from gril_jax._results._storage._folder import commit_trace
+    from gril_jax._study._tracing import trace_run
+
+    source = _options.read(file, example, changes)
+    experiment = source.experiment()
+    out = out or source.default_out(experiment.digest, f"-run-{run}")
+    compute = inside(source.title)(lambda: trace_run(experiment, run, until))
+    commit_trace(out, experiment.digest, compute, overwrite=overwrite)
+    print(printable(f"Wrote {out / 'trace.csv'} and {out / 'trace.png'}"))
+
+
+def tune_prior(
+    file: _options.File = None,
+    example: _options.Example = None,
+    objective: Annotated[
+        str, typer.Option(metavar="bayes|worst", help="Drawn truths, or the worst member.")
+    ] = "bayes",
+    agent: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="By default the first thompson.")
+    ] = None,
+    iterations: Annotated[int, typer.Option(metavar="N", help="Of the descent.")] = 200,
+    batch: Annotated[int, typer.Option(metavar="N", help="The runs of one iteration.")] = 2048,
+    out: _options.Out = None,
+    overwrite: _options.Overwrite = False,
+    changes: _options.Changes = None,
+    quiet: _options.Quiet = False,
+    device: _options.Device = None,
+) -> None:
+    """Lower Thompson sampling's regret by changing its prior, and write DIR/tuned.toml."""
+    _options.use_device(device)
+    from gril_jax._core import _checks
+    from gril_jax._results._statistics._rounding import interval
+    from gril_jax._results._storage._folder import claim
+    from gril_jax._tuning._files import NAMES, write_tuning
+    from gril_jax._tuning._tune import OBJECTIVES, tune
+    from gril_jax.agents import Thompson
+
+    truth = OBJECTIVES[_checks.choice("objective", objective, OBJECTIVES)]
+    source = _options.read(file, example, [*(changes or ()), f"truth={truth}"])
+    experiment = source.experiment()
+    labels = [label for label, x in experiment.agents.items() if isinstance(x, Thompson)]
+    if not labels:
+        raise InputError(f"{source.title}: it has no agent of kind thompson, so no prior to tune")
+    label = _checks.choice("thompson agent", agent or labels[0], labels)
+    alone = dataclasses.replace(
+        experiment,
+        agents={label: experiment.agents[label]},
+        checkpoints=experiment.checkpoints[-1:],
+        metrics=(),
+    )
+    out = out or source.default_out(experiment.digest, f"-tuned-{labels.index(label) + 1}")
+    identity = f"tuning of {label} in {experiment.digest}"
+    with claim(out, identity, overwrite=overwrite, names=NAMES) as folder:
+        steps = iterations * batch * experiment.steps
+        with inside(source.title), progress_bar(steps, quiet=quiet) as progress:
+            tuning = tune(alone, iterations, batch, None, progress)
+        with folder.staged() as stage:
+            write_tuning(experiment, label, tuning, stage)
+    if not quiet:
+        what = "Bayesian" if objective == "bayes" else "Worst-case"
+        print(f"{what} regret after {experiment.steps:,} steps, on fresh runs [95% interval]")
+        print_table([name, interval(*row)] for name, row in tuning.regret.iterrows())
+    if not tuning.improved:
+        print("Nothing improved: the interval of the change is not below 0.")
+    if not quiet:
+        print(printable(f"Wrote {out / 'tuned.toml'}"))
+
+
+def paper(
+    out: _options.Out = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Fewer and shorter runs.")] = False,
+    overwrite: _options.Overwrite = False,
+) -> None:
+    """Run the paper's theorems, lemmas and examples, and write a page of verdicts."""
+    from gril_jax._experiments._paper import NAMES, PAGE, write_paper
+
+    out = out or Path("results") / ("paper-quick" if quick else "paper")
+    say(f"Running {len(NAMES)} experiments")
+    write_paper(out, quick=quick, overwrite=overwrite, done=say)
+    print(printable(f"Wrote {out / PAGE}"))

@@ -8,7 +8,7 @@ import typer
 
 import gril_jax
 from gril_jax._cli._terminal import print_table, say
-from gril_jax._support._errors import inside
+from gril_jax._core._errors import inside
 
 _FORMATS = {
     "lower": ".10g",
@@ -44,7 +44,7 @@ def solve(
     from gril_jax import planning
 
     if out:
-        from gril_jax._results._storage._solutions import check_place
+        from gril_jax._results._storage._text import check_place
 
         for path in out:
             check_place(path, overwrite)

@@ -6,6 +6,7 @@ import pandas as pd
 import xarray as xr
 
 from gril_jax._cli._terminal import listed, print_table, printable
+from gril_jax._core._columns import Column
 from gril_jax._results import _tables
 from gril_jax._results._dataset import details_of
 from gril_jax._results._points import columns_in
@@ -14,7 +15,6 @@ from gril_jax._results._statistics._growth import regret_exponents
 from gril_jax._results._statistics._rounding import marked_interval
 from gril_jax._results._statistics._summary import only_metric
 from gril_jax._results._storage._netcdf import open_result
-from gril_jax._support._columns import Column
 
 
 def print_result(summary: pd.DataFrame, out: Path) -> None:

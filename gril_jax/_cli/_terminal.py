@@ -27,7 +27,7 @@ def print_table(rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
 
 
 def listed(facts: dict[str, object]) -> str:
-    from gril_jax.planning._planner import Planner
+    from gril_jax.planning._plan import Planner
 
     def text(fact: object) -> object:
         if isinstance(fact, Planner):

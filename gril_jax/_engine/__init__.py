@@ -1,1 +1,1 @@
-"""The driver, which feeds windows of steps and blocks of runs to a kernel on the devices."""
+"""The kernels that take steps, and the driver that feeds them blocks of runs on the devices."""

@@ -12,8 +12,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gril_jax._kernels._reference import Kernel, Run, Setup
-from gril_jax._numerics._compiling import (
+from gril_jax._core._compiling import (
     QUICK,
     Jitted,
     Options,
@@ -22,7 +21,8 @@ from gril_jax._numerics._compiling import (
     cpu_options,
     jit,
 )
-from gril_jax._numerics._records import Array, Index, Record, static
+from gril_jax._core._records import Array, Index, Record, static
+from gril_jax._engine._reference import Kernel, Run, Setup
 
 _CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2 cache
 _CPU_WIDTH, _GPU_WIDTH = 1024, 2**19  # the most runs that a device takes at a time

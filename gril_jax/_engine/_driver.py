@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gril_jax._core._compiling import afresh, devices
+from gril_jax._core._errors import InputError, inside
+from gril_jax._core._limits import cores
+from gril_jax._core._records import Array, is_built_in, size_of
+from gril_jax._core._timelines import windows
 from gril_jax._engine import _devices
-from gril_jax._kernels._choice import choose
-from gril_jax._kernels._reference import Fault, Run, Setup, explained, start
-from gril_jax._numerics._compiling import afresh, devices
-from gril_jax._numerics._records import Array, is_built_in, size_of
-from gril_jax._numerics._timelines import windows
-from gril_jax._support._errors import InputError, inside
-from gril_jax._support._limits import cores
+from gril_jax._engine._choice import choose
+from gril_jax._engine._reference import Fault, Run, Setup, explained, start
 
 _PAUSE = 0.3  # seconds between returns to Python, where progress shows and Ctrl-C is heard
 _HOT_COUNTS = 2**12  # bytes of a tally; in a larger one, a run soon keeps to a small part

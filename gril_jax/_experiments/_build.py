@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from gril_jax import agents, discounts, envs
+from gril_jax._core import _checks, _limits
+from gril_jax._core._errors import InputError, inside, shown
+from gril_jax._core._settings import PYTHON_OBJECT
 from gril_jax._experiments import _python
 from gril_jax._study._experiment import Experiment
-from gril_jax._support import _checks, _limits
-from gril_jax._support._errors import InputError, inside, shown
-from gril_jax._support._settings import PYTHON_OBJECT
 from gril_jax.metrics._protocol import Metric
 
 _WAS_AN_OBJECT = "it was an object in a Python program, and cannot be run from a file"

@@ -6,8 +6,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from gril_jax._support import _limits
-from gril_jax._support._errors import InputError, shown, unknown
+from gril_jax._core import _limits
+from gril_jax._core._errors import InputError, shown, unknown
 
 _DEEPEST = 32
 _EXAMPLES = Path(str(resources.files("gril_jax._experiments") / "examples"))

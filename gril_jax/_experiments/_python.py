@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from gril_jax._core._errors import InputError, shown, unknown
 from gril_jax._study._experiment import Factory
-from gril_jax._support._errors import InputError, shown, unknown
 
 KIND = "python"
 

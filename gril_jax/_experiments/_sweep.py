@@ -9,6 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gril_jax._core import _checks
+from gril_jax._core._errors import InputError, inside, shown
+from gril_jax._core._settings import has_user_code
 from gril_jax._experiments._build import build
 from gril_jax._experiments._file import assign, read_table
 from gril_jax._results._points import described
@@ -17,9 +20,6 @@ from gril_jax._results._storage._sweeps import Point, StoredSweep, as_cell, poin
 from gril_jax._study._execute import prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
-from gril_jax._support import _checks
-from gril_jax._support._errors import InputError, inside, shown
-from gril_jax._support._settings import has_user_code
 
 MOST_POINTS = 10**4
 _NAMES = "names."

@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from gril_jax._core._columns import Column, minor_column
+from gril_jax._core._errors import InputError
 from gril_jax._results._migration import migrated_details
-from gril_jax._support._columns import Column, minor_column
-from gril_jax._support._errors import InputError
 
 FORMAT_VERSION = 1
 AXES = ("agent", "truth", "run", "t")

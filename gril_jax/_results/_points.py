@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from gril_jax._core._columns import Column
+from gril_jax._core._errors import InputError
 from gril_jax._results._dataset import AXES, checked, series_of
-from gril_jax._support._columns import Column
-from gril_jax._support._errors import InputError
 
 POINT = "sweep.point"  # the coordinate that gives each point's place in the attribute `points`
 Values = dict[str, Any]  # of one point, by swept key

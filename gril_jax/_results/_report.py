@@ -10,9 +10,10 @@ import pandas as pd
 import tomli_w
 import xarray as xr
 
+from gril_jax._core._columns import Column
 from gril_jax._results._dataset import details_of, experiment_of
-from gril_jax._results._figures._pages import embedded, render
-from gril_jax._results._figures._standard import standard_figures, sweep_figures
+from gril_jax._results._figures._files import embedded, render
+from gril_jax._results._figures._plots import standard_figures, sweep_figures
 from gril_jax._results._points import columns_in
 from gril_jax._results._statistics._differences import compare
 from gril_jax._results._statistics._growth import regret_exponents
@@ -22,7 +23,6 @@ from gril_jax._results._storage import _sweeps
 from gril_jax._results._storage._folder import claim, identity_in
 from gril_jax._results._storage._netcdf import SWEEP, open_result
 from gril_jax._results._tables import TextTable, last_rows, printed, wide, worst_case_if_many
-from gril_jax._support._columns import Column
 
 REPORT = "report.html"
 _QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 1)

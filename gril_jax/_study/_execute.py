@@ -12,17 +12,16 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import xarray as xr
 
+from gril_jax._core import _checks, _limits
+from gril_jax._core._errors import InputError, needs_extra
+from gril_jax._core._timing import alongside
 from gril_jax._results._dataset import Notice, Shard, assemble, cost_details
 from gril_jax._results._statistics._findings import with_findings
 from gril_jax._study._experiment import Experiment
-from gril_jax._study._pool import Pool
 from gril_jax._study._provenance import outline_of
-from gril_jax._study._runner import Job, Progress, steps_done
+from gril_jax._study._runner import Job, Pool, Progress, steps_done
 from gril_jax._study._stopping import stopping_point
 from gril_jax._study._study import Study
-from gril_jax._support import _checks, _limits
-from gril_jax._support._alongside import alongside
-from gril_jax._support._errors import InputError, needs_extra
 
 
 class Display(NamedTuple):

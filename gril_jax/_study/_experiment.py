@@ -1,30 +1,60 @@
-"""An experiment's validated settings, and the digest that identifies it."""
+"""An experiment's validated settings, its digest, and each run's stream and truth."""
 
 import copy
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gril_jax._kernels._choice import CHOICES
+from gril_jax._core import _checks, _limits, _streams
+from gril_jax._core._errors import InputError, inside, shown, unknown
+from gril_jax._core._settings import Settings, as_table, has_user_code, is_ours
+from gril_jax._engine._choice import CHOICES
 from gril_jax._results._dataset import TRUTHS
-from gril_jax._study._target import Target
-from gril_jax._support import _checks, _limits
-from gril_jax._support._errors import InputError, inside, shown, unknown
-from gril_jax._support._settings import as_table, has_user_code
 from gril_jax.agents import Agent
 from gril_jax.discounts import Discount
 from gril_jax.discounts._discount import GAP_MASS, lookahead, plan_lookahead
-from gril_jax.envs._builders._aligning import aligned
-from gril_jax.envs._contracts._class import EnvironmentClass, FiniteClass, Reach
+from gril_jax.envs._aligning import aligned
+from gril_jax.envs._class import EnvironmentClass, FiniteClass, Reach
 from gril_jax.metrics._protocol import Metric
 from gril_jax.metrics._registry import BUILT_IN, chosen
+
+
+@dataclass(frozen=True)
+class Target(Settings):
+    """The table `[until]`."""
+
+    half_width: float | None = None
+    relative: float | None = None
+    metric: str = "regret"
+    baseline: str | None = None
+
+    @classmethod
+    def of(cls, table: Any, agents: Collection[str]) -> "Target":
+        if not isinstance(table, Mapping):
+            raise InputError(
+                f"it is {shown(table)}; it must be a table, such as {{ half_width = 0.1 }}"
+            )
+        for key in table:
+            _checks.choice("key", key, [field.name for field in fields(cls)])
+        widths = {
+            key: table[key] for key in ("half_width", "relative") if table.get(key) is not None
+        }
+        if len(widths) != 1:
+            raise InputError("give either half_width or relative")
+        if table.get("baseline") is not None:
+            _checks.choice("baseline", table["baseline"], agents)
+            if len(agents) < 2:
+                raise InputError("a baseline needs another agent to be compared with")
+        return cls(
+            **{**table, **{k: _checks.number(k, x, 0, ends="(]") for k, x in widths.items()}}
+        )
 
 
 class Factory(NamedTuple):
@@ -214,3 +244,47 @@ def checked_checkpoints(checkpoints: Any, steps: int) -> NDArray[np.int64]:
     if len(found) > _limits.CHECKPOINTS:
         raise InputError(f"checkpoints has {len(found):,}; the limit is {_limits.CHECKPOINTS:,}")
     return found
+
+
+_DRAWN = 2**32  # stands for the truth's index in the streams of runs that draw theirs
+
+
+def assign(experiment: Experiment, runs: Any) -> tuple[NDArray[np.uint64], NDArray[np.int32]]:
+    """The stream and the true member of the runs with these numbers, each by (truth, run)."""
+    fixed = fixed_truths(experiment)
+    rows = np.array([_DRAWN]) if fixed is None else fixed
+    numbers = np.asarray(runs)
+    streams = _streams.streams(experiment.seed, rows[:, None], numbers[None, :])
+    if fixed is not None:
+        return streams, np.repeat(fixed[:, None], len(runs), axis=1).astype(np.int32)
+    word = _streams.fold(streams, np.array([_streams.Purpose.TRUTH << 32]))
+    cdf = experiment.truths.prior.cumsum()
+    uniform = (word >> np.uint64(11)) * 2.0**-53
+    return streams, np.searchsorted(cdf / cdf[-1], uniform, side="right").astype(np.int32)
+
+
+def fixed_truths(experiment: Experiment) -> NDArray[Any] | None:
+    """The member for each label of the `truth` axis, or None if runs draw theirs."""
+    if isinstance(experiment.truth, int):
+        return np.array([experiment.truth])
+    return np.arange(len(experiment.truths)) if experiment.truth == "each" else None
+
+
+def possible_truths(experiment: Experiment) -> NDArray[Any]:
+    """In ascending order, the members that can be a run's truth, however many runs there are."""
+    fixed = fixed_truths(experiment)
+    return np.flatnonzero(experiment.truths.prior) if fixed is None else fixed
+
+
+def solved_truths(experiment: Experiment) -> NDArray[Any]:
+    """The truths whose optimum is computed. Where it is safe, only those that some run draws."""
+    needs_all = (
+        experiment.truths.model.name == "pomdps"  # whose bounds share one budget of work
+        or any(metric.name == "expected_regret" for metric in experiment.metrics)
+        or experiment.has_user_model
+        or has_user_code(experiment.agents)
+        or not all(map(is_ours, experiment.metrics))
+    )
+    if needs_all or experiment.truth != "prior" or experiment.runs >= 4 * len(experiment.truths):
+        return possible_truths(experiment)
+    return np.unique(assign(experiment, range(experiment.runs))[1])

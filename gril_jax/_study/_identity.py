@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gril_jax._core._compiling import Program
+from gril_jax._core._records import Array, Index
+from gril_jax._core._timelines import windows
 from gril_jax._engine._driver import key_as_data
-from gril_jax._kernels._reference import Kernel, Setup
-from gril_jax._numerics._compiling import Program
-from gril_jax._numerics._records import Array, Index
-from gril_jax._numerics._timelines import windows
+from gril_jax._engine._reference import Kernel, Setup
 from gril_jax._results._dataset import OPAQUE
-from gril_jax.envs._contracts._family import Law
+from gril_jax.envs._priors import Law
 
 
 class Traced(NamedTuple):

@@ -10,24 +10,20 @@ import xarray as xr
 from scipy.special import rel_entr
 
 import gril_jax
-from gril_jax._numerics._records import Index
-from gril_jax._numerics._streams import Key
-from gril_jax._numerics._timelines import windows
+from gril_jax._core._records import Index
+from gril_jax._core._streams import Key
+from gril_jax._core._timelines import windows
 from gril_jax._results._dataset import Notice, notice_details, outline
 from gril_jax._results._statistics._intervals import FAR_LESS_LIKELY
-from gril_jax._study._experiment import Experiment
-from gril_jax._study._guarantee import recoverable
-from gril_jax._study._hazards import rare_outcomes
+from gril_jax._study._caveats import rare_outcomes, recoverable
+from gril_jax._study._experiment import Experiment, fixed_truths
 from gril_jax._study._study import Study
-from gril_jax._study._truths import fixed_truths
 from gril_jax.agents._protocol import Actor
-from gril_jax.envs._contracts._form import Form
-from gril_jax.envs._contracts._model import Model, Percept
-from gril_jax.envs._forms._arms import FixedArms
-from gril_jax.envs._forms._mdps import Mdps
-from gril_jax.envs._forms._pomdps import Pomdps
-from gril_jax.envs._forms._tabular import Tabular
-from gril_jax.planning._planner import Planner
+from gril_jax.envs._gaussian import FixedArms
+from gril_jax.envs._model import Form, Model, Percept
+from gril_jax.envs._pomdps import Pomdps
+from gril_jax.envs._tabular import Mdps, Tabular
+from gril_jax.planning._plan import Planner
 from gril_jax.planning._units import RewardUnits
 
 

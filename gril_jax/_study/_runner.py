@@ -1,21 +1,23 @@
-"""Compute one shard of a study's runs, to its end or until it is time to save its state."""
+"""Compute shards of a study's runs, each to its end or until it is time to save its state."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeAlias
 
 import jax
 import numpy as np
 
+from gril_jax._core._compiling import devices
+from gril_jax._core._errors import InputError
+from gril_jax._core._records import Array
+from gril_jax._core._timing import alongside, timed
+from gril_jax._engine import _devices
 from gril_jax._engine._driver import Engine, State, compile_together, fetch
-from gril_jax._numerics._records import Array
 from gril_jax._results._dataset import Shard
-from gril_jax._study import _study, _truths
-from gril_jax._support._alongside import alongside
-from gril_jax._support._errors import InputError
-from gril_jax._support._timing import timed
+from gril_jax._study import _experiment, _study
+from gril_jax._study._study import Study
 
 Progress: TypeAlias = Callable[[int], None]  # is told how many more steps, over all runs, are done
 Job: TypeAlias = range | Shard  # runs to start, or a shard to go on with
@@ -52,7 +54,7 @@ class Runner:
 
     def _blank(self, runs: range) -> Shard:
         experiment = self.study.experiment
-        _, members = _truths.assign(experiment, runs)
+        _, members = _experiment.assign(experiment, runs)
         shape = (len(experiment.agents), *members.shape, len(experiment.checkpoints))
         metrics = {k: np.full(shape + x.shape, np.nan) for k, x in self.study.columns.items()}
         return Shard(runs, members - experiment.truths.is_random, metrics)
@@ -60,7 +62,7 @@ class Runner:
     def _continue(self, shard: Shard, should_pause: Callable[[int], bool]) -> Shard:
         """Run one agent after another, each on as many runs at once as `SHARD_BYTES` allows."""
         study = self.study
-        streams, members = (x.ravel() for x in _truths.assign(study.experiment, shard.runs))
+        streams, members = (x.ravel() for x in _experiment.assign(study.experiment, shard.runs))
         setups, truths = study.setups_for(streams, members)
         # Under `until`, blocks made for the most runs would be nearly all padding at first.
         expected = len(shard.runs) if study.experiment.until else study.experiment.runs
@@ -147,3 +149,29 @@ def steps_done(study: _study.Study, job: Job) -> int:
         return len(job.runs) * study.run_steps
     (row, first, t), streams, *_ = job.pending
     return int((row * job.member.size + first) * study.last + len(streams) * (t - 1))
+
+
+SAVE_SECONDS = 60.0  # of work on a shard, after which its state is handed back to be saved
+
+
+class Pool:
+    """Computes shards in this process. `_dask.Cluster` computes them on workers."""
+
+    @property
+    def device(self) -> str:
+        return _devices.describe(devices())
+
+    def split(self, study: Study, missing: list[range]) -> list[range]:
+        """Divide the `missing` runs into the runs of each shard."""
+        size = study.shard_runs
+        return [runs[i : i + size] for runs in missing for i in range(0, len(runs), size)]
+
+    def run(
+        self, study: Study, jobs: Iterable[Job], progress: Progress, *, saving: bool = False
+    ) -> Iterator[Shard]:
+        """Yields each finished shard, and if `saving` its state every `SAVE_SECONDS` too."""
+        runner, save_after = Runner(study), SAVE_SECONDS if saving else math.inf
+        for job in jobs:
+            yield (shard := runner.compute(job, progress, save_after))
+            while shard.pending:
+                yield (shard := runner.compute(shard, progress, save_after))

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import xarray as xr
 
+from gril_jax._core._errors import InputError
 from gril_jax._results._dataset import Notice, Shard, assemble, columns_of
 from gril_jax._results._statistics._summary import StudyFacts, for_stopping
+from gril_jax._study._experiment import Target
 from gril_jax._study._provenance import outline_of
 from gril_jax._study._study import Study
-from gril_jax._study._target import Target
-from gril_jax._support._errors import InputError
 
 _PILOT, _GRAIN = 256, 64  # the runs at the first check; later numbers are multiples of the second
 _MARGIN = 1.1  # times the forecast of runs, so that the next check is most often the last

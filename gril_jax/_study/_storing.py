@@ -14,17 +14,17 @@ import pandas as pd
 import xarray as xr
 
 import gril_jax
+from gril_jax._core._errors import InputError, shown
+from gril_jax._core._limits import format_bytes
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import Shard, details_of, metrics_of
 from gril_jax._results._storage._folder import Folder, claim, file_names, identity_of
 from gril_jax._results._storage._netcdf import RESULT, open_result, open_verified, write_shards
 from gril_jax._results._storage._shelf import ShardFiles
 from gril_jax._study._execute import SILENT, Display, compute, notify
-from gril_jax._study._pool import Pool
 from gril_jax._study._provenance import outline_of
+from gril_jax._study._runner import Pool
 from gril_jax._study._study import Study
-from gril_jax._support._errors import InputError, shown
-from gril_jax._support._limits import format_bytes
 
 
 class Part(NamedTuple):

@@ -10,30 +10,29 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from gril_jax._kernels._reference import Setup
-from gril_jax._numerics._compiling import devices
-from gril_jax._numerics._records import Array, is_built_in, size_of
-from gril_jax._numerics._timelines import windows
+from gril_jax._core import _checks, _limits
+from gril_jax._core._columns import Column
+from gril_jax._core._compiling import devices
+from gril_jax._core._errors import InputError, inside
+from gril_jax._core._records import Array, is_built_in, size_of
+from gril_jax._core._settings import has_user_code, is_ours
+from gril_jax._core._timelines import windows
+from gril_jax._engine._reference import Setup
 from gril_jax._results._dataset import Notice
-from gril_jax._study import _hazards, _identity, _truths
+from gril_jax._study import _caveats, _experiment, _identity
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._identity import Traced
-from gril_jax._support import _checks, _limits
-from gril_jax._support._columns import Column
-from gril_jax._support._errors import InputError, inside
-from gril_jax._support._settings import has_user_code, is_ours
 from gril_jax._tallies import Tally
 from gril_jax.agents import Actor, Problem
 from gril_jax.agents._problem import Preparation
 from gril_jax.agents._protocol import prepared
 from gril_jax.agents._thompson import followed_plan
-from gril_jax.envs._builders._aligning import can_refute_all, reader_for
-from gril_jax.envs._contracts._class import FiniteClass, finite_class
-from gril_jax.envs._contracts._model import Model
-from gril_jax.envs._contracts._reading import InRange
-from gril_jax.metrics._expected_regret import obstacle
+from gril_jax.envs._aligning import InRange, can_refute_all, reader_for
+from gril_jax.envs._class import FiniteClass, finite_class
+from gril_jax.envs._model import Model
 from gril_jax.metrics._protocol import Metric
 from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
+from gril_jax.metrics._regret import obstacle
 
 SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that advance together
 _GPU_SHARD_BYTES = 2**32  # of its metrics where a GPU computes them, if the host has the room
@@ -50,7 +49,10 @@ class Study:
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
-        possible, solved = _truths.possible_truths(experiment), _truths.solved_truths(experiment)
+        possible, solved = (
+            _experiment.possible_truths(experiment),
+            _experiment.solved_truths(experiment),
+        )
         self.problem = self.agents_problem = self.problem_of(experiment.truths, solved)
         if experiment.truths is not experiment.environments:
             self.agents_problem = self.problem_of(experiment.environments, None)
@@ -239,7 +241,9 @@ class Study:
         metrics = [x for x in self.metrics if x not in BUILT_IN or all_arrays]
         agents = [k for k, x in experiment.agents.items() if has_user_code(x) or all_arrays]
         if experiment.truths.is_random and (metrics or agents):
-            problem, actors = self._for_drawn(_truths.assign(experiment, range(_PROBED_RUNS))[0][0])
+            problem, actors = self._for_drawn(
+                _experiment.assign(experiment, range(_PROBED_RUNS))[0][0]
+            )
         for label in actors if metrics else agents:
             actor = actors[label]
             # Built-in metrics call methods of a user's actor, so its program has them too.
@@ -266,7 +270,7 @@ class Study:
             if self.preparations[label].discounts and agent.seeks_reward and not agent.knows_truth
         ]
         ties = any(getattr(self.experiment.agents[x], "random_ties", True) for x in learners)
-        found = learners and _hazards.informed_totals(self.experiment, self.problem, ties)
+        found = learners and _caveats.informed_totals(self.experiment, self.problem, ties)
         return found | {"agents": learners} if found else None
 
     def plan_ahead(self) -> None:

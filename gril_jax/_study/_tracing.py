@@ -8,13 +8,13 @@ import jax
 import numpy as np
 import xarray as xr
 
+from gril_jax._core import _checks, _limits
 from gril_jax._engine._driver import Engine, fetch
-from gril_jax._study import _truths
+from gril_jax._study import _experiment
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
-from gril_jax._support import _checks, _limits
-from gril_jax.envs._contracts._form import Form
-from gril_jax.metrics._recorder import Recorder
+from gril_jax.envs._model import Form
+from gril_jax.metrics._behaviour import Recorder
 
 LONGEST = 10**6
 _CELLS = 2**25  # the most steps × members of the posterior
@@ -29,7 +29,7 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
     if until is None and most < experiment.steps:
         warnings.warn(f"the trace shows the first {most:,} steps, the most it holds", stacklevel=3)
     until = most if until is None else _checks.integer("until", until, 1, most)
-    streams, members = (x[0] for x in _truths.assign(experiment, range(run, run + 1)))
+    streams, members = (x[0] for x in _experiment.assign(experiment, range(run, run + 1)))
     truth = experiment.truths.names[members[0]]
     if experiment.truth == "each":
         warnings.warn(f"the trace is of the truth {truth}; set truth for another", stacklevel=3)

@@ -1,4 +1,4 @@
-"""The descent, and its test on runs that it never saw."""
+"""The descent, its score-function gradient, and its test on runs that it never saw."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,19 +9,79 @@ import numpy as np
 import optax
 import pandas as pd
 import xarray as xr
+from jaxtyping import Float, Int
 from scipy.special import softmax, stdtrit
 
-from gril_jax._numerics._compiling import Retraced, jit
+from gril_jax._core import _checks, _limits
+from gril_jax._core._compiling import Retraced, jit
+from gril_jax._core._errors import InputError, shown
+from gril_jax._core._records import Array
+from gril_jax._engine._driver import Engine, fetch
+from gril_jax._engine._reference import Setup
 from gril_jax._results._statistics._summary import summarise
+from gril_jax._study import _experiment
 from gril_jax._study._execute import complete, prepare
 from gril_jax._study._experiment import Experiment
-from gril_jax._study._pool import Pool
-from gril_jax._support import _checks, _limits
-from gril_jax._support._errors import InputError, shown
-from gril_jax._tuning._gradient import Batch, GradientEstimator
+from gril_jax._study._runner import Pool
+from gril_jax._study._study import Study
 from gril_jax.agents import Thompson
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
+from gril_jax.metrics._posterior import Score
+from gril_jax.metrics._regret import Regret
+
+_STRETCHES = 12  # parts of a run. The regret in each is credited only to the draws before its end
+
+
+class Batch(NamedTuple):
+    """N runs. The mean of `gradient` over a truth's runs is unbiased for that truth's regret."""
+
+    member: Int[Array, " N"]
+    regret: Float[Array, " N"]
+    gradient: Float[Array, "N M"]
+
+
+class GradientEstimator:
+    """Makes batches of an experiment with one `Thompson`. The prior is data, so none recompiles."""
+
+    def __init__(self, experiment: Experiment, runs: int) -> None:
+        ends = np.unique(np.geomspace(1, experiment.steps, _STRETCHES).round().astype(np.int64))
+        self.experiment = dataclasses.replace(experiment, checkpoints=ends, runs=_limits.RUNS)
+        study, size = Study(self.experiment), runs * len(experiment.truth_names)
+        _limits.check_memory(
+            "a batch", 64 * size * len(experiment.environments), "use a smaller one"
+        )
+        self.actor: Any
+        ((label, self.actor),) = study.actors.items()
+        self.truths = study.problem.truths
+        _ = study.problem.optimum  # refuses a class with no solver
+        self._regret = Regret().prepare(study.problem, self.actor)
+        self._engine = Engine(self._setup(experiment.environments.prior), label, size)
+
+    def _setup(self, prior: Float[Array, " M"]) -> Setup:
+        actor = self.actor.replace(belief=self.actor.belief.replace(prior=prior))
+        return Setup(actor.belief.model, actor, (self._regret, Score(actor, len(prior))))
+
+    def batch(self, prior: Float[Array, " M"], runs: range) -> Batch:
+        engine = self._engine
+        engine.use(self._setup(prior))
+        streams, members = (x.ravel() for x in _experiment.assign(self.experiment, runs))
+        state, regret = engine.start(streams, members), np.zeros(len(members))
+        gradient = np.zeros((len(members), len(prior)))
+        for t in self.experiment.checkpoints.tolist():
+            state = engine.advance(state, t + 1)
+            found = fetch(engine.read(state), state.runs)
+            added, regret = found["regret"] - regret, found["regret"]
+            gradient += (added - _baseline(added, members))[:, None] * found["score"]
+        return Batch(members, regret, gradient)
+
+
+def _baseline(values: Float[Array, " N"], members: Int[Array, " N"]) -> Float[Array, " N"]:
+    """The mean of the other runs with the same truth, or else of all the others."""
+    others = np.bincount(members)[members] - 1
+    alike = (np.bincount(members, values)[members] - values) / np.maximum(others, 1)
+    return np.where(others > 0, alike, (values.sum() - values) / (len(values) - 1))
+
 
 OBJECTIVES = {"bayes": "prior", "worst": "each"}  # and their truths
 _SOFTNESS = 0.03  # members whose regret is within about this share of the worst count with it

@@ -1,6 +1,6 @@
 """The agents, the parts of a sampler, and the protocol for writing any other agent."""
 
-from gril_jax._numerics._records import static
+from gril_jax._core._records import static
 from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
 from gril_jax.agents._estimating import Rlsvi, Ucbvi, Ucrl2
 from gril_jax.agents._index import EpsilonGreedy, Gittins, KlUcb, LinUcb, Ucb1

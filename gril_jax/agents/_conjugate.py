@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, UInt64
 
-from gril_jax._numerics._draws import normal
-from gril_jax._numerics._gamma import dirichlet, gammas, log_gammas
-from gril_jax._numerics._records import Array, Index, Real, static
-from gril_jax._numerics._singles import normals
-from gril_jax._numerics._streams import Hashed, Key, fold, split, uniform, word_of
-from gril_jax._numerics._vectors import (
+from gril_jax._core import _limits
+from gril_jax._core._draws import normal, normals
+from gril_jax._core._errors import InputError
+from gril_jax._core._gamma import dirichlet, gammas, log_gammas
+from gril_jax._core._records import Array, Index, Real, static
+from gril_jax._core._streams import Hashed, Key, fold, split, uniform, word_of
+from gril_jax._core._vectors import (
     MOST_ARMS,
     MOST_FEATURES,
     across,
@@ -27,13 +28,10 @@ from gril_jax._numerics._vectors import (
     row_of,
     times_vector,
 )
-from gril_jax._support import _limits
-from gril_jax._support._errors import InputError
 from gril_jax.agents._problem import Problem, RewardScale
 from gril_jax.agents._sampler import Belief, Evidence
 from gril_jax.agents._schedules import seen_state
-from gril_jax.envs._contracts._form import Form
-from gril_jax.envs._contracts._model import Model, Percept, has
+from gril_jax.envs._model import Form, Model, Percept, has
 from gril_jax.planning._tabular._sampled import Outlook
 
 _FLAT = 1e-200  # the pulls that a flat prior is worth
@@ -282,9 +280,7 @@ class LinearWeights(Belief):
         return 8 * self.model.actions
 
 
-def regressed(
-    mean: Array, root: Array, x: Array, reward: Array, noise: Array
-) -> tuple[Array, Array]:
+def regressed(mean: Array, root: Array, x: Array, reward: Real, noise: Real) -> tuple[Array, Array]:
     """Potter's update, for a `reward` of x·θ plus noise. The runs may be a last axis."""
     seen = computed_once(_total(root * x[:, None], 0))
     along = computed_once(_total(root * seen[None], 1))  # the covariance of θ and the reward

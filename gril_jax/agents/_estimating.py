@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
 
-from gril_jax._numerics._records import Array, Flag, Index, Real, flat_index, pick, static
-from gril_jax._numerics._singles import normals
-from gril_jax._numerics._streams import Key
-from gril_jax._numerics._vectors import count
-from gril_jax._support import _checks, _limits
+from gril_jax._core import _checks, _limits
+from gril_jax._core._draws import normals
+from gril_jax._core._records import Array, Flag, Index, Real, flat_index, pick, static
+from gril_jax._core._streams import Key
+from gril_jax._core._vectors import count
 from gril_jax.agents import _needs
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Agent, Choosing
@@ -26,7 +26,7 @@ from gril_jax.agents._sampler import Belief, Evidence, Sample, Sampler, Use
 from gril_jax.agents._schedules import Doubling, InEpochs, seen_state
 from gril_jax.agents._uses import Replan
 from gril_jax.discounts._epochs import Tolerance, checked_tolerance
-from gril_jax.envs._contracts._model import Percept
+from gril_jax.envs._model import Percept
 from gril_jax.planning._tabular._sampled import Outlook, Plausible, tie_ranks
 
 _NEEDS = (_needs.seen_state, _needs.bounded_rewards, _needs.listed_mdp)

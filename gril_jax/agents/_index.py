@@ -10,11 +10,11 @@ import numpy as np
 from jax.scipy.special import entr
 from jaxtyping import Bool, Float
 
-from gril_jax._numerics._draws import one_of
-from gril_jax._numerics._records import NEVER, Array, Index, Real, pick, static
-from gril_jax._numerics._streams import Key, uniform
-from gril_jax._numerics._vectors import across, computed_once, largest
-from gril_jax._support import _checks
+from gril_jax._core import _checks
+from gril_jax._core._draws import one_of
+from gril_jax._core._records import NEVER, Array, Index, Real, pick, static
+from gril_jax._core._streams import Key, uniform
+from gril_jax._core._vectors import across, computed_once, largest
 from gril_jax.agents import _needs
 from gril_jax.agents._conjugate import (
     BetaArms,
@@ -27,8 +27,8 @@ from gril_jax.agents._conjugate import (
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, Choosing, Pace, tie_key
 from gril_jax.agents._sampler import Belief, Knowledge, Place
-from gril_jax.envs._contracts._model import Percept
-from gril_jax.planning._gittins import gittins_indices
+from gril_jax.envs._model import Percept
+from gril_jax.planning._bandits import gittins_indices
 from gril_jax.planning._units import EPS
 
 _NEWTON_STEPS = 6

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Float
 
-from gril_jax._numerics._records import Array, Index, static
-from gril_jax._numerics._streams import Key
-from gril_jax._support import _checks
-from gril_jax._support._errors import InputError
+from gril_jax._core import _checks
+from gril_jax._core._errors import InputError
+from gril_jax._core._records import Array, Index, static
+from gril_jax._core._streams import Key
 from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
 from gril_jax.agents._members import Members
 from gril_jax.agents._particles import ParticleBelief
@@ -17,7 +17,7 @@ from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Choosing
 from gril_jax.agents._sampler import Belief
-from gril_jax.envs._contracts._model import Model, Percept, has
+from gril_jax.envs._model import Model, Percept, has
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,18 +9,18 @@ import numpy as np
 from jax.scipy.special import betainc
 from jaxtyping import Bool, Float
 
-from gril_jax._numerics._gamma import gammas
-from gril_jax._numerics._records import Array, Index, Real, pick, static
-from gril_jax._numerics._singles import normals
-from gril_jax._numerics._streams import Key, split, uniform
-from gril_jax._numerics._vectors import across, computed_once, count
-from gril_jax._support import _checks, _limits
+from gril_jax._core import _checks, _limits
+from gril_jax._core._draws import normals
+from gril_jax._core._gamma import gammas
+from gril_jax._core._records import Array, Index, Real, pick, static
+from gril_jax._core._streams import Key, split, uniform
+from gril_jax._core._vectors import across, computed_once, count
 from gril_jax.agents import _needs
 from gril_jax.agents._index import best_action
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, Choosing, tie_key
 from gril_jax.agents._schedules import seen_state
-from gril_jax.envs._contracts._model import Percept
+from gril_jax.envs._model import Percept
 
 
 class Values(NamedTuple):

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from gril_jax.agents._problem import Problem
-from gril_jax.envs._contracts._form import Form
-from gril_jax.envs._contracts._model import has
-from gril_jax.envs._forms._mdps import Mdps
+from gril_jax.envs._model import Form, has
+from gril_jax.envs._tabular import Mdps
 
 Need: TypeAlias = Callable[[Problem], str | None]
 

@@ -13,16 +13,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from gril_jax._numerics._draws import below, cumulative
-from gril_jax._numerics._elementary import exponential, from_top, logarithm
-from gril_jax._numerics._records import Array, Flag, Index, Real, pick
-from gril_jax._numerics._singles import uniforms
-from gril_jax._numerics._streams import Key, split, uniform
-from gril_jax._numerics._vectors import computed_once, count
+from gril_jax._core._draws import below, cumulative, uniforms
+from gril_jax._core._elementary import exponential, from_top, logarithm
+from gril_jax._core._records import Array, Flag, Index, Real, pick
+from gril_jax._core._streams import Key, split, uniform
+from gril_jax._core._vectors import computed_once, count
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._sampler import Belief, Evidence
-from gril_jax.envs._contracts._family import Family
-from gril_jax.envs._contracts._priors import Theta
+from gril_jax.envs._priors import Family, Theta
 from gril_jax.planning._tabular._sampled import Outlook
 from gril_jax.planning._units import RewardUnits
 

@@ -10,20 +10,17 @@ import numpy as np
 from jaxtyping import Bool, Int
 from numpy.typing import NDArray
 
-from gril_jax._numerics._records import Array, Real
-from gril_jax._support import _checks, _limits
-from gril_jax._support._errors import InputError, shown
-from gril_jax._support._settings import is_ours
+from gril_jax._core import _checks, _limits
+from gril_jax._core._errors import InputError, shown
+from gril_jax._core._records import Array, Real
+from gril_jax._core._settings import is_ours
 from gril_jax.discounts._discount import GAP_MASS, Discount, lookahead
-from gril_jax.discounts._elementary import Geometric
 from gril_jax.discounts._epochs import Epochs, Horizons, as_tolerance
-from gril_jax.envs._contracts._class import FiniteClass, as_prior
-from gril_jax.envs._contracts._form import Form
-from gril_jax.envs._contracts._model import Model, is_bandit
-from gril_jax.envs._forms._mdps import Mdps
-from gril_jax.planning._plan import Plan
-from gril_jax.planning._planner import Planner
-from gril_jax.planning._solver import Optimum, checked_optimum
+from gril_jax.discounts._kinds import Geometric
+from gril_jax.envs._class import FiniteClass, as_prior
+from gril_jax.envs._model import Form, Model, is_bandit
+from gril_jax.envs._tabular import Mdps
+from gril_jax.planning._plan import Optimum, Plan, Planner, checked_optimum
 from gril_jax.planning._solvers import solver_of
 
 

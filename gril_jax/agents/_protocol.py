@@ -9,15 +9,14 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._numerics._records import NEVER, Array, Flag, Index, Record
-from gril_jax._numerics._streams import Key, split
-from gril_jax._support import _checks
-from gril_jax._support._errors import InputError
-from gril_jax._support._overrides import unchanged
-from gril_jax._support._settings import Settings, is_ours
+from gril_jax._core import _checks
+from gril_jax._core._errors import InputError
+from gril_jax._core._records import NEVER, Array, Flag, Index, Record
+from gril_jax._core._settings import Settings, is_ours, unchanged
+from gril_jax._core._streams import Key, split
 from gril_jax.agents._needs import Need
 from gril_jax.agents._problem import Preparation, Problem
-from gril_jax.envs._contracts._model import Model, Percept
+from gril_jax.envs._model import Model, Percept
 from gril_jax.planning._units import most_lost
 
 Memory: TypeAlias = Any  # a pytree of arrays, whose shapes and types stay the same

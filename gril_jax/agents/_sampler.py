@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 from jaxtyping import Float, Int
 
-from gril_jax._numerics._records import Array, Flag, Index, Record
-from gril_jax._numerics._streams import Key, split
-from gril_jax._numerics._vectors import only_if
-from gril_jax._support._overrides import covers
+from gril_jax._core._records import Array, Flag, Index, Record
+from gril_jax._core._settings import covers
+from gril_jax._core._streams import Key, split
+from gril_jax._core._vectors import only_if
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._protocol import Actor, Conditions, Pace
-from gril_jax.envs._contracts._model import Percept
+from gril_jax.envs._model import Percept
 
 # Each is any pytree of arrays, whose shapes and types stay the same.
 Knowledge: TypeAlias = Any  # what a belief has learnt

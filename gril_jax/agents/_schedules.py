@@ -6,17 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from gril_jax._numerics._records import NEVER, Array, Flag, Index, Real, pick, static
-from gril_jax._numerics._timelines import Series
-from gril_jax._numerics._vectors import count
-from gril_jax._support import _checks
-from gril_jax._support._errors import InputError
-from gril_jax._support._overrides import unchanged
+from gril_jax._core import _checks
+from gril_jax._core._errors import InputError
+from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
+from gril_jax._core._settings import unchanged
+from gril_jax._core._timelines import Series
+from gril_jax._core._vectors import count
 from gril_jax.agents import _needs
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._sampler import Schedule
 from gril_jax.discounts._epochs import Epoch, Epochs
-from gril_jax.envs._contracts._model import Percept
+from gril_jax.envs._model import Percept
 
 
 class InEpochs(Schedule):

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from gril_jax._numerics._records import Array, Flag, Index, Real, Record, static
-from gril_jax._numerics._streams import Key, uniform
-from gril_jax._numerics._timelines import Series
-from gril_jax._support import _checks
-from gril_jax._support._errors import InputError
+from gril_jax._core import _checks
+from gril_jax._core._errors import InputError
+from gril_jax._core._records import Array, Flag, Index, Real, Record, static
+from gril_jax._core._streams import Key, uniform
+from gril_jax._core._timelines import Series
 from gril_jax.agents import _needs
 from gril_jax.agents._index import PosteriorMeans
 from gril_jax.agents._learner import Bayesian, Learner, Learnt
@@ -21,20 +21,19 @@ from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, tie_key
 from gril_jax.discounts._epochs import Tolerance, checked_tolerance
-from gril_jax.envs._contracts._class import Effort
-from gril_jax.envs._contracts._form import Form
-from gril_jax.envs._contracts._model import Filter, Model, is_bandit
+from gril_jax.envs._class import Effort
+from gril_jax.envs._model import Filter, Form, Model, is_bandit
+from gril_jax.planning import _search
 from gril_jax.planning._beliefs._planner import BeliefPlanner
-from gril_jax.planning._planner import Planner
-from gril_jax.planning._search import _expectimax, _mixture
-from gril_jax.planning._search._bayes import BayesPolicy, Certified, searched
+from gril_jax.planning._plan import Planner
+from gril_jax.planning._search import BayesPolicy, Certified, searched
 from gril_jax.planning._units import MEMBER_SLACK, RewardUnits, first_best
 
 _NEEDS = (_needs.members, _needs.outcomes)
 _UTILITIES = {
-    "information_gain": _expectimax.information,
-    "square": _expectimax.square,
-    "shannon": _expectimax.shannon,
+    "information_gain": _search.information,
+    "square": _search.square,
+    "shannon": _search.shannon,
 }
 # Each later step counts this much less. Otherwise a plan with a step to spare would tie with
 # waiting first, and an agent that plans afresh at every step could wait for ever.
@@ -62,7 +61,7 @@ class Exploration(Record, ABC):
         """The first action of the best plan for min(`steps`, `depth`), and its expected utility."""
         k = np.arange(steps if isinstance(steps, int) else self.depth)
         shares = jnp.where(k < steps, 1 - _IMPATIENCE * k, 0)
-        values = _expectimax.action_values(
+        values = _search.action_values(
             self.form, posterior.weights, posterior.filter, t, shares, _UTILITIES[utility]
         )
         return first_best(values, 1e-13, ties), jnp.max(values)
@@ -89,9 +88,7 @@ class Searching(Learner):
 
     @property
     def scratch(self) -> int:
-        tree = self.exploration and _expectimax.tree_size(
-            self.exploration.form, self.exploration.depth
-        )
+        tree = self.exploration and _search.tree_size(self.exploration.form, self.exploration.depth)
         return max(tree or 0, self.policy.scratch if self.policy else 0)
 
 
@@ -122,7 +119,7 @@ class _NextReward(BayesPolicy):
 
     def action(self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key) -> Index:
         now = jnp.ones(1)
-        rewards = _expectimax.action_values(self.form, weights, filter, t, now, _expectimax.reward)
+        rewards = _search.action_values(self.form, weights, filter, t, now, _search.reward)
         return self.units.best(rewards, 1.0, weights, key)
 
 
@@ -164,7 +161,7 @@ class Bayes(Bayesian):
     def __post_init__(self) -> None:
         super().__post_init__()
         effort = Effort.of(self.precision, self.work)
-        self._store(depth=_expectimax.checked_depth(self.depth), **effort._asdict())
+        self._store(depth=_search.checked_depth(self.depth), **effort._asdict())
 
     def prepare(self, problem: Problem) -> Actor:
         prior = problem.prior_or(self.prior)
@@ -177,16 +174,16 @@ def _bayes_policy(
 ) -> BayesPolicy:
     """`off_policy` says that the agent also takes other actions, which the bound does not cover."""
     form = problem.form
-    if depth is None and _mixture.within_reach(form):
-        model = _mixture.mixture_model(form, prior)
+    if depth is None and _search.within_reach(form):
+        model = _search.mixture_model(form, prior)
         planner = BeliefPlanner(
             model, problem.discount, problem.steps, effort, off_policy=off_policy
         )
         problem.note(planner="belief planning", bound="none" if off_policy else planner)
-        return Certified(form, _mixture.TimeState.of(form), planner)
+        return Certified(form, _search.TimeState.of(form), planner)
     if not isinstance(plan := problem.plan, Planner):
         raise InputError("its search needs a built-in planner, and the class has its own solver")
-    depth = _expectimax.choose_depth(form, depth, leaves=True)
+    depth = _search.choose_depth(form, depth, leaves=True)
     policy, leaves = searched(form, plan, depth)
     problem.note(planner="search, not Bayes-optimal", depth=depth, leaves=leaves, bound="none")
     return policy
@@ -195,7 +192,7 @@ def _bayes_policy(
 def _exploring(agent: "BayesExp | Inq", problem: Problem, exploration: Exploration) -> Searching:
     """The Bayes agent, but for the steps that `exploration` takes."""
     prior = problem.prior_or(agent.prior)
-    depth = None if _mixture.within_reach(problem.form) else agent.depth
+    depth = None if _search.within_reach(problem.form) else agent.depth
     policy = _bayes_policy(problem, prior, depth, Effort(), off_policy=True)
     problem.note(information_depth=exploration.depth)
     return Searching(problem.form, prior, agent.random_ties, policy, exploration)
@@ -224,7 +221,7 @@ class KnowledgeSeeking(Bayesian):
         super().__post_init__()
         _checks.choice("utility", self.utility, _UTILITIES)
         self._store(
-            epsilon=checked_tolerance(self.epsilon), depth=_expectimax.checked_depth(self.depth)
+            epsilon=checked_tolerance(self.epsilon), depth=_search.checked_depth(self.depth)
         )
 
     def prepare(self, problem: Problem) -> Actor:
@@ -239,7 +236,7 @@ class _Always(Exploration):
 
     @classmethod
     def of(cls, problem: Problem, agent: "KnowledgeSeeking | BayesExp", utility: str) -> Self:
-        depth = _expectimax.choose_depth(problem.form, agent.depth)
+        depth = _search.choose_depth(problem.form, agent.depth)
         return cls(problem.form, depth, problem.horizons(agent.epsilon), utility)
 
     def propose(
@@ -268,7 +265,7 @@ class BayesExp(Bayesian):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._store(
-            epsilon=checked_tolerance(self.epsilon), depth=_expectimax.checked_depth(self.depth)
+            epsilon=checked_tolerance(self.epsilon), depth=_search.checked_depth(self.depth)
         )
 
     def prepare(self, problem: Problem) -> Actor:
@@ -314,10 +311,10 @@ class Inq(Bayesian):
     def __post_init__(self) -> None:
         super().__post_init__()
         eta = _checks.number("eta", self.eta, 0, 1e100)
-        self._store(eta=eta, depth=_expectimax.checked_depth(self.depth))
+        self._store(eta=eta, depth=_search.checked_depth(self.depth))
 
     def prepare(self, problem: Problem) -> Actor:
-        longest = _expectimax.choose_depth(problem.form, self.depth)
+        longest = _search.choose_depth(problem.form, self.depth)
         return _exploring(self, problem, _Expeditions(problem.form, longest, np.float64(self.eta)))
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float
 
-from gril_jax._numerics._draws import below, cumulative, draw_outcome, one_of
-from gril_jax._numerics._elementary import log_prior
-from gril_jax._numerics._records import Array, Index, Real, static
-from gril_jax._numerics._streams import Key, split, uniform
-from gril_jax._support import _checks
-from gril_jax._support._overrides import covers
+from gril_jax._core import _checks
+from gril_jax._core._draws import below, cumulative, draw_outcome, one_of
+from gril_jax._core._elementary import log_prior
+from gril_jax._core._records import Array, Index, Real, static
+from gril_jax._core._settings import covers
+from gril_jax._core._streams import Key, split, uniform
 from gril_jax.agents import _needs
 from gril_jax.agents._learner import Bayesian, Learner, Learnt
 from gril_jax.agents._posterior import Posterior

@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from gril_jax._numerics._records import Array, Index, pick, static
-from gril_jax._numerics._streams import Key, split
-from gril_jax._support import _checks, _limits
-from gril_jax._support._errors import InputError, shown
-from gril_jax._support._overrides import unchanged
+from gril_jax._core import _checks, _limits
+from gril_jax._core._errors import InputError, shown
+from gril_jax._core._records import Array, Index, pick, static
+from gril_jax._core._settings import unchanged
+from gril_jax._core._streams import Key, split
 from gril_jax.agents import _needs
 from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
 from gril_jax.agents._learner import Bayesian
@@ -25,8 +25,8 @@ from gril_jax.agents._sampler import Belief, Draw, Knowledge, Place, Sample, Sam
 from gril_jax.agents._schedules import EveryStep, Known, Never, check_timing, schedule_for
 from gril_jax.agents._uses import AtRandom, BestArm, BestArmOfEachStep, FollowPlan, Replan
 from gril_jax.discounts._epochs import Tolerance, checked_tolerance
-from gril_jax.envs._contracts._model import Percept
-from gril_jax.envs._forms._mdps import Mdps
+from gril_jax.envs._model import Percept
+from gril_jax.envs._tabular import Mdps
 from gril_jax.planning._plan import Plan
 from gril_jax.planning._tabular._sampled import Outlook
 from gril_jax.planning._units import RewardUnits

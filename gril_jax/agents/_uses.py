@@ -7,21 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
 
-from gril_jax._numerics._draws import below, draw_member, one_of
-from gril_jax._numerics._elementary import from_top
-from gril_jax._numerics._records import NEVER, Array, Index, pick, static
-from gril_jax._numerics._streams import Key
-from gril_jax._numerics._timelines import Fixed, Series
-from gril_jax._numerics._vectors import largest
-from gril_jax._support import _limits
+from gril_jax._core import _limits
+from gril_jax._core._draws import below, draw_member, one_of
+from gril_jax._core._elementary import from_top
+from gril_jax._core._records import NEVER, Array, Index, pick, static
+from gril_jax._core._streams import Key
+from gril_jax._core._timelines import Fixed, Series
+from gril_jax._core._vectors import largest
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Conditions
 from gril_jax.agents._sampler import Draw, Policy, Sample, Sampler, Schedule, Use
 from gril_jax.agents._schedules import epochs_of
 from gril_jax.discounts._epochs import Epoch, Epochs
-from gril_jax.envs._contracts._model import Percept
-from gril_jax.planning._plan import Plan
-from gril_jax.planning._planner import Planner
+from gril_jax.envs._model import Percept
+from gril_jax.planning._plan import Plan, Planner
 from gril_jax.planning._tabular._sampled import DiscountedSweeps, Sweep, optimal_policy, tie_ranks
 
 

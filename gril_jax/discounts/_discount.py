@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gril_jax._support import _checks
-from gril_jax._support._settings import Settings
+from gril_jax._core import _checks
+from gril_jax._core._settings import Settings
 
 Reals: TypeAlias = NDArray[np.float64]
 

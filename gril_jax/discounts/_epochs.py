@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Int
 from numpy.typing import NDArray
 
-from gril_jax._numerics._records import NEVER, Array
-from gril_jax._numerics._timelines import Formula
-from gril_jax._support import _checks
-from gril_jax._support._errors import InputError, inside, shown, unknown
-from gril_jax._support._settings import Settings
+from gril_jax._core import _checks
+from gril_jax._core._errors import InputError, inside, shown, unknown
+from gril_jax._core._records import NEVER, Array
+from gril_jax._core._settings import Settings
+from gril_jax._core._timelines import Formula
 from gril_jax.discounts._discount import Discount, Reals
 
 Steps: TypeAlias = NDArray[np.int64]

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from gril_jax._numerics._records import Array
-from gril_jax._support._checks import check_shape
+from gril_jax._core._checks import check_shape
+from gril_jax._core._records import Array
 
 
 def bayes_update(

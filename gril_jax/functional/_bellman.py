@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float, Int
 
-from gril_jax._numerics._records import Array, Real, pick
-from gril_jax._support._checks import check_shape
-from gril_jax._support._errors import InputError
+from gril_jax._core._checks import check_shape
+from gril_jax._core._errors import InputError
+from gril_jax._core._records import Array, Real, pick
 
 
 class Mdp(NamedTuple):

@@ -3,13 +3,12 @@
 Importing this registers `gril_jax/Member-v0`.
 """
 
-from gril_jax._support._errors import needs_extra
+from gril_jax._core._errors import needs_extra
 
 with needs_extra("gymnasium", "gril_jax.gym"):
     import gymnasium
 
-from gril_jax.gym._member import MemberEnv
-from gril_jax.gym._regret import RecordRegret
+from gril_jax.gym._member import MemberEnv, RecordRegret
 
 __all__ = ["MemberEnv", "RecordRegret"]
 

@@ -1,10 +1,14 @@
 """The quantities in which the paper's theorems are stated, for any class and agent."""
 
 from gril_jax._results._statistics._growth import growth_exponent
-from gril_jax.measures._distances import distances
-from gril_jax.measures._information import posterior_shifts
-from gril_jax.measures._recoverability import recoverability_gaps
-from gril_jax.measures._values import bayes_value, cesaro_gaps, exceedance, value_gaps
+from gril_jax.measures._distances import distances, posterior_shifts
+from gril_jax.measures._values import (
+    bayes_value,
+    cesaro_gaps,
+    exceedance,
+    recoverability_gaps,
+    value_gaps,
+)
 
 __all__ = [
     "bayes_value",

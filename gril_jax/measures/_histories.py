@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
+from gril_jax._core import _checks, _limits
+from gril_jax._core._compiling import afresh, jit
+from gril_jax._core._errors import InputError, inside, shown
+from gril_jax._core._records import Array, Index, is_built_in
+from gril_jax._core._streams import Purpose, fold, key_for, split
+from gril_jax._core._timelines import windows
 from gril_jax._engine._driver import Engine, fetch, layout
-from gril_jax._kernels._reference import Run, Setup
-from gril_jax._numerics._compiling import afresh, jit
-from gril_jax._numerics._records import Array, Index, is_built_in
-from gril_jax._numerics._streams import Purpose, fold, key_for, split
-from gril_jax._numerics._timelines import windows
-from gril_jax._study import _truths
+from gril_jax._engine._reference import Run, Setup
+from gril_jax._study import _experiment
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
-from gril_jax._support import _checks, _limits
-from gril_jax._support._errors import InputError, inside, shown
 from gril_jax._tallies import Tally
 from gril_jax.agents import Agent
-from gril_jax.envs._contracts._form import Form
+from gril_jax.envs._model import Form
 from gril_jax.metrics._posterior import PosteriorObserver
 
 _BATCH_BYTES = 2**27
@@ -66,7 +66,7 @@ class Histories:
 
         Batches are sized so that `of` can hold so many `copies` of each run in memory.
         """
-        streams, members = _truths.assign(self.experiment, self.numbers)
+        streams, members = _experiment.assign(self.experiment, self.numbers)
         size = min(self.batch(copies), streams.size)
         engine, batches = Engine(self._setup, self.label, size, keeping_memory=True), []
         for first in range(0, streams.size, size):

@@ -4,24 +4,16 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from gril_jax._support import _checks
-from gril_jax._support._columns import Column
-from gril_jax._support._errors import InputError, inside, shown
+from gril_jax._core import _checks
+from gril_jax._core._columns import Column
+from gril_jax._core._errors import InputError, inside, shown
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor
-from gril_jax.metrics._draw_gap import DrawGap
-from gril_jax.metrics._draws import Draws
-from gril_jax.metrics._expected_regret import ExpectedRegret
-from gril_jax.metrics._learning_time import LearningTime
-from gril_jax.metrics._optimal_actions import OptimalActions
-from gril_jax.metrics._particles import ParticleHealth
-from gril_jax.metrics._posterior import PosteriorMetrics
+from gril_jax.metrics._behaviour import Draws, LearningTime, OptimalActions, Pulls, StatesVisited
+from gril_jax.metrics._posterior import DrawGap, ParticleHealth, PosteriorMetrics, Refuted
 from gril_jax.metrics._protocol import BuiltIn, Metric
-from gril_jax.metrics._pulls import Pulls
-from gril_jax.metrics._refuted import Refuted
-from gril_jax.metrics._regret import Regret
+from gril_jax.metrics._regret import ExpectedRegret, Regret
 from gril_jax.metrics._value_gap import ValueGap
-from gril_jax.metrics._visits import StatesVisited
 
 REFUTED = Refuted()  # added to any study whose runs may refute the whole class
 BUILT_IN: tuple[BuiltIn, ...] = (

@@ -1,19 +1,50 @@
-"""KahanSum reward, realised regret, and the estimate of regret that has less noise."""
+"""Regret, as it is realised or expected.
+
+For any function h of the state, a run's total reward is h(s₁) plus one term for each epoch: its
+rewards, plus h at its end, minus h at its start. The last epoch ends with h = 0.
+
+Given the history before an epoch, the mean of its term is an entry of a table over (state, policy,
+truth), averaged over the posteriors of the policy and of the truth. The estimate uses that mean
+(Rao–Blackwellisation). To cut the noise further, a *baseline* that depends on the truth alone is
+subtracted from the table, and its mean under the prior is added back.
+"""
 
 from collections.abc import Collection, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Float, Int
 
-from gril_jax._numerics._records import Index, Real
-from gril_jax._support._columns import Column, minor_column
-from gril_jax._tallies import KahanSum, Step, Tally
+from gril_jax._core._columns import Column, minor_column
+from gril_jax._core._elementary import exponential, from_top
+from gril_jax._core._errors import InputError
+from gril_jax._core._records import NEVER, Array, Index, Real, pick, static
+from gril_jax._core._settings import unchanged
+from gril_jax._core._timelines import Series
+from gril_jax._core._vectors import computed_once
+from gril_jax._tallies import (
+    Absorbing,
+    AtCheckpoints,
+    CountedSteps,
+    KahanSum,
+    Step,
+    Tally,
+    truth_slots,
+)
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
-from gril_jax.envs._contracts._model import Model, World, is_bandit
-from gril_jax.metrics._protocol import BuiltIn
-from gril_jax.metrics._sums import summed
+from gril_jax.agents._schedules import epochs_of
+from gril_jax.agents._thompson import InformedActor, followed_plan
+from gril_jax.discounts._discount import Cycle
+from gril_jax.discounts._epochs import Epochs
+from gril_jax.envs._aligning import reader_for
+from gril_jax.envs._model import Model, World, is_bandit
+from gril_jax.envs._tabular import Mdps, plain_mdps
+from gril_jax.metrics._protocol import BuiltIn, summed
+from gril_jax.planning._tabular._following import Chains, own_totals
+from gril_jax.planning._units import RewardUnits
 
 
 class Regret(BuiltIn):
@@ -66,3 +97,193 @@ class GapRegret(Tally):
     def read(self, totals: Any, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         gaps, bad_luck, received = (total.value for total in totals)
         return {"regret": gaps, "realised_regret": gaps + bad_luck, "total_reward": received}
+
+
+_MOST_WORK, _MOST_ENTRIES = 4e10, 2**26  # limits on the tables' cost, and on their size
+_FEW_STATES = 16
+_LEAST_BIAS_STEPS = 64  # h is the expected reward of at least so many steps
+
+
+class ExpectedRegret(BuiltIn):
+    COLUMNS = (Column("expected_regret", is_regret=True, stand_in="regret"),)
+
+    def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
+        reasons = [obstacle(problem, actor) for actor in actors]
+        if all(reasons):
+            raise InputError(f"{reasons[0]}; use regret, which has the same mean")
+        return self.COLUMNS
+
+    def remark(self, problem: Problem, actor: Actor) -> str | None:
+        reason = obstacle(problem, actor)
+        return (
+            reason and f"its expected_regret is its regret, with all of that noise, since {reason}"
+        )
+
+    def prepare(self, problem: Problem, actor: Actor) -> Tally | None:
+        if obstacle(problem, actor):
+            return None
+        if isinstance(actor, InformedActor):
+            own = own_totals(_mdps(problem), problem.truths, _policies(actor), problem.checkpoints)
+            rows = _under_prior(problem, problem.optimum.total - own.total, problem.under_prior)
+            return _Exact(
+                _slots(problem, problem.under_prior), AtCheckpoints(problem.checkpoints, rows)
+            )
+        return _averaging(problem, actor)
+
+
+def obstacle(problem: Problem, actor: Any) -> str | None:
+    """Why `actor` can have no expected regret, or None if it can."""
+    if problem.environments.is_random or not plain_mdps(problem.model):
+        return "it needs a finite class of MDPs or Bernoulli bandits as truths, without episodes"
+    informed = isinstance(actor, InformedActor) and unchanged(actor, InformedActor, "act")
+    if not informed and not (followed_plan(actor) and epochs_of(actor.schedule)):
+        return "it serves informed, and thompson in epochs"
+    if getattr(actor.use.plan, "cycle", None) != Cycle(1, 1):
+        return "it needs a geometric discount, so that the members have a few fixed policies"
+    if not informed:
+        if not problem.shares_members and reader_for(actor.belief.model, problem.model):
+            return "it needs truths of the class's own form"
+        form, lengths = _mdps(problem), cast(Epochs, epochs_of(actor.schedule)).lengths
+        size = len(np.unique(_policies(actor), axis=0)) * len(problem.truths) * form.states
+        work = size * form.probs.shape[-1] * float(min(lengths.max(), problem.steps))
+        if work > _MOST_WORK or size * (len(lengths) + len(problem.checkpoints)) > _MOST_ENTRIES:
+            return f"its tables over {size:,} states, policies and truths would be too large"
+    return None
+
+
+def _averaging(problem: Problem, actor: Any) -> Tally:
+    form, truths, t = _mdps(problem), problem.truths, problem.checkpoints
+    units, epochs = RewardUnits.of(form), cast(Epochs, epochs_of(actor.schedule))
+    form = form.replace(reward=units(form.reward))
+    policies, group = np.unique(_policies(actor), axis=0, return_inverse=True)
+    chains = Chains.of(form, truths, policies)
+    # `usual` is the policy that the agent converges to in each truth. Its long-run rewards are h.
+    longest = int(min(epochs.lengths.max(), problem.steps))
+    settled = np.array([max(longest, _LEAST_BIAS_STEPS)])
+    long_run = chains.earned(settled, np.zeros((form.states, len(truths))))[0]
+    usual = group[truths] if problem.shares_members else long_run.mean(axis=0).argmax(axis=0)
+    bias = long_run[:, usual, np.arange(len(truths))]
+    bias = bias - (first := np.asarray(form.initial[0])) @ bias
+
+    def tables(lengths: Any, last: Any) -> tuple[Array, Array]:
+        """The table of each epoch length minus its baseline, and the baseline of each truth."""
+        found = chains.earned(lengths, last) - bias[:, None]
+        usually = first @ found[:, :, usual, np.arange(len(truths))]
+        return units.size * (found - usually[:, None, None]), usually
+
+    used = epochs.firsts <= problem.steps
+    firsts, lengths = epochs.firsts[used], np.minimum(epochs.lengths[used], longest)
+    starts = epochs.evaluate(t).start
+    (whole, each), (part, rest) = tables(lengths, bias), tables(t - starts + 1, 0 * bias)
+    finished = np.clip(np.minimum(starts[:, None], np.append(firsts[1:], NEVER)) - firsts, 0, None)
+    baseline = units.origin * t[:, None] + units.size * (finished // lengths @ each + rest)
+    # The truth's posterior follows from the agent's if its prior rules out no truth.
+    averages = (
+        problem.under_prior and problem.shares_members and bool(actor.belief.prior[truths].all())
+    )
+    prior = problem.environments.prior
+    return _Averaging(
+        slot=_slots(problem, averages),
+        at_checkpoint=AtCheckpoints(
+            t, (_under_prior(problem, problem.optimum.total - baseline, averages), part)
+        ),
+        last_epoch=AtCheckpoints(np.append(firsts[1:], problem.steps), whole),
+        groups=np.eye(len(policies))[group],
+        truths=truths.astype(np.int32),
+        log_ratio=np.log(prior[truths]) - np.log(actor.belief.prior[truths]) if averages else None,
+        same_prior=len(truths) == len(prior) and np.array_equal(actor.belief.prior, prior),
+    )
+
+
+def _mdps(problem: Problem) -> Mdps:
+    return cast(Mdps, problem.model)
+
+
+def _policies(actor: Any) -> Float[np.ndarray, "M S A"]:
+    """Each member's optimal policy, as the probability of each action."""
+    return actor.use.plan.window(1)[0].shares(actor.use.random_ties, 0)
+
+
+def _slots(problem: Problem, averages: bool) -> Int[np.ndarray, " M"]:
+    """Each member's column in the tables. There is one column if they average over truths."""
+    slots = truth_slots(problem.truths, problem.model.members)
+    return 0 * slots if averages else slots
+
+
+def _under_prior(problem: Problem, table: Float[Array, "C T"], averages: bool) -> Array:
+    return table @ problem.environments.prior[problem.truths, None] if averages else table
+
+
+class _Exact(Absorbing):
+    """For the informed agent, whose expected regret is computed on the host."""
+
+    slot: Int[Array, " M"]
+    regrets: Series[Array]
+
+    def read(self, count: None, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        return {"expected_regret": pick(self.regrets.at(t), pick(self.slot, truth))}
+
+
+class _OpenEpoch(NamedTuple):
+    """What was known at the start of the current epoch."""
+
+    before: Real  # the sum of the earlier epochs' terms
+    state: Index
+    policies: Float[Array, " K"]  # the chance that each is drawn
+    truth: Array  # its posterior if that is averaged over, and otherwise its slot
+
+
+class _Averaging(Absorbing):
+    slot: Int[Array, " M"]
+    at_checkpoint: Series[tuple[Array, Array]]  # the baseline regret, and the open epoch's table
+    last_epoch: Series[Array]  # the table of the epoch that has just ended
+    groups: Float[Array, "N K"]  # which policy each of the agent's members has
+    truths: Int[Array, " T"]
+    log_ratio: Float[Array, " T"] | None  # log true prior − log agent's prior
+    same_prior: bool = static()  # whether the agent's posterior is the truth's posterior
+
+    def start(self, world: World) -> _OpenEpoch:
+        ratio = self.log_ratio
+        truth = jnp.int32(0) if ratio is None else jnp.zeros(len(ratio), jnp.float32)
+        return _OpenEpoch(jnp.zeros(()), world, jnp.zeros(self.groups.shape[1]), truth)
+
+    def resampled(self, epoch: _OpenEpoch, t: Index, memory: Memory) -> _OpenEpoch:
+        logs, truth = memory.posterior.log_weights, epoch.truth
+        weights = _weights(logs)
+        if self.log_ratio is not None:
+            truth = (
+                weights if self.same_prior else _weights(pick(logs, self.truths) + self.log_ratio)
+            )
+        policies = weights.astype(float) @ self.groups
+        before = epoch.before + self._term(epoch, self.last_epoch.at(t))
+        return _OpenEpoch(before, memory.place, policies / jnp.sum(policies), truth)
+
+    def update(self, epoch: _OpenEpoch, step: Step) -> _OpenEpoch:
+        if self.log_ratio is None:
+            return epoch._replace(truth=pick(self.slot, step.truth))
+        return epoch
+
+    def absorb(self, epoch: _OpenEpoch, steps: CountedSteps) -> _OpenEpoch:
+        return self.update(epoch, steps.last)
+
+    def read(self, epoch: _OpenEpoch, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        usual, table = self.at_checkpoint.at(t)
+        left = epoch.before + self._term(epoch, table)
+        return {"expected_regret": pick(usual, pick(self.slot, truth)) - left}
+
+    def _term(self, epoch: _OpenEpoch, table: Float[Array, "S K T"]) -> Real:
+        if self.log_ratio is None:
+            each = pick(table, epoch.state, np.arange(table.shape[1]), epoch.truth)
+            return jnp.sum(epoch.policies * each)
+        weights = computed_once(epoch.truth.astype(float))
+        if len(table) <= _FEW_STATES:  # then one matrix product serves all runs
+            by_state = (table.reshape(-1, len(weights)) @ weights).reshape(table.shape[:2])
+            each = pick(by_state, epoch.state)
+        else:
+            each = pick(table, epoch.state) @ weights
+        return jnp.sum(epoch.policies * each) / jnp.maximum(jnp.sum(weights), 1)
+
+
+def _weights(logs: Float[Array, " M"]) -> Float[Array, " M"]:
+    """Unnormalised posterior weights whose largest is 1, in float32 as the sampler draws them."""
+    return computed_once(exponential(computed_once(from_top(logs).astype(jnp.float32))))

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from gril_jax._numerics._records import Array, Index, Real
-from gril_jax._numerics._timelines import Formula, Series
-from gril_jax._support._columns import Column, minor_column
-from gril_jax._support._overrides import unchanged
+from gril_jax._core._columns import Column, minor_column
+from gril_jax._core._records import Array, Index, Real
+from gril_jax._core._settings import unchanged
+from gril_jax._core._timelines import Formula, Series
 from gril_jax._tallies import Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, Memory, largest_gap
 from gril_jax.discounts._discount import GAP_MASS, Discount
-from gril_jax.envs._contracts._model import World
+from gril_jax.envs._model import World
 from gril_jax.metrics._protocol import BuiltIn
 from gril_jax.planning._plan import Plan
 

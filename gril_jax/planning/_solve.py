@@ -11,14 +11,12 @@ import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import NDArray
 
-from gril_jax._support import _checks
-from gril_jax._support._errors import InputError, shown
-from gril_jax.envs._builders._mdps import mdps
-from gril_jax.envs._contracts._class import EnvironmentClass, FiniteClass
-from gril_jax.envs._forms._machines import Machines, among
-from gril_jax.envs._forms._mdps import Mdps, stand_ins
-from gril_jax.envs._forms._pomdps import Pomdps, stack_pomdps
-from gril_jax.envs._forms._tabular import Tabular
+from gril_jax._core import _checks
+from gril_jax._core._errors import InputError, shown
+from gril_jax.envs._arrays import mdps
+from gril_jax.envs._class import EnvironmentClass, FiniteClass
+from gril_jax.envs._pomdps import Pomdps, stack_pomdps
+from gril_jax.envs._tabular import Machines, Mdps, Tabular, among, stand_ins
 from gril_jax.planning._beliefs._planner import unit_model
 from gril_jax.planning._beliefs._search import Budget, Search
 from gril_jax.planning._tabular._sweeps import fixed_point, in_units, states_met, sweep
@@ -107,7 +105,7 @@ def solve(
 
 
 def _of_file(path: Path) -> tuple[Any, dict[str, Any], float | None, bool]:
-    from gril_jax.envs._readers._cassandra import read  # needs lark
+    from gril_jax.envs._cassandra import read  # needs lark
 
     model = read(path)
     if model.observations is None:

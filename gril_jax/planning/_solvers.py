@@ -5,18 +5,16 @@ from typing import Any
 import numpy as np
 
 from gril_jax.discounts._discount import Discount
-from gril_jax.envs._contracts._class import Effort, FiniteClass
-from gril_jax.envs._forms._arms import FixedArms, FreshArms
-from gril_jax.envs._forms._pomdps import Pomdps
-from gril_jax.envs._forms._tabular import Tabular
-from gril_jax.planning._arms import ArmSolver
+from gril_jax.envs._class import Effort, FiniteClass
+from gril_jax.envs._gaussian import FixedArms, FreshArms
+from gril_jax.envs._pomdps import Pomdps
+from gril_jax.envs._tabular import Tabular
+from gril_jax.planning._bandits import ArmSolver
 from gril_jax.planning._beliefs._comparator import optimum_bounds
 from gril_jax.planning._beliefs._planner import BeliefPlanner, unit_model
-from gril_jax.planning._planner import Planner
-from gril_jax.planning._solver import Optimum, Solver
+from gril_jax.planning._plan import Optimum, Planner, Solver
 from gril_jax.planning._tabular._comparator import episodic_optimum, optimum
-from gril_jax.planning._tabular._leads import LeadPlanner
-from gril_jax.planning._tabular._planner import TablePlanner
+from gril_jax.planning._tabular._planner import LeadPlanner, TablePlanner
 
 
 class TableSolver(Solver):

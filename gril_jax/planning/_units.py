@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._numerics._draws import one_of
-from gril_jax._numerics._records import Array, Real
-from gril_jax._numerics._streams import Key
+from gril_jax._core._draws import one_of
+from gril_jax._core._records import Array, Real
+from gril_jax._core._streams import Key
 from gril_jax.discounts._discount import Discount
-from gril_jax.envs._contracts._form import Form
+from gril_jax.envs._model import Form
 
 EPS = float(np.finfo(float).eps)
 MEMBER_SLACK = 1e-9  # two members' log-weights tie if they are within so many nats

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import gril_jax as gril
+from gril_jax._core._timelines import windows
 from gril_jax._engine._driver import Engine, fetch
+from gril_jax._engine._reference import Setup
 from gril_jax._experiments._build import AGENTS
-from gril_jax._kernels._reference import Setup
-from gril_jax._numerics._timelines import windows
 from gril_jax.agents import Problem
 from gril_jax.agents._protocol import lacking
-from gril_jax.metrics._recorder import Recorder
+from gril_jax.metrics._behaviour import Recorder
 from tests.support import random_machines
 
 CLASSES = {

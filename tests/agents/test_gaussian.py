@@ -8,12 +8,12 @@ import pytest
 from scipy import stats
 
 import gril_jax as gril
-from gril_jax._numerics._singles import normals
+from gril_jax._core._draws import normals
 from gril_jax.agents import GaussianThompson, LinearThompson, LinUcb, Thompson
 from gril_jax.agents._conjugate import regressed
 from gril_jax.envs import gaussian_bandits, linear_bandits, random_gaussian_bandits
 from gril_jax.metrics import Last
-from gril_jax.planning._arms import expected_maximum
+from gril_jax.planning._bandits import expected_maximum
 from tests.support import assert_mean
 
 USUAL = gril.discounts.Geometric(0.5)

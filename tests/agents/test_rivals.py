@@ -9,7 +9,7 @@ from scipy.stats import entropy
 import gril_jax as gril
 from gril_jax import agents as ag
 from gril_jax.discounts import Geometric, Table
-from gril_jax.planning._search import _expectimax
+from gril_jax.planning import _search
 from tests import oracle
 from tests.support import assert_mean, random_machines, random_mdps, random_pomdps
 
@@ -84,7 +84,7 @@ def test_no_agent_but_informed_has_a_higher_bayes_value():
 def test_one_step_information_gain(x64):
     means, weights = np.array([[0.2, 0.5], [0.9, 0.5], [1.0, 0.5]]), np.array([0.5, 0.3, 0.2])
     form = jax.device_put(gril.envs.bandits(means).form)
-    found = _expectimax.action_values(form, weights, 0, 1, np.ones(1), _expectimax.information)
+    found = _search.action_values(form, weights, 0, 1, np.ones(1), _search.information)
     laws = np.stack([means, 1 - means])
     exact = entropy(np.einsum("m,ema->ea", weights, laws)) - weights @ entropy(laws)
     np.testing.assert_allclose(found, exact, atol=1e-15)

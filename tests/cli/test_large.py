@@ -21,7 +21,7 @@ from gril_jax._experiments._file import read_table
 from gril_jax._results._storage._folder import claim
 from gril_jax._results._storage._shelf import ShardFiles
 from gril_jax._results._storage._sweeps import point_of
-from gril_jax._study import _dask, _pool, _runner, _study
+from gril_jax._study import _dask, _runner, _study
 from gril_jax._study._execute import complete, open_pool, prepare
 from gril_jax._study._storing import StoreOptions, store
 
@@ -80,7 +80,7 @@ def plain(tmp_path_factory):
     write(folder := tmp_path_factory.mktemp("plain"))
     study = study_in(folder)
     study.shard_runs = 16
-    return complete(study, _pool.Pool())
+    return complete(study, _runner.Pool())
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def test_more_runs_add_only_the_missing_and_fewer_lose_none(plain, cli, computed
 
 
 def test_a_full_disk_at_every_saved_state(plain, cli, computed, monkeypatch):
-    monkeypatch.setattr(_pool, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(_runner, "SAVE_SECONDS", 0)
     put, tries = ShardFiles.put, 0
 
     def fills_up(self, shard):
@@ -137,8 +137,9 @@ KILLED = """
 import os, signal
 from gril_jax import _cli
 from gril_jax._results._storage._shelf import ShardFiles
-from gril_jax._study import _pool, _study
-_study._CPU_SHARD, _pool.SAVE_SECONDS, put = 16, 0, ShardFiles.put
+from gril_jax._study import _study
+from gril_jax._study import _runner
+_study._CPU_SHARD, _runner.SAVE_SECONDS, put = 16, 0, ShardFiles.put
 def dies(self, shard):
     put(self, shard)
     if shard.runs.start == 32:
@@ -273,7 +274,7 @@ def test_a_sweep(plain, cli, computed):
 def test_two_workers_of_which_one_is_killed(plain, tmp_path, monkeypatch):
     write(tmp_path)
     monkeypatch.setattr(_dask, "_SMALLEST_SHARD", 16)
-    monkeypatch.setattr(_pool, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(_runner, "SAVE_SECONDS", 0)
     put, victims = ShardFiles.put, []
 
     def kills(self, shard):

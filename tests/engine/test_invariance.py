@@ -13,7 +13,7 @@ from gril_jax._engine import _devices
 from gril_jax._study import _study
 from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric
-from gril_jax.planning import _planner
+from gril_jax.planning import _plan
 from tests.support import METRICS, assert_mean, assert_same_runs, in_subprocess, random_mdps
 
 
@@ -28,7 +28,7 @@ def test_blocks_shards_and_windows(monkeypatch):
     monkeypatch.setattr(_devices, "block_size", lambda *_: (7, 3))
     monkeypatch.setattr(_study.Study, "shard_runs_on", lambda *_: 33)
     monkeypatch.setattr(_study, "SHARD_BYTES", 1)
-    monkeypatch.setattr(_planner, "_WINDOW_BYTES", 1)
+    monkeypatch.setattr(_plan, "_WINDOW_BYTES", 1)
     assert_same_runs(plain, rivers())
 
 

@@ -12,15 +12,13 @@ import numpy as np
 import pytest
 
 import gril_jax as gril
-from gril_jax._engine import _devices
+from gril_jax._core import _limits
+from gril_jax._engine import _choice, _devices
 from gril_jax._engine._driver import Engine, fetch
-from gril_jax._kernels import _choice
-from gril_jax._kernels._packed import Packed
-from gril_jax._study import _pool, _runner
+from gril_jax._engine._walks import Packed
+from gril_jax._study import _runner
 from gril_jax._study._execute import complete, prepare
-from gril_jax._study._experiment import Experiment
-from gril_jax._study._truths import assign
-from gril_jax._support import _limits
+from gril_jax._study._experiment import Experiment, assign
 from gril_jax.agents import BetaThompson, Informed, Psrl, Thompson
 from gril_jax.agents._lagging import Lagging
 from gril_jax.agents._members import Counts, Members, Products
@@ -238,7 +236,7 @@ def test_conformance(case, optimised):
     for name in others:
         experiment = dataclasses.replace(Experiment.of(make(), agent, **run), kernel=name)
         with pretending_a_gpu() if name.startswith("gpu") else nullcontext():
-            found[name] = complete(prepare(experiment), _pool.Pool())
+            found[name] = complete(prepare(experiment), _runner.Pool())
     assert kernel_of(reference) == "reference"
     assert list(map(kernel_of, found.values())) == names.split()
     for result in found.values():
@@ -284,7 +282,7 @@ def test_a_drawn_mdp_is_planned_as_by_backward_induction(states, x64):
 def test_runs_that_another_kernel_saved_start_again(monkeypatch):
     settings = {"discount": USUAL, "steps": 300, "runs": 8}
     study = prepare(Experiment.of(river_swim(members=4), Thompson(), **settings))
-    (whole,) = _pool.Pool().run(study, [range(8)], lambda _: None)
+    (whole,) = _runner.Pool().run(study, [range(8)], lambda _: None)
     begun = _runner.Runner(study).compute(range(8), lambda _: None, patience=0)
     assert begun.pending
     monkeypatch.setattr(Packed, "fits", lambda *_: False)
@@ -314,7 +312,7 @@ def test_lost_members_are_left_alone_and_no_number_changes():
         settled = fetch(engine.advance(state, 2000).blocks, 24).memory.knowledge.settled
     assert 0 < settled.sum() < 24
     plain = gril.simulate(machines(7), Thompson(), kernel="reference", **run)
-    assert_same_runs(plain, complete(study, _pool.Pool()))
+    assert_same_runs(plain, complete(study, _runner.Pool()))
 
 
 @pytest.mark.parametrize("case", ["every step", "weights that fade", "small machines"])

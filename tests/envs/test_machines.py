@@ -7,8 +7,8 @@ import gril_jax as gril
 from gril_jax import InputError, envs
 from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Finite, Geometric
-from gril_jax.envs._contracts._class import Reach
-from gril_jax.envs._contracts._model import Percept
+from gril_jax.envs._class import Reach
+from gril_jax.envs._model import Percept
 from tests import oracle
 from tests.support import (
     METRICS,

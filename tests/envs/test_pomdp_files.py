@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import gril_jax as gril
 from gril_jax import InputError, envs
-from gril_jax.envs._readers._cassandra import read
+from gril_jax.envs._cassandra import read
 from tests.support import random_mdps, random_pomdps
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "pomdp"

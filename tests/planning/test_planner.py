@@ -3,9 +3,8 @@ import pytest
 
 import gril_jax as gril
 from gril_jax.discounts import ExpSqrt, Geometric, Power
-from gril_jax.planning import _planner
-from gril_jax.planning._tabular._leads import LeadPlanner
-from gril_jax.planning._tabular._planner import TablePlanner
+from gril_jax.planning import _plan
+from gril_jax.planning._tabular._planner import LeadPlanner, TablePlanner
 from tests import oracle
 from tests.discounts.test_discounts import TERMS
 from tests.support import random_machines, random_mdps
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 @pytest.mark.parametrize(("discount", "gamma"), TERMS)
 def test_every_window_matches_the_oracle(discount, gamma, monkeypatch):
-    monkeypatch.setattr(_planner, "_WINDOW_BYTES", 9 * 6 * 16)  # 16 steps
+    monkeypatch.setattr(_plan, "_WINDOW_BYTES", 9 * 6 * 16)  # 16 steps
     transitions, rewards = random_mdps(1, members=2)
     planner = TablePlanner(gril.envs.mdps(transitions, rewards).form, discount, 45)
     weights = oracle.Weights(gamma)

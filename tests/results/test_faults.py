@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 
 import gril_jax as gril
-from gril_jax._results._storage import _folder, _seal
+from gril_jax._results._storage import _folder, _netcdf
 from tests.support import command
 
 
@@ -95,7 +95,7 @@ def test_a_strangers_list_is_kept(tmp_path):
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no such device")  # noqa: PTH110
 def test_a_failed_write_reads_back_until_it_is_raised():
     full = Path("/dev/full")
-    with pytest.raises(OSError, match="No space"), _seal.deferring_errors(full, "r+") as file:
+    with pytest.raises(OSError, match="No space"), _netcdf.deferring_errors(full, "r+") as file:
         file.write(b"kept")
         file.readinto(found := bytearray(6))
     assert found == b"kept\0\0"

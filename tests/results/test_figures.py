@@ -7,7 +7,7 @@ from matplotlib.colors import to_hex, to_rgb
 
 import gril_jax as gril
 from gril_jax import InputError
-from gril_jax._results._figures._standard import standard_figures
+from gril_jax._results._figures._plots import standard_figures
 from gril_jax._results._figures._style import COLOURS
 from tests.support import AWKWARD_AGENT
 

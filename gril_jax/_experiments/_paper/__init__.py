@@ -9,7 +9,7 @@ from importlib import import_module, resources
 from pathlib import Path
 from typing import Any
 
-from gril_jax._results._figures._pages import embedded, render
+from gril_jax._results._figures._files import embedded, render
 from gril_jax._results._storage._folder import claim
 
 PAGE = "paper.html"

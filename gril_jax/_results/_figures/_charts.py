@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from gril_jax._core._columns import Column
+from gril_jax._core._errors import InputError
 from gril_jax._results._dataset import details_of
 from gril_jax._results._figures._style import escaped, short_labels, shortened
 from gril_jax._results._points import key_of, points_of
 from gril_jax._results._tables import last_rows
-from gril_jax._support._columns import Column
-from gril_jax._support._errors import InputError
 
 PER_STEP = "regret_per_step"
 MOST_PANELS = 36

@@ -1,18 +1,21 @@
-"""A figure as a file that a publisher takes."""
+"""Figures as files that a publisher takes, and in self-contained HTML pages."""
 
+import base64
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import matplotlib as mpl
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
+import gril_jax
+from gril_jax._core._errors import InputError, shown
+from gril_jax._core._files import atomic
 from gril_jax._results._figures._style import is_default
-from gril_jax._support._errors import InputError, shown
-from gril_jax._support._files import atomic
 
 _MAKER = "gril plot"
 _METADATA: dict[str, dict[str, str | None]] = {  # with no date, so one figure gives one file
@@ -60,3 +63,22 @@ def write_figure(figure: Figure, path: Path) -> None:
         with atomic(path) as partial:
             partial.write_bytes(drawn.getvalue())
     plt.close(figure)
+
+
+def render(template: str, path: Path, **values: Any) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("gril_jax._results._figures"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    text = environment.get_template(template).render(version=gril_jax.__version__, **values)
+    path.write_text(text, encoding="utf-8")
+
+
+def embedded(figure: Figure) -> str:
+    """The figure as the address of an image, at twice its size on the page."""
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=160)
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,6 +1,8 @@
-"""`plot`: from a result and the user's choices to a figure."""
+"""`plot`, and the figures that a result folder and the report get by default."""
 
-from collections.abc import Mapping, Sequence
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,19 +11,90 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gril_jax._results._dataset import is_trace
+from gril_jax._core import _checks
+from gril_jax._core._columns import Column
+from gril_jax._core._errors import InputError, shown
+from gril_jax._results._dataset import details_of, experiment_of, figure_names, is_trace
 from gril_jax._results._figures import _charts
+from gril_jax._results._figures._charts import (
+    PER_STEP,
+    Chart,
+    against,
+    is_bayesian,
+    over_steps,
+    spread,
+)
 from gril_jax._results._figures._drawing import draw_figure, draw_panels, legend
-from gril_jax._results._figures._standard import with_rates
 from gril_jax._results._figures._style import AgentStyles, escaped, house_style, shortened
 from gril_jax._results._figures._traces import draw_trace
-from gril_jax._results._points import agents_of, columns_in, described, key_of, keys_of
+from gril_jax._results._points import (
+    agents_of,
+    columns_in,
+    described,
+    key_of,
+    keys_of,
+    points_of,
+    with_keys,
+)
 from gril_jax._results._statistics._differences import Baseline, compare
-from gril_jax._results._statistics._summary import REGRETS, only_metric, summarise
-from gril_jax._results._statistics._tails import tails
-from gril_jax._support import _checks
-from gril_jax._support._columns import Column
-from gril_jax._support._errors import InputError, shown
+from gril_jax._results._statistics._summary import REGRETS, only_metric, summarise, tails
+
+_BOUNDED = {"beta_thompson", "gaussian_thompson", "kl_ucb", "ucb1"}  # by Lai and Robbins
+
+
+def standard_figures(result: xr.Dataset, summary: pd.DataFrame) -> dict[str, Figure]:
+    """The figures of one result, by file name."""
+    kinds = {agent.get("kind") for agent in experiment_of(result)["agents"].values()}
+    bounded = with_rates(summary, result) if kinds & _BOUNDED else summary
+    columns = {column.name: column for column in columns_in(result).values()}
+    charts, bayesian = {}, is_bayesian(result)
+    for metric in figure_names(columns.values()):
+        column = columns["regret" if metric == PER_STEP else metric]
+        chart = over_steps(bounded if metric in REGRETS else summary, metric, column, [], bayesian)
+        # A first look must show every curve, so those that end far apart get logarithmic axes.
+        charts[metric] = chart._replace(grows=chart.grows and not spread(chart.rows)[2])
+    return _drawn(charts, agents_of(result))
+
+
+def sweep_figures(
+    summary: pd.DataFrame, keys: Sequence[str], columns: Iterable[Column]
+) -> dict[str, Figure]:
+    """A figure for each metric and swept key, by file name."""
+    charts = {}
+    for column in (x for x in columns if x.plotted and x.compared and not x.dim):
+        for number, key in enumerate(keys, 1):
+            slug = re.sub(r"[^A-Za-z0-9_]+", "_", key_of(key))[:60]
+            charts[f"{column.name}_by_{number}_{slug}"] = against(
+                summary, column.name, column, keys, key
+            )
+    return _drawn(charts, summary["agent"].unique().tolist())
+
+
+def _drawn(charts: dict[str, Chart], agents: list[str]) -> dict[str, Figure]:
+    with house_style():
+        return {
+            name: draw_figure(Figure(), x, AgentStyles(agents))
+            for name, x in charts.items()
+            if len(x.rows)
+        }
+
+
+def with_rates(summary: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
+    """Adds the column `rate`: Lai and Robbins's for the row's truth, or NaN."""
+    tables = []
+    for values, point in points_of(result):
+        rates = details_of(point)["lai_robbins"]
+        rates = {"worst": max(rates.values(), default=np.nan)} | rates
+        tables.append((values, pd.DataFrame(rates.items(), columns=["truth", "rate"])))
+    return summary.merge(with_keys(tables), "left", [*keys_of(result), "truth"])
+
+
+def warm_up() -> None:
+    """Load the fonts and the parser of maths, which the first figure would wait for."""
+    figure = Figure(figsize=(1, 1))
+    figure.text(0, 0, "step $t$")
+    figure.savefig(io.BytesIO())
+
 
 _SCALES = ("linear", "log", "symlog")
 

@@ -9,9 +9,9 @@ from matplotlib.colors import is_color_like
 from matplotlib.mathtext import MathTextParser
 from matplotlib.rcsetup import cycler
 
-from gril_jax._results._markup import checked_labels, latex
-from gril_jax._support import _checks
-from gril_jax._support._errors import InputError, shown
+from gril_jax._core import _checks
+from gril_jax._core._errors import InputError, shown
+from gril_jax._results._tables import checked_labels, latex
 
 # Okabe and Ito's, and five more that stay at least as far apart (16 in CIELAB) under simulated
 # protanopia, deuteranopia and tritanopia. Dashes serve in greyscale.

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from gril_jax._core import _checks
+from gril_jax._core._errors import InputError, shown
 from gril_jax._results._dataset import AXES, series_of
 from gril_jax._results._points import Values, described, keys_of, points_of, with_keys
 from gril_jax._results._statistics._summary import COLUMNS, StudyFacts, joined, moments_of, tidy
-from gril_jax._support import _checks
-from gril_jax._support._errors import InputError, shown
 
 Baseline = str | Mapping[str, Any]
 _COLUMNS = [COLUMNS[0], "baseline", *COLUMNS[1:]]

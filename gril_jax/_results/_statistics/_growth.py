@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from gril_jax._core import _checks
+from gril_jax._core._errors import InputError
 from gril_jax._results._dataset import series_of
 from gril_jax._results._points import at_each_point
 from gril_jax._results._statistics._rounding import marked_interval
 from gril_jax._results._statistics._summary import estimate
-from gril_jax._support import _checks
-from gril_jax._support._errors import InputError
 
 
 def growth_exponent(

@@ -18,6 +18,9 @@ import pandas as pd
 import xarray as xr
 
 import gril_jax
+from gril_jax._core._columns import Column
+from gril_jax._core._errors import InputError
+from gril_jax._core._files import atomic, flush
 from gril_jax._results._dataset import (
     OPAQUE,
     arrays_of,
@@ -40,11 +43,12 @@ from gril_jax._results._storage._netcdf import (
     open_verified,
     write_netcdf,
 )
-from gril_jax._results._storage._solutions import write_solution
-from gril_jax._results._storage._text import write_csv, write_experiment, write_figures
-from gril_jax._support._columns import Column
-from gril_jax._support._errors import InputError
-from gril_jax._support._files import atomic, flush
+from gril_jax._results._storage._text import (
+    write_csv,
+    write_experiment,
+    write_figures,
+    write_solution,
+)
 
 _MANIFEST = "gril.json"
 _WORK = "unfinished"  # the subfolder for shards, and for files that are still being written
@@ -156,9 +160,9 @@ class Folder:
                 if result.sizes["agent"] > 1:
                     write_csv(compare(result), stage / "differences.csv")
                 if plots:
-                    from gril_jax._results._figures import _standard  # slow to import
+                    from gril_jax._results._figures import _plots  # slow to import
 
-                    write_figures(_standard.standard_figures(result, summary), stage)
+                    write_figures(_plots.standard_figures(result, summary), stage)
         return summary
 
     def add(self, name: str, write: Callable[[Path], None]) -> None:

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from gril_jax._core._errors import InputError
 from gril_jax._results._dataset import FORMAT_VERSION, metrics_of, runs_of
 from gril_jax._results._points import POINT, Values, dimension_of
 from gril_jax._results._storage._netcdf import SWEEP, open_result
 from gril_jax._results._storage._sweeps import read_sweep
-from gril_jax._support._errors import InputError
 
 
 def load(path: str | os.PathLike[str]) -> xr.Dataset:

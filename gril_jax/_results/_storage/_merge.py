@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from gril_jax._core._errors import InputError, shown
 from gril_jax._results._dataset import Shard, cost_details, details_of, experiment_of, shards_of
 from gril_jax._results._storage import _folder
 from gril_jax._results._storage._netcdf import SWEEP, open_result, write_shards
 from gril_jax._results._storage._sweeps import read_sweep
-from gril_jax._support._errors import InputError, shown
 
 
 def merge(parts: Sequence[Path], out: Path, *, overwrite: bool, plots: bool = True) -> None:

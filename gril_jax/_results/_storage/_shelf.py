@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from gril_jax._core._files import atomic
 from gril_jax._results._dataset import Shard
-from gril_jax._support._files import atomic
 
 
 class ShardFiles:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 import tomli_w
 
+from gril_jax._core._columns import Column
+from gril_jax._core._errors import InputError
 from gril_jax._results._migration import migrated_sweep
 from gril_jax._results._points import columns_in, dimension_of, with_keys
 from gril_jax._results._storage._netcdf import RESULT, SWEEP, open_verified
 from gril_jax._results._storage._text import write_csv, write_figures
-from gril_jax._support._columns import Column
-from gril_jax._support._errors import InputError
 
 NAMES = (SWEEP, "summary.csv", "experiment.toml")
 
@@ -81,7 +81,7 @@ def write_sweep(
     index = {"points": points, "experiment": experiment, "mark": identity}
     (stage / SWEEP).write_text(json.dumps(index, default=str))
     if plots:
-        from gril_jax._results._figures._standard import sweep_figures  # slow to import
+        from gril_jax._results._figures._plots import sweep_figures  # slow to import
 
         columns = dict[str, Column]()
         for point in points:

@@ -1,4 +1,4 @@
-"""The small files of a result folder: tables as CSV, figures, and the resolved experiment."""
+"""The small files that commands write: tables, figures, plans and the resolved experiment."""
 
 from pathlib import Path
 from typing import Any
@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 import tomli_w
 
+from gril_jax._core._errors import InputError
+from gril_jax._core._files import atomic
+from gril_jax._core._settings import PYTHON_OBJECT, has_user_code
 from gril_jax._results._dataset import TRUTHS
-from gril_jax._support._settings import PYTHON_OBJECT, has_user_code
 
 _INLINE = 256  # the most entries of an array that is written into the experiment file itself
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -57,3 +59,52 @@ def write_experiment(
             "# was an object in a Python program.\n"
         )
     path.write_text(comment + tomli_w.dumps(experiment), encoding="utf-8")
+
+
+def check_place(path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() not in _WRITERS:
+        raise InputError(f"{path} must end in one of {', '.join(_WRITERS)}")
+    if not path.absolute().parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists; replace it with --overwrite (in Python, overwrite=True)")
+
+
+def write_solution(solution: Any, path: Path, overwrite: bool) -> None:
+    check_place(path, overwrite)
+    with atomic(path) as partial:
+        _WRITERS[path.suffix.lower()](solution, partial)
+
+
+def _table(solution: Any, path: Path) -> None:
+    """A row for each state and action, so that the headings never depend on a user's names."""
+    states, actions = (np.array(x) for x in (solution.state_names, solution.action_names))
+    if solution.alphas is not None:
+        k, s = np.indices(solution.alphas.shape).reshape(2, -1)
+        columns = {"vector": k, "action": actions[solution.alpha_actions[k]], "state": states[s]}
+        columns["value"] = solution.alphas.ravel()
+    else:
+        *t, s, a = places = np.nonzero(np.isfinite(solution.q))
+        columns = {"t": t[0] + 1} if t else {}
+        columns |= {"state": states[s], "action": actions[a], "q": solution.q[places]}
+        columns["chosen"] = solution.policy[places[:-1]] == a
+    write_csv(pd.DataFrame(columns), path)
+
+
+def _arrays(solution: Any, path: Path) -> None:
+    fields = solution._asdict()
+    del fields["action"], fields["beliefs"], fields["seconds"]  # they describe the search
+    with path.open("wb") as file:
+        np.savez(file, **{name: x for name, x in fields.items() if x is not None})
+
+
+def _alphas(solution: Any, path: Path) -> None:
+    """As pomdp-solve writes them. The largest is the best, so costs are negated."""
+    if solution.alphas is None:
+        raise InputError("an .alpha file holds a POMDP's vectors; for an MDP, write .csv or .npz")
+    rows = (0 - solution.alphas if solution.costs else solution.alphas).tolist()
+    pairs = zip(solution.alpha_actions, rows, strict=True)
+    path.write_text("".join(f"{a}\n{' '.join(map(repr, row))}\n\n" for a, row in pairs))
+
+
+_WRITERS = {".csv": _table, ".npz": _arrays, ".alpha": _alphas}

@@ -14,28 +14,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from gril_jax._numerics._compiling import sized_jit
-from gril_jax._numerics._records import Array, Index, Real, pick
-from gril_jax._numerics._vectors import across
+from gril_jax._core._compiling import sized_jit
+from gril_jax._core._records import Array, Index, Real, pick
+from gril_jax._core._vectors import across
 from gril_jax._tallies import AtCheckpoints, Memory, Step, Tally, truth_slots
-from gril_jax.envs._contracts._class import Effort
-from gril_jax.envs._contracts._model import Model, World
-from gril_jax.envs._forms._pomdps import Pomdps
+from gril_jax.envs._class import Effort
+from gril_jax.envs._model import Model, World
+from gril_jax.envs._pomdps import Pomdps
 from gril_jax.planning._beliefs._backups import (
     BeliefGraph,
     Controller,
+    Interpolation,
     Pomdp,
     choose,
     evaluate,
     over_members,
 )
-from gril_jax.planning._beliefs._interpolation import Interpolation
-from gril_jax.planning._beliefs._plan import sweep
-from gril_jax.planning._beliefs._planner import unit_model
-from gril_jax.planning._beliefs._rounds import trivial_bounds
-from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search
+from gril_jax.planning._beliefs._planner import sweep, unit_model
+from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search, trivial_bounds
+from gril_jax.planning._plan import Optimum, SummedRegret
 from gril_jax.planning._recursion import Backup, PartialSums, Recursion
-from gril_jax.planning._solver import Optimum, SummedRegret
 
 _LONGEST_SEARCH = 32  # steps before each checkpoint
 _FULL_BACKUPS = 512  # steps

@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from gril_jax._numerics._compiling import sized_jit
-from gril_jax._numerics._records import Array, Index, Real, pick
-from gril_jax._numerics._timelines import Series
-from gril_jax._support import _limits
+from gril_jax._core import _limits
+from gril_jax._core._compiling import sized_jit
+from gril_jax._core._records import Array, Index, Real, pick
+from gril_jax._core._timelines import Series
 from gril_jax._tallies import (
     AtCheckpoints,
     KahanSum,
@@ -23,11 +23,11 @@ from gril_jax._tallies import (
     Tally,
     truth_slots,
 )
-from gril_jax.envs._contracts._model import Model, World
-from gril_jax.envs._forms._tabular import Tabular
+from gril_jax.envs._model import Model, World
+from gril_jax.envs._tabular import Tabular
 from gril_jax.functional._bellman import one_step
+from gril_jax.planning._plan import Optimum, regret_columns
 from gril_jax.planning._recursion import Backup, PartialSums, Recursion
-from gril_jax.planning._solver import Optimum, regret_columns
 from gril_jax.planning._tabular._sweeps import in_units
 
 

@@ -1,0 +1,1 @@
+"""Records, timelines and random streams; checks, errors, limits and settings."""

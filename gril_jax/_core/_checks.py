@@ -1,0 +1,175 @@
+"""Turn what a user gave into numbers, arrays and labels, or say what is wrong with it."""
+
+import math
+import unicodedata
+from collections.abc import Collection, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gril_jax._core import _limits
+from gril_jax._core._errors import InputError, shown, unknown
+
+SUM_TOLERANCE = 1e-4
+
+
+def number(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, ends: str = "[]"
+) -> float:
+    """A finite number from `low` to `high`. `ends` gives the interval's brackets, such as "[)"."""
+    found = _scalar(value)
+    above = found > low or (found == low and ends[0] == "[")
+    below = found < high or (found == high and ends[1] == "]")
+    if not (math.isfinite(found) and above and below):
+        interval = f"{ends[0]}{low:g}, {high:g}{ends[1]}".replace("inf]", "inf)")
+        raise InputError(f"{name} is {shown(value)}; it must be a number in {interval}")
+    return float(found)
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    """A whole number from `low` to `high`. A float such as 1e5 is accepted."""
+    found = _scalar(value)
+    if not (low <= found <= high and found == int(found)):
+        raise InputError(
+            f"{name} is {shown(value)}; it must be a whole number from {low:,} to {high:,}"
+        )
+    return int(found)
+
+
+def shape(name: str, value: Any) -> float:
+    """A parameter of a Gamma, Beta or Dirichlet prior."""
+    return number(name, value, 1e-12, 1e9)
+
+
+def spread(name: str, value: Any) -> float:
+    """A standard deviation, from 1e-30 to 1e30, so that (mean / deviation)² stays finite."""
+    return number(name, value, 1 / _limits.GAUSSIAN, _limits.GAUSSIAN)
+
+
+def location(name: str, value: Any) -> float:
+    """A Gaussian mean, at most 1e30 in size."""
+    return number(name, value, -_limits.GAUSSIAN, _limits.GAUSSIAN)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} is {shown(value)}; it must be true or false")
+    return bool(value)
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise unknown(name, value, allowed)
+    return value
+
+
+def label(name: str, value: Any) -> str:
+    """Text that names an agent or a member: one line, with no control characters."""
+    if (
+        not isinstance(value, str)
+        or not 0 < len(value.strip()) <= 200
+        or any(unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") for c in value)
+    ):
+        raise InputError(f"{name} is {shown(value)}; it must be text of 1 to 200 characters")
+    return str(value)
+
+
+def real(name: str, value: Any, *layouts: str) -> NDArray[Any]:
+    """`value` as an array with the rank of one of `layouts`, such as "M S A"."""
+    if hasattr(value, "toarray"):  # SciPy's sparse matrices have two axes, even for a vector
+        _limits.check_entries(name, *value.shape)
+        is_vector = 1 in value.shape and all(" " not in layout for layout in layouts)
+        value = value.toarray().ravel() if is_vector else value.toarray()
+    try:
+        found = np.asarray(value)
+    except ValueError:
+        raise InputError(f"{name} is ragged; lists at one depth must have one length") from None
+    if found.dtype.kind not in "biuf":
+        raise InputError(f"{name} is {shown(value)}; it must hold only real numbers")
+    if found.ndim not in [len(layout.split()) for layout in layouts] or found.size == 0:
+        allowed = " or ".join(f"[{', '.join(layout.split())}]" for layout in layouts)
+        raise InputError(f"{name} has shape {list(found.shape)}; it must be {allowed}, not empty")
+    _limits.check_entries(name, *found.shape)
+    return found
+
+
+def array(
+    name: str, value: Any, *layouts: str, low: float = -math.inf, high: float = math.inf
+) -> NDArray[np.float64]:
+    """As `real`, but a float64 copy whose entries are finite and from `low` to `high`."""
+    found = np.array(real(name, value, *layouts), dtype=np.float64, order="C")
+    require(name, found, np.isfinite(found), "it must be finite")
+    require(name, found, found >= low, f"it must be at least {low:g}")
+    require(name, found, found <= high, f"it must be at most {high:g}")
+    return found
+
+
+def integers(name: str, value: Any, *layouts: str, low: int, high: int) -> NDArray[np.int32]:
+    found = array(name, value, *layouts)
+    valid = (found == np.floor(found)) & (found >= low) & (found <= high)
+    require(name, found, valid, f"it must be a whole number from {low:,} to {high:,}")
+    return found.astype(np.int32)
+
+
+def rewards(name: str, value: Any, *layouts: str) -> NDArray[np.float64]:
+    return array(name, value, *layouts, low=-_limits.REWARD, high=_limits.REWARD)
+
+
+def locations(name: str, value: Any, *layouts: str) -> NDArray[np.float64]:
+    return array(name, value, *layouts, low=-_limits.GAUSSIAN, high=_limits.GAUSSIAN)
+
+
+def distributions(name: str, value: Any, *layouts: str) -> NDArray[np.float64]:
+    """An array whose last axis sums to 1 within the tolerance, renormalised."""
+    found = array(name, value, *layouts, low=0)
+    sums = found.sum(axis=-1)
+    error = np.abs(sums - 1)
+    rule = f"probabilities must sum to 1 within {SUM_TOLERANCE:g}"
+    require(name, sums, error <= SUM_TOLERANCE * (1 + 1e-9), rule, verb="sums to")
+    # A row that is right to rounding stays as it is, so equal probabilities stay equal.
+    found /= np.where(error < 1e-15, 1, sums)[..., None]
+    return found
+
+
+def broadcast(name: str, value: NDArray[Any], layout: str, shape: tuple[int, ...]) -> NDArray[Any]:
+    """`value` with its axes of size 1 stretched to `shape`."""
+    if any(found not in (1, wanted) for found, wanted in zip(value.shape, shape, strict=True)):
+        raise wrong_shape(name, value, layout, shape)
+    return np.broadcast_to(value, shape)
+
+
+def wrong_shape(name: str, value: NDArray[Any], layout: str, shape: tuple[int, ...]) -> InputError:
+    axes = ", ".join(layout.split())
+    return InputError(f"{name} has shape {list(value.shape)}; it must be [{axes}] = {list(shape)}")
+
+
+def require(name: str, values: Any, valid: Any, rule: str, *, verb: str = "is") -> None:
+    """Raise an error that names the first entry of `values` that is not `valid`, and the `rule`."""
+    if not np.all(valid):
+        index = np.unravel_index(np.argmin(valid), np.shape(valid))
+        place = f"[{', '.join(map(str, index))}]" if index else ""
+        raise InputError(f"{name}{place} {verb} {values[index]:.10g}; {rule}")
+
+
+def _scalar(value: Any) -> Any:
+    """`value` as a Python number, or NaN, which fails every comparison."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return value if is_number and -1e308 < value < 1e308 else math.nan
+
+
+def check_shape(name: str, value: Any, shape: Sequence[Any]) -> None:
+    """Check the shape of an array that may be traced.
+
+    In `shape`, None stands for one axis of any size, and ... for any number of axes.
+    """
+    import chex  # slow to import, and only the functional API needs it
+
+    try:
+        chex.assert_shape(value, shape)
+    except AssertionError:
+        wanted = ", ".join({None: "any", ...: "..."}.get(size, str(size)) for size in shape)
+        raise InputError(f"{name} has shape {list(value.shape)}; it must be [{wanted}]") from None

@@ -1,0 +1,194 @@
+"""Draws from tables of probabilities and from simple laws, one at a time or many from one key."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int, UInt32
+
+from gril_jax._core._elementary import exponential, polynomial
+from gril_jax._core._records import Array, Index, Indices, Real, pick
+from gril_jax._core._streams import Hashed, Key, bits, halves, is_word, uniform, word_of
+from gril_jax._core._vectors import MOST_ARMS, computed_once, on_cpu, runs_last
+
+_TOP = np.uint32(2**32 - 1)
+_RARE = 2.0**-20  # 32 bits hold a probability of this size to one part in several thousand
+
+
+def normal(key: Key, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
+    return jax.random.normal(jax.random.wrap_key_data(halves(key), impl="threefry2x32"), shape)
+
+
+def below(key: Key, limit: Index) -> Int[Array, ""]:
+    """A uniform whole number from 0 to `limit` − 1."""
+    if not is_word(key):
+        return jax.random.randint(key, (), 0, limit, jnp.int32)
+    return (bits(key).astype(jnp.uint64) * jnp.uint64(limit) >> np.uint64(32)).astype(jnp.int32)
+
+
+def one_of(marked: Bool[Array, "*rows K"], key: Key = None) -> Int[Array, "*rows"]:
+    """The first that is marked in each row. With a `key`: any in the one row, uniformly."""
+    if key is None:
+        return jnp.argmax(marked, axis=-1).astype(jnp.int32)
+    ones = jnp.asarray(marked, jnp.int32)
+    if len(ones) > MOST_ARMS:
+        ranks = jnp.cumsum(ones)
+        return jnp.sum(ranks <= below(key, ranks[-1]), dtype=jnp.int32)
+    *before, total = itertools.accumulate(ones)  # written out, it fuses
+    skipped = below(key, total)
+    return sum(((rank <= skipped).astype(jnp.int32) for rank in before), jnp.int32(0))
+
+
+def cumulative(probs: Float[Array, "*rows K"]) -> Float[Array, "*rows K"]:
+    """The CDF over the last axis. It ends in 1, and an outcome of probability 0 has no range."""
+    cdf = probs.cumsum(axis=-1)
+    return cdf / cdf[..., -1:]
+
+
+def thresholds(probs: Float[Array, "*rows K"]) -> Array:
+    """The CDF as 32-bit integers, which are quicker to draw against, unless an outcome is rare."""
+    if np.any((probs > 0) & (probs < _RARE)):
+        return cumulative(probs)
+    return (cumulative(probs) * float(_TOP)).round().astype(np.uint32)
+
+
+def outcome_number(key: Key, table: Array) -> Array | float:
+    """The outcome is how many thresholds of a row of `table` this reaches: never the last."""
+    return jnp.minimum(bits(key), _TOP - 1) if table.dtype == np.uint32 else uniform(key)
+
+
+def draw_outcome(key: Key, table: Array, *row: Indices) -> Int[Array, ""]:
+    """Invert the CDF in `table[*row]` by bisection."""
+    number = outcome_number(key, table)
+    size = table.shape[-1]
+    if size <= 4:
+        passed = [number >= pick(table, *row, i) for i in range(size - 1)]
+        return sum((flag.astype(jnp.int32) for flag in passed), jnp.int32(0))
+    outcome = jnp.int32(0)
+    for level in reversed(range((size - 1).bit_length())):
+        probe = jnp.minimum(outcome + (2**level - 1), size - 1)
+        outcome = jnp.where(number >= pick(table, *row, probe), probe + 1, outcome)
+    return outcome
+
+
+def draw_member(key: Key, log_weights: Float[Array, " M"]) -> Int[Array, ""]:
+    """Draw in proportion to exp(`log_weights`), whose maximum is 0."""
+    return _draw(key, computed_once(log_weights.astype(jnp.float32)), exponential, -math.inf)
+
+
+def draw_weighted(key: Key, weights: Float[Array, " M"]) -> Int[Array, ""]:
+    """Draw in proportion to `weights`."""
+    return _draw(key, weights, jnp.asarray, 0)
+
+
+def _draw(key: Key, members: Array, weigh: Callable[[Array], Array], none: float) -> Array:
+    """Draw in proportion to `weigh(members)`, which is never stored. `weigh(none)` is 0.
+
+    It draws a group of about √M members and then one of the group, since one cumulative sum over
+    all M costs more than the rest of the work together. Member m is in group m mod `groups`.
+    """
+    (first, second), size = (halves(key).astype(float) + 0.5) * 2.0**-32, len(members)
+    if size <= 16:
+        return _invert(first, weigh(members))
+    groups = 16 * math.ceil(math.sqrt(size) / 16)  # a whole number of vectors
+    grid = jnp.pad(members, (0, -size % groups), constant_values=none).reshape(-1, groups)
+    if on_cpu() and len(grid) <= 16:
+        sums = functools.reduce(jnp.add, map(weigh, grid))
+    else:
+        sums = weigh(grid).sum(axis=0)
+    group = _invert(first, computed_once(sums))
+    column = computed_once(pick(grid, jnp.arange(len(grid)), group))
+    return _invert(second, weigh(column)) * groups + group
+
+
+def _invert(unit: Real, weights: Float[Array, " K"]) -> Int[Array, ""]:
+    """The last entry of positive weight whose predecessors' share is at most `unit`."""
+    if on_cpu():
+        return _invert_in_lanes(unit, weights)
+    sums = jnp.cumulative_sum(weights.astype(float), include_initial=True)
+    reached = (sums[:-1] <= unit * sums[-1]) & (weights > 0)
+    return jnp.max(jnp.where(reached, jnp.arange(len(weights), dtype=jnp.int32), 0))
+
+
+@runs_last
+def _invert_in_lanes(unit: Float[Array, " N"], weights: Float[Array, "K N"]) -> Int[Array, " N"]:
+    unit, weights = computed_once((unit, weights))
+    size, weights = len(weights), weights.astype(float)
+    if size > 16:
+        before = np.tri(size + 1, size, -1) @ weights
+        reached = (before[:-1] <= unit[None] * before[-1:]) & (weights > 0)
+        return jnp.max(jnp.where(reached, jnp.arange(size, dtype=jnp.int32)[:, None], 0), axis=0)
+    (*sums, total), found = itertools.accumulate(weights), jnp.zeros_like(unit)
+    for i, before in enumerate(sums, 1):
+        found = jnp.where((before <= unit * total) & (weights[i] > 0), i, found)
+    return computed_once(found.astype(jnp.int32))
+
+
+Halves: TypeAlias = UInt32[Array, "2 N"]  # of each run's key
+
+_SINE = [(-1) ** k * (math.pi / 2) ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(7)]
+
+
+def normals(key: Key, *shape: int, deviation: float = 1.0) -> Float[Array, "..."]:
+    """Of mean 0, as float32. None is beyond 6.66 deviations, which has a chance below 2⁻³⁵."""
+
+    size = math.prod(shape)
+
+    def block(key: Halves) -> Array:
+        """A radius and an angle give two draws. Each stage is stored, so none is done twice."""
+        key, places = computed_once(key), np.arange((size + 1) // 2, dtype=np.uint32)[:, None]
+        first, second = computed_once(
+            (next(units_of(key, places)), next(units_of(key[::-1], places)))
+        )
+        radius = computed_once(jnp.sqrt(-2 * deviation**2 * jnp.log(first)))
+        angle = 4 * second[None] - np.array([2, 1], np.float32)[: min(size, 2), None, None]
+        angle = jnp.abs(jnp.where(angle > 2, angle - 4, angle)) - 1  # in quarter turns
+        draws = computed_once(radius[None] * angle * polynomial(_SINE, angle**2))
+        return draws.reshape(-1, key.shape[1])[:size].reshape(*shape, -1)
+
+    return runs_last(block)(_halves_once(key))
+
+
+def uniforms(key: Key, *shape: int) -> Float[Array, "..."]:
+    """Draws from (0, 1], as float32."""
+    places = np.arange(math.prod(shape), dtype=np.uint32)[:, None]
+    return next(units_of(halves(key)[:, None], places)).reshape(shape)
+
+
+def _halves_once(key: Key) -> Array:
+    return halves(Hashed(computed_once(word_of(key))) if is_word(key) else key)
+
+
+def box_muller(units: Iterator[Array], precision: Array | float) -> Array:
+    """A normal draw of mean 0, from the next two `units`."""
+    radius, angle = jnp.sqrt(jnp.log(next(units)) / (-0.5 * precision)), 2 * next(units) - 1
+    return radius * angle * polynomial(_SINE, angle**2)
+
+
+def units_of(key: Halves, number: UInt32[Array, "*K"]) -> Iterator[Float[Array, "*K N"]]:
+    """Uniform numbers in (0, 1], from 31 bits: most processors convert only signed vectors."""
+    for word in _words(key, number):
+        yield ((word >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
+
+
+def _words(key: Halves, number: UInt32[Array, "*K"]) -> Iterator[UInt32[Array, "*K N"]]:
+    """Fresh for each `number`: the later rounds of a Feistel network.
+
+    It works in 32 bits, since one 64-bit number would halve the vectors of all that follows.
+    """
+    left, right = key[1:], _mix(key[:1] + _mix(number + np.uint32(0x9E3779B9)))
+    while True:
+        left, right = right, _mix(left + right)
+        yield right
+
+
+def _mix(word: UInt32[Array, "*K"]) -> UInt32[Array, "*K"]:
+    """MurmurHash3's final mix."""
+    word = (word ^ word >> 16) * np.uint32(0x85EBCA6B)
+    word = (word ^ word >> 13) * np.uint32(0xC2B2AE35)
+    return word ^ word >> 16

@@ -1,0 +1,52 @@
+"""Write files atomically, and read users' text files."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gril_jax._core import _limits
+from gril_jax._core._errors import InputError
+
+_OPEN_FILES = Path("/proc/self/fd")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a temporary file to write, which is flushed and renamed to `path` on success.
+
+    On Linux it is unnamed until then (O_TMPFILE), so a killed process leaves nothing behind.
+    Elsewhere it leaves a hidden `.partial` file, which the next write to `path` replaces.
+    """
+    partial, nameless = path.with_name(f".{path.name}.partial"), None
+    if sys.platform == "linux" and _OPEN_FILES.is_dir():
+        with suppress(OSError):
+            nameless = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+    file = partial if nameless is None else _OPEN_FILES / str(nameless)
+    try:
+        partial.unlink(missing_ok=True)
+        yield file
+        flush(file)
+        if nameless is not None:  # any `src_dir_fd` makes `os.link` follow the /proc symlink
+            os.link(file, partial, src_dir_fd=nameless)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+        if nameless is not None:
+            os.close(nameless)
+
+
+def flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def read_text(path: Path, *, errors: str = "strict") -> str:
+    """A user's UTF-8 file, with or without a byte-order mark."""
+    try:
+        if path.stat().st_size > _limits.FILE_BYTES:
+            raise InputError(f"it is over {_limits.FILE_BYTES:,} bytes, the limit")
+        return path.read_text(encoding="utf-8-sig", errors=errors)
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror}") from None

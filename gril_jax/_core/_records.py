@@ -1,0 +1,114 @@
+"""Arrays, records of them, and look-ups in tables."""
+
+import dataclasses
+import functools
+import math
+import sys
+from typing import Any, Self, TypeAlias, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int, Integer
+
+from gril_jax._core._settings import is_ours
+
+Array: TypeAlias = jax.Array | np.ndarray  # NumPy's on the host, and JAX's in a kernel
+Index: TypeAlias = Integer[Array, ""] | np.integer | int  # a step, member, state or action
+Indices: TypeAlias = Integer[Array, "..."] | Index  # any number of them
+Real: TypeAlias = Float[Array, ""] | float
+Flag: TypeAlias = Bool[Array, ""] | bool
+NEVER = 2**31 - 1  # a step that no run reaches
+_PLAIN = (int, float, str, np.generic, np.dtype, type(None))
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """Mark a field of a `Record` as a constant that kernels are compiled for."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+class Record:
+    """A subclass is a frozen dataclass and a JAX pytree."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if hasattr(cls, "_stays_on_host"):  # a timeline that offers a record's methods
+            return
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
+        jax.tree_util.register_pytree_node(cls, _flatten, functools.partial(_unflatten, cls))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+@functools.cache
+def _fields(cls: Any) -> tuple[list[str], list[str]]:
+    """The arrays and the constants. A class that is sent to a worker gets its fields late."""
+    constant = {field.name: "static" in field.metadata for field in dataclasses.fields(cls)}
+    return [x for x in constant if not constant[x]], [x for x in constant if constant[x]]
+
+
+def _flatten(record: Any) -> Any:
+    return tuple(tuple(getattr(record, x) for x in names) for names in _fields(record.__class__))
+
+
+def _unflatten(cls: Any, constants: Any, arrays: Any) -> Any:
+    """Not by `__init__`, whose annotations do not hold for batches, shapes or JAX's stand-ins."""
+    record, (first, second) = object.__new__(cls), _fields(cls)
+    vars(record).update(zip(first + second, (*arrays, *constants), strict=True))
+    if hasattr(cls, "__post_init__"):
+        record.__post_init__()
+    return record
+
+
+def is_built_in(tree: Any) -> bool:
+    """Whether only gril_jax's own code can be reached through a pytree's nodes and constants.
+
+    That code reads nothing but its arguments, so what was traced for one study serves the next.
+    """
+    nodes: list[Any] = [jax.tree.structure(tree)]
+    for node in nodes:
+        nodes += node.children()
+        for part in jax.tree.leaves(node.node_data(), lambda x: type(x) not in (tuple, list)):
+            if isinstance(part, jax.tree_util.PyTreeDef):
+                nodes.append(part)
+            elif not (isinstance(part, _PLAIN) or is_ours(part) or _is_our_definition(part)):
+                return False
+    return True
+
+
+def _is_our_definition(part: Any) -> bool:
+    """A standard container, or one of gril_jax's top-level classes and functions."""
+    module, name = (str(getattr(part, x, "")) for x in ("__module__", "__qualname__"))
+    if module.startswith("gril_jax."):
+        return getattr(sys.modules.get(module), name, None) is part
+    return any(part is x for x in (tuple, list, dict, type(None), jax.tree_util.Partial))
+
+
+def pick(table: Array, *index: Indices) -> jax.Array:
+    """`table[*index]` by one flat, unchecked look-up. An axis of size 1 takes any index."""
+    axes, rest = table.shape[: len(index)], table.shape[len(index) :]
+    rows = jnp.asarray(table).reshape(math.prod(axes), *rest)
+    if len(rows) == 1:
+        found = rows[0]
+    else:
+        flat = flat_index(axes, *index)
+        found = rows.at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.broadcast_to(found, np.broadcast_shapes(*map(np.shape, index)) + rest)
+
+
+def flat_index(shape: tuple[int, ...], *index: Indices) -> Int[jax.Array, "..."]:
+    flat = jnp.int32(0)
+    for size, i in zip(shape, index, strict=True):
+        if size > 1:
+            before, i = jnp.broadcast_arrays(flat, jnp.asarray(i, jnp.int32))
+            flat = before * size + i
+    return flat
+
+
+def size_of(tree: Any) -> int:
+    """The bytes in a pytree of arrays, or of their shapes."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)

@@ -1,1 +1,0 @@
-"""How runs are advanced: the plain reference, and faster kernels that take the same steps."""

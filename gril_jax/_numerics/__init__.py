@@ -1,1 +1,0 @@
-"""Records of arrays, timelines, random streams and samplers."""

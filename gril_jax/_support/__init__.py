@@ -1,1 +1,0 @@
-"""Checks, errors, limits, settings and timing."""

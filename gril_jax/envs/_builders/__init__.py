@@ -1,1 +1,0 @@
-"""Classes from a user's arrays and functions."""

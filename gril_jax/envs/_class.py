@@ -1,0 +1,205 @@
+"""A class of environments as users hold it: a form, a prior, names, and how it was made."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, ParamSpec, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from gril_jax._core import _checks
+from gril_jax._core._errors import InputError, shown
+from gril_jax._core._settings import is_ours
+from gril_jax.envs._model import Form, Model
+from gril_jax.envs._priors import Family
+
+P = ParamSpec("P")
+Made = TypeVar("Made", bound="EnvironmentClass")
+
+Finite = TypeVar("Finite", bound="FiniteClass")
+RESERVED_NAMES = ("prior", "each", "worst")
+
+
+class Reach(NamedTuple):
+    """The last steps that a study can touch, which decide where an infinite class is cut."""
+
+    last: int  # the run's steps and the value gap's lookahead
+    planned: int  # the run's steps and the plans' lookahead
+
+
+class Effort(NamedTuple):
+    """The stopping rule of belief planning: the `precision` and `work` of `pomdps`."""
+
+    precision: float = 1e-6
+    work: float = 1.0
+
+    @classmethod
+    def of(cls, precision: Any, work: Any) -> "Effort":
+        return cls(
+            _checks.number("precision", precision, 1e-12, 1), _checks.number("work", work, 0, 1e6)
+        )
+
+
+class FamilyPrior(NamedTuple):
+    """What a random family states about its truths. Bayesian agents take it as their prior."""
+
+    alpha: float | None = None  # of the Beta law of each mean reward
+    beta: float | None = None
+    concentration: float | None = None  # of the Dirichlet law of each row of transitions
+    mean: float | None = None  # of the Gaussian law of each arm's mean, or of each entry of θ
+    scale: float | None = None
+
+
+class EnvironmentClass(ABC):
+    """A class of environments. The functions of `gril_jax.envs` make these.
+
+    A finite one has a `len`, the members' `names`, their `prior`, and their tensors as `form`.
+    """
+
+    @abstractmethod
+    def for_study(self, reach: Reach, truth: Any) -> "FiniteClass":
+        """The members that a study needs."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FiniteClass(EnvironmentClass):
+    model: Model
+    prior: NDArray[np.float64]  # [M], sums to 1
+    names: tuple[str, ...]  # by default the members' indices
+    recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its kind and arguments
+    labels: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # names of states and so on
+    facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what results record
+    effort: Effort = dataclasses.field(default_factory=Effort)
+    stated: FamilyPrior = FamilyPrior()  # noqa: RUF009  # it is immutable
+    family: Family | None = None  # of a parametric family: what a posterior over θ needs
+    solver: Any = None  # a user's `planning.Solver`; each built-in form has its own
+    # Rebuilds `from_function`'s MDPs as machines.
+    as_machines: Callable[[], "FiniteClass"] | None = None
+
+    is_random: ClassVar[bool] = False  # whether each run draws a truth that is not a member
+
+    @property
+    def form(self) -> Form:
+        if not isinstance(self.model, Form):
+            name = self.recipe["kind"] if is_ours(self.model) else type(self.model).__name__
+            raise InputError(f"it needs a model that lists outcomes, and {name} does not")
+        return self.model
+
+    def for_study(self, reach: Reach, truth: Any) -> "FiniteClass":
+        return self
+
+    def draw_truths(self, streams: NDArray[np.uint64]) -> Model:
+        """If the class `is_random`: a model with one member for each run's random stream."""
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def sizes(self) -> str:
+        members = "a new member in each run" if self.is_random else f"{len(self):,} members"
+        states = f"{self.model.states:,} states, " if isinstance(self.model, Form) else ""
+        return f"{members}, {states}{self.model.actions:,} actions"
+
+    def __repr__(self) -> str:
+        return f"<{self.recipe['kind']}: {self.sizes}>"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RandomFamily(FiniteClass):
+    """Each run draws its own truth. `model` has one member, and gives only sizes and outcomes."""
+
+    sampler: Callable[[NDArray[np.uint64]], Model]  # it is pickled for workers
+    is_random = True
+
+    @classmethod
+    def of(cls, example: Model, **fields: Any) -> Self:
+        return cls(example, np.ones(1), ("0",), **fields)
+
+    def draw_truths(self, streams: NDArray[np.uint64]) -> Model:
+        return self.sampler(streams)
+
+    def for_study(self, reach: Reach, truth: Any) -> FiniteClass:
+        if not (isinstance(truth, str) and truth == "prior"):
+            raise InputError(f'truth is {shown(truth)}; a random family takes only "prior"')
+        return self
+
+
+def finite_class(model: Model, prior: ArrayLike | None, names: Sequence[str] | None) -> FiniteClass:
+    return FiniteClass(model, as_prior(prior, model.members), _as_names(names, model.members))
+
+
+def infinite_truth(truth: Any, largest: int) -> int | None:
+    """The index of the truth in an infinite class, or None if each run draws its own."""
+    if not isinstance(truth, str) or (truth.isdecimal() and len(truth) < 20):
+        return _checks.integer("truth", int(truth) if isinstance(truth, str) else truth, 0, largest)
+    if truth != "prior":
+        raise InputError(f'truth is {shown(truth)}; an infinite class takes "prior" or an index')
+    return None
+
+
+def as_prior(prior: ArrayLike | None, members: int) -> NDArray[np.float64]:
+    """Any non-negative weights, normalised."""
+    weights = np.ones(members) if prior is None else _checks.array("prior", prior, "M", low=0)
+    if len(weights) != members:
+        raise InputError(f"prior has {len(weights):,} weights, but there are {members:,} members")
+    if not weights.any():
+        raise InputError("prior is 0 for every member; some weight must be above 0")
+    scaled = np.ldexp(weights, -np.frexp(weights.max())[1])  # exact, and the sum stays finite
+    shares = scaled / scaled.sum()
+    rule = "as a share of the sum it would round to 0; make it larger, or 0"
+    _checks.require("prior", weights, (shares > 0) | (weights == 0), rule)
+    return np.asarray(shares)
+
+
+def kind(build: Callable[P, Made]) -> Callable[P, Made]:
+    """Decorate a builder so that its class records its name and arguments as its `recipe`."""
+
+    @functools.wraps(build)
+    def recorded(*args: P.args, **kwargs: P.kwargs) -> Made:
+        built = build(*args, **kwargs)
+        if not isinstance(built, FiniteClass) or built.recipe.get("kind") == build.__name__:
+            return built  # a recipe is there if the builder called itself with plainer arguments
+        given = inspect.signature(build).bind(*args, **kwargs)
+        given.apply_defaults()
+        return with_recipe(built, build.__name__, given.arguments)
+
+    recorded.kind = build.__name__  # type: ignore[attr-defined]
+    return recorded
+
+
+def with_recipe(built: Finite, name: str, settings: Mapping[str, Any]) -> Finite:
+    kept = {key: _copy(key, value) for key, value in settings.items() if value is not None}
+    return dataclasses.replace(built, recipe={"kind": name, **kept})
+
+
+def _copy(key: str, value: Any) -> Any:
+    """A setting that has passed its checks, as a float64 array or as plain Python."""
+    if hasattr(value, "toarray"):  # it is sparse, and may be a matrix that stands for a vector
+        value = value.toarray().ravel() if key in ("start", "prior") else value.toarray()
+    found = np.asarray(value)
+    if found.ndim and found.dtype.kind in "biuf":
+        return found.astype(np.float64)
+    return copy.deepcopy(found.tolist())
+
+
+def _as_names(names: Sequence[str] | None, members: int) -> tuple[str, ...]:
+    if names is None:
+        return tuple(map(str, range(members)))
+    if not isinstance(names, list | tuple | np.ndarray) or np.shape(names) != (members,):
+        raise InputError(f"names is {shown(names)}; it must list {members:,}, one for each member")
+    found: dict[str, int] = {}
+    for i, given in enumerate(names):
+        name = _checks.label(f"names[{i}]", given)
+        if name in RESERVED_NAMES or name.isdigit():
+            reserved = ", ".join(RESERVED_NAMES)
+            raise InputError(f"names[{i}] is {name!r}; a name cannot be all digits, or {reserved}")
+        if found.setdefault(name, i) != i:
+            raise InputError(
+                f"names[{i}] is {name!r}, as is names[{found[name]}]; they must differ"
+            )
+    return tuple(found)

@@ -1,1 +1,0 @@
-"""Members as stacked tensors: MDPs, machines and POMDPs."""

@@ -1,1 +1,0 @@
-"""Other tools' formats: Cassandra's .pomdp and .mdp files, and Gymnasium's tables."""

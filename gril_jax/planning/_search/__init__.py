@@ -1,1 +1,0 @@
-"""Planning from one run's posterior."""
