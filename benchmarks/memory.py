@@ -7,7 +7,7 @@ from pathlib import Path
 from common import gril_command, machine, run_example, seconds
 
 import gril_jax as gril
-from gril_jax._cli import _options
+from gril_jax._cli import _terminal
 from gril_jax._study._runner import Pool
 from gril_jax._study._storing import StoreOptions, store
 
@@ -40,7 +40,7 @@ def many_runs(folder: Path) -> None:
 def storing(folder: Path) -> None:
     """All the time of writing shards, result and summary that is not compiling or running."""
     _, whole = run_example("river", folder / "whole")
-    ((_, study),) = _options.read(None, "river", None).studies()
+    ((_, study),) = _terminal.read(None, "river", None).studies()
     began = time.perf_counter()
     store(study, folder / "alone", StoreOptions(Pool(), plots=False))
     taken = time.perf_counter() - began

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gril_jax._results._statistics._differences import compare
     from gril_jax._results._statistics._summary import summarise, tails
     from gril_jax._results._storage._folder import save
-    from gril_jax._results._storage._loading import load
+    from gril_jax._results._storage._sweeps import load
     from gril_jax._results._tables import table
     from gril_jax._simulate import simulate, trace
     from gril_jax._tuning._tune import tune_prior
@@ -45,7 +45,7 @@ __all__ = [
 
 _HOMES = {
     "compare": "_results._statistics._differences",
-    "load": "_results._storage._loading",
+    "load": "_results._storage._sweeps",
     "plot": "_results._figures._plots",
     "save": "_results._storage._folder",
     "simulate": "_simulate",

@@ -13,10 +13,8 @@ from typing import Any
 import platformdirs
 import typer
 
-from gril_jax._cli._examples import examples
 from gril_jax._cli._publish import merge, plot, report, table
-from gril_jax._cli._run import check, paper, run, trace, tune_prior
-from gril_jax._cli._solve import solve
+from gril_jax._cli._run import check, examples, paper, run, solve, trace, tune_prior
 from gril_jax._cli._terminal import say
 from gril_jax._core._errors import InputError
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import gril_jax
-from gril_jax._cli import _options
+from gril_jax._cli import _terminal
 from gril_jax._cli._terminal import printable
 from gril_jax._core._errors import InputError, shown, unknown
 
@@ -174,8 +174,8 @@ def _inches(option: str, typed: str | None) -> float | None:
 def merge(
     parts: Annotated[list[Path], typer.Argument(metavar="DIR...", help="What --part wrote.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")],
-    overwrite: _options.Overwrite = False,
-    no_plot: _options.NoPlot = False,
+    overwrite: _terminal.Overwrite = False,
+    no_plot: _terminal.NoPlot = False,
 ) -> None:
     """Join the parts of one experiment."""
     from gril_jax._results._storage import _merge

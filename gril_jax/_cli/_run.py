@@ -1,6 +1,7 @@
-"""`gril run`, `gril check` and the other commands that run an experiment."""
+"""The commands that compute: `run`, `check`, `trace`, `tune-prior`, `paper` and `solve`."""
 
 import dataclasses
+import json
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from gril_jax._cli import _options
+import gril_jax
+from gril_jax._cli import _terminal
 from gril_jax._cli._terminal import listed, print_table, printable, say
 from gril_jax._core._errors import InputError, inside
 from gril_jax._core._progress import progress_bar
@@ -24,14 +26,14 @@ if TYPE_CHECKING:
 
 
 def run(
-    file: _options.File = None,
-    example: _options.Example = None,
-    out: _options.Out = None,
-    overwrite: _options.Overwrite = False,
-    changes: _options.Changes = None,
-    no_plot: _options.NoPlot = False,
-    quiet: _options.Quiet = False,
-    device: _options.Device = None,
+    file: _terminal.File = None,
+    example: _terminal.Example = None,
+    out: _terminal.Out = None,
+    overwrite: _terminal.Overwrite = False,
+    changes: _terminal.Changes = None,
+    no_plot: _terminal.NoPlot = False,
+    quiet: _terminal.Quiet = False,
+    device: _terminal.Device = None,
     workers: Annotated[int | None, typer.Option(metavar="N", help="Start N Dask workers.")] = None,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Use a Dask scheduler's workers.")
@@ -45,9 +47,9 @@ def run(
     from gril_jax._study._storing import Part, StoreOptions
 
     opening = open_pool(workers, scheduler)
-    _options.use_device(device)
+    _terminal.use_device(device)
     piece = None if part is None else Part.parse(part)
-    source = _options.read(file, example, changes)
+    source = _terminal.read(file, example, changes)
     for _, study in source.studies():  # every point is checked before any runs
         if piece and study.experiment.until:
             raise InputError("--part needs a fixed number of runs, and [until] leaves that open")
@@ -136,12 +138,14 @@ _WORK = 2 * 10**8  # outcomes × steps, for the recoverability gap
 
 
 def check(
-    file: _options.File = None, example: _options.Example = None, changes: _options.Changes = None
+    file: _terminal.File = None,
+    example: _terminal.Example = None,
+    changes: _terminal.Changes = None,
 ) -> None:
     """Validate an experiment, and print its sizes, epochs, memory and assumptions."""
     from gril_jax._results._points import described
 
-    source, rows = _options.read(file, example, changes), []
+    source, rows = _terminal.read(file, example, changes), []
     for point, study in source.studies():
         with inside(source.title):
             rows += [("", ""), ("point", described(point))] * bool(point) + list(_facts(study))
@@ -208,19 +212,19 @@ def _recoverability(study: "Study") -> Iterator[tuple[str, str]]:
 
 
 def trace(
-    file: _options.File = None,
-    example: _options.Example = None,
+    file: _terminal.File = None,
+    example: _terminal.Example = None,
     run: Annotated[int, typer.Option(metavar="I", help="The run, counted from 0.")] = 0,
     until: Annotated[int | None, typer.Option(metavar="T", help="The last step to show.")] = None,
-    out: _options.Out = None,
-    overwrite: _options.Overwrite = False,
-    changes: _options.Changes = None,
+    out: _terminal.Out = None,
+    overwrite: _terminal.Overwrite = False,
+    changes: _terminal.Changes = None,
 ) -> None:
     """Write one run step by step, as a table and a picture."""
     from gril_jax._results._storage._folder import commit_trace
     from gril_jax._study._tracing import trace_run
 
-    source = _options.read(file, example, changes)
+    source = _terminal.read(file, example, changes)
     experiment = source.experiment()
     out = out or source.default_out(experiment.digest, f"-run-{run}")
     compute = inside(source.title)(lambda: trace_run(experiment, run, until))
@@ -229,8 +233,8 @@ def trace(
 
 
 def tune_prior(
-    file: _options.File = None,
-    example: _options.Example = None,
+    file: _terminal.File = None,
+    example: _terminal.Example = None,
     objective: Annotated[
         str, typer.Option(metavar="bayes|worst", help="Drawn truths, or the worst member.")
     ] = "bayes",
@@ -239,14 +243,14 @@ def tune_prior(
     ] = None,
     iterations: Annotated[int, typer.Option(metavar="N", help="Of the descent.")] = 200,
     batch: Annotated[int, typer.Option(metavar="N", help="The runs of one iteration.")] = 2048,
-    out: _options.Out = None,
-    overwrite: _options.Overwrite = False,
-    changes: _options.Changes = None,
-    quiet: _options.Quiet = False,
-    device: _options.Device = None,
+    out: _terminal.Out = None,
+    overwrite: _terminal.Overwrite = False,
+    changes: _terminal.Changes = None,
+    quiet: _terminal.Quiet = False,
+    device: _terminal.Device = None,
 ) -> None:
     """Lower Thompson sampling's regret by changing its prior, and write DIR/tuned.toml."""
-    _options.use_device(device)
+    _terminal.use_device(device)
     from gril_jax._core import _checks
     from gril_jax._results._statistics._rounding import interval
     from gril_jax._results._storage._folder import claim
@@ -255,7 +259,7 @@ def tune_prior(
     from gril_jax.agents import Thompson
 
     truth = OBJECTIVES[_checks.choice("objective", objective, OBJECTIVES)]
-    source = _options.read(file, example, [*(changes or ()), f"truth={truth}"])
+    source = _terminal.read(file, example, [*(changes or ()), f"truth={truth}"])
     experiment = source.experiment()
     labels = [label for label, x in experiment.agents.items() if isinstance(x, Thompson)]
     if not labels:
@@ -286,9 +290,9 @@ def tune_prior(
 
 
 def paper(
-    out: _options.Out = None,
+    out: _terminal.Out = None,
     quick: Annotated[bool, typer.Option("--quick", help="Fewer and shorter runs.")] = False,
-    overwrite: _options.Overwrite = False,
+    overwrite: _terminal.Overwrite = False,
 ) -> None:
     """Run the paper's theorems, lemmas and examples, and write a page of verdicts."""
     from gril_jax._experiments._paper import NAMES, PAGE, write_paper
@@ -297,3 +301,85 @@ def paper(
     say(f"Running {len(NAMES)} experiments")
     write_paper(out, quick=quick, overwrite=overwrite, done=say)
     print(printable(f"Wrote {out / PAGE}"))
+
+
+_FORMATS = {
+    "lower": ".10g",
+    "upper": ".10g",
+    "gap": ".3g",
+    "action": "",
+    "beliefs": ",",
+    "seconds": ".1f",
+}
+
+
+def solve(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A .pomdp, .mdp or experiment file.")
+    ],
+    horizon: Annotated[int | None, typer.Option(metavar="H", help="The number of steps.")] = None,
+    discount: Annotated[
+        float | None, typer.Option(metavar="G", help="In place of the file's.")
+    ] = None,
+    precision: Annotated[float, typer.Option(metavar="P", help="Stop at this gap.")] = 1e-3,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="Or after so long.")] = 60,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    member: Annotated[
+        str | None, typer.Option(metavar="M", help="Of an experiment's class.")
+    ] = None,
+    out: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Write the plan: .csv, .npz or .alpha."),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
+) -> None:
+    """Bound the optimal value of an MDP or a POMDP at its start, and write the plan."""
+    from gril_jax import planning
+
+    if out:
+        from gril_jax._results._storage._text import check_place
+
+        for path in out:
+            check_place(path, overwrite)
+    problem: Path | gril_jax.envs.EnvironmentClass = file
+    if file.suffix.lower() == ".toml":
+        from gril_jax._experiments._build import class_of
+        from gril_jax._experiments._file import read_table
+
+        with inside(file):
+            problem, own = class_of(read_table(file), file.parent)
+        discount = own if discount is None else discount
+    chosen = int(member) if member and member.isdecimal() and len(member) < 20 else member
+    found = planning.solve(
+        problem,
+        horizon=horizon,
+        discount=discount,
+        precision=precision,
+        timeout=timeout,
+        member=chosen,
+    )
+    for path in out or ():
+        gril_jax.save(found, path, overwrite=overwrite)
+    gap = found.upper - found.lower
+    if gap > precision:
+        say(f"note: the search stopped with the bounds {gap:.3g} apart, not {precision:g}")
+    fields = {key: x for key, x in (found._asdict() | {"gap": gap}).items() if key in _FORMATS}
+    if as_json:
+        print(json.dumps(fields))
+    else:
+        shown = (key for key in _FORMATS if fields[key] is not None)
+        print_table([(key, format(fields[key], _FORMATS[key])) for key in shown], left=2)
+
+
+def examples(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
+    """List the built-in experiments, or print one to edit."""
+    from gril_jax._experiments._file import example_names, example_path
+
+    def text(example: str) -> str:
+        return example_path(example).read_text(encoding="utf-8")
+
+    if name is None:
+        rows = [(each, text(each).splitlines()[0].removeprefix("# ")) for each in example_names()]
+        print_table(rows, left=2)
+    else:
+        print(text(name), end="")

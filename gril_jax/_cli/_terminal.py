@@ -1,7 +1,55 @@
-"""Messages and tables. Users' text is never read as markup or control codes."""
+"""What the commands share: arguments, messages and tables. Users' text stays text."""
 
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gril_jax._core._errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from gril_jax._experiments._sweep import ExperimentFile
+
+File = Annotated[Path | None, typer.Argument(metavar="FILE", help="An experiment file.")]
+Example = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A built-in experiment, in place of FILE.")
+]
+Changes = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in discount.gamma=0.9."),
+]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write to.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what gril wrote in DIR.")]
+Quiet = Annotated[bool, typer.Option("--quiet", help="Print only errors and notes.")]
+NoPlot = Annotated[bool, typer.Option("--no-plot", help="Write no figures.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="cpu|gpu", help="By default a GPU, if JAX finds one.")
+]
+
+
+def use_device(device: str | None) -> None:
+    """Choose the platform. Call it before JAX starts."""
+    if device not in (None, "cpu", "gpu"):
+        raise unknown("device", device, ["cpu", "gpu"])
+    import jax
+
+    if device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    if device == "gpu" and jax.default_backend() != "gpu":
+        raise InputError('JAX finds no GPU; for an NVIDIA one, pip install "jax[cuda13]"')
+
+
+def read(file: Path | None, example: str | None, changes: list[str] | None) -> "ExperimentFile":
+    from gril_jax._experiments._file import example_path
+    from gril_jax._experiments._sweep import ExperimentFile
+
+    if file is not None and example is None:
+        return ExperimentFile.read(file, str(file), changes or ())
+    if example is not None and file is None:
+        return ExperimentFile.read(example_path(example), f"example {example}", changes or ())
+    raise InputError("give either an experiment FILE or --example NAME; see `gril examples`")
 
 
 def printable(text: object) -> str:

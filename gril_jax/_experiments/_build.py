@@ -1,25 +1,98 @@
-"""Turn an experiment file's tables into objects. The objects check their own values."""
+"""An agent, a class or a metric that a file of the user's makes."""
 
 import dataclasses
 import glob
+import hashlib
 import inspect
 import json
+import re
+import sys
+import traceback
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from gril_jax import agents, discounts, envs
 from gril_jax._core import _checks, _limits
-from gril_jax._core._errors import InputError, inside, shown
+from gril_jax._core._errors import InputError, inside, shown, unknown
 from gril_jax._core._settings import PYTHON_OBJECT
-from gril_jax._experiments import _python
-from gril_jax._study._experiment import Experiment
+from gril_jax._study._experiment import Experiment, Factory
 from gril_jax.metrics._protocol import Metric
+
+KIND = "python"
+
+
+def make(table: dict[str, Any], folder: Path, base: type) -> tuple[Any, Factory]:
+    """Run the file, and call the factory in it with the table's other keys."""
+    settings = {key: value for key, value in table.items() if key not in ("kind", "factory")}
+    made, factory = named(table.get("factory"), folder, base, settings)
+    return made, factory._replace(table=table | {"factory": factory.table})
+
+
+def named(
+    reference: Any, folder: Path, base: type, settings: dict[str, Any]
+) -> tuple[Any, Factory]:
+    """The object that "mine.py:name" is, or that it makes from `settings`."""
+    file, _, name = str(reference).rpartition(":")
+    if not file.endswith(".py"):
+        raise InputError(f'factory is {shown(reference)}; it must be as in "mine.py:Mine"')
+    path = folder / Path(file).expanduser()
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"factory: cannot read {path}: {error.strerror}") from None
+    hashed = hashlib.sha256(source).hexdigest()[:8]
+    try:
+        names = vars(_module(source, path))
+        usable = [x for x in names if callable(names[x]) or isinstance(names[x], base)]
+        if name not in usable:
+            raise unknown(f"name in {file}", name, usable)
+        made = names[name]
+        if settings or not isinstance(made, base):
+            inspect.signature(made).bind(**settings)
+            made = made(**settings)
+    except InputError:
+        raise
+    except Exception as error:
+        lines = [
+            x.lineno for x in traceback.extract_tb(error.__traceback__) if x.filename == str(path)
+        ]
+        place = f"{file}, line {lines[-1]}" if lines else reference
+        raise InputError(f"{place}: {type(error).__name__}: {error}") from None
+    if not isinstance(made, base):
+        raise InputError(
+            f"{reference} returned {shown(made)}; it must make an object of {base.__name__}"
+        )
+    stem = re.sub(r"[^\w.-]", "_", path.stem.removesuffix(f"-{hashed}"))
+    copy = f"{stem}-{hashed}.py"
+    return made, Factory(f"{copy}:{name}", copy, source)
+
+
+def _module(source: bytes, path: Path) -> ModuleType:
+    """Run a file, once. A copy in another folder may read other data, so it runs separately."""
+    place = bytes(path.parent.resolve() / path.name)
+    name = f"gril_factory_{hashlib.sha256(place + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        with suppress(ImportError):  # workers have no such file, so they are sent its code
+            import cloudpickle
+
+            cloudpickle.register_pickle_by_value(module)
+    return sys.modules[name]
+
 
 _WAS_AN_OBJECT = "it was an object in a Python program, and cannot be run from a file"
 Kinds = Mapping[str, Callable[..., Any]]
@@ -40,9 +113,9 @@ def build(table: dict[str, Any], folder: Path) -> Experiment:
     factories = {}
 
     def made(place: tuple[str, ...], settings: Any, base: type, usual: Callable[..., Any]) -> Any:
-        if settings.get("kind") != _python.KIND:
+        if settings.get("kind") != KIND:
             return usual(settings)
-        value, factories[place] = _python.make(settings, folder, base)
+        value, factories[place] = make(settings, folder, base)
         return value
 
     parts: dict[str, Any] = {"agents": {}}
@@ -65,7 +138,7 @@ def build(table: dict[str, Any], folder: Path) -> Experiment:
                 if isinstance(given, dict) and PYTHON_OBJECT in json.dumps(given, default=str):
                     raise InputError(_WAS_AN_OBJECT)
                 if isinstance(given, str) and ".py" in given:
-                    metric, factory = _python.named(given, folder, Metric, {})
+                    metric, factory = named(given, folder, Metric, {})
                     parts["metrics"][i] = metric
                     factories["metrics", str(getattr(metric, "name", None))] = factory
     return dataclasses.replace(Experiment.of(**table | parts), factories=factories)

@@ -1,10 +1,12 @@
-"""An experiment made ready to run: its actors, its tallies and its sizes."""
+"""An experiment made ready to run: its actors, its tallies, its sizes and its digest."""
 
+import hashlib
 import itertools
 import math
-from collections.abc import Iterable
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,16 +14,16 @@ from jaxtyping import Int
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._columns import Column
-from gril_jax._core._compiling import devices
+from gril_jax._core._compiling import Program, devices
 from gril_jax._core._errors import InputError, inside
-from gril_jax._core._records import Array, is_built_in, size_of
+from gril_jax._core._records import Array, Index, is_built_in, size_of
 from gril_jax._core._settings import has_user_code, is_ours
 from gril_jax._core._timelines import windows
-from gril_jax._engine._reference import Setup
-from gril_jax._results._dataset import Notice
-from gril_jax._study import _caveats, _experiment, _identity
+from gril_jax._engine._driver import key_as_data
+from gril_jax._engine._reference import Kernel, Setup
+from gril_jax._results._dataset import OPAQUE, Notice
+from gril_jax._study import _caveats, _experiment
 from gril_jax._study._experiment import Experiment
-from gril_jax._study._identity import Traced
 from gril_jax._tallies import Tally
 from gril_jax.agents import Actor, Problem
 from gril_jax.agents._problem import Preparation
@@ -30,9 +32,60 @@ from gril_jax.agents._thompson import followed_plan
 from gril_jax.envs._aligning import InRange, can_refute_all, reader_for
 from gril_jax.envs._class import FiniteClass, finite_class
 from gril_jax.envs._model import Model
+from gril_jax.envs._priors import Law
 from gril_jax.metrics._protocol import Metric
 from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
 from gril_jax.metrics._regret import obstacle
+
+
+class Traced(NamedTuple):
+    program: str | None  # a hash, or None if the program does not show all that it does
+    leaves: list[Any]  # arrays and timelines
+
+    @classmethod
+    def of_law(cls, law: Law) -> "Traced":
+        return cls(_program(Law.draw, law, jax.random.key(0)), [])
+
+    @classmethod
+    def of_run(cls, setup: Setup, leaves: list[Any]) -> "Traced":
+        """Trace one run on the reference kernel. Every other kernel computes the same steps."""
+        origins, t = (np.zeros(1, np.uint64), np.zeros(1, np.int32)), np.int32(1)
+        return cls(_program(_run, windows(setup, 1)[0], origins, t, t), leaves)
+
+
+def digest_of(settings: Any, parts: list[Traced], last: int) -> str:
+    """A hash that is the same in every process, or random if a program has no hash of its own."""
+    programs = [part.program or uuid.uuid4().hex for part in parts]
+    digest = hashlib.sha256(repr((settings, programs)).encode())
+    with jax.enable_x64(True):
+        for array in (x for part in parts for leaf in part.leaves for x in _over_time(leaf, last)):
+            digest.update(repr((array.shape, array.dtype.name)).encode() + array.tobytes())
+    return digest.hexdigest() + ("" if all(part.program for part in parts) else OPAQUE)
+
+
+def _over_time(leaf: Any, last: int) -> Iterator[np.ndarray]:
+    """An array, or the arrays of each of a timeline's windows up to step `last`."""
+    t = 1
+    while t <= last:
+        window, t = windows(leaf, t)
+        yield from (np.asarray(key_as_data(x)) for x in jax.tree.leaves(window))
+
+
+def _run(setup: Setup, origins: tuple[Array, Array], t: Index, stop: Index) -> Any:
+    kernel = Kernel()
+    block = kernel.advance(setup, kernel.start(setup, origins), t, stop)
+    return block, kernel.read(setup, block, stop)
+
+
+def _program(function: Callable[..., Any], *args: Any) -> str | None:
+    """A hash of the program, lowered for a CPU from shapes alone, so the same on any device."""
+
+    def like(x: Any) -> jax.ShapeDtypeStruct:
+        one = jax.typeof(x)
+        return jax.ShapeDtypeStruct(one.shape, one.dtype, weak_type=one.weak_type)
+
+    return Program(function, jax.tree.map(like, args), platform="cpu").digest
+
 
 SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that advance together
 _GPU_SHARD_BYTES = 2**32  # of its metrics where a GPU computes them, if the host has the room
@@ -215,7 +268,7 @@ class Study:
         if not has_user_code(self.experiment.settings):
             return self.experiment.digest
         known = self.experiment.digest, list(self.columns.values())
-        return _identity.digest_of(known, self._user_code, self.last)
+        return digest_of(known, self._user_code, self.last)
 
     def check_copy(self) -> None:
         """On a worker, refuse if the user's code traces to another program than it first did."""

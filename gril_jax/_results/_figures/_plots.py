@@ -15,16 +15,18 @@ from gril_jax._core import _checks
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError, shown
 from gril_jax._results._dataset import details_of, experiment_of, figure_names, is_trace
-from gril_jax._results._figures import _charts
-from gril_jax._results._figures._charts import (
+from gril_jax._results._figures import _drawing
+from gril_jax._results._figures._drawing import (
     PER_STEP,
     Chart,
     against,
+    draw_figure,
+    draw_panels,
     is_bayesian,
+    legend,
     over_steps,
     spread,
 )
-from gril_jax._results._figures._drawing import draw_figure, draw_panels, legend
 from gril_jax._results._figures._style import AgentStyles, escaped, house_style, shortened
 from gril_jax._results._figures._traces import draw_trace
 from gril_jax._results._points import (
@@ -157,15 +159,15 @@ def plot(
                 "lai_robbins is for the regret on a finite class of Bernoulli or Gaussian bandits, "
                 "against the step"
             )
-    bayesian = _charts.is_bayesian(result)
+    bayesian = _drawing.is_bayesian(result)
     if against is None:
-        chart = _charts.over_steps(rows, metric, column, keys, bayesian)
+        chart = _drawing.over_steps(rows, metric, column, keys, bayesian)
     elif not keys:
         raise InputError("against names a swept key, and this result is not a sweep")
     else:
         key = {key_of(name): name for name in keys}.get(against, against)
         _checks.choice("swept key", key, keys)
-        chart = _charts.against(rows, metric, column, keys, key, bayesian)
+        chart = _drawing.against(rows, metric, column, keys, key, bayesian)
     if quantiles is not None:
         chart = chart._replace(ylabel="{}, quantiles {:g} to {:g}".format(chart.ylabel, *quantiles))
     if baseline is not None:
@@ -192,7 +194,7 @@ def plot(
 def _column(result: xr.Dataset, metric: str) -> Column:
     entries = columns_in(result)
     columns = {column.name: column for column in entries.values()} | entries
-    columns |= {_charts.PER_STEP: columns["regret"]} if "regret" in columns else {}
+    columns |= {_drawing.PER_STEP: columns["regret"]} if "regret" in columns else {}
     return columns[_checks.choice("metric", metric, columns)]
 
 
