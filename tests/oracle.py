@@ -144,9 +144,17 @@ def optimal_q(member, weights, last):
     return q
 
 
+def tied(values):
+    return [i for i, value in enumerate(values) if value >= max(values) - 1e-11]
+
+
 def best(values):
-    least = max(values) - 1e-11
-    return next(i for i, value in enumerate(values) if value >= least)
+    return tied(values)[0]
+
+
+def any_best(values, memory=None, chance=1.0):
+    """As choices: each of the best actions, with an equal share of `chance`."""
+    return [(chance / len(tied(values)), action, memory) for action in tied(values)]
 
 
 @cache
@@ -166,13 +174,13 @@ def optimum(member, steps):
 def thompson(qs, resampling_steps):
     def choices(drawn, t, states, posterior):
         draws = enumerate(posterior) if t in resampling_steps else [(drawn, 1.0)]
-        return [(p, best(qs[m](states[m], t)), m) for m, p in draws if p > 0]
+        return [x for m, p in draws if p > 0 for x in any_best(qs[m](states[m], t), m, p)]
 
     return choices
 
 
 def following(q, member):
-    return lambda memory, t, states, posterior: [(1.0, best(q(states[member], t)), None)]
+    return lambda memory, t, states, posterior: any_best(q(states[member], t))
 
 
 def uniform(actions):
@@ -271,7 +279,7 @@ def searcher(members, utility, horizon):
         return values
 
     def choices(memory, t, states, posterior):
-        return [(1.0, best(q(posterior, states, t, t + horizon(t) - 1)), None)]
+        return any_best(q(posterior, states, t, t + horizon(t) - 1))
 
     choices.q = q
     return choices

@@ -125,6 +125,17 @@ def test_my_own_loop_over_plain_keys(x64):
         init(jax.random.key(0), 2)
 
 
+def test_my_own_loop_maps_over_runs_that_draw_at_different_steps(x64):
+    made, agent = gril.envs.chain(members=3), gril.agents.Psrl(schedule="doubling")
+    init, step = F.interaction(made, agent, discount=Geometric(0.5), steps=20)
+
+    def actions(seed):
+        state = init(jax.random.key(seed), 0)
+        return jax.lax.scan(lambda x, _: step(x), state, length=20)[1].action
+
+    np.testing.assert_array_equal(jax.vmap(actions)(jnp.arange(3))[2], actions(2))
+
+
 def test_a_gradient_through_steps(x64):
     """By the first log-weights, that of the log-posterior is one-hot less the posterior."""
     init, step = F.interaction(
@@ -133,7 +144,8 @@ def test_a_gradient_through_steps(x64):
 
     def posterior(logits):
         state = init(jax.random.key(1), 1)
-        memory = state.memory._replace(posterior=state.memory.posterior.replace(log_weights=logits))
+        memory = state.run.memory
+        memory = memory.replace(knowledge=memory.knowledge.replace(log_weights=logits))
         state = state._replace(run=state.run._replace(memory=memory))
         return jax.lax.scan(lambda x, _: step(x), state, length=9)[0].memory.posterior.weights
 

@@ -45,7 +45,7 @@ class Walk(NamedTuple):
         """Of step `t`, as a flat index."""
         action = jnp.asarray(self.action(state, t), jnp.int32)
         _, percept = self.form.step(self.truth, state, t, action, noise_for(self.stream, t))
-        return flat_index(self.form.evidence.shape, state, action, percept.outcome)
+        return flat_index(self.form.likelihood_row.shape, state, action, percept.outcome)
 
     def checked(self, t: Index, fault: Fault) -> Fault:
         """`fault`, or else the first impossible action in the table."""
@@ -81,7 +81,7 @@ class Lookups(Kernel):
         outcome, seen = self.count(walk, run.world, first, end)
         last = step_to(form, run.truth, end - 1, outcome)
         stretch = CountedSteps(
-            seen.reshape(form.evidence.shape),
+            seen.reshape(form.likelihood_row.shape),
             last._replace(resampled=resampled & (first == end - 1)),
             partial(walk.find, run.world, first, seen),
         )
@@ -101,7 +101,7 @@ class Lookups(Kernel):
         The loop carries the last outcome and not the state, so XLA computes each step once.
         Outcome K + s stands for "was in state s".
         """
-        form, outcomes = walk.form, walk.form.evidence.size
+        form, outcomes = walk.form, walk.form.likelihood_row.size
         leads_to = jnp.append(form.next_state, jnp.arange(form.states, dtype=jnp.int32))
 
         def step(t: Index, carry: tuple[Index, Array]) -> tuple[Index, Array]:
@@ -123,7 +123,7 @@ class UnrolledLookups(Lookups):
     def count(
         self, walk: Walk, state: Index, first: Index, end: Index
     ) -> tuple[Index, Int[Array, " SAB"]]:
-        form, outcomes = walk.form, walk.form.evidence.size
+        form, outcomes = walk.form, walk.form.likelihood_row.size
         leads_to = jnp.append(form.next_state, jnp.arange(form.states, dtype=jnp.int32))
 
         def step(last: Index, t: Index) -> tuple[Index, Index]:
@@ -154,7 +154,7 @@ class Packed(Lookups):
 
     @staticmethod
     def fits(form: Mdps) -> bool:
-        states, _, branches = form.evidence.shape
+        states, _, branches = form.likelihood_row.shape
         return states <= 2**_STATE_BITS and states * branches <= _MOST_PACKED
 
     def count(
@@ -167,7 +167,7 @@ class Packed(Lookups):
             outcome, more = self.under_one_policy(walk, state, t, t + steps)
             return t + steps, pick(walk.form.next_state.ravel(), outcome), outcome, seen + more
 
-        nothing = jnp.zeros(walk.form.evidence.size, jnp.int32)
+        nothing = jnp.zeros(walk.form.likelihood_row.size, jnp.int32)
         carry: tuple[Index, Index, Index, Array] = first, state, state, nothing
         with jax.named_scope("policies"):
             return lax.while_loop(lambda carry: carry[0] < end, stretch, carry)[2:]
@@ -181,7 +181,7 @@ class Packed(Lookups):
         arrivals = pick(form.next_state, 0, 0, every, policy)
         last, counts = self.packed((first, end), walk.stream, state, cuts, arrivals)
         state, branch = jnp.divmod(last, arrivals.shape[-1])
-        outcome = flat_index(form.evidence.shape, state, pick(policy, state), branch)
+        outcome = flat_index(form.likelihood_row.shape, state, pick(policy, state), branch)
         taken = policy[:, None, None] == np.arange(form.actions)[None, :, None]
         return outcome, jnp.where(taken, counts[:, None], 0).ravel()
 
@@ -197,7 +197,7 @@ def _packed(
     cuts: Shaped[Array, "S cuts N"],
     arrivals: Int[Array, "S B N"],
 ) -> tuple[Int[Array, " N"], Int[Array, "S B N"]]:
-    """The last outcome, and the counts.
+    """Step the truth as `Mdps.step` does, under one policy. Gives the last outcome and the counts.
 
     A run's tables and counts are packed into a few words. Outcome s × B + b is branch b from
     state s, and outcome S × B stands for "was in `state`".

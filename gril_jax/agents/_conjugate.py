@@ -280,7 +280,7 @@ class LinearWeights(Belief):
         return 8 * self.model.actions
 
 
-def regressed(mean: Array, root: Array, x: Array, reward: Real, noise: Real) -> tuple[Array, Array]:
+def regressed(mean: Array, root: Array, x: Array, reward: Any, noise: Any) -> tuple[Array, Array]:
     """Potter's update, for a `reward` of x·θ plus noise. The runs may be a last axis."""
     seen = computed_once(_total(root * x[:, None], 0))
     along = computed_once(_total(root * seen[None], 1))  # the covariance of θ and the reward

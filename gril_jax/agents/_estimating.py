@@ -61,7 +61,7 @@ class OutcomeCounts(Belief):
         counts = count(knowledge.outcomes, flat_index(self.reward.shape, *outcome), 1)
         return knowledge._replace(outcomes=counts)
 
-    def update(self, knowledge: Counted, key: Key) -> Counted:
+    def before_draw(self, knowledge: Counted, key: Key) -> Counted:
         return knowledge._replace(plans=knowledge.plans + 1)
 
     def draw(self, knowledge: Counted, key: Key) -> Any:

@@ -62,7 +62,7 @@ class Indexed(Actor):
         return Statistics(self.belief.start(key), self.belief.locate(percept))
 
     def act(self, memory: Statistics, t: Index, key: Key) -> tuple[Statistics, Index]:
-        knowledge = self.belief.update(memory.posterior, key)
+        knowledge = self.belief.before_draw(memory.posterior, key)
         values = self.indices(knowledge, memory.place, t, key)
         if self.allowed is not None:
             state = memory.place if len(self.allowed) > 1 else 0

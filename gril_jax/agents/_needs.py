@@ -20,7 +20,7 @@ def members(problem: Problem) -> str | None:
 def likelihoods(problem: Problem) -> str | None:
     if problem.environments.is_random or has(problem.model, "update"):
         return None
-    return f"it keeps a posterior, and {problem.name} has no method update"
+    return f"it needs likelihoods for its posterior, and {problem.name} has no method update"
 
 
 def policies(problem: Problem) -> str | None:

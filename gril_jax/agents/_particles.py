@@ -73,7 +73,7 @@ class ParticleBelief(Belief):
         place, known = self.family.outcome(evidence.place, evidence.action, evidence.percept)
         return knowledge._replace(counts=count(knowledge.counts, place, jnp.int32(known)))
 
-    def update(self, knowledge: Particles, key: Key) -> Particles:
+    def before_draw(self, knowledge: Particles, key: Key) -> Particles:
         """Take in the new outcomes, in stages that each keep half of the effective particles."""
         family, (points, weighed, counts, *_) = self.family, knowledge
         fresh = counts - weighed

@@ -49,7 +49,8 @@ class Conditions(NamedTuple):
 class Actor(Record, ABC):
     """An agent made ready for one problem: arrays in its fields, and pure methods for one run.
 
-    Step t calls `resample` if it is `due`, then `act`, then `observe`.
+    Step t calls `resample` if it is `due`, then `act`, then `observe`. If its `pace` says that it
+    `absorbs`, an epoch on an MDP calls `action_in` and `absorb` in place of the last two.
     """
 
     @abstractmethod

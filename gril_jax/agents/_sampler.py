@@ -21,7 +21,7 @@ Draw: TypeAlias = Any  # ρ: a member's index, the arms' means, an MDP, ...
 Policy: TypeAlias = Any  # what a use has made of ρ
 Clock: TypeAlias = Any  # what a schedule keeps
 
-_UPDATE, _ADOPT = 2**34, 2**34 + 1  # split from a draw's key, apart from what a belief splits
+_BEFORE, _ADOPT = 2**34, 2**34 + 1  # split from a draw's key, apart from what a belief splits
 
 
 class Sample(Record):
@@ -42,7 +42,11 @@ class Sample(Record):
 
 
 class Sampler(Actor):
-    """Algorithm 1. When the schedule says: draw ρ from the belief. Between draws: act on ρ."""
+    """Algorithm 1. When the schedule says: draw ρ from the belief. Between draws: act on ρ.
+
+    `due`, `resample` and `act` run under every kernel. On MDPs the engine may count an epoch's
+    outcomes and `absorb` them at its end, which gives what `observe` gives step by step.
+    """
 
     belief: "Belief"
     schedule: "Schedule"
@@ -57,7 +61,7 @@ class Sampler(Actor):
         return self.schedule.due(memory.clock, t)
 
     def resample(self, memory: Sample, t: Index, key: Key) -> Sample:
-        knowledge = self.belief.update(memory.knowledge, split(key, _UPDATE))
+        knowledge = self.belief.before_draw(memory.knowledge, split(key, _BEFORE))
         rho = self.belief.draw(knowledge, key)
         place = self.belief.follow(knowledge, memory.place, rho)
         policy = self.use.adopt(self.shown(memory), rho, t, split(key, _ADOPT))
@@ -103,7 +107,7 @@ class Sampler(Actor):
         belief, use = self.belief, self.use
         if covers(use, "condensed", "adopt", "action") and not self.schedule.has_clock:
             use = use.condensed(conditions)
-        if covers(belief, "condensed", "start", "track", "learn", "update", "draw"):
+        if covers(belief, "condensed", "start", "track", "learn", "before_draw", "draw"):
             belief = belief.condensed(self, conditions)
         return self.replace(belief=belief, use=use)
 
@@ -171,7 +175,7 @@ class Belief(Record, ABC):
     def learn(self, knowledge: Knowledge, evidence: Any) -> Knowledge:
         """The knowledge after one step's evidence."""
 
-    def update(self, knowledge: Knowledge, key: Key) -> Knowledge:
+    def before_draw(self, knowledge: Knowledge, key: Key) -> Knowledge:
         """Costly work that can wait until just before a draw."""
         return knowledge
 

@@ -70,7 +70,7 @@ class Thompson(Bayesian):
             self._store(epoch_length=length)
 
     def prepare(self, problem: Problem) -> Sampler:
-        belief = self.belief_in(problem)
+        belief = self.belief_in(problem)  # on MDPs, `Members.condensed` turns it into `Counts`
         schedule = schedule_for(problem, self.schedule, self.epsilon, self.epoch_length)
         if problem.environments.is_random:
             return Sampler(belief, schedule, _acting_on(belief, schedule, problem, self))
@@ -176,8 +176,8 @@ class Merger(Belief):
     def learn(self, knowledge: Knowledge, evidence: Any) -> Knowledge:
         return self.inner.learn(knowledge, evidence)
 
-    def update(self, knowledge: Knowledge, key: Key) -> Knowledge:
-        return self.inner.update(knowledge, key)
+    def before_draw(self, knowledge: Knowledge, key: Key) -> Knowledge:
+        return self.inner.before_draw(knowledge, key)
 
     def draw(self, knowledge: Knowledge, key: Key) -> Draw:
         numbers = jnp.arange(self.samples)

@@ -25,7 +25,7 @@ from gril_jax.planning._tabular._sampled import DiscountedSweeps, Sweep, optimal
 
 
 class FollowPlan(Use):
-    """ρ is a member of the class, whose optimal policy is in `plan`."""
+    """ρ is a member of the class, whose optimal policy is in `plan`. Its index is the `Policy`."""
 
     plan: Plan
     random_ties: bool = static(default=True)

@@ -320,7 +320,7 @@ def can_refute_all(model: Model, prior: Array, truths: Model, possible: Array) -
     """
     if model is truths and np.all(prior[possible] > 0):
         return False
-    if steps_as(model, Mdps) and steps_as(truths, Mdps):
+    if steps_as(model, Mdps) and steps_as(truths, Mdps) and model.states == truths.states:
         occurs = np.any(truths.probs[possible] > 0, axis=0)
         return not any(np.all(model.probs[m][occurs] > 0) for m in np.flatnonzero(prior))
     if steps_as(model, Machines):

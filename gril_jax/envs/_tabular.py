@@ -138,7 +138,7 @@ class Mdps(Tabular):
 
     initial_cuts: Shaped[Array, " S"]
     first_states: Int[Array, " F"]  # those of positive probability
-    evidence: Int[Array, "S A B"]  # the row of `log_probs`
+    likelihood_row: Int[Array, "S A B"]  # the row of `log_probs`
     log_probs: Float[Array, "C weighed"]  # by member; not updated by `with_members`
     allowed: Bool[Array, "S A"] | None = None
     name = "mdps"
@@ -189,7 +189,7 @@ class Mdps(Tabular):
     def update(
         self, filter: Index, t: Index, action: Index, percept: Percept
     ) -> tuple[Index, Float[Array, " M"]]:
-        row = pick(self.evidence, filter, action, percept.outcome)
+        row = pick(self.likelihood_row, filter, action, percept.outcome)
         return percept.state, pick(self.log_probs, row)
 
     def state_of(self, filter: Index, member: Index) -> Index:
@@ -252,7 +252,7 @@ class Layout(NamedTuple):
         return cls(next_state, reward), places[kind_id]
 
     def form(self, probs: Float[np.ndarray, "M K"], initial: Array) -> Mdps:
-        evidence, log_probs = _evidence(probs.T)
+        rows, log_probs = _likelihood_rows(probs.T)
         shape = (-1, 1, *self.reward.shape)
         return Mdps(
             probs=probs.reshape(shape),
@@ -264,7 +264,7 @@ class Layout(NamedTuple):
             episode_length=0,
             initial_cuts=thresholds(initial),
             first_states=np.flatnonzero(initial).astype(np.int32),
-            evidence=evidence.reshape(self.reward.shape),
+            likelihood_row=rows.reshape(self.reward.shape),
             log_probs=log_probs,
         )
 
@@ -286,7 +286,7 @@ def stack_mdps(outcomes: Outcomes, shape: tuple[int, int, int], initial: Array) 
     return layout.form(probs.reshape(-1, size), initial)
 
 
-def _evidence(probs: Float[Array, "K M"]) -> tuple[Int[Array, " K"], Float[Array, "C M"]]:
+def _likelihood_rows(probs: Float[Array, "K M"]) -> tuple[Int[Array, " K"], Float[Array, "C M"]]:
     """Each outcome's row among the distinct rows of log-probabilities, and those rows."""
     probs = np.ascontiguousarray(probs)
     as_bytes = probs.view(np.dtype((np.void, probs.shape[1] * probs.itemsize))).ravel()

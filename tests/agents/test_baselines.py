@@ -118,13 +118,14 @@ def test_the_random_rules_on_two_sure_arms():
     assert_mean(found.sel(agent="epsilon"), [0, 1, 0.15])
     assert_mean(found.sel(agent="q", t=[1, 2]), [0.5, 0.5])
 
-    def second_step(seen, unseen):
-        wins = [unseen.expect(seen(r).cdf) for r in (0.6, 0.2)]  # the arm that was not pulled
+    def second_step(seen, unseen, rewards=(0.6, 0.2)):
+        wins = [unseen.expect(seen(r).cdf) for r in rewards]  # the arm that was not pulled
         return [0.5, (wins[0] + 1 - wins[1]) / 2]
 
     precision = 1 / 0.25 + 1 / 0.16
     fitted = lambda r: stats.norm((0.3 / 0.25 + r / 0.16) / precision, precision**-0.5)  # noqa: E731
-    assert_mean(found.sel(agent="rlsvi", t=[1, 2]), second_step(fitted, stats.norm(0.3, 0.5)))
+    on_unit_range = second_step(fitted, stats.norm(0.3, 0.5), (1, 0))
+    assert_mean(found.sel(agent="rlsvi", t=[1, 2]), on_unit_range)
     law = lambda r: stats.t(4, (0.6 + r) / 3, np.sqrt((0.02 + (r - 0.3) ** 2 / 3) / 6))  # noqa: E731
     prior = stats.t(3, 0.3, np.sqrt(0.02 / 3))
     assert_mean(found.sel(agent="sampling", t=[1, 2]), second_step(law, prior))

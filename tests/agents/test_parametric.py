@@ -59,7 +59,7 @@ def draws_after(family, batches):
     def run(key, batches):
         def take(posterior, given):
             posterior = posterior._replace(counts=posterior.counts + given[1])
-            posterior = belief.update(posterior, jax.random.fold_in(given[0], 0))
+            posterior = belief.before_draw(posterior, jax.random.fold_in(given[0], 0))
             return posterior, belief.draw(posterior, given[0])
 
         keys = jax.random.split(jax.random.fold_in(key, 1), len(batches))
@@ -183,8 +183,10 @@ def test_with_no_doubt_it_takes_the_steps_of_informed_and_its_particles_collapse
     given = {"steps": 40, "runs": 16, "discount": gril.discounts.Finite(36)}
     theta = Last("theta", lambda step: step.memory.rho[0])
     with pytest.warns(UserWarning, match="in 100% of its runs the particles collapsed"):
-        ours = gril.simulate(family, Thompson(), metrics=[theta], **given)
-    exact = gril.simulate(gril.envs.from_model(masked, [[0.45]], **more), Informed(), **given)
+        ours = gril.simulate(family, Thompson(ties="first"), metrics=[theta], **given)
+    exact = gril.simulate(
+        gril.envs.from_model(masked, [[0.45]], **more), Informed(ties="first"), **given
+    )
     for metric in ("total_reward", "regret"):
         np.testing.assert_allclose(ours[metric], exact[metric], atol=1e-9)
     assert (ours["theta"] == 0.45).all()

@@ -4,10 +4,13 @@ A change that moves one of these numbers alters trajectories, and must raise `__
 """
 
 import json
+import tomllib
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+import tomli_w
 
 import gril_jax as gril
 from gril_jax._experiments._file import example_names
@@ -26,7 +29,12 @@ def test_an_example_runs_and_takes_the_same_steps(name, cli, request):
     Path("mine.toml").write_text(cli("examples", name).out, encoding="utf-8")
     assert cli("check", "mine.toml").status == 0
     sizes = ["--set", "runs=6", "--set", "steps=150", "--set", "checkpoints=[]"]
-    done = cli("run", "--example", name, *sizes, "--no-plot")
+    table, source = tomllib.loads(Path("mine.toml").read_text("utf-8")), ["--example", name]
+    if "sweep" in table:  # one point is run, since each compiles afresh
+        swept = pd.json_normalize(table["sweep"]).iloc[0].items()
+        table["sweep"], source = {key: values[-1:] for key, values in swept}, [f"{name}.toml"]
+        Path(*source).write_text(tomli_w.dumps(table), encoding="utf-8")
+    done = cli("run", *source, *sizes, "--no-plot")
     assert done.status == 0, done.err
     assert "steps/s" in done.err
     assert "regret" in done.out

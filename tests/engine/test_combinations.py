@@ -41,8 +41,10 @@ def combination(number):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("number", range(36))
-def test_a_combination_matches_the_reference_or_is_refused(number):
+def test_a_combination_matches_the_reference_or_is_refused(number, request):
     agent, name, discount, metrics = combination(number)
+    if CLASSES[name].model.stated_noise():  # unoptimised, a float32 log varies with the block
+        request.getfixturevalue("optimised")
     run = {"discount": discount, "steps": 14, "runs": 4, "checkpoints": [5], "metrics": metrics}
     try:
         fast = gril.simulate(CLASSES[name], agent, **run)

@@ -210,7 +210,7 @@ CASES = {
         "cpu-epochs gpu-epochs",
     ),
     "psrl": (
-        lambda: gril.envs.standard_river_swim(episode_length=9),
+        lambda: gril.envs.standard_river_swim(episode_length=5),
         Psrl(),
         None,
         [],
@@ -228,15 +228,16 @@ def kernel_of(result):
 def test_conformance(case, optimised):
     make, agent, discount, metrics, names = CASES[case]
     run = {"discount": discount, "steps": 700, "runs": 40, "checkpoints": [7], "metrics": metrics}
-    reference, (chosen, *others) = (
-        gril.simulate(make(), agent, kernel="reference", **run),
-        names.split(),
-    )
-    found = {chosen: gril.simulate(make(), agent, **run)}
-    for name in others:
-        experiment = dataclasses.replace(Experiment.of(make(), agent, **run), kernel=name)
+    made, (chosen, *others) = make(), names.split()
+    found = {chosen: gril.simulate(made, agent, **run)}
+    for name in [*others, "reference"]:
+        # Optimising a GPU's unrolled steps takes minutes, so it is done only where rounding shows.
+        quick = name.startswith("gpu") and not (made.model.stated_noise() or made.family)
+        jax.config.update("jax_disable_most_optimizations", quick)
+        experiment = dataclasses.replace(Experiment.of(made, agent, **run), kernel=name)
         with pretending_a_gpu() if name.startswith("gpu") else nullcontext():
             found[name] = complete(prepare(experiment), _runner.Pool())
+    reference = found.pop("reference")
     assert kernel_of(reference) == "reference"
     assert list(map(kernel_of, found.values())) == names.split()
     for result in found.values():

@@ -137,24 +137,26 @@ def test_an_agent_that_may_take_the_penalty_keeps_it_in_its_bound():
 @pytest.mark.parametrize(
     ("rewards", "best"),
     [
-        ([0, 1, -1e9], 1),
-        ([0.5, 0.5 + 1e-10, 0, -1e20], 1),
-        ([0.3, 0.1 + 0.2, -1], 0),
-        ([1e9, 1e9 + 1e-3, 0], 1),
-        ([0, 1e-30, -1], 1),
+        ([0, 1, -1e9], {1}),
+        ([0.5, 0.5 + 1e-10, 0, -1e20], {1}),
+        ([0.3, 0.1 + 0.2, -1], {0, 1, 3}),
+        ([1e9, 1e9 + 1e-3, 0], {1}),
+        ([0, 1e-30, -1], {1}),
     ],
 )
 def test_only_rounding_makes_a_tie(rewards, best):
     made = gril.envs.mdps(np.ones((1, 1, 4, 1)), [np.resize(rewards, 4)])
     agents = {name: AGENTS[name] for name in ("informed", "greedy")}
-    assert (gril.trace(made, agents, discount=Geometric(0.9), steps=3)["action"] == best).all()
+    for actions in gril.trace(made, agents, discount=Geometric(0.9), steps=40)["action"]:
+        assert set(actions.values) == best
 
 
 def test_a_fair_gamble_ties_with_nothing():
     transitions = np.array([[[[1, 0], [0.3, 0.7]], [[1, 0], [0.3, 0.7]]]])
     made = gril.envs.mdps(transitions, [[[[0, 0], [-0.7 * 3, 0.9]]] * 2])
     assert made.form.mean_of(made.form.reward).max() > 0
-    assert (gril.trace(made, Informed(), discount=Geometric(0.9), steps=3)["action"] == 0).all()
+    actions = gril.trace(made, Informed(), discount=Geometric(0.9), steps=40)["action"]
+    assert set(actions.values.ravel()) == {0, 1}
 
 
 def solved(folder, made, **options):
