@@ -40,8 +40,8 @@ def one_of(marked: Bool[Array, "*rows K"], key: Key = None) -> Int[Array, "*rows
         ranks = jnp.cumsum(ones)
         return jnp.sum(ranks <= below(key, ranks[-1]), dtype=jnp.int32)
     *before, total = itertools.accumulate(ones)  # written out, it fuses
-    skipped = below(key, total)
-    return sum(((rank <= skipped).astype(jnp.int32) for rank in before), jnp.int32(0))
+    skipped = computed_once(below(key, computed_once(total)))
+    return computed_once(sum(((x <= skipped).astype(jnp.int32) for x in before), jnp.int32(0)))
 
 
 def cumulative(probs: Float[Array, "*rows K"]) -> Float[Array, "*rows K"]:

@@ -23,6 +23,7 @@ from gril_jax._core._vectors import (
     across,
     computed_once,
     count,
+    count_arm,
     fits_lanes,
     in_lanes,
     row_of,
@@ -84,7 +85,7 @@ class BetaArms(Belief):
 
     def learn(self, knowledge: Flips, evidence: Evidence) -> Flips:
         place = evidence.action + len(self.prior) // 2 * _wins(knowledge.coins, evidence)
-        return knowledge._replace(counts=count(knowledge.counts, place, 1))
+        return knowledge._replace(counts=count_arm(knowledge.counts, place, 1))
 
     def draw(self, knowledge: Flips, key: Key) -> Float[Array, " A"]:
         """A Beta draw is X / (X + Y) for two Gamma draws, so it rises with X / Y."""
@@ -166,7 +167,7 @@ class GaussianArms(Belief):
 
     def learn(self, knowledge: Pulls, evidence: Evidence) -> Pulls:
         arm, reward = evidence.action, evidence.percept.reward - self.origin
-        return Pulls(count(knowledge.number, arm, 1.0), count(knowledge.total, arm, reward))
+        return Pulls(count_arm(knowledge.number, arm, 1.0), count_arm(knowledge.total, arm, reward))
 
     def draw(self, knowledge: Pulls, key: Key) -> Float[Array, " A"]:
         return self._means(knowledge, normals(key, self.arms))

@@ -152,23 +152,32 @@ def sweep(
 ) -> tuple[Float[Array, "M S"], PolicyTables]:
     """From V at step `first + steps`, V at `first` and the plan's tables for the steps between."""
     backups, allowed = Backups.of(form), getattr(form, "allowed", None)
-    actions = np.arange(form.actions, dtype=np.min_scalar_type(form.actions))[:, None, None]
 
-    def back(done: Index, carry: tuple[Array, PolicyTables]) -> tuple[Array, PolicyTables]:
+    def back(done: Index, carry: tuple[Array, Any]) -> tuple[Array, Any]:
         slot = steps - 1 - done
         value = form.onward(carry[0], first + slot)
         q = backups.q(value, first + slot, weights[slot])
-        # The same rule as `first_best`, whose argmax over a last axis would slow this by a third.
         good = q >= units.least_tied(best_of(q).T[None], weights[slot])
         good = good if allowed is None else good & allowed.T[..., None]
-        lowest = across(jnp.minimum, jnp.where(good, actions, actions[-1:]), 0)
-        row = PolicyTables(value, lowest[0].T, jnp.packbits(good, axis=0, bitorder="little").T)
         write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
-        return best_of(q), jax.tree.map(write, carry[1], row)
+        return best_of(q), jax.tree.map(write, carry[1], (value, _packed(good)))
 
-    shape, words = (len(weights), *value.shape), -(-form.actions // 8)
-    empty = jnp.zeros(shape), jnp.zeros(shape, actions.dtype), jnp.zeros((*shape, words), jnp.uint8)
-    return lax.fori_loop(0, steps, back, (value, PolicyTables(*empty)))
+    shape, small = (len(weights), *value.shape), np.min_scalar_type(form.actions + 8)
+    firsts = np.arange(0, form.actions, 8, dtype=small)[None, None, None]  # of each byte's actions
+    empty = jnp.zeros(shape), jnp.zeros((*shape[:2], form.states * firsts.size), jnp.uint8)
+    start, (onward, best) = lax.fori_loop(0, steps, back, (value, empty))
+    best = best.reshape(*shape, -1)
+    lowest_bit = firsts + lax.population_count(~best & best - 1)
+    policy = across(jnp.minimum, jnp.where(best > 0, lowest_bit, form.actions - 1), 3)[..., 0]
+    return start, PolicyTables(onward, policy, best)
+
+
+def _packed(good: Bool[Array, "A S M"]) -> UInt8[Array, "M bytes"]:
+    """A bit for each state and action, in whole bytes for each state."""
+    if len(good) > 8:
+        return jnp.packbits(good, axis=0, bitorder="little").T.reshape(good.shape[2], -1)
+    bits = 2 ** np.arange(len(good), dtype=np.uint8)[:, None, None]  # several times faster
+    return across(jnp.add, jnp.where(good, bits, 0), 0)[0].T
 
 
 def fixed_point(
