@@ -13,7 +13,7 @@ def test_progress_shows_on_long_work_in_a_terminal(watched, wanted, long, monkey
     stream = io.StringIO()
     stream.isatty = lambda: watched
     monkeypatch.setattr("sys.stderr", stream)
-    monkeypatch.setattr(_progress, "_LONG", long)
+    monkeypatch.setattr(_progress, "_DELAY", long)
     arms = gril.envs.bandits([[0.2, 0.5]])
     gril.simulate(arms, gril.agents.Random(), steps=10, runs=100, progress=wanted)
     if watched and wanted and not long:

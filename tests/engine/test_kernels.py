@@ -284,7 +284,7 @@ def test_runs_that_another_kernel_saved_start_again(monkeypatch):
     settings = {"discount": USUAL, "steps": 300, "runs": 8}
     study = prepare(Experiment.of(river_swim(members=4), Thompson(), **settings))
     (whole,) = _runner.Pool().run(study, [range(8)], lambda _: None)
-    begun = _runner.Runner(study).compute(range(8), lambda _: None, patience=0)
+    begun = _runner.Runner(study).compute(range(8), lambda _: None, save_after=0)
     assert begun.pending
     monkeypatch.setattr(Packed, "fits", lambda *_: False)
     ended = _runner.Runner(study).compute(begun, lambda _: None)

@@ -38,7 +38,7 @@ def test_ties_go_to_the_lowest_action_at_any_reward_offset():
 def test_close_arms_are_told_apart_when_a_step_weighs_almost_nothing():
     planner = TablePlanner(gril.envs.bandits([[0.5, 0.51]]).form, Power(1.1), 10**7)
     value = np.full((1, 1), 0.51)
-    _, plan = planner._sweep(value, planner._scale(10**7, 1), 1)
+    _, plan = planner._sweep(value, planner._window_info(10**7, 1), 1)
     assert plan.action(0, 0, 10**7) == 1
 
 

@@ -81,7 +81,7 @@ def test_what_informed_would_earn(discount, gamma, dense, monkeypatch, x64):
     ]:
         planner = TablePlanner(made.form, discount, 130)
         t, totals = _following.planned_totals(
-            planner, np.array([0, 2]), np.array([7, 130]), 1e9, False
+            planner, np.array([0, 2]), np.array([7, 130]), 1e9, True
         )
         for member, total in zip(members[::2], totals, strict=True):
             policy = oracle.following(oracle.optimal_q(member, oracle.Weights(gamma), 900), 0)
