@@ -58,12 +58,12 @@ def test_slow_members_do_not_hold_the_others_back(monkeypatch):
             form.probs[:, 0] * (form.reward[0] + value[:, form.next_state[0, 0]]), -1
         ).max(-1)
         exact += [value[:, 0]] * (t in checkpoints)
-    work, together = [], Recursion._together
+    work, together = [], Recursion._repeat_all
 
     def counted(self, members, value, steps):
         work.append(len(members) * steps)
         return together(self, members, value, steps)
 
-    monkeypatch.setattr(Recursion, "_together", counted)
+    monkeypatch.setattr(Recursion, "_repeat_all", counted)
     np.testing.assert_allclose(totals(made, checkpoints), exact, rtol=1e-10)
     assert sum(work) < 0.6 * 16 * checkpoints[-1]
