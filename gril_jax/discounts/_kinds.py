@@ -30,17 +30,11 @@ class Geometric(Discount):
 
     gamma: float
     kind = "geometric"
+    assumptions = Assumptions(positive=True, decreasing=True, sublinear_horizon=True)
+    cycle = Cycle(start=1, period=1)
 
     def __post_init__(self) -> None:
         self._store(gamma=_checks.number("gamma", self.gamma, 0, 1, ends="()"))
-
-    @property
-    def assumptions(self) -> Assumptions:
-        return Assumptions(positive=True, decreasing=True, sublinear_horizon=True)
-
-    @property
-    def cycle(self) -> Cycle:
-        return Cycle(start=1, period=1)
 
     def _decay(self, t: Reals, k: Any) -> Reals:
         return np.broadcast_to(np.power(self.gamma, k), t.shape)
@@ -58,13 +52,10 @@ class Finite(Discount):
 
     lifetime: int
     kind = "finite"
+    assumptions = Assumptions(positive=False, decreasing=True, sublinear_horizon=True)
 
     def __post_init__(self) -> None:
         self._store(lifetime=_checks.integer("lifetime", self.lifetime, 1, _limits.STEPS))
-
-    @property
-    def assumptions(self) -> Assumptions:
-        return Assumptions(positive=False, decreasing=True, sublinear_horizon=True)
 
     @property
     def cycle(self) -> Cycle:
@@ -90,7 +81,7 @@ class Table(Discount):
 
     def __post_init__(self) -> None:
         self._store(
-            values=checked_weights("values", self.values, LONGEST_TABLE),
+            values=_checked_weights("values", self.values, LONGEST_TABLE),
             tail_gamma=_checks.number("tail_gamma", self.tail_gamma, 0, 1, ends="[)"),
         )
 
@@ -137,7 +128,7 @@ class Table(Discount):
         return {}
 
 
-def checked_weights(name: str, values: Any, longest: int) -> tuple[float, ...]:
+def _checked_weights(name: str, values: Any, longest: int) -> tuple[float, ...]:
     """A user's list of discount weights."""
     found = _checks.array(name, values, "n", low=0, high=1e100)
     if len(found) > longest or not found.any():
@@ -162,9 +153,7 @@ _STEEPEST = 0.002  # if γ falls by more than this share in a stride, `_TERMS` c
 class _Smooth(Discount):
     """γ_t is a smooth function, and its own envelope. Tails are right to float64 rounding."""
 
-    @property
-    def horizon_grows(self) -> bool:
-        return True
+    horizon_grows = True
 
     @abstractmethod
     def _integral_and_derivatives(self, t: Reals) -> tuple[Reals, Reals, Reals, Reals]:
@@ -191,10 +180,7 @@ class ExpSqrt(_Smooth):
     """γ_t = exp(−√t) / √t. The horizon grows like √t."""
 
     kind = "exp_sqrt"
-
-    @property
-    def assumptions(self) -> Assumptions:
-        return Assumptions(positive=True, decreasing=True, sublinear_horizon=True)
+    assumptions = Assumptions(positive=True, decreasing=True, sublinear_horizon=True)
 
     def _decay(self, t: Reals, k: Any) -> Reals:
         now, later = np.sqrt(t), np.sqrt(t + k)
@@ -214,13 +200,10 @@ class Power(_Smooth):
 
     exponent: float
     kind = "power"
+    assumptions = Assumptions(positive=True, decreasing=True, sublinear_horizon=False)
 
     def __post_init__(self) -> None:
         self._store(exponent=_checks.number("exponent", self.exponent, 1, 100, ends="(]"))
-
-    @property
-    def assumptions(self) -> Assumptions:
-        return Assumptions(positive=True, decreasing=True, sublinear_horizon=False)
 
     def _decay(self, t: Reals, k: Any) -> Reals:
         return np.asarray(np.exp(-self.exponent * np.log1p(k / t)))
@@ -244,7 +227,7 @@ class Periodic(Discount):
     def __post_init__(self) -> None:
         if not isinstance(self.base, Discount) or isinstance(self.base, Periodic):
             raise InputError(f"base is {shown(self.base)}; it must be a discount, not periodic")
-        self._store(factors=checked_weights("factors", self.factors, LONGEST_PERIOD))
+        self._store(factors=_checked_weights("factors", self.factors, LONGEST_PERIOD))
         if self._tail(np.ones(1), 1)[0] == 0:
             raise InputError("factors are 0 wherever base is not; some γ_t must be above 0")
 

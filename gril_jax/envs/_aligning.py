@@ -14,12 +14,11 @@ from jaxtyping import Float, Int
 
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._records import Array, Flag, Index, Real, Record, pick, static
-from gril_jax.envs import _pomdps, _tabular
 from gril_jax.envs._class import FiniteClass, RandomFamily
 from gril_jax.envs._gaussian import Arms, FreshArms
-from gril_jax.envs._model import Form, Model, Percept, steps_as
-from gril_jax.envs._pomdps import Pomdps
-from gril_jax.envs._tabular import Layout, Machines, Mdps
+from gril_jax.envs._model import Form, Model, Percept, Percepts, steps_as
+from gril_jax.envs._pomdps import Pomdps, stack_pomdps
+from gril_jax.envs._tabular import Layout, Machines, Mdps, stack_machines
 
 
 class Reader(Record, ABC):
@@ -164,15 +163,20 @@ def _able_to_read(members: FiniteClass, theirs: Model) -> FiniteClass:
         if len(ours.first_states) > 1 or ours.episode_length:
             raise InputError("they do not show where a run or an episode starts, as the class does")
         _require_known("observation", range(ours.states), listed.observation[listed.possible])
-    rewards = _with_0_and_1(known.reward[known.possible])
+    rewards = _with_0_and_1(_possible(known)[2])
     if listed is None:  # a user's model, whose percepts are checked as they arrive
         action, reward = (x.ravel() for x in np.meshgrid(np.arange(ours.actions), rewards))
         return _with_percepts(members, action, 0 * action, reward) if ours.states == 1 else members
-    action = np.nonzero(listed.possible)[1]
-    observation, reward = (x[listed.possible] for x in listed[:2])
+    action, observation, reward = _possible(listed)
     if getattr(ours, "rewards_seen", True):
         _require_known("reward", rewards, reward)
     return _with_percepts(members, action, observation * ours.reads_observation, reward)
+
+
+def _possible(percepts: Percepts) -> tuple[np.ndarray, ...]:
+    """The action, observation and reward of each outcome that can occur. A hidden reward is 0."""
+    observation, reward, possible = percepts
+    return np.nonzero(possible)[1], observation[possible], np.nan_to_num(reward[possible])
 
 
 def _with_0_and_1(rewards: Array) -> Array:
@@ -185,7 +189,7 @@ def _with_percepts(
 ) -> FiniteClass:
     """The class, with these percepts added as outcomes of probability 0 in every state."""
     form: Any = members.model
-    action, observation, reward = np.unique([action, observation, np.nan_to_num(reward)], axis=1)
+    action, observation, reward = np.unique([action, observation, reward], axis=1)
     if isinstance(form, Pomdps):
         _require_known("observation", range(form.observations.shape[-1]), observation)
         return _pomdps_with(members, np.stack([action, observation, reward]))
@@ -221,7 +225,7 @@ def _align_mdps(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClass,
     _require_same("steps in an episode", *(x.episode_length for x in forms))
     if not np.array_equal(*(x.allowed for x in forms)):
         raise InputError("they allow other actions than the class; give both the same allowed")
-    ours, theirs = (x.reward[x.possible] for x in (x.percepts() for x in forms))
+    ours, theirs = (_possible(x.percepts())[2] for x in forms)
     _require_known("reward", _with_0_and_1(ours), np.unique(theirs))
     members, truths = _on_one_layout([members, truths], (np.zeros(0, int),) * 3)
     return members, truths
@@ -283,7 +287,7 @@ def _align_machines(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteCl
     probs[..., places] = form.probs[..., possible]
     after[..., places] = form.next_state[..., possible]
     rewards = np.ravel(members.form.outcome_rewards)
-    model = _tabular.stack_machines(probs, after, rewards, form.first_state, form.switch_at)
+    model = stack_machines(probs, after, rewards, form.first_state, form.switch_at)
     labels = {**truths.labels, "observation": [str(label) for label, _ in ours]}
     return members, dataclasses.replace(truths, model=model, labels=labels)
 
@@ -295,13 +299,7 @@ def _align_pomdps(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClas
     if "observation" in members.labels and "observation" in truths.labels:
         labels = (x.labels["observation"] for x in (members, truths))
         _require_same("as their observations", *labels)
-
-    def listed(form: Pomdps) -> Array:
-        observation, reward, possible = form.percepts()
-        rewards = np.nan_to_num(reward[possible])
-        return np.stack([np.nonzero(possible)[1], observation[possible], rewards])
-
-    ours, theirs = map(listed, forms)
+    ours, theirs = (np.stack(_possible(x.percepts())) for x in forms)
     _require_known("reward", ours[2], theirs[2])
     return _pomdps_with(members, theirs), _pomdps_with(truths, ours)
 
@@ -309,7 +307,7 @@ def _align_pomdps(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClas
 def _pomdps_with(given: FiniteClass, percepts: Array) -> FiniteClass:
     old: Any = given.model
     tables = old.transitions.swapaxes(1, 2), old.observations, old.reward, old.initial
-    model = _pomdps.stack_pomdps(*tables, rewards_seen=old.rewards_seen, also=percepts)
+    model = stack_pomdps(*tables, rewards_seen=old.rewards_seen, also=percepts)
     return dataclasses.replace(given, model=model)
 
 

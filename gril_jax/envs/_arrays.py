@@ -10,32 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jaxtyping import Bool, Float, Int, UInt64
+from jaxtyping import Bool, Float, UInt64
 from numpy.typing import ArrayLike, NDArray
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._compiling import jit
-from gril_jax._core._errors import InputError, shown
+from gril_jax._core._errors import InputError
 from gril_jax._core._gamma import dirichlet
 from gril_jax._core._records import NEVER, Array
 from gril_jax._core._streams import Purpose, key_for, split
 from gril_jax.envs._class import (
-    EnvironmentClass,
     FamilyPrior,
     FiniteClass,
     RandomFamily,
+    distinct_names,
     finite_class,
     kind,
 )
 from gril_jax.envs._rates import read_rates
-from gril_jax.envs._tabular import (
-    Mdps,
-    Outcomes,
-    from_branches,
-    stack_machines,
-    stack_mdps,
-    stand_ins,
-)
+from gril_jax.envs._tabular import Mdps, from_branches, stack_machines, stand_ins
 
 Mask: TypeAlias = Bool[np.ndarray, "S A"] | None
 _TERMINAL = (
@@ -53,9 +46,7 @@ def _checked_mask(allowed: Any) -> Mask:
     return found
 
 
-def dense(
-    transitions: Any, rewards: Any, allowed: Mask
-) -> tuple[Float[np.ndarray, "M S A S"], Float[np.ndarray, "M S A S"]]:
+def _checked_dense(transitions: Any) -> NDArray[Any]:
     given = _checks.real("transitions", transitions, "M S A S", "S A S")
     if given.ndim == 3 and len(given) > 1 and given.shape[1] == given.shape[2]:
         raise InputError(
@@ -63,30 +54,14 @@ def dense(
             "For one MDP by (state, action, next state), write transitions[None]; for one by "
             "(action, state, next state), write transitions.swapaxes(0, 1)[None]"
         )
-    members, states, actions, _ = given.reshape(-1, *given.shape[-3:]).shape
-    shape = (members, states, actions, states)
-    if given.shape[-1] != states:
+    if given.shape[-1] != (states := given.shape[-3]):
         layout = "M S A S" if given.ndim == 4 else "S A S"
-        raise _checks.wrong_shape("transitions", given, layout, shape[-given.ndim :])
-    layouts = ("S A", "M S A" if given.ndim == 4 else "S A S", "M S A S")
-    table = _probabilities("transitions", given, allowed)
-    rewards = _rewards_at(rewards, shape, np.arange(states)) if holds_sparse(rewards) else rewards
-    paid = _with_four_axes("rewards", rewards, layouts, shape, allowed)
-    return table, np.broadcast_to(paid, shape)
-
-
-def branches(
-    probs: Any, next_state: Any, rewards: Any, allowed: Mask
-) -> tuple[Float[np.ndarray, "M S A B"], Int[np.ndarray, "..."], Float[np.ndarray, "..."]]:
-    table = _probabilities("probs", _checks.real("probs", probs, "M S A B", "S A B"), allowed)
-    layouts = ("S A B", "M S A B")
-    after = _with_four_axes("next_state", next_state, layouts, table.shape, allowed)
-    rewards = _rewards_at(rewards, table.shape, after) if holds_sparse(rewards) else rewards
-    paid = _with_four_axes("rewards", rewards, ("S A", *layouts), table.shape, allowed)
-    return table, after, paid
+        raise _checks.wrong_shape("transitions", given, layout, (*given.shape[:-1], states))
+    return given
 
 
 def _probabilities(name: str, given: NDArray[Any], allowed: Mask) -> NDArray[np.float64]:
+    """Checked probabilities as [M, S, A, B]."""
     if allowed is not None and allowed.shape != given.shape[-3:-1]:
         raise _checks.wrong_shape("allowed", allowed, "S A", given.shape[-3:-1])
     rows = _fill_forbidden(given, given.ndim - 3, allowed)
@@ -123,10 +98,10 @@ def _fill_forbidden(given: NDArray[Any], state_axis: int, allowed: Mask) -> NDAr
     return given[*[slice(None)] * state_axis, *rows]
 
 
-def holds_sparse(value: Any, depth: int = 2) -> bool:
+def _holds_sparse(value: Any, depth: int = 2) -> bool:
     """Whether `value` is a SciPy sparse matrix, or has one within `depth` levels of lists."""
     if depth and (isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.object_):
-        return any(holds_sparse(item, depth - 1) for item in value) if np.iterable(value) else False
+        return np.iterable(value) and any(_holds_sparse(item, depth - 1) for item in value)
     return bool(scipy.sparse.issparse(value))
 
 
@@ -149,6 +124,7 @@ def _rewards_at(rewards: Any, shape: tuple[int, ...], next_state: Any) -> NDArra
     """Sparse `rewards` as `[M or 1, S, A, B or 1]`, for `shape` = (M, S, A, B)."""
     members, states, actions, _ = shape
     listed = [rewards] if scipy.sparse.issparse(rewards) else rewards
+    # With as many states as actions, a list of A square matrices means one [S, S] for each action.
     by_action = len(listed) == actions and listed is rewards and states == actions
     if not by_action and all(getattr(x, "shape", None) == (states, actions) for x in listed):
         return np.stack([_checks.real("rewards", x, "S A") for x in listed])[..., None]
@@ -170,7 +146,7 @@ def _rewards_at(rewards: Any, shape: tuple[int, ...], next_state: Any) -> NDArra
     return paid
 
 
-def from_sparse(transitions: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+def _from_sparse(transitions: Any) -> tuple[NDArray[Any], NDArray[Any]]:
     """`probs` and `next_state`, with a branch for each entry of any member's row."""
     members, rows = _by_member("transitions", transitions), []
     states, actions = members[0][0].shape[0], len(members[0])
@@ -230,25 +206,28 @@ def mdps(
     if rewards is None:
         raise InputError("rewards is missing")
     rest: Any = {"start": start, "episode_length": episode_length, "prior": prior, "names": names}
-    if holds_sparse(transitions):
-        probs, next_state = from_sparse(transitions)
-        if not holds_sparse(rewards):
+    rest["allowed"] = allowed
+    if _holds_sparse(transitions):
+        probs, next_state = _from_sparse(transitions)
+        if not _holds_sparse(rewards):
             paid = _checks.real("rewards", rewards, "S A", "M S A")
             rewards = paid[..., None] if paid.ndim == 3 else paid
-        return mdps(rewards=rewards, probs=probs, next_state=next_state, allowed=allowed, **rest)
+        return mdps(rewards=rewards, probs=probs, next_state=next_state, **rest)
 
     mask = _checked_mask(allowed)
-    if probs is None:
-        table, paid = dense(transitions, rewards, mask)
-        _limits.check_memory("the class", 200 * int(np.count_nonzero(table)), "use a smaller one")
-        where = np.nonzero(table)
-        outcomes = Outcomes(*where, reward=paid[where], prob=table[where])  # type: ignore[misc]
-        form = stack_mdps(outcomes, table.shape[:3], _initial(start, table.shape[1]))
+    if probs is None:  # a branch for each next state
+        given = _checked_dense(transitions)
+        table, after = _probabilities("transitions", given, mask), np.arange(given.shape[-1])
+        layouts = ("S A", "M S A" if given.ndim == 4 else "S A S", "M S A S")
     else:
-        table, after, paid = branches(probs, next_state, rewards, mask)
-        form = from_branches(table, after, paid, _initial(start, table.shape[1]))
-    if holds_sparse(rewards):  # so that the recipe holds them as an array
-        return mdps(transitions, paid, probs=probs, next_state=next_state, allowed=allowed, **rest)
+        table = _probabilities("probs", _checks.real("probs", probs, "M S A B", "S A B"), mask)
+        layouts = ("S A", "S A B", "M S A B")
+        after = _with_four_axes("next_state", next_state, layouts[1:], table.shape, mask)
+    if _holds_sparse(rewards):  # start again, so that the recipe holds them as an array
+        paid = _rewards_at(rewards, table.shape, after)
+        return mdps(transitions, paid, probs=probs, next_state=next_state, **rest)
+    paid = _with_four_axes("rewards", rewards, layouts, table.shape, mask)
+    form = from_branches(table, after, paid, _initial(start, table.shape[1]))
     form = form if mask is None or mask.all() else form.replace(allowed=mask)
     return finite_class(in_episodes(form, episode_length), prior, names)
 
@@ -277,27 +256,17 @@ def bandits(
         if path is None or column is None or means is not None:
             raise InputError("give either means, or the path of a CSV file and its column of rates")
         rates, labels = read_rates(path, _checks.label("column", column))
-        labels = labels if arm_names is None else list(arm_names)
-        return bandits([rates], arm_names=labels, prior=prior, names=names)
+        arm_names = labels if arm_names is None else arm_names
+        return bandits([rates], arm_names=arm_names, prior=prior, names=names)
     if means is None:
         raise InputError("means is missing")
     table = np.atleast_2d(_checks.array("means", means, "M A", "A", low=0, high=1))
-    made = finite_class(bernoulli(table), prior, names)
+    form = from_branches(np.stack([1 - table, table], -1)[:, None], np.array(0), np.arange(2))
+    made = finite_class(form, prior, names)
     if arm_names is None:
         return made
-    if np.shape(arm_names) != table.shape[1:] or len(set(arm_names)) != len(arm_names):
-        raise InputError(
-            f"arm_names is {shown(arm_names)}; it must list {table.shape[1]:,} that all differ"
-        )
-    labels = [_checks.label(f"arm_names[{i}]", name) for i, name in enumerate(arm_names)]
+    labels = distinct_names("arm_names", arm_names, form.actions, "arm")
     return dataclasses.replace(made, labels={"action": labels})
-
-
-def bernoulli(means: NDArray[np.float64]) -> Mdps:
-    members, arms = means.shape
-    member, arm, reward = np.ogrid[:members, :arms, :2]
-    outcomes = Outcomes(member, 0, arm, 0, reward, np.stack([1 - means, means], axis=-1))
-    return stack_mdps(outcomes, (members, 1, arms), np.ones(1))
 
 
 def in_episodes(form: Mdps, length: int | None) -> Mdps:
@@ -378,7 +347,7 @@ def _switches(switch_at: ArrayLike, members: int, phases: int) -> NDArray[np.int
 
 
 @kind
-def random_bandits(arms: int, *, alpha: float = 1.0, beta: float = 1.0) -> EnvironmentClass:
+def random_bandits(arms: int, *, alpha: float = 1.0, beta: float = 1.0) -> FiniteClass:
     """Bernoulli bandits. Each run draws every arm's mean from Beta(`alpha`, `beta`)."""
     arms = _checks.integer("arms", arms, 1, 2**16)
     return _family(1, arms, 1.0, _checks.shape("alpha", alpha), _checks.shape("beta", beta), None)
@@ -391,7 +360,7 @@ def random_mdps(
     *,
     concentration: float | None = None,
     episode_length: int | None = None,
-) -> EnvironmentClass:
+) -> FiniteClass:
     """Each run draws an MDP, and starts in state 0.
 
     Args:
@@ -409,7 +378,7 @@ def random_mdps(
 
 def _family(
     states: int, actions: int, weight: float, alpha: float, beta: float, length: int | None
-) -> EnvironmentClass:
+) -> FiniteClass:
     _limits.check_entries("a few hundred runs' truths", 256, states, actions, 2 * states)
     outcome = np.arange(2 * states)  # 2 × the next state + the reward
     even = np.full((1, states, actions, len(outcome)), 1 / len(outcome))

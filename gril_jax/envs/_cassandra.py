@@ -5,8 +5,8 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,15 +20,31 @@ from gril_jax._core._files import read_text
 from gril_jax.envs._class import RESERVED_NAMES
 
 
-class Space(NamedTuple):
+@dataclass(frozen=True)
+class Space:
     """The states, the actions or the observations."""
 
+    what: str = field(compare=False)  # what a message calls one of them
     size: int
-    names: tuple[str, ...] | None = None  # None if the file gave a count
+    names: tuple[str, ...] = ()  # none if the file gave a count
 
     @property
     def labels(self) -> tuple[str, ...]:
         return self.names or tuple(map(str, range(self.size)))
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {label: i for i, label in enumerate(self.labels)}
+
+    def find(self, word: str) -> int | slice:
+        """What a name, an index or * selects."""
+        if word == "*":
+            return slice(None)
+        if word.isdecimal():
+            return _checks.integer(f"the {self.what}", float(word), 0, self.size - 1)
+        if not self.names or word not in self.places:
+            raise unknown(self.what, str(word), self.names or [f"0 to {self.size - 1}"])
+        return self.places[word]
 
 
 class FileModel(NamedTuple):
@@ -36,13 +52,13 @@ class FileModel(NamedTuple):
 
     states: Space
     actions: Space
-    signals: Space
+    signals: Space  # the observations' names
     transitions: NDArray[np.float64]  # [S, A, S]
     observations: NDArray[np.float64] | None  # [A, S, O]
     rewards: NDArray[np.float64]  # [S, A, S, O], any axis of size 1; costs are negated
     start: NDArray[np.float64]  # [S]
     discount: float | None
-    costs: bool = False
+    costs: bool
 
 
 # A keyword counts as one only before its colon, so a name may begin with one or equal one.
@@ -61,6 +77,8 @@ STAR: "*"
 NUMBERS: /[-+.0-9](?:[-+.0-9\s]+|(?<=[0-9.])[eE])*+/
 %ignore /\s+/
 """
+_PARSER = lark.Lark(_GRAMMAR, parser="lalr")
+_TABLES = ("T", "O", "R", "OO")
 _KEYWORDS = ("discount", "values", "states", "actions", "observations", "start", "T", "O", "R")
 _EXPECTED = {
     "DECLARE": "a declaration such as states:",
@@ -79,10 +97,10 @@ class Statement(NamedTuple):
     words: list[lark.Token]
 
 
-def parse(text: str) -> list[Statement]:
+def _parse(text: str) -> list[Statement]:
     text = re.sub(r"#.*", "", text)
     try:
-        tree = _parser().parse(text)
+        tree = _PARSER.parse(text)
     except (lark.UnexpectedToken, lark.UnexpectedCharacters) as error:
         _refuse_unknown_keyword(text, error.pos_in_stream or 0)
         ended = getattr(getattr(error, "token", None), "type", None) == "$END"
@@ -111,17 +129,7 @@ def _refuse_unknown_keyword(text: str, place: int) -> None:
             raise InputError(f"line {line}: {unknown('keyword', found[1], _KEYWORDS)}") from None
 
 
-def single_words(statement: Statement) -> list[lark.Token]:
-    """Its words, with each run of numbers taken apart. Each knows its line."""
-    return [
-        lark.Token(token.type, word, line=(token.line or 1) + below)
-        for token in statement.words
-        for below, line in enumerate(token.split("\n"))
-        for word in line.split()
-    ]
-
-
-def numbers(text: str) -> NDArray[np.float64]:
+def _numbers(text: str) -> NDArray[np.float64]:
     try:
         found = np.array(text.split(), dtype=np.float64)
     except ValueError as error:
@@ -131,76 +139,37 @@ def numbers(text: str) -> NDArray[np.float64]:
     return found
 
 
-@cache
-def _parser() -> lark.Lark:
-    return lark.Lark(_GRAMMAR, parser="lalr")
-
-
-_TABLES = ("T", "O", "R", "OO")
-
-
 def read(path: Path) -> FileModel:
     with inside(path):
-        return _Reader(parse(read_text(path, errors="replace"))).model
-
-
-class _BadWord(InputError):
-    """An error in one word, which may be on a later line than its statement's keyword."""
-
-    def __init__(self, word: Any, error: object) -> None:
-        super().__init__(str(error))
-        self.line: int = word.line
-
-
-@contextmanager
-def _at(statement: Statement) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        line = error.line if isinstance(error, _BadWord) else statement.line
-        raise InputError(f"line {line}: {error}") from None
-
-
-class _Axis:
-    """Turns a name, an index or * into an index of the states, the actions or the observations."""
-
-    def __init__(self, what: str, space: Space) -> None:
-        self.what, self.space, self.size = what, space, space.size
-        self._places = {name: i for i, name in enumerate(space.names or ())}
-
-    def find(self, word: str) -> int | slice:
+        reader = _Reader(_parse(read_text(path, errors="replace")))
         try:
-            return slice(None) if word == "*" else self._place(word)
+            return reader.model()
         except InputError as error:
-            raise _BadWord(word, error) from None
-
-    def _place(self, word: str) -> int:
-        if word.isdecimal():
-            return _checks.integer(f"the {self.what}", float(word), 0, self.size - 1)
-        if word not in self._places:
-            raise unknown(self.what, str(word), self._places or [f"0 to {self.size - 1}"])
-        return self._places[word]
+            raise InputError(f"line {reader.line}: {error}") from None
 
 
 class _Reader:
+    """Builds a model from a file's statements. After an error, `line` says where it was."""
+
     def __init__(self, statements: list[Statement]) -> None:
+        self._statements = statements
+        self.line = self._last_line = statements[-1].line if statements else 1
         self._declared: dict[str, Statement] = {}
-        for statement in statements:
-            name = statement.keyword.split()[0]
-            if name not in _TABLES and self._declared.setdefault(name, statement) is not statement:
-                first = self._declared[name].line
-                raise InputError(f"line {statement.line}: {name} was already given on line {first}")
-        self._last_line = statements[-1].line if statements else 1
+
+    def model(self) -> FileModel:
+        for statement in (x for x in self._statements if x.keyword not in _TABLES):
+            name, self.line = statement.keyword.split()[0], statement.line
+            if (first := self._declared.setdefault(name, statement)) is not statement:
+                raise InputError(f"{name} was already given on line {first.line}")
         self.is_mdp = "observations" not in self._declared
-        self.states, self.actions = self._axis("state"), self._axis("action")
-        self.signals = _Axis("observation", Space(1)) if self.is_mdp else self._axis("observation")
+        self.states, self.actions = self._space("state"), self._space("action")
+        self.signals = Space("observation", 1) if self.is_mdp else self._space("observation")
         states, actions, signals = self.states.size, self.actions.size, self.signals.size
-        with inside(f"line {self._declared['states'].line}"):
-            what = "with these actions, states and observations, the model"
-            _limits.check_entries(what, actions, states, states, signals)
-            _limits.check_memory("the model", 24 * actions * states**2, "use a smaller one")
-        uniform = np.full(states, 1 / states)
-        self.start = self._setting("start", self._start, uniform)
+        self.line = self._declared["states"].line
+        what = "with these actions, states and observations, the model"
+        _limits.check_entries(what, actions, states, states, signals)
+        _limits.check_memory("the model", 24 * actions * states**2, "use a smaller one")
+        self.start = self._start()
 
         # Axes are in the file's order. Each axis of R has size 1 until a statement indexes it.
         self._tables = {
@@ -209,55 +178,90 @@ class _Reader:
             "R": np.zeros((1, 1, 1) if self.is_mdp else (1, 1, 1, 1)),
         }
         self._lines = {name: np.zeros((actions, states), int) for name in "TO"}
-        for statement in statements:
-            if statement.keyword in _TABLES:
-                with _at(statement):
-                    self._apply(statement)
+        for statement in (x for x in self._statements if x.keyword in _TABLES):
+            self.line = statement.line
+            self._apply(statement)
 
-    @property
-    def model(self) -> FileModel:
-        costs = self._setting("values", _values, False)
+        costs = self._costs()
         rewards = self._tables["R"][..., None] if self.is_mdp else self._tables["R"]
         return FileModel(
-            states=self.states.space,
-            actions=self.actions.space,
-            signals=(self.states if self.is_mdp else self.signals).space,
+            states=self.states,
+            actions=self.actions,
+            signals=self.states if self.is_mdp else self.signals,
             transitions=self._rows("T").swapaxes(0, 1),
             observations=None if self.is_mdp else self._rows("O"),
             rewards=(0 - rewards if costs else rewards).swapaxes(0, 1),
             start=self.start,
-            discount=self._setting("discount", _discount, None),
+            discount=self._discount(),
             costs=costs,
         )
 
-    def _setting(self, name: str, meaning: Any, default: Any) -> Any:
-        if name not in self._declared:
-            return default
-        statement = self._declared[name]
-        with _at(statement):
-            return meaning(single_words(statement))
+    def _words(self, name: str) -> list[lark.Token] | None:
+        """Go to a declaration, if there is one. Its runs of numbers are taken apart."""
+        if not (statement := self._declared.get(name)):
+            self.line = self._last_line
+            return None
+        self.line = statement.line
+        return [
+            lark.Token(token.type, word, line=(token.line or 1) + below)
+            for token in statement.words
+            for below, line in enumerate(token.split("\n"))
+            for word in line.split()
+        ]
 
-    def _axis(self, what: str) -> _Axis:
-        space = self._setting(f"{what}s", lambda words: _space(f"{what}s", words), None)
-        if space is None:
-            raise InputError(f"line {self._last_line}: the file ends without declaring {what}s:")
-        return _Axis(what, space)
+    def _each(self, words: list[Any]) -> Iterator[str]:
+        """The words in turn. Each may be on a later line than its statement's keyword."""
+        first = self.line
+        for word in words:
+            self.line = word.line
+            yield word
+        self.line = first
 
-    def _start(self, words: list[str]) -> NDArray[np.float64]:
-        size, keyword = self.states.size, self._declared["start"].keyword
-        if keyword == "start" and words == ["uniform"]:
+    def _space(self, what: str) -> Space:
+        name, rule = f"{what}s", "it takes a count, or names that start with a letter"
+        if (words := self._words(name)) is None:
+            raise InputError(f"the file ends without declaring {name}:")
+        if not words:
+            raise InputError(f"{name} has nothing; {rule}")
+        if len(words) == 1 and words[0].isdecimal():
+            return Space(what, _checks.integer(name, float(words[0]), 1, _limits.ENTRIES))
+        seen = set()
+        for word in self._each(words):
+            if not word[0].isalpha() or word in seen:
+                twice = " twice" if word in seen else ""
+                raise InputError(f"{name} has {shown(str(word))}{twice}; {rule}")
+            seen.add(word)
+        return Space(what, len(words), tuple(map(str, words)))
+
+    def _discount(self) -> float | None:
+        if (words := self._words("discount")) is None:
+            return None
+        if len(words) != 1:
+            raise InputError(f"discount is {shown(' '.join(words))}; it must be one number")
+        return _checks.number("discount", _numbers(words[0])[0], 0, 1)
+
+    def _costs(self) -> bool:
+        words = self._words("values")
+        values = "reward" if words is None else " ".join(words).removesuffix("s")
+        return _checks.choice("values", values, ["reward", "cost"]) == "cost"
+
+    def _start(self) -> NDArray[np.float64]:
+        size, words = self.states.size, self._words("start")
+        keyword = "" if words is None else self._declared["start"].keyword
+        if words is None or (keyword == "start" and words == ["uniform"]):
             return np.full(size, 1 / size)
         if keyword == "start" and not any(word[0].isalpha() for word in words):
-            found = numbers(" ".join(words))
-            if len(found) != 1 or not words[0].isdecimal() or size == found[0] == 1:
-                if len(found) != size:
-                    raise InputError(
-                        f"start has {len(found)} numbers, which are probabilities, and there are "
-                        f"{size} states; to list states, write start include:"
-                    )
+            found = _numbers(" ".join(words))
+            is_index = len(found) == 1 and words[0].isdecimal() and not size == found[0] == 1
+            if len(found) != size and not is_index:
+                raise InputError(
+                    f"start has {len(found)} numbers, which are probabilities, and there are "
+                    f"{size} states; to list states, write start include:"
+                )
+            if not is_index:
                 return _checks.distributions("start", found, "S")
         listed = np.zeros(size, bool)
-        for word in words:
+        for word in self._each(words):
             listed[self.states.find(word)] = True
         possible = listed != keyword.endswith("exclude")
         if not possible.any():
@@ -278,7 +282,7 @@ class _Reader:
         if not len(axes) - 2 <= len(places) <= len(axes):
             fields = " : ".join(axis.what for axis in axes)
             raise InputError(f"{name}: has {len(places)} fields; it takes {fields}, less up to two")
-        index = tuple(axis.find(word) for axis, word in zip(axes, places, strict=False))
+        index = tuple(axes[i].find(word) for i, word in enumerate(self._each(places)))
         values = self._data(name, data, tuple(axis.size for axis in axes[len(places) :]))
         if name == "R":
             self._widen_rewards(axes, index)
@@ -291,7 +295,7 @@ class _Reader:
 
     def _data(self, name: str, data: Any, shape: tuple[int, ...]) -> NDArray[np.float64]:
         if data.type == "NUMBERS":
-            found = numbers(data)
+            found = _numbers(data)
             if len(found) != math.prod(shape):
                 raise InputError(
                     f"{name}: has {len(found):,} numbers, and needs {math.prod(shape):,}"
@@ -305,7 +309,7 @@ class _Reader:
             return self.start
         raise InputError(f"found {shown(str(data))}, and expected {math.prod(shape):,} number(s)")
 
-    def _widen_rewards(self, axes: list[_Axis], index: tuple[int | slice, ...]) -> None:
+    def _widen_rewards(self, axes: list[Space], index: tuple[int | slice, ...]) -> None:
         table = self._tables["R"]
         shape = tuple(
             size if index[i : i + 1] == (slice(None),) else axis.size
@@ -316,38 +320,13 @@ class _Reader:
 
     def _rows(self, name: str) -> NDArray[np.float64]:
         sums = self._tables[name].sum(axis=-1)
-        for action, state in np.argwhere(np.abs(sums - 1) > _checks.SUM_TOLERANCE)[:1]:
-            row = f"{name}: {self.actions.space.labels[action]} : {self.states.space.labels[state]}"
-            if line := self._lines[name][action, state]:
-                raise InputError(f"line {line}: {row} sums to {sums[action, state]:.10g}, not to 1")
-            raise InputError(f"line {self._last_line}: the file ends, and {row} was never given")
+        for action, state in np.argwhere(np.abs(sums - 1).round(12) > _checks.SUM_TOLERANCE)[:1]:
+            row = f"{name}: {self.actions.labels[action]} : {self.states.labels[state]}"
+            self.line = self._lines[name][action, state] or self._last_line
+            if self._lines[name][action, state]:
+                raise InputError(f"{row} sums to {sums[action, state]:.10g}, not to 1")
+            raise InputError(f"the file ends, and {row} was never given")
         return _checks.distributions(name, self._tables[name], "A S S")
-
-
-def _space(name: str, words: list[str]) -> Space:
-    if len(words) == 1 and words[0].isdecimal():
-        return Space(_checks.integer(name, float(words[0]), 1, _limits.ENTRIES))
-    rule, seen = "it takes a count, or names that start with a letter", set()
-    if not words:
-        raise InputError(f"{name} has nothing; {rule}")
-    for word in words:
-        if not word[0].isalpha() or word in seen:
-            raise _BadWord(
-                word, f"{name} has {shown(str(word))}{' twice' * (word in seen)}; {rule}"
-            )
-        seen.add(word)
-    return Space(len(words), tuple(map(str, words)))
-
-
-def _discount(words: list[str]) -> float:
-    if len(words) != 1:
-        raise InputError(f"discount is {shown(' '.join(words))}; it must be one number")
-    return _checks.number("discount", numbers(words[0])[0], 0, 1)
-
-
-def _values(words: list[str]) -> bool:
-    """Whether the file's `values:` line says that they are costs."""
-    return _checks.choice("values", " ".join(words).removesuffix("s"), ["reward", "cost"]) == "cost"
 
 
 def read_all(files: Any, *, by_name: bool) -> dict[str, FileModel]:
@@ -357,8 +336,8 @@ def read_all(files: Any, *, by_name: bool) -> dict[str, FileModel]:
     differences = [
         f"{path} {text}"
         for path, model in zip(paths, models, strict=True)
-        for what, field in (("actions", "actions"), ("observations", "signals"))
-        if (text := _difference(what, getattr(models[0], field), getattr(model, field), by_name))
+        for what, axis in (("actions", "actions"), ("observations", "signals"))
+        if (text := _difference(what, getattr(models[0], axis), getattr(model, axis), by_name))
     ]
     if differences:
         hint = '\nTo pair equal numbers of them by their order, set match = "position"' * by_name
@@ -373,12 +352,12 @@ def stacked(models: list[FileModel]) -> dict[str, Any]:
     _limits.check_entries("the class", len(models), states, first.actions.size, states)
 
     def arrays(model: FileModel) -> list[Any]:
-        own, (rows, _, columns, _) = model.states.size, model.rewards.shape
+        own = model.states.size
         spare, padded = (0, states - own), np.arange(states) % own
         return [
             np.pad(model.transitions[padded], ((0, 0), (0, 0), spare)),
             _signals(model)[:, padded],
-            model.rewards[padded % rows if rows > 1 else [0]][:, :, padded if columns > 1 else [0]],
+            _taken(_taken(model.rewards, padded, 0), padded, 2),
             np.pad(model.start, spare),
         ]
 
@@ -433,19 +412,18 @@ def _difference(what: str, first: Space, other: Space, by_name: bool) -> str:
 
 
 def _reordered(model: FileModel, first: FileModel) -> FileModel:
-    def order(space: Space, wanted: Space) -> Any:
-        place = {name: i for i, name in enumerate(space.labels)}
-        return np.array([place[name] for name in wanted.labels])
-
-    actions, signals = order(model.actions, first.actions), order(model.signals, first.signals)
+    actions = [model.actions.places[label] for label in first.actions.labels]
+    signals = [model.signals.places[label] for label in first.signals.labels]
     same_states = model.observations is None and model.signals == first.signals
-    _, by_action, _, by_signal = model.rewards.shape
     return model._replace(
         actions=first.actions,
         signals=first.signals,
         transitions=model.transitions[:, actions],
         observations=None if same_states else _signals(model)[actions][..., signals],
-        rewards=model.rewards[:, actions if by_action > 1 else [0]][
-            ..., signals if by_signal > 1 else [0]
-        ],
+        rewards=_taken(_taken(model.rewards, actions, 1), signals, 3),
     )
+
+
+def _taken(rewards: NDArray[np.float64], indices: Any, axis: int) -> NDArray[np.float64]:
+    """As `np.take`, but an axis of size 1 stands for all indices, and stays as it is."""
+    return rewards if rewards.shape[axis] == 1 else rewards.take(indices, axis)

@@ -20,7 +20,6 @@ from gril_jax.envs._priors import Family
 P = ParamSpec("P")
 Made = TypeVar("Made", bound="EnvironmentClass")
 
-Finite = TypeVar("Finite", bound="FiniteClass")
 RESERVED_NAMES = ("prior", "each", "worst")
 
 
@@ -114,6 +113,8 @@ class RandomFamily(FiniteClass):
     """Each run draws its own truth. `model` has one member, and gives only sizes and outcomes."""
 
     sampler: Callable[[NDArray[np.uint64]], Model]  # it is pickled for workers
+    # Rebuilds a family of the user's for each study, since their code may read data that changes.
+    remake: Callable[[], FiniteClass] | None = None
     is_random = True
 
     @classmethod
@@ -126,11 +127,18 @@ class RandomFamily(FiniteClass):
     def for_study(self, reach: Reach, truth: Any) -> FiniteClass:
         if not (isinstance(truth, str) and truth == "prior"):
             raise InputError(f'truth is {shown(truth)}; a random family takes only "prior"')
-        return self
+        return self.remake() if self.remake else self
 
 
 def finite_class(model: Model, prior: ArrayLike | None, names: Sequence[str] | None) -> FiniteClass:
-    return FiniteClass(model, as_prior(prior, model.members), _as_names(names, model.members))
+    weights = as_prior(prior, model.members)
+    if names is None:
+        return FiniteClass(model, weights, tuple(map(str, range(model.members))))
+    for i, name in enumerate(names := distinct_names("names", names, model.members, "member")):
+        if name in RESERVED_NAMES or name.isdigit():
+            reserved = ", ".join(RESERVED_NAMES)
+            raise InputError(f"names[{i}] is {name!r}; a name cannot be all digits, or {reserved}")
+    return FiniteClass(model, weights, tuple(names))
 
 
 def infinite_truth(truth: Any, largest: int) -> int | None:
@@ -172,9 +180,11 @@ def kind(build: Callable[P, Made]) -> Callable[P, Made]:
     return recorded
 
 
-def with_recipe(built: Finite, name: str, settings: Mapping[str, Any]) -> Finite:
-    kept = {key: _copy(key, value) for key, value in settings.items() if value is not None}
-    return dataclasses.replace(built, recipe={"kind": name, **kept})
+def with_recipe(built: Made, name: str, settings: Mapping[str, Any], **code: Any) -> Made:
+    """`built`, with a `recipe` of copies of its `settings`, and of the user's `code` itself."""
+    copies = {key: _copy(key, value) for key, value in settings.items()}
+    recipe = {key: x for key, x in ({"kind": name} | copies | code).items() if x is not None}
+    return dataclasses.replace(built, recipe=recipe)  # type: ignore[type-var]
 
 
 def _copy(key: str, value: Any) -> Any:
@@ -187,19 +197,14 @@ def _copy(key: str, value: Any) -> Any:
     return copy.deepcopy(found.tolist())
 
 
-def _as_names(names: Sequence[str] | None, members: int) -> tuple[str, ...]:
-    if names is None:
-        return tuple(map(str, range(members)))
-    if not isinstance(names, list | tuple | np.ndarray) or np.shape(names) != (members,):
-        raise InputError(f"names is {shown(names)}; it must list {members:,}, one for each member")
+def distinct_names(field: str, names: Any, count: int, of: str) -> list[str]:
+    """A user's list of `count` names, one for each `of`."""
+    is_list = isinstance(names, list | tuple) or getattr(names, "ndim", None) == 1
+    if not is_list or len(names) != count:
+        raise InputError(f"{field} is {shown(names)}; it must list {count:,}, one for each {of}")
     found: dict[str, int] = {}
     for i, given in enumerate(names):
-        name = _checks.label(f"names[{i}]", given)
-        if name in RESERVED_NAMES or name.isdigit():
-            reserved = ", ".join(RESERVED_NAMES)
-            raise InputError(f"names[{i}] is {name!r}; a name cannot be all digits, or {reserved}")
-        if found.setdefault(name, i) != i:
-            raise InputError(
-                f"names[{i}] is {name!r}, as is names[{found[name]}]; they must differ"
-            )
-    return tuple(found)
+        name = _checks.label(f"{field}[{i}]", given)
+        if (first := found.setdefault(name, i)) != i:
+            raise InputError(f"{field}[{i}] is {name!r}, as is {field}[{first}]; they must differ")
+    return list(found)

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError, inside, shown
-from gril_jax.envs import _tabular
 from gril_jax.envs._arrays import machines, mdps
 from gril_jax.envs._class import EnvironmentClass, FiniteClass, Reach, infinite_truth
+from gril_jax.envs._tabular import stack_mdps
 
 StepOutcomes: TypeAlias = Iterable[Sequence[Any]]
 StepFunction: TypeAlias = Callable[[Any, Any, Any], StepOutcomes]
@@ -32,27 +32,45 @@ class ExploredMembers:
     """
 
     def __init__(self, step: StepFunction, parameters: Any, start: Hashable, actions: Any) -> None:
-        self.step, self.values = step, checked_parameters(parameters)
-        self.actions = _actions(actions)
+        self.step, self.values = step, _checked_parameters(parameters)
+        listed = list(actions) if np.iterable(actions) else []
+        self.actions = listed or range(_checks.integer("actions", actions, 1, 2**16))
         if not callable(step):
             raise InputError(f"step is {shown(step)}; it must be a function")
         _require_hashable("start", start)
         self.symbols: dict[tuple[Hashable, float], int] = {}  # numbered as they are found
-        self.states, self.tables = [], []
-        for member, parameter in enumerate(self.values):
-            self.states.append([start])
-            with inside(f"member {member} ({shown(parameter)})"):
-                self.tables.append(
-                    _explore(step, parameter, self.states[-1], self.actions, self.symbols)
-                )
-            self._check_size(len(self.states[-1]), {"outcomes of each": self._branches(member)})
+        self.states, self.tables = [[start] for _ in self.values], []
+        for member, states in enumerate(self.states):
+            with inside(f"member {member} ({shown(self.values[member])})"):
+                self.tables.append(self._explore(member, states, self.symbols))
+            branches = math.ceil(len(self.tables[-1]) / (len(states) * len(self.actions)))
+            self._check_size(len(states), {"outcomes of each": branches})
 
-    def _branches(self, member: int) -> int:
-        return -(-len(self.tables[member]) // (len(self.states[member]) * len(self.actions)))
+    def _explore(self, member: int, states: list[Any], symbols: dict[Any, int]) -> Any:
+        """A member's table, by breadth-first search from `states`. Extends them and `symbols`."""
+        index, rows = {state: i for i, state in enumerate(states)}, []
+        for s, state in enumerate(states):  # grows as states are found
+            for a, action in enumerate(self.actions):
+                try:
+                    outcomes = _outcomes(self.step(self.values[member], state, action))
+                except InputError as error:
+                    place = f"state {shown(state)}, action {shown(action)}"
+                    raise InputError(f"{place}: {error}") from None
+                for prob, percept, reward, after in outcomes:
+                    if index.setdefault(after, len(states)) == len(states):
+                        states.append(after)
+                    symbol = symbols.setdefault((percept, reward), len(symbols))
+                    rows.append((s, a, symbol, index[after], prob))
+            if len(states) > MOST_STATES:
+                raise InputError(
+                    f"it reaches more than {MOST_STATES:,} states, the limit; "
+                    f"the last one found is {shown(states[-1])}"
+                )
+        return np.array(rows)
 
     def _check_size(self, states: int, outcomes: dict[str, int], advice: str = "") -> None:
         factors = {"members": len(self.values), "states": states, "actions": len(self.actions)}
-        if math.prod((factors | outcomes).values()) > 2**20:
+        if math.prod((factors | outcomes).values()) > 2**20:  # asking for the free memory is slow
             _limits.check_factors("the class", factors | outcomes, advice)
 
     def machines(self, prior: Any, names: Any) -> FiniteClass:
@@ -83,9 +101,7 @@ class ExploredMembers:
         for member in (m for m, own in enumerate(states) if len(own) < len(every)):
             states[member] = list(every)  # a refuted member needs the other members' states too
             try:
-                tables[member] = _explore(
-                    self.step, self.values[member], states[member], self.actions, symbols
-                )
+                tables[member] = self._explore(member, states[member], symbols)
             except Exception:  # the user's function need not handle states that it never reaches
                 return None
         if max(map(len, states)) > len(every) or not _shows_state(states, tables, symbols):
@@ -99,8 +115,7 @@ class ExploredMembers:
             row = np.full_like(state, member), index[state], action
             parts.append((*row, index[after], rewards[symbol], table[:, 4]))
         shape = (len(tables), len(every), len(self.actions))
-        outcomes = _tabular.Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
-        form = _tabular.stack_mdps(outcomes, shape, np.eye(1, len(every))[0])
+        form = stack_mdps(np.concatenate(parts, axis=1), shape, np.eye(1, len(every))[0])
         made = mdps(
             rewards=form.reward[0, 0],
             probs=form.probs[:, 0],
@@ -126,45 +141,17 @@ def _shows_state(states: list[list[Hashable]], tables: list[Any], symbols: dict[
     return len({(after, rewards[symbol]) for symbol, after in leads_to.items()}) == len(leads_to)
 
 
-def _explore(
-    step: StepFunction,
-    parameter: Any,
-    states: list[Any],
-    actions: list[Any],
-    symbols: dict[Any, int],
-) -> Any:
-    """A member's rows, by breadth-first search from `states`. Extends `states` and `symbols`."""
-    index, rows = {state: i for i, state in enumerate(states)}, []
-    for s, state in enumerate(states):  # grows as states are found
-        for a, action in enumerate(actions):
-            try:
-                outcomes = _outcomes(step(parameter, state, action))
-            except InputError as error:
-                raise InputError(f"state {shown(state)}, action {shown(action)}: {error}") from None
-            for prob, percept, reward, after in outcomes:
-                if index.setdefault(after, len(states)) == len(states):
-                    states.append(after)
-                symbol = symbols.setdefault((percept, reward), len(symbols))
-                rows.append((s, a, symbol, index[after], prob))
-        if len(states) > MOST_STATES:
-            raise InputError(
-                f"it reaches more than {MOST_STATES:,} states, the limit; "
-                f"the last one found is {shown(states[-1])}"
-            )
-    return np.array(rows)
-
-
 def _outcomes(given: Any) -> list[tuple[float, Hashable, float, Hashable]]:
     outcomes = []
     leads_to: dict[tuple[Hashable, float], Hashable] = {}
-    for prob, percept, reward, after in checked_rows(given, FIELDS):
+    for prob, percept, reward, after in _checked_rows(given, FIELDS):
         # The full checks would take most of the time, so plain valid floats skip them.
         if not (isinstance(prob, float) and 0 <= prob <= 1):
             prob = _checks.number("a probability", prob, 0)
         if not (isinstance(reward, float) and abs(reward) <= _limits.REWARD):
-            reward = _checks.number(
-                "a reward", _bool_as_float(reward), -_limits.REWARD, _limits.REWARD
-            )
+            is_flag = isinstance(reward, bool | np.bool_)  # such as `action == best`
+            reward = float(reward) if is_flag else reward
+            reward = _checks.number("a reward", reward, -_limits.REWARD, _limits.REWARD)
         if leads_to.setdefault((percept, reward), after) != after:
             raise InputError(
                 f"the percept {shown(percept)} with reward {reward:g} leads to both "
@@ -176,17 +163,12 @@ def _outcomes(given: Any) -> list[tuple[float, Hashable, float, Hashable]]:
             "it has no outcome. Write a terminal state as one that leads back to itself with "
             "probability 1 and reward 0"
         )
-    if abs(total - 1) > _checks.SUM_TOLERANCE:
+    if round(abs(total - 1), 12) > _checks.SUM_TOLERANCE:
         raise InputError(f"the probabilities sum to {total:.10g}; they must sum to 1")
     return outcomes
 
 
-def _bool_as_float(reward: Any) -> Any:
-    """`action == best` is a natural way to write a reward."""
-    return float(reward) if isinstance(reward, bool | np.bool_) else reward
-
-
-def checked_rows(given: Any, fields: Sequence[str]) -> list[Sequence[Any]]:
+def _checked_rows(given: Any, fields: Sequence[str]) -> list[Sequence[Any]]:
     rows = list(given) if isinstance(given, Iterable) else [given]
     for row in rows:
         if not isinstance(row, tuple | list) or len(row) != len(fields):
@@ -203,17 +185,11 @@ def _require_hashable(name: str, value: Any) -> None:
         raise InputError(f"{name} is {shown(value)}; it must be hashable, as a tuple is") from None
 
 
-def checked_parameters(parameters: Any) -> list[Any]:
+def _checked_parameters(parameters: Any) -> list[Any]:
     values = list(islice(parameters, MOST_MEMBERS + 1)) if np.iterable(parameters) else []
     if not 0 < len(values) <= MOST_MEMBERS:
         raise InputError(f"parameters is {shown(parameters)}; it must list 1 to {MOST_MEMBERS:,}")
     return values
-
-
-def _actions(actions: Any) -> list[Any]:
-    if np.iterable(actions) and (given := list(actions)):
-        return given
-    return list(range(_checks.integer("actions", actions, 1, 2**16)))
 
 
 def from_function(
@@ -263,12 +239,12 @@ def from_history(
     of (action, percept) pairs, oldest first, and is shorter than `length` at the start. It is asked
     about every history that some member allows. The rest is as in `from_function`.
     """
-    values = checked_parameters(parameters)
+    values = _checked_parameters(parameters)
     length = _checks.integer("length", length, 1, MOST_STATES)
 
     @cache
     def responses(history: tuple[Any, ...], action: Hashable) -> list[list[Sequence[Any]]]:
-        return [checked_rows(respond(value, history, action), FIELDS[:3]) for value in values]
+        return [_checked_rows(respond(value, history, action), FIELDS[:3]) for value in values]
 
     @cache
     def allowed(history: tuple[Any, ...], action: Hashable) -> list[Sequence[Any]]:

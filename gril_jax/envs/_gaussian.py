@@ -18,14 +18,7 @@ from gril_jax._core._errors import InputError
 from gril_jax._core._records import Array, Index, Indices, Real, pick, static
 from gril_jax._core._streams import Key, Purpose, key_for, split
 from gril_jax._core._vectors import computed_once, largest, row_of, times_vector
-from gril_jax.envs._class import (
-    EnvironmentClass,
-    FamilyPrior,
-    FiniteClass,
-    RandomFamily,
-    finite_class,
-    kind,
-)
+from gril_jax.envs._class import FamilyPrior, FiniteClass, RandomFamily, finite_class, kind
 from gril_jax.envs._model import Filter, Model, Percept, World
 
 
@@ -168,7 +161,7 @@ def gaussian_bandits(
 @kind
 def random_gaussian_bandits(
     arms: int, *, mean: float = 0.0, scale: float = 1.0, noise: float = 1.0
-) -> EnvironmentClass:
+) -> FiniteClass:
     """Each run draws every arm's mean from N(`mean`, `scale`²). Rewards have Gaussian `noise`."""
     arms = _checks.integer("arms", arms, 1, 2**16)
     mean, scale = _checks.location("mean", mean), _checks.spread("scale", scale)
@@ -189,7 +182,7 @@ def linear_bandits(
     dimension: int | None = None,
     scale: float = 1.0,
     noise: float = 1.0,
-) -> EnvironmentClass:
+) -> FiniteClass:
     """Each run draws θ from N(0, `scale`² I), and an arm with features x pays x·θ plus noise.
 
     Args:
@@ -219,7 +212,7 @@ def linear_bandits(
 
 def _family(
     truths: Callable[[Float[np.ndarray, "M K"]], Arms], size: int, mean: float, scale: float
-) -> EnvironmentClass:
+) -> FiniteClass:
     """`truths` makes M truths from `size` standard normal draws for each."""
     return RandomFamily.of(
         truths(np.zeros((1, size))),

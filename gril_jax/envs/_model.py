@@ -15,8 +15,6 @@ from gril_jax._core._streams import Key
 
 World: TypeAlias = Any  # one truth's state, as a pytree; agents never see it
 Filter: TypeAlias = Any  # every member's state or belief given the history, as a pytree
-
-
 _Form = TypeVar("_Form", bound="Model")
 
 

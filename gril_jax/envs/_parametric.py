@@ -19,13 +19,7 @@ from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._core._records import Array, is_built_in
 from gril_jax._core._streams import Purpose, key_for
 from gril_jax.envs._arrays import mdps
-from gril_jax.envs._class import (
-    FiniteClass,
-    RandomFamily,
-    Reach,
-    finite_class,
-    with_recipe,
-)
+from gril_jax.envs._class import FiniteClass, RandomFamily, finite_class, with_recipe
 from gril_jax.envs._model import Model, Percept
 from gril_jax.envs._priors import Drawn, Family, Law, Theta
 from gril_jax.envs._tabular import Layout, Mdps, stand_ins
@@ -47,17 +41,15 @@ def from_model(
     `model(θ)` is a JAX function of float64 numbers, and gives a `functional.Mdp` whose arrays
     broadcast to `[S, A, B]`. The rest is as in `mdps`.
     """
-    if not callable(model):
-        raise InputError(f"model is {shown(model)}; it must be a function")
     rows = _checks.array("parameters", parameters, "M", "M D", "M D E")
     with jax.enable_x64(True):
-        states, actions, branches = shape = shape_of(model, rows[0])
+        states, actions, branches = shape = _shape_of(model, rows[0])
         factors = {"members": len(rows), "states": states, "actions": actions, "branches": branches}
         _limits.check_factors("the class", factors)
         member = Retraced(jit(lambda row: [jnp.broadcast_to(x, shape) for x in model(row)], QUICK))
         first = jax.device_get(member(rows[0]))
         tables: list[list[Any]] = [[], [], []]
-        for row in rows:
+        for row in rows:  # to save memory, an array that equals the first member's is held once
             for table, x, usual in zip(tables, jax.device_get(member(row)), first, strict=True):
                 table.append(usual if np.array_equal(x, usual, equal_nan=True) else x)
     next_state, reward = (
@@ -71,7 +63,7 @@ def from_model(
 
 
 @contextmanager
-def traced(what: str, advice: str = "") -> Iterator[None]:
+def _traced(what: str, advice: str = "") -> Iterator[None]:
     """Turn an exception from tracing a user's function into an `InputError` with advice."""
     try:
         yield
@@ -85,9 +77,11 @@ def traced(what: str, advice: str = "") -> Iterator[None]:
         ) from error
 
 
-def shape_of(model: Callable[[Any], Mdp], row: Any) -> tuple[int, ...]:
+def _shape_of(model: Callable[[Any], Mdp], row: Any) -> tuple[int, ...]:
     """The [S, A, B] to which the arrays of `model(row)` broadcast."""
-    with traced("the model", "; for plain Python, use from_function"):
+    if not callable(model):
+        raise InputError(f"model is {shown(model)}; it must be a function")
+    with _traced("the model", "; for plain Python, use from_function"):
         found = jax.eval_shape(afresh(model), row)
     if not isinstance(found, Mdp):
         raise InputError(f"the model gave {shown(found)}; it must give a gril.functional.Mdp")
@@ -126,15 +120,13 @@ def parametric(
         start: the first state, or its distribution, as in `mdps`.
         allowed: `[S, A]`, true for the actions that exist.
     """
-    if not callable(model):
-        raise InputError(f"model is {shown(model)}; it must be a function")
     if not all(callable(getattr(prior, name, None)) for name in ("sample", "log_prob")):
         raise InputError(f"prior is {shown(prior)}; it must have the methods sample and log_prob")
     law = Law(model, prior)
     sampler = _from_streams.for_study(law)
     with jax.enable_x64(True):
         theta, dimension = _example(law)
-        shape = shape_of(model, theta)
+        shape = _shape_of(model, theta)
         _limits.check_entries("a few hundred runs' truths", _PROBES, *shape)
         probes = jax.device_get(sampler(law, np.arange(_PROBES, dtype=np.uint64)))
     with inside("the model"):
@@ -155,24 +147,14 @@ def parametric(
     draw = partial(_draw, sampler, family, layout)
     given: dict[str, Any] = {"particles": family.particles, "moves": family.moves}
     given |= {"start": start, "allowed": allowed}
-    made = with_recipe(RandomFamily.of(layout, sampler=draw, family=family), "parametric", given)
-    made = dataclasses.replace(made, recipe={**made.recipe, "model": model, "prior": prior})
-    remake = partial(parametric, model, prior, **copy.deepcopy(given))
-    return made if is_built_in(law) else _UserFamily(**vars(made), remake=remake)
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class _UserFamily(RandomFamily):
-    remake: Callable[[], Any]
-
-    def for_study(self, reach: Reach, truth: Any) -> FiniteClass:
-        """Rebuilds the family, since the user's model and prior may read data that has changed."""
-        return RandomFamily.for_study(self.remake(), reach, truth)
+    remake = None if is_built_in(law) else partial(parametric, model, prior, **copy.deepcopy(given))
+    made = RandomFamily.of(layout, sampler=draw, family=family, remake=remake)
+    return with_recipe(made, "parametric", given, model=model, prior=prior)
 
 
 def _example(law: Law) -> tuple[Theta, int]:
     """The shapes of θ, and how many coordinates it has."""
-    with traced("the prior"):
+    with _traced("the prior"):
         theta = jax.eval_shape(afresh(law.prior.sample), key := jax.random.key(0))
         if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(theta)):
             raise InputError("the prior must draw real numbers; for whole ones, use from_model")
@@ -187,14 +169,14 @@ def _laid_out(probes: Drawn, start: ArrayLike, allowed: ArrayLike | None) -> tup
     even = np.full(after.shape, 1 / after.shape[-1])
     made = mdps(rewards=paid, probs=even, next_state=after, start=start, allowed=allowed)
     layout = cast(Mdps, made.model)
-    source = np.arange(even.size, dtype=np.int32).reshape(even.shape)
+    source = np.arange(even.size, dtype=np.int32).reshape(even.shape)  # each branch's flat index
     if layout.allowed is not None:
         source = source[np.arange(len(source))[:, None], stand_ins(np.asarray(layout.allowed))]
     rows = np.arange(even.size) // even.shape[-1]
     shape = (1, layout.states, layout.actions)
     _, places = Layout.of(shape, rows, *(x.ravel()[source.ravel()] for x in (after, paid)))
     order = np.argsort(places, kind="stable")
-    rank = np.arange(even.size) - np.searchsorted(places[order], places[order])
+    rank = np.arange(even.size) - np.searchsorted(places[order], places[order])  # j, of up to J
     branches = np.full((rank.max() + 1, layout.probs.size), even.size, np.int32)
     branches[rank, places[order]] = source.ravel()[order]
     return layout, branches.reshape(-1, *layout.probs.shape[2:])
@@ -272,10 +254,8 @@ def custom(
     _checks.integer("the model's actions", model.actions, 1, _limits.ENTRIES)
     with jax.enable_x64(True):
         _check_steps(model)
-    settings = {"prior": prior, "names": names}
-    made = with_recipe(finite_class(model, prior, names), "custom", settings)
-    parts = {"model": model} | ({} if solver is None else {"solver": solver})
-    return dataclasses.replace(made, recipe={**made.recipe, **parts}, solver=solver)
+    made = dataclasses.replace(finite_class(model, prior, names), solver=solver)
+    return with_recipe(made, "custom", {"prior": prior, "names": names}, model=model, solver=solver)
 
 
 def _check_steps(model: Model) -> None:

@@ -101,8 +101,13 @@ class Pomdps(Form):
     def update(
         self, filter: Float[Array, "M S"], t: Index, action: Index, percept: Percept
     ) -> tuple[Float[Array, "M S"], Float[Array, " M"]]:
+        """A member that cannot give the percept ignores it, and only predicts its next state."""
         joint = pick(jnp.moveaxis(self.joint, 0, 2), action, percept.outcome)
-        return filtered(filter, joint, pick(jnp.moveaxis(self.transitions, 0, 1), action))
+        moves = pick(jnp.moveaxis(self.transitions, 0, 1), action)
+        after = computed_once(belief_times(filter, joint))
+        likelihood = computed_once(jnp.sum(after, axis=-1, keepdims=True))
+        moved = jnp.where(likelihood > 0, after / likelihood, belief_times(filter, moves))
+        return moved, logarithm(likelihood[:, 0])
 
     def forecast(self, filter: Float[Array, "M S"], t: Index, action: Index) -> Forecast:
         members = jnp.arange(self.members)
@@ -148,19 +153,6 @@ class Pomdps(Form):
 
     def definition(self) -> list[Array]:
         return [self.joint, self.observation, self.reward, self.initial]
-
-
-def filtered(
-    beliefs: Float[Array, "M S"], joint: Float[Array, "M S S"], moves: Float[Array, "M S S"]
-) -> tuple[Float[Array, "M S"], Float[Array, " M"]]:
-    """Each member's belief after a percept, and the percept's log-probability.
-
-    A member that cannot give the percept ignores it, and only predicts its next state.
-    """
-    after = computed_once(belief_times(beliefs, joint))
-    likelihood = computed_once(jnp.sum(after, axis=-1, keepdims=True))
-    moved = jnp.where(likelihood > 0, after / likelihood, belief_times(beliefs, moves))
-    return moved, logarithm(likelihood[:, 0])
 
 
 def stack_pomdps(
@@ -243,31 +235,17 @@ def pomdps(
         prior: `[M]` non-negative weights; uniform by default.
         names: one for each member; by default the files' names, or the indices.
     """
-    arrays = {"transitions": transitions, "observations": observations, "rewards": rewards}
-    settings: dict[str, Any] = {
-        "rewards_seen": _checks.flag("rewards_seen", rewards_seen),
-        **Effort.of(precision, work)._asdict(),
-        "prior": prior,
-        "names": names,
-    }
+    arrays: Any = {"transitions": transitions, "observations": observations, "rewards": rewards}
+    seen, effort = _checks.flag("rewards_seen", rewards_seen), Effort.of(precision, work)
+    settings = {"rewards_seen": seen, **effort._asdict(), "prior": prior, "names": names}
     by_name = _checks.choice("match", match, ["name", "position"]) == "name"
-    if files is None:
-        for name in (name for name, array in arrays.items() if array is None):
-            raise InputError(
-                f"{name} is missing; give transitions, observations and rewards, or files"
-            )
-        return _from_arrays(**arrays, start=start, **settings)
-    if any(array is not None for array in (*arrays.values(), start)):
-        raise InputError("files and arrays both define the members; give one or the other")
-    return _from_files(files, by_name, settings)
+    if files is not None:
+        if any(array is not None for array in (*arrays.values(), start)):
+            raise InputError("files and arrays both define the members; give one or the other")
+        return _from_files(files, by_name, settings)
+    for name in (name for name, array in arrays.items() if array is None):
+        raise InputError(f"{name} is missing; give transitions, observations and rewards, or files")
 
-
-pomdps.kind = "pomdps"  # type: ignore[attr-defined]  # its recipe holds arrays, never files
-
-
-def _from_arrays(
-    transitions: Any, observations: Any, rewards: Any, start: Any, **settings: Any
-) -> FiniteClass:
     moves = _checks.distributions("transitions", transitions, "M S A S")
     signals = _checks.distributions("observations", observations, "M A S O")
     paid = _checks.rewards("rewards", rewards, "M S A", "M S A S O")
@@ -282,19 +260,18 @@ def _from_arrays(
         _for_each("observations", signals, "M A S O", (members, actions, *full[3:])),
         paid if paid.ndim == 5 else paid[..., None, None],
         _for_each("start", initial, "M S", full[:2]),
-        rewards_seen=settings["rewards_seen"],
+        rewards_seen=seen,
     )
-    made = finite_class(form, settings["prior"], settings["names"])
-    facts: dict[str, Any] = {"rewards": "seen" if form.rewards_seen else "hidden"}
+    made = finite_class(form, prior, names)
+    facts: dict[str, Any] = {"rewards": "seen" if seen else "hidden"}
     if twins := _identical(form, made.names):
         facts["identical_members"] = twins
-    effort = Effort(settings["precision"], settings["work"])
-    given = {"transitions": np.broadcast_to(transitions, full[:4]), "observations": observations}
-    return with_recipe(
-        dataclasses.replace(made, facts=facts, effort=effort),
-        "pomdps",
-        given | {"rewards": rewards, "start": start} | settings,
-    )
+    arrays |= {"transitions": np.broadcast_to(arrays["transitions"], full[:4]), "start": start}
+    made = dataclasses.replace(made, facts=facts, effort=effort)
+    return with_recipe(made, "pomdps", arrays | settings)
+
+
+pomdps.kind = "pomdps"  # type: ignore[attr-defined]  # its recipe holds arrays, never files
 
 
 def _from_files(files: Any, by_name: bool, settings: dict[str, Any]) -> FiniteClass:
@@ -311,7 +288,7 @@ def _from_files(files: Any, by_name: bool, settings: dict[str, Any]) -> FiniteCl
         rewards, start = arrays["rewards"][..., 0], arrays["start"][0]
         made = mdps(arrays["transitions"], rewards, start=start, **members)
     else:
-        made = _from_arrays(**arrays, **settings)
+        made = pomdps(**arrays, **settings)
     discounts = sorted({model.discount for model in models if model.discount is not None})
     return dataclasses.replace(
         made,

@@ -5,7 +5,6 @@ So Dirichlet, Beta and Gamma densities are written in logits and logs, and never
 """
 
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -28,16 +27,8 @@ Point: TypeAlias = Float[Array, " D"]  # θ as the coordinates in which particle
 _TINY, _BELOW_ONE = np.finfo(float).tiny, 1 - np.finfo(float).eps
 
 
-class Coordinates(ABC):
-    @abstractmethod
-    def sample(self, key: Key) -> Point: ...
-
-    @abstractmethod
-    def at(self, point: Point) -> tuple[Theta, Real]:
-        """θ, and the log-density of `point` up to a constant. It is not finite where unknown."""
-
-
-def coordinates_of(prior: Any) -> Coordinates:
+def _coordinates(prior: Any) -> "_Plain | _Unconstrained | _Dirichlet | _Gamma":
+    """The coordinates in which particles move. Each kind has `sample` and `at`, as `Law` has."""
     numpyro = sys.modules.get("numpyro.distributions")
     if numpyro is None or not isinstance(prior, numpyro.Distribution):
         return _Plain(prior)
@@ -58,7 +49,7 @@ def coordinates_of(prior: Any) -> Coordinates:
 
 
 @dataclass
-class _Plain(Coordinates):
+class _Plain:
     """The coordinates are θ itself, flattened."""
 
     prior: Any
@@ -74,7 +65,7 @@ class _Plain(Coordinates):
 
 
 @dataclass
-class _Unconstrained(Coordinates):
+class _Unconstrained:
     """NumPyro's bijection from ℝ^D. The density is unknown where that clips or rounds θ."""
 
     prior: Any
@@ -94,7 +85,7 @@ class _Unconstrained(Coordinates):
 
 
 @dataclass
-class _Dirichlet(Coordinates):
+class _Dirichlet:
     """Stick-breaking logits. Piece k's share of what is left is Beta(α_k, Σ_{j>k} α_j)."""
 
     alpha: Float[Array, "*rows K"]
@@ -122,7 +113,7 @@ class _Beta(_Dirichlet):
 
 
 @dataclass
-class _Gamma(Coordinates):
+class _Gamma:
     """The coordinates are log θ."""
 
     shape: Float[Array, "*rows"]
@@ -159,11 +150,11 @@ class Law(Record):
 
     def sample(self, key: Key) -> Point:
         """Draw a particle from the prior."""
-        return coordinates_of(self.prior).sample(key)
+        return _coordinates(self.prior).sample(key)
 
     def at(self, point: Point) -> tuple[Theta, Real]:
-        """θ at `point`, and its log-density: −∞ outside the support or where it is unknown."""
-        theta, density = coordinates_of(self.prior).at(point)
+        """θ at `point`, and the point's log-density up to a constant: −∞ if it is 0 or unknown."""
+        theta, density = _coordinates(self.prior).at(point)
         return theta, jnp.where(jnp.isfinite(density), density, -jnp.inf)
 
 

@@ -16,7 +16,7 @@ from gril_jax._core import _checks, _limits, _streams
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Real
 from gril_jax._core._streams import Key
-from gril_jax.envs._arrays import bernoulli, in_episodes, machines
+from gril_jax.envs._arrays import bandits, in_episodes, machines
 from gril_jax.envs._class import (
     EnvironmentClass,
     FiniteClass,
@@ -28,7 +28,7 @@ from gril_jax.envs._class import (
 from gril_jax.envs._functions import MOST_MEMBERS, ExploredMembers, StepOutcomes
 from gril_jax.envs._parametric import parametric
 from gril_jax.envs._pomdps import pomdps
-from gril_jax.envs._tabular import Outcomes, from_branches, stack_mdps
+from gril_jax.envs._tabular import from_branches
 from gril_jax.functional._bellman import Mdp
 
 # The ranges of P(swimming loses a state) and P(swimming gains one).
@@ -52,16 +52,16 @@ def river_swim(
     members, states = _sizes(members, states, outcomes=6)
     losses = max(n for n in range(1, math.isqrt(members) + 1) if members % n == 0)
     sizes = losses, members // losses
-    grid = np.meshgrid(*map(evenly_spaced, _LEAST_CURRENT, _MOST_CURRENT, sizes))
+    grid = np.meshgrid(*map(_evenly_spaced, _LEAST_CURRENT, _MOST_CURRENT, sizes))
     down, up = (axis.ravel() for axis in grid)
     probs = np.zeros((members, 1, 2, 3))
     probs[:, 0, 0, 0] = 1
     probs[:, 0, 1] = np.stack([down, 1 - down - up, up], axis=-1)
-    return finite_class(from_branches(probs, *river_branches(states)), prior, names)
+    return finite_class(from_branches(probs, *_river_branches(states)), prior, names)
 
 
 @kind
-def random_river_swim(*, states: int = 6, particles: int = 64, moves: int = 5) -> EnvironmentClass:
+def random_river_swim(*, states: int = 6, particles: int = 64, moves: int = 5) -> FiniteClass:
     """`river_swim` with a continuous current, which is uniform over the range of that one's grid.
 
     It is a `parametric` family, whose `particles` and `moves` these are.
@@ -70,7 +70,7 @@ def random_river_swim(*, states: int = 6, particles: int = 64, moves: int = 5) -
     return parametric(_River(states), _Current(), particles=particles, moves=moves)
 
 
-def river_branches(states: int, drifting_pays: float = 0.05) -> tuple[Array, Array]:
+def _river_branches(states: int, drifting_pays: float = 0.05) -> tuple[Array, Array]:
     """The next states of a river's three branches (down, stay, up), and its rewards."""
     reward = np.zeros((states, 2, 1))
     reward[0, 0], reward[-1, 1] = drifting_pays, 1
@@ -84,7 +84,7 @@ class _River:
     def __call__(self, current: Float[Array, " 2"]) -> Mdp:
         down, up = current
         probs = jnp.array([[[1, 0, 0], [down, 1 - down - up, up]]])
-        return Mdp(probs, *river_branches(self.states))
+        return Mdp(probs, *_river_branches(self.states))
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def chain(
     pays 0.2. Each has the other's effect with the member's probability, from 0.1 to 0.9.
     """
     members, states = _sizes(members, states, outcomes=4)
-    slip = evenly_spaced(0.1, 0.9, members)[:, None, None, None]
+    slip = _evenly_spaced(0.1, 0.9, members)[:, None, None, None]
     probs = np.where(np.eye(2), 1 - slip, slip)
     onward = np.minimum(np.arange(states) + 1, states - 1)
     next_state = onward[:, None, None] * [1, 0]
@@ -134,9 +134,10 @@ def needle(
     """
     members = _checks.integer("members", members, 1, 4096)
     safe = 1 - _checks.number("epsilon", epsilon, 0, 1, ends="()")
-    member, arm = np.ogrid[:members, : members + 1]
-    outcomes = Outcomes(member, 0, arm, 0, np.where(arm == 0, safe, arm == member + 1), 1.0)
-    return finite_class(stack_mdps(outcomes, (members, 1, members + 1), np.ones(1)), prior, names)
+    reward = np.eye(members, members + 1, 1)
+    reward[:, 0] = safe
+    form = from_branches(np.ones(1), np.array(0), reward[:, None, :, None])
+    return finite_class(form, prior, names)
 
 
 @kind
@@ -149,7 +150,7 @@ def trap(
     to state 2. Neither can be left; state 1 pays 1 at every step, and state 2 pays 0.
     """
     members, _ = _sizes(members, 3, outcomes=4)
-    lucky = evenly_spaced(0.1, 0.9, members)
+    lucky = _evenly_spaced(0.1, 0.9, members)
     probs = np.tile([1.0, 0.0], (members, 3, 2, 1))
     probs[:, 0, 1] = np.stack([lucky, 1 - lucky], axis=-1)
     next_state = np.array([[[0, 0], [1, 2]], [[1, 1], [1, 1]], [[2, 2], [2, 2]]])
@@ -165,7 +166,7 @@ def _sizes(members: Any, states: Any, *, outcomes: int) -> tuple[int, int]:
     return members, states
 
 
-def evenly_spaced(low: float, high: float, number: int) -> Any:
+def _evenly_spaced(low: float, high: float, number: int) -> Any:
     return np.linspace(low, high, number) if number > 1 else np.array([(low + high) / 2])
 
 
@@ -179,7 +180,7 @@ def standard_river_swim(*, episode_length: int | None = None) -> FiniteClass:
     """
     swim = np.array([[0, 0.4, 0.6], *[[0.05, 0.6, 0.35]] * 4, [0.4, 0.6, 0]])
     probs = np.stack([np.tile([1, 0, 0], (6, 1)), swim], axis=1)[None]
-    form = from_branches(probs, *river_branches(6, drifting_pays=0.005))
+    form = from_branches(probs, *_river_branches(6, drifting_pays=0.005))
     return finite_class(in_episodes(form, episode_length), None, None)
 
 
@@ -187,8 +188,7 @@ def standard_river_swim(*, episode_length: int | None = None) -> FiniteClass:
 def one_best_arm(*, arms: int = 10, gap: float = 0.1, best: float = 0.5) -> FiniteClass:
     """Chapelle and Li's Bernoulli bandit: the last arm's mean is `best`, the others' `gap` less."""
     arms, best = _checks.integer("arms", arms, 2, 2**16), _checks.number("best", best, 0, 1)
-    means = np.append(np.full(arms - 1, best - _checks.number("gap", gap, 0, best)), best)
-    return finite_class(bernoulli(means[None]), None, None)
+    return bandits([best - _checks.number("gap", gap, 0, best)] * (arms - 1) + [best])
 
 
 @kind
@@ -261,10 +261,7 @@ def unlocking() -> EnvironmentClass:
 
 class Unlocking(EnvironmentClass):
     def for_study(self, reach: Reach, truth: Any) -> FiniteClass:
-        """The members up to 20 past the plans' end.
-
-        The rest act as ν_∞, and are lumped into one.
-        """
+        """The members up to 20 past the plans' end. The rest act as ν_∞, and become one member."""
         last = max(reach.planned + 20, (infinite_truth(truth, MOST_MEMBERS - 2) or 0) + 1)
         if last >= MOST_MEMBERS:
             raise InputError(
@@ -303,7 +300,9 @@ def tiger(
     Action 0 listens, costs 1, and names the tiger's door with the member's probability. Actions 1
     and 2 open a door, which pays 10, or −100 if the tiger is there. Then it hides afresh.
     """
-    hearing = evenly_spaced(0.75, 0.95, _checks.integer("members", members, 1, 4096))[:, None, None]
+    hearing = _evenly_spaced(0.75, 0.95, _checks.integer("members", members, 1, 4096))[
+        :, None, None
+    ]
     transitions = np.full((1, 2, 3, 2), 0.5)
     transitions[0, :, 0] = np.eye(2)
     observations = np.full((len(hearing), 3, 2, 2), 0.5)
@@ -332,7 +331,7 @@ def heaven_hell(
     probability, from 0 to 1, each time the walker arrives or stays. Actions 2 and 3, at the gates,
     enter the left or the right one: heaven pays 1, hell −1, and heaven is then placed afresh.
     """
-    honesty = evenly_spaced(0, 1, _checks.integer("members", members, 1, 4096))[:, None, None]
+    honesty = _evenly_spaced(0, 1, _checks.integer("members", members, 1, 4096))[:, None, None]
     cells = _checks.integer("length", length, 1, 30) + 1
     cell, side = np.arange(cells), np.eye(2)
     walks = [np.minimum(cell + 1, cells - 1), np.maximum(cell - 1, 0), cell, cell]

@@ -1,6 +1,7 @@
 """MDPs and machines as stacked tables."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import entr
 from jaxtyping import Bool, Float, Int, Shaped, UInt
-from numpy.typing import ArrayLike
 
 from gril_jax._core import _limits
 from gril_jax._core._draws import cumulative, draw_outcome, thresholds
@@ -118,17 +118,6 @@ class Tabular(MdpArrays, Form):
         return [self.probs, self.next_state, self.reward, self.initial, self.switch_at]
 
 
-class Outcomes(NamedTuple):
-    """A class as a list of what can happen. Entries that agree but for `prob` are added."""
-
-    member: ArrayLike
-    state: ArrayLike
-    action: ArrayLike
-    next_state: ArrayLike
-    reward: ArrayLike
-    prob: ArrayLike
-
-
 class Mdps(Tabular):
     """An outcome is a (next state, reward) that some member allows. They are sorted that way.
 
@@ -182,9 +171,6 @@ class Mdps(Tabular):
 
     def definition(self) -> list[Array]:
         return super().definition() + ([] if self.allowed is None else [self.allowed])
-
-    def start(self, percept: Percept) -> Index:
-        return percept.state
 
     def update(
         self, filter: Index, t: Index, action: Index, percept: Percept
@@ -252,6 +238,7 @@ class Layout(NamedTuple):
         return cls(next_state, reward), places[kind_id]
 
     def form(self, probs: Float[np.ndarray, "M K"], initial: Array) -> Mdps:
+        """The MDPs with these probabilities of the K = S × A × B outcomes."""
         rows, log_probs = _likelihood_rows(probs.T)
         shape = (-1, 1, *self.reward.shape)
         return Mdps(
@@ -276,13 +263,19 @@ class Layout(NamedTuple):
         return found
 
 
-def stack_mdps(outcomes: Outcomes, shape: tuple[int, int, int], initial: Array) -> Mdps:
-    """The form of `shape` = (M, S, A) that has these outcomes."""
-    columns = np.broadcast_arrays(*outcomes)
-    member, state, action, after, paid, prob = (column[columns[-1] > 0] for column in columns)
-    layout, places = Layout.of(shape, state.astype(np.int64) * shape[2] + action, after, paid)
+def stack_mdps(
+    columns: Sequence[Array] | Array, shape: tuple[int, int, int], initial: Array
+) -> Mdps:
+    """The form of `shape` = (M, S, A) from a list of what can happen.
+
+    Its `columns` are the member, state, action, next state, reward and probability. Rows that
+    differ only in their probability are added.
+    """
+    *indices, paid, prob = (column[columns[-1] > 0] for column in columns)
+    member, state, action, after = (column.astype(np.int64, copy=False) for column in indices)
+    layout, places = Layout.of(shape, state * shape[2] + action, after, paid)
     size = layout.reward.size
-    probs = np.bincount(member.astype(np.int64) * size + places, prob, shape[0] * size)
+    probs = np.bincount(member * size + places, prob, shape[0] * size)
     return layout.form(probs.reshape(-1, size), initial)
 
 
@@ -299,14 +292,14 @@ def from_branches(probs: Any, next_state: Any, reward: Any, initial: Array | Non
     """The form of three arrays that broadcast to [M, S, A, B]. By default it starts in state 0."""
     shape: Any = np.broadcast_shapes(probs.shape, next_state.shape, reward.shape)
     initial = np.eye(1, shape[1])[0] if initial is None else initial
+    probs = np.broadcast_to(probs, shape)
     if np.broadcast_shapes(next_state.shape, reward.shape, (1, 1, 1, 1))[0] > 1:
         _limits.check_memory("the class", 200 * int(np.count_nonzero(probs)), "use a smaller one")
-        member, state, action, _ = np.ogrid[: shape[0], : shape[1], : shape[2], :1]
-        return stack_mdps(
-            Outcomes(member, state, action, next_state, reward, probs), shape[:3], initial
-        )
-    probs = np.broadcast_to(probs, shape)  # the members share their branches, so sort those once
-    entries = np.flatnonzero(probs.any(axis=0))
+        where = np.nonzero(probs)
+        values = (np.broadcast_to(x, shape)[where] for x in (next_state, reward, probs))
+        return stack_mdps((*where[:3], *values), shape[:3], initial)
+    entries = np.flatnonzero(probs.any(axis=0))  # the members share their branches, so sort once
+    _limits.check_memory("the class", 200 * len(entries), "use a smaller one")
     after, paid = (np.broadcast_to(x, (1, *shape[1:])).flat[entries] for x in (next_state, reward))
     layout, places = Layout.of(shape[:3], entries // shape[3], after, paid)
     return layout.form(layout.placed(probs, entries, places), initial)

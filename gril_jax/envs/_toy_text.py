@@ -1,6 +1,7 @@
 """Classes of MDPs from the transition tables of Gymnasium's toy-text environments."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,19 @@ from numpy.typing import ArrayLike, NDArray
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError, inside, needs_extra, shown
 from gril_jax.envs._class import FiniteClass, finite_class, kind
-from gril_jax.envs._tabular import Outcomes, stack_mdps
+from gril_jax.envs._tabular import stack_mdps
 
 
-class _Dynamics(NamedTuple):
-    rows: list[tuple[int, int, float, int, float, bool]]  # state, action, and an entry of `P`
-    initial: NDArray[np.float64]
-    actions: int
+class _Entry(NamedTuple):
+    """One entry of a member's table `P`."""
+
+    member: int
+    state: int
+    action: int
+    prob: float
+    arrived: int
+    reward: float
+    ends: bool
 
 
 @kind
@@ -44,24 +51,27 @@ def gymnasium(
     listed = isinstance(members, list | tuple) and all(isinstance(x, Mapping) for x in members)
     if not listed or not members:
         raise InputError(f"members is {shown(members)}; it must list a table of keywords for each")
-    tables, seed = [], _checks.integer("seed", seed, 0, 2**63 - 1)
-    for m, keywords in enumerate(members):
-        with inside(f"members[{m}]"):
-            tables.append(_read(_checks.label("id", id), keywords, [seed, m]))
-            if tables[m].actions != tables[0].actions or not np.array_equal(
-                tables[m].initial, tables[0].initial
-            ):
+    entries, seed = [], _checks.integer("seed", seed, 0, 2**63 - 1)
+    for member, keywords in enumerate(members):
+        with inside(f"members[{member}]"):
+            env = _made(_checks.label("id", id), keywords, [seed, member])
+            start = _checks.distributions("initial_state_distrib", env.initial_state_distrib, "S")
+            if member == 0:
+                initial, actions = start, int(env.action_space.n)
+            if env.action_space.n != actions or not np.array_equal(start, initial):
                 raise InputError("its states, actions or start differ from those of members[0]")
-    each, states = _restarting(tables) if restart else _absorbing(tables)
-    rows = np.array([(m, *row) for m, own in enumerate(each) for row in own])
-    member, state, action, after = rows[:, :4].T.astype(np.int64)
-    outcomes = Outcomes(member, state, action, after, *rows[:, 4:].T)
-    initial = np.pad(tables[0].initial, (0, states - len(tables[0].initial)))
-    form = stack_mdps(outcomes, (len(tables), states, tables[0].actions), initial)
-    return finite_class(form, prior, names)
+            for s, a in np.ndindex(len(initial), actions):
+                probs = _checks.distributions(f"P[{s}][{a}]", [x[0] for x in env.P[s][a]], "B")
+                pairs = zip(probs, env.P[s][a], strict=True)
+                entries += [_Entry(member, s, a, p, *x[1:]) for p, x in pairs if p > 0]
+    rows = np.array(_restarting(entries, initial) if restart else _absorbing(entries, initial))
+    states = int(rows[:, 1].max()) + 1
+    initial = np.pad(initial, (0, states - len(initial)))
+    return finite_class(stack_mdps(rows.T, (len(members), states, actions), initial), prior, names)
 
 
-def _read(id: str, keywords: Mapping[str, Any], seed: list[int]) -> _Dynamics:
+def _made(id: str, keywords: Mapping[str, Any], seed: list[int]) -> Any:
+    """The unwrapped environment, if its table `P` says all that it does."""
     with needs_extra("gymnasium", "a gymnasium class"):
         import gymnasium as gym
     from unittest import mock  # slow to import
@@ -86,52 +96,37 @@ def _read(id: str, keywords: Mapping[str, Any], seed: list[int]) -> _Dynamics:
         raise InputError(
             "a fickle passenger acts outside the table `P`, so the table would be wrong"
         )
-    initial = _checks.distributions("initial_state_distrib", env.initial_state_distrib, "S")
-    rows = []
-    for s, a in np.ndindex(len(initial), int(env.action_space.n)):
-        probs = _checks.distributions(f"P[{s}][{a}]", [entry[0] for entry in env.P[s][a]], "B")
-        rows += [(s, a, p, *x[1:]) for p, x in zip(probs, env.P[s][a], strict=True) if p > 0]
-    return _Dynamics(rows, initial, int(env.action_space.n))
+    return env
 
 
-def _restarting(tables: list[_Dynamics]) -> tuple[list[list[Any]], int]:
-    """Each member's (state, action, next state, reward, probability), and the number of states."""
-    starts = [(s, p) for s, p in enumerate(tables[0].initial) if p > 0]
+def _restarting(entries: list[_Entry], initial: NDArray[np.float64]) -> list[tuple[Any, ...]]:
+    """Rows of member, state, action, next state, reward and probability."""
+    starts = [(s, p) for s, p in enumerate(initial) if p > 0]
     return [
-        [
-            (s, a, after, reward, p * share)
-            for s, a, p, arrived, reward, ends in table.rows
-            for after, share in (starts if ends else [(arrived, 1)])
-        ]
-        for table in tables
-    ], len(tables[0].initial)
-
-
-def _absorbing(tables: list[_Dynamics]) -> tuple[list[list[Any]], int]:
-    """As `_restarting`. A state that is both terminal and not gets an absorbing copy."""
-    states, actions = len(tables[0].initial), tables[0].actions
-    ongoing = list(map(_ongoing_states, tables))
-    finals = [
-        {arrived for s, _, _, arrived, _, ends in table.rows if ends and s in live}
-        for table, live in zip(tables, ongoing, strict=True)
+        (x.member, x.state, x.action, after, x.reward, x.prob * share)
+        for x in entries
+        for after, share in (starts if x.ends else [(x.arrived, 1)])
     ]
-    both = sorted(set().union(*map(set.intersection, ongoing, finals)))
-    copies, each = {state: states + i for i, state in enumerate(both)}, []
-    for table, live, final in zip(tables, ongoing, finals, strict=True):
-        kept = (final - live) | set(copies.values())
-        moves = [
-            (s, a, copies.get(arrived, arrived) if ends else arrived, reward, p)
-            for s, a, p, arrived, reward, ends in table.rows
-            if s not in kept
-        ]
-        each.append(moves + [(s, a, s, 0, 1) for s in kept for a in range(actions)])
-    return each, states + len(copies)
 
 
-def _ongoing_states(table: _Dynamics) -> set[int]:
-    """The states in which an episode can go on."""
-    live, before = set(np.flatnonzero(table.initial).tolist()), 0
-    while len(live) > before:
-        before = len(live)
-        live |= {arrived for s, _, _, arrived, _, ends in table.rows if s in live and not ends}
-    return live
+def _absorbing(entries: list[_Entry], initial: NDArray[np.float64]) -> list[tuple[Any, ...]]:
+    """As `_restarting`. A state in which episodes both end and go on gets an absorbing copy."""
+    members, actions = range(entries[-1].member + 1), range(entries[-1].action + 1)
+
+    def reached(ends: bool) -> set[tuple[int, int]]:
+        leaving = (x for x in entries if (x.member, x.state) in ongoing)
+        return {(x.member, x.arrived) for x in leaving if bool(x.ends) == ends}
+
+    ongoing = set(product(members, np.flatnonzero(initial).tolist()))  # (member, state)
+    while new := reached(ends=False) - ongoing:
+        ongoing |= new
+    final = reached(ends=True)
+    both = sorted({state for _, state in final & ongoing})
+    copies = {state: len(initial) + i for i, state in enumerate(both)}
+    absorbing = (final - ongoing) | set(product(members, copies.values()))
+    moves = [
+        (m, s, a, copies.get(arrived, arrived) if ends else arrived, reward, prob)
+        for m, s, a, prob, arrived, reward, ends in entries
+        if (m, s) not in absorbing
+    ]
+    return moves + [(m, s, a, s, 0, 1) for m, s in absorbing for a in actions]

@@ -10,7 +10,7 @@ import numpy as np
 
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError, shown
-from gril_jax.envs._class import EnvironmentClass
+from gril_jax.envs._class import EnvironmentClass, RandomFamily
 from gril_jax.envs._pomdps import Pomdps
 from gril_jax.envs._tabular import Mdps
 
@@ -26,13 +26,18 @@ def write_pomdp(
 
     Reading the file gives the same tensors. The format has no place for `rewards_seen`.
     """
-    form = getattr(environments, "form", None)
+    form = None if isinstance(environments, RandomFamily) else getattr(environments, "model", None)
     if not isinstance(form, Pomdps | Mdps) or (isinstance(form, Mdps) and form.episode_length):
         raise InputError(
-            f"environments is {shown(environments)}; it must hold POMDPs, or MDPs without episodes"
+            f"environments is {shown(environments)}; it must be a finite class of POMDPs, or of "
+            "MDPs without episodes"
         )
     member = _checks.integer("member", member, 0, form.members - 1)
-    tables = _of_pomdp(form, member) if isinstance(form, Pomdps) else _of_mdp(form, member)
+    if isinstance(form, Pomdps):
+        rewards = form.reward[member % len(form.reward)].swapaxes(0, 1)
+        tables = form.initial[member], form.transitions[member], form.observations[member], rewards
+    else:
+        tables = _of_mdp(form, member)
     lines = _lines(_checks.number("discount", discount, 0, 1), *tables)
     if isinstance(form, Mdps) and len(form.first_states) > 1:
         warnings.warn(
@@ -41,11 +46,6 @@ def write_pomdp(
             stacklevel=2,
         )
     Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
-
-
-def _of_pomdp(form: Pomdps, member: int) -> tuple[Any, ...]:
-    rewards = form.reward[member % len(form.reward)].swapaxes(0, 1)
-    return form.initial[member], form.transitions[member], form.observations[member], rewards
 
 
 def _of_mdp(form: Mdps, member: int) -> tuple[Any, ...]:

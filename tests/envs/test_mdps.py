@@ -34,6 +34,7 @@ PAY = [[0], [1]]
         ({"names": ["12"]}, "all digits"),
         ({"names": ["a\x1b[31m"]}, "must be text"),
         ({"names": "a"}, "must list 1"),
+        ({"names": [["a"], "b"]}, "must list 1"),
     ],
 )
 def test_bad_arrays_are_named(settings, words):
@@ -46,6 +47,10 @@ def test_other_bad_classes():
         envs.bandits([[0.5, 1.2]])
     with pytest.raises(InputError, match="must differ"):
         envs.bandits([[0.5], [0.6]], names=["a", "a"])
+    with pytest.raises(InputError, match=r"arm_names\[1\] is 'a', as is arm_names\[0\]"):
+        envs.bandits([0.5, 0.6], arm_names=["a", "a"])
+    with pytest.raises(InputError, match=r"arm_names\[0\] is {}; it must be text"):
+        envs.bandits([0.5, 0.6], arm_names=[{}, {}])
     with pytest.raises(InputError, match="the limit is"):
         envs.river_swim(members=10**6, states=10**4)
 

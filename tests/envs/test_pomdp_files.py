@@ -240,3 +240,17 @@ def test_an_mdp_file_starts_in_one_state(tmp_path):
     with pytest.warns(UserWarning, match="only one state"):
         envs.write_pomdp(envs.mdps(*tables, start=[0.5, 0, 0.5]), path)
     assert read(path).start.tolist() == [0.5, 0, 0.5]
+
+
+def test_a_random_family_has_no_member_to_write(tmp_path):
+    with pytest.raises(InputError, match="it must be a finite class"):
+        envs.write_pomdp(envs.random_river_swim(), tmp_path / "a.mdp")
+
+
+def test_a_row_that_is_rounded_to_four_digits_is_accepted(tmp_path):
+    """In float64, eleven times 0.0909 is a little more than the tolerance of 1e-4 below 1."""
+    model = parsed(tmp_path, f"states: 11 actions: 1 T: * : * {'0.0909 ' * 11}")
+    np.testing.assert_allclose(model.transitions, 1 / 11)
+    rows = [(0.0909, percept, 0, 0) for percept in range(11)]
+    made = envs.from_function(lambda *_: rows, [0], start=0, actions=1)
+    np.testing.assert_allclose(made.form.probs, 1 / 11)

@@ -1,11 +1,12 @@
-"""The engine's environments one step at a time, and an outside agent's regret in them."""
+"""Any member of any class as a Gymnasium environment, and the exact regret of an agent in it.
 
-import dataclasses
+Importing this registers `gril_jax/Member-v0`.
+"""
+
 import warnings
 from dataclasses import replace
 from typing import Any, SupportsFloat
 
-import gymnasium
 import jax
 import numpy as np
 import xarray as xr
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gril_jax._core import _checks
 from gril_jax._core._compiling import jit
-from gril_jax._core._errors import InputError, shown
+from gril_jax._core._errors import InputError, needs_extra, shown
 from gril_jax._core._records import Array, Index, pick
 from gril_jax._core._streams import Key, Purpose, key_for
 from gril_jax._core._timing import timed
@@ -28,6 +29,13 @@ from gril_jax.agents import Actor, Agent, Problem, Random
 from gril_jax.envs import EnvironmentClass, Form, Percept
 from gril_jax.envs._pomdps import Pomdps
 from gril_jax.envs._tabular import Mdps
+
+with needs_extra("gymnasium", "gril_jax.gym"):
+    import gymnasium
+
+__all__ = ["MemberEnv", "RecordRegret"]
+
+gymnasium.register("gril_jax/Member-v0", entry_point="gril_jax.gym:MemberEnv")
 
 
 class _Actions(gymnasium.spaces.Discrete):
@@ -185,7 +193,7 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
         streams, members, actions = map(np.array, zip(*self._runs, strict=True))
         if len(set(streams)) < len(streams):
             warnings.warn("runs share a seed, so the intervals are too narrow", stacklevel=2)
-        experiment = dataclasses.replace(
+        experiment = replace(
             self._inner._experiment,
             agents={_checks.label("label", label): Outside(actions)},
             runs=len(streams),
