@@ -3,7 +3,7 @@
 A *side* is one of the two laws, which is a mixture of members together with a policy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -202,12 +202,11 @@ def distances(
 
         def measure(now: Snapshot) -> dict[str, Array]:
             (posterior,), truths = now.runs.counts, now.runs.truth
-            weights = np.stack([_weights(law, truths, posterior.log_weights) for law in laws], 1)
+            weights = np.stack([law(truths, posterior.log_weights) for law in laws], 1)
             roots = Nodes(np.arange(len(weights)), truths, weights, posterior.filter)
             return tree.compare(roots, now.t, now.runs.stream)
 
-        form = problem.form
-        return histories.measure(measure, branches * form.actions * form.outcomes)
+        return histories.measure(measure, branches * tree.width)
 
 
 def _pair(name: str, value: Any) -> Sequence[Any]:
@@ -216,17 +215,15 @@ def _pair(name: str, value: Any) -> Sequence[Any]:
     return value
 
 
-def _law(problem: Problem, given: Any) -> int | str:
-    if isinstance(given, str):
-        return _checks.choice("name in between", given, ("truth", "mixture"))
-    return _checks.integer("a member in between", given, 0, problem.form.members - 1)
-
-
-def _weights(law: int | str, truths: Array, log_weights: Array) -> Array:
-    if law == "mixture":
-        return softmax(log_weights, axis=-1)
-    members = truths if law == "truth" else np.full_like(truths, law)
-    return (np.arange(log_weights.shape[-1]) == members[:, None]).astype(np.float64)
+def _law(problem: Problem, given: Any) -> Callable[[Array, Array], Array]:
+    """A side's weights on the members, as a function of the runs' truths and log-posteriors."""
+    members = np.arange(problem.form.members)
+    if not isinstance(given, str):
+        member = _checks.integer("a member in between", given, 0, len(members) - 1)
+        return lambda truths, logs: np.zeros_like(logs) + (members == member)
+    if _checks.choice("name in between", given, ("truth", "mixture")) == "truth":
+        return lambda truths, logs: 1.0 * (members == truths[:, None])
+    return lambda truths, logs: softmax(logs, axis=-1)
 
 
 def _policy(problem: Problem, given: Any) -> Policy:

@@ -67,7 +67,8 @@ class Histories:
         Batches are sized so that `of` can hold so many `copies` of each run in memory.
         """
         streams, members = _experiment.assign(self.experiment, self.numbers)
-        size = min(self.batch(copies), streams.size)
+        fit = min(_BATCH_BYTES // (64 + 32 * self.problem.form.filter_size), 2**17)
+        size = min(max(fit // copies, 1), streams.size)
         engine, batches = Engine(self._setup, self.label, size, keeping_memory=True), []
         for first in range(0, streams.size, size):
             # Pad, so that it compiles once.
@@ -84,11 +85,6 @@ class Histories:
             | {"member": (("truth", "run"), members)},
             {"truth": truths, "run": self.numbers, "t": self.at.astype(np.int64)},
         )
-
-    def batch(self, copies: int) -> int:
-        """How many histories to hold at once."""
-        size = 64 + 32 * self.problem.form.filter_size
-        return max(min(_BATCH_BYTES // size, 2**17) // copies, 1)
 
     def _snapshots(self, engine: Engine, streams: Array, members: Array) -> Iterator[Snapshot]:
         state = engine.start(streams, members)

@@ -230,8 +230,8 @@ def recoverability_gaps(
         problem = Problem(experiment.environments, discount, experiment.steps)
         if not isinstance(problem.form, Tabular):
             raise InputError("the recoverability gap is known for mdps and machines, not pomdps")
-        gaps = np.stack([gaps_at(problem, t) for t in steps.tolist()], axis=-1)
         planner: Any = problem.plan
+        gaps = np.stack([_recoverability(planner, t) for t in steps.tolist()], axis=-1)
         bound = np.full(len(steps), 2 * planner.bound)
     names = np.array(experiment.environments.names, dtype=object)
     return xr.Dataset(
@@ -240,26 +240,23 @@ def recoverability_gaps(
     )
 
 
-def gaps_at(problem: Problem, t: int) -> Float[np.ndarray, " M"]:
+def _recoverability(planner: Any, t: int) -> Float[np.ndarray, " M"]:
     """Each member's recoverability gap at step `t`.
 
     It backs V*_t up to step 1 under three policies: the one that minimises E V*_t, the member's
     optimal one, and the one that maximises it.
     """
-    planner: Any = problem.plan
-    plan, _ = planner.window(t)
-    means = jnp.stack([_optimal_values(plan, np.int32(t))] * 3)
+    plan, _ = planner.window(before := max(t - 1, 1))  # at step 1 any values give a gap of 0
+    means = np.stack([_onward(plan, np.int32(before))] * 3)
     while t > 1:
         plan, _ = planner.window(t - 1)
         first = max(int(plan.scale.first), t - _STEPS_PER_CALL)
-        means, t = jax.block_until_ready(_back(plan, means, np.int32(first), np.int32(t))), first
-    worst, optimal, best = np.sum(np.asarray(plan.form.initial) * np.asarray(means), axis=-1)
+        means, t = np.asarray(_back(plan, means, np.int32(first), np.int32(t))), first
+    worst, optimal, best = np.sum(np.asarray(plan.form.initial) * means, axis=-1)
     return planner.units.size * np.maximum(optimal - worst, best - optimal)
 
 
-@jit
-def _optimal_values(plan: TablePlan, t: Index) -> Float[Array, "M S"]:
-    return jax.vmap(lambda s: plan.values_in(s, t), out_axes=1)(jnp.arange(plan.form.states))
+_onward = jit(TablePlan.onward_at)
 
 
 @tuned_jit

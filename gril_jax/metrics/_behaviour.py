@@ -74,10 +74,6 @@ class _Pulls(Absorbing):
 class StatesVisited(BuiltIn):
     COLUMNS = (Column("states_visited"),)
 
-    def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
-        _ = problem.form  # raises unless the model has numbered states
-        return self.COLUMNS
-
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
         return _Visits(problem.form)
 
@@ -109,15 +105,10 @@ class _Visits(Absorbing):
 class OptimalActions(BuiltIn):
     COLUMNS = (Column("optimal_actions", "share of optimal actions", is_share=True),)
 
-    def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
-        # Outside a bandit it needs the plan, and asking for that raises if there is none.
-        _ = is_bandit(problem.model) or _bandit(problem) or problem.truth_plan
-        return self.COLUMNS
-
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
         if is_bandit(problem.model):
             term, by_outcome = Partial(_by_gap, problem.model), False
-        elif form := _bandit(problem):
+        elif isinstance(form := problem.model, Tabular) and form.states == 1:
             units = RewardUnits.of(form)
             means = form.mean_of(units(form.reward))
             best = means >= units.least_tied(means.max(axis=-1, keepdims=True), 1.0)
@@ -126,11 +117,6 @@ class OptimalActions(BuiltIn):
             term, planner = Partial(_by_value, problem.truth_plan), problem.planner
             by_outcome = planner is not None and planner.cycle == Cycle(1, 1)
         return summed(self.name, term, problem.model, by_outcome=by_outcome, per_step=True)
-
-
-def _bandit(problem: Problem) -> Tabular | None:
-    model = problem.model
-    return model if isinstance(model, Tabular) and model.states == 1 else None
 
 
 def _by_gap(model: Model, step: Step) -> Flag:

@@ -10,13 +10,14 @@ from typing import Any, ClassVar, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Shaped
 
 from gril_jax._core import _checks
 from gril_jax._core._columns import Column
 from gril_jax._core._compiling import afresh
 from gril_jax._core._errors import InputError, shown
-from gril_jax._core._records import NEVER, Array, Index, Record, pick, static
+from gril_jax._core._records import NEVER, Array, Index, pick, static
 from gril_jax._core._settings import Settings
 from gril_jax._core._streams import Key
 from gril_jax._core._timelines import Timeline
@@ -41,6 +42,7 @@ class Metric(Settings, ABC):
         """The tally for one agent's runs, or None to leave NaN in its rows."""
 
 
+@dataclass(unsafe_hash=True)  # equal by class, so that a worker's copy equals the original
 class BuiltIn(Metric):
     """A metric that is asked for by name."""
 
@@ -52,17 +54,9 @@ class BuiltIn(Metric):
     def __init__(self) -> None:
         self.name = self.COLUMNS[0].name
 
-    def __eq__(self, other: object) -> bool:
-        """By name, so that a copy that a worker unpickles equals the original."""
-        return isinstance(other, BuiltIn) and other.name == self.name
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
     def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
-        """By default all of them. A standard metric that suits none of the agents has none."""
-        unused = self.standard and not any(self.prepare(problem, actor) for actor in actors)
-        return () if unused else self.COLUMNS
+        """All of them, if it suits some agent. Override this if `prepare` is slow."""
+        return self.COLUMNS if any(self.prepare(problem, actor) for actor in actors) else ()
 
     def notices(self, problem: Problem) -> list[str]:
         """What a reader of the result should know."""
@@ -156,10 +150,6 @@ class _StepMetric(Metric):
             self._by_outcome(problem, actor)
         return [Column(self.name, self.title)]
 
-    @property
-    def _term(self) -> "_Function":
-        return _Function(self.function)
-
     def _by_outcome(self, problem: Problem, actor: Actor) -> bool:
         """Whether the function reads neither the step's number nor the agent's memory or draws.
 
@@ -189,7 +179,7 @@ class Sum(_StepMetric):
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
         by_outcome = self._by_outcome(problem, actor)
-        return summed(self.name, self._term, problem.model, by_outcome=by_outcome)
+        return summed(self.name, Partial(self.function), problem.model, by_outcome=by_outcome)
 
 
 class Last(_StepMetric):
@@ -200,7 +190,7 @@ class Last(_StepMetric):
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
         shapes = _example(problem.model, actor)._replace(memory=None)
         blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-        return _Latest(self._term, blank, self.name)
+        return _Latest(Partial(self.function), blank, self.name)
 
 
 class Until(_StepMetric):
@@ -213,21 +203,14 @@ class Until(_StepMetric):
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
         if self._by_outcome(problem, actor) and (form := plain_mdps(problem.model)):
-            return _CountedFirstTime(self._term, self.name, form)
-        return _FirstTime(self._term, self.name)
-
-
-class _Function(Record):
-    function: Callable[[Step], Any] = static()
-
-    def __call__(self, step: Step) -> jax.Array:
-        return jnp.asarray(self.function(step))
+            return _CountedFirstTime(Partial(self.function), self.name, form)
+        return _FirstTime(Partial(self.function), self.name)
 
 
 class _Latest(Absorbing):
     """Carries the latest step, and applies the function to it only at checkpoints."""
 
-    term: _Function
+    term: Term
     blank: Step
     name: str = static()
 
@@ -241,13 +224,13 @@ class _Latest(Absorbing):
         return self.update(last, steps.last)
 
     def read(self, last: Step, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
-        return {self.name: self.term(last._replace(memory=memory)).astype(float)}
+        return {self.name: jnp.asarray(self.term(last._replace(memory=memory)), float)}
 
 
 class _FirstTime(Tally):
     """Carries the first step at which the condition held."""
 
-    term: _Function
+    term: Term
     name: str = static()
 
     def start(self, world: World) -> Index:

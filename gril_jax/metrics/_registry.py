@@ -36,7 +36,7 @@ _RESERVED = {*COLUMNS, "regret_per_step", "agent", "truth", "run", "t", "member"
 
 
 def chosen(metrics: Any) -> tuple[Metric, ...]:
-    """The metrics that were asked for, less the standard ones: built-in first, then the user's."""
+    """The metrics that were asked for and are not standard: built-in first, then the user's."""
     if not isinstance(metrics, list | tuple):
         raise InputError(f"metrics is {shown(metrics)}; it must be a list of names and metrics")
     names, own = [x for x in metrics if isinstance(x, str)], []

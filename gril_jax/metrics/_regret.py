@@ -1,7 +1,7 @@
 """Regret, as it is realised or expected.
 
-For any function h of the state, a run's total reward is h(s₁) plus one term for each epoch: its
-rewards, plus h at its end, minus h at its start. The last epoch ends with h = 0.
+Expected regret rests on an identity. For any function h of the state, a run's total reward is h(s₁)
+plus a term for each epoch: its rewards + h at its end − h at its start. The last ends with h = 0.
 
 Given the history before an epoch, the mean of its term is an entry of a table over (state, policy,
 truth), averaged over the posteriors of the policy and of the truth. The estimate uses that mean
@@ -122,13 +122,12 @@ class ExpectedRegret(BuiltIn):
     def prepare(self, problem: Problem, actor: Actor) -> Tally | None:
         if obstacle(problem, actor):
             return None
-        if isinstance(actor, InformedActor):
-            own = own_totals(_mdps(problem), problem.truths, _policies(actor), problem.checkpoints)
-            rows = _under_prior(problem, problem.optimum.total - own.total, problem.under_prior)
-            return _Exact(
-                _slots(problem, problem.under_prior), AtCheckpoints(problem.checkpoints, rows)
-            )
-        return _averaging(problem, actor)
+        if not isinstance(actor, InformedActor):
+            return _averaging(problem, actor)
+        form, truths, t = cast(Mdps, problem.model), problem.truths, problem.checkpoints
+        own = own_totals(form, truths, _policies(actor), t)
+        rows = _under_prior(problem, problem.optimum.total - own.total, problem.under_prior)
+        return _Exact(truth_slots(truths, form.members), AtCheckpoints(t, rows))
 
 
 def obstacle(problem: Problem, actor: Any) -> str | None:
@@ -143,7 +142,7 @@ def obstacle(problem: Problem, actor: Any) -> str | None:
     if not informed:
         if not problem.shares_members and reader_for(actor.belief.model, problem.model):
             return "it needs truths of the class's own form"
-        form, lengths = _mdps(problem), cast(Epochs, epochs_of(actor.schedule)).lengths
+        form, lengths = cast(Mdps, problem.model), cast(Epochs, epochs_of(actor.schedule)).lengths
         size = len(np.unique(_policies(actor), axis=0)) * len(problem.truths) * form.states
         work = size * form.probs.shape[-1] * float(min(lengths.max(), problem.steps))
         if work > _MOST_WORK or size * (len(lengths) + len(problem.checkpoints)) > _MOST_ENTRIES:
@@ -152,11 +151,12 @@ def obstacle(problem: Problem, actor: Any) -> str | None:
 
 
 def _averaging(problem: Problem, actor: Any) -> Tally:
-    form, truths, t = _mdps(problem), problem.truths, problem.checkpoints
+    """Thompson sampling's estimator, with the tables that this module's docstring describes."""
+    form, truths, t = cast(Mdps, problem.model), problem.truths, problem.checkpoints
     units, epochs = RewardUnits.of(form), cast(Epochs, epochs_of(actor.schedule))
     form = form.replace(reward=units(form.reward))
     policies, group = np.unique(_policies(actor), axis=0, return_inverse=True)
-    chains = Chains.of(form, truths, policies)
+    chains = Chains.of(policies[:, None], *(x[None, truths, 0] for x in form.full_arrays()))
     # `usual` is the policy that the agent converges to in each truth. Its long-run rewards are h.
     longest = int(min(epochs.lengths.max(), problem.steps))
     settled = np.array([max(longest, _LEAST_BIAS_STEPS)])
@@ -174,20 +174,20 @@ def _averaging(problem: Problem, actor: Any) -> Tally:
     used = epochs.firsts <= problem.steps
     firsts, lengths = epochs.firsts[used], np.minimum(epochs.lengths[used], longest)
     starts = epochs.evaluate(t).start
-    (whole, each), (part, rest) = tables(lengths, bias), tables(t - starts + 1, 0 * bias)
+    whole_tables, whole_baselines = tables(lengths, bias)
+    open_tables, open_baselines = tables(t - starts + 1, 0 * bias)  # up to each checkpoint
     finished = np.clip(np.minimum(starts[:, None], np.append(firsts[1:], NEVER)) - firsts, 0, None)
-    baseline = units.origin * t[:, None] + units.size * (finished // lengths @ each + rest)
+    earned = finished // lengths @ whole_baselines + open_baselines
+    regret = problem.optimum.total - (units.origin * t[:, None] + units.size * earned)
     # The truth's posterior follows from the agent's if its prior rules out no truth.
     averages = (
         problem.under_prior and problem.shares_members and bool(actor.belief.prior[truths].all())
     )
     prior = problem.environments.prior
     return _Averaging(
-        slot=_slots(problem, averages),
-        at_checkpoint=AtCheckpoints(
-            t, (_under_prior(problem, problem.optimum.total - baseline, averages), part)
-        ),
-        last_epoch=AtCheckpoints(np.append(firsts[1:], problem.steps), whole),
+        slot=truth_slots(truths, form.members),
+        at_checkpoint=AtCheckpoints(t, (_under_prior(problem, regret, averages), open_tables)),
+        last_epoch=AtCheckpoints(np.append(firsts[1:], problem.steps), whole_tables),
         groups=np.eye(len(policies))[group],
         truths=truths.astype(np.int32),
         log_ratio=np.log(prior[truths]) - np.log(actor.belief.prior[truths]) if averages else None,
@@ -195,22 +195,13 @@ def _averaging(problem: Problem, actor: Any) -> Tally:
     )
 
 
-def _mdps(problem: Problem) -> Mdps:
-    return cast(Mdps, problem.model)
-
-
 def _policies(actor: Any) -> Float[np.ndarray, "M S A"]:
     """Each member's optimal policy, as the probability of each action."""
     return actor.use.plan.window(1)[0].shares(actor.use.random_ties, 0)
 
 
-def _slots(problem: Problem, averages: bool) -> Int[np.ndarray, " M"]:
-    """Each member's column in the tables. There is one column if they average over truths."""
-    slots = truth_slots(problem.truths, problem.model.members)
-    return 0 * slots if averages else slots
-
-
 def _under_prior(problem: Problem, table: Float[Array, "C T"], averages: bool) -> Array:
+    """If it `averages`, the mean over the truths: one column, which `pick` gives for any slot."""
     return table @ problem.environments.prior[problem.truths, None] if averages else table
 
 

@@ -4,7 +4,6 @@ A run sums only from one checkpoint to the next, so a step adds to one number. T
 partial sums afterwards.
 """
 
-from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -30,11 +29,6 @@ class ValueGap(BuiltIn):
     )
     looks_ahead = True
 
-    def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
-        if unchanged(problem.truth_plan, Plan, "most_lost"):
-            _ = problem.form  # raises unless the model lists its outcomes, which the bound needs
-        return self.COLUMNS
-
     def notices(self, problem: Problem) -> list[str]:
         mass = problem.discount.remaining(problem.steps, problem.last + 1 - problem.steps)
         early = (
@@ -44,6 +38,8 @@ class ValueGap(BuiltIn):
         return [early] if mass > GAP_MASS else []
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
+        if unchanged(problem.truth_plan, Plan, "most_lost"):
+            _ = problem.form  # raises unless the model lists its outcomes, which the bound needs
         return GapTally(problem.truth_plan, SinceCheckpoint(problem.discount, problem.checkpoints))
 
     def finish(

@@ -1,5 +1,6 @@
 """What a solver gives: a `Plan` for each member, and the `Optimum` that regret is against."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
 from dataclasses import field
@@ -42,7 +43,7 @@ class Plan(Record, ABC):
     A subclass needs only `q`. A built-in one covers a window of W steps, which may repeat.
     """
 
-    scale: WindowInfo = field(default=_ONE_STEP, kw_only=True)
+    scale: WindowInfo = field(default=_ONE_STEP, kw_only=True)  # the window's steps and units
 
     @abstractmethod
     def q(self, filter: Filter, t: Index) -> Float[Array, "M A"]:
@@ -137,6 +138,18 @@ _LONGEST_CYCLE = 2**16
 Window = TypeVar("Window", bound=Plan)
 
 
+def _of_window(name: str) -> Any:
+    """A method that calls `Plan`'s method `name` on the window that serves its argument `t`."""
+    signature = inspect.signature(getattr(Plan, name))
+
+    def method(self: "Planner[Any]", *args: Any, **kwargs: Any) -> Any:
+        window = self._serving(signature.bind(self, *args, **kwargs).arguments["t"])
+        with jax.enable_x64(True):
+            return getattr(window, name)(*args, **kwargs)
+
+    return method
+
+
 class Planner(Plan, Timeline, Generic[Window]):
     """The optimal policies of a class over a run of `steps` steps, and the value gap's lookahead.
 
@@ -144,9 +157,12 @@ class Planner(Plan, Timeline, Generic[Window]):
     steps only the values at the ends of windows are stored, and a window is swept again when it is
     needed. A subclass supplies `_terminal` and `_sweep`, or else one `_repeating` window.
 
-    It is also a `Plan` for use on the host, which looks up the window of each step that it is
-    asked.
+    On the host it is itself a `Plan`, whose methods pass each call on to that step's window.
     """
+
+    q, value, best, gap, is_best = map(_of_window, ("q", "value", "best", "gap", "is_best"))
+    action, tied, choose, action_law = map(_of_window, ("action", "tied", "choose", "action_law"))
+    error_bound, value_slack = map(_of_window, ("error_bound", "value_slack"))
 
     def __init__(self, discount: Discount, steps: int, units: RewardUnits) -> None:
         self.discount, self.steps, self.units = discount, steps, units
@@ -178,18 +194,20 @@ class Planner(Plan, Timeline, Generic[Window]):
         """How far a planned value can be from the optimal one, in reward units."""
 
     def window(self, t: int) -> tuple[Window, int]:
+        overall = self._overall
         if t >= self.end:
-            return self._repeating, NEVER
+            return self._repeating.replace(**overall), NEVER
         first = t - (t - 1) % self.width
         stop = min(first + self.width, self.end)
         stored = self._stored[first]
         if first not in self._recent:
             self._keep(self._sweep(stored, self._window_info(first, self.width), stop - first)[1])
-        return self._recent[first], stop
+        return self._recent[first].replace(**overall), stop
 
     def whole(self, last: int) -> Window:
+        overall = self._overall
         if self.end == 1:
-            return self._repeating
+            return self._repeating.replace(**overall)
         if self.cycle and last >= self.end:
             values, stop = self._terminal, last + 1 + (self.end - last - 1) % self.cycle.period
         else:
@@ -197,33 +215,19 @@ class Planner(Plan, Timeline, Generic[Window]):
             values, stop = self._stored[first], min(first + self.width, self.end)
         _limits.check_memory("the whole plan", 4 * self._step_bytes * stop, "use fewer steps")
         _limits.check_entries("the whole plan", stop, self._step_bytes // 8)
-        return self._sweep(values, self._window_info(1, stop - 1), stop - 1)[1]
-
-    def q(self, filter: Filter, t: Index) -> Float[Array, "M A"]:
-        return self._ask("q", t, filter, t)
-
-    def action(self, member: Index, filter: Filter, t: Index) -> Index:
-        return self._ask("action", t, member, filter, t)
-
-    def tied(self, member: Index, filter: Filter, t: Index) -> Bool[Array, " A"]:
-        return self._ask("tied", t, member, filter, t)
-
-    def choose(self, member: Index, filter: Filter, t: Index, key: Key) -> Index:
-        return self._ask("choose", t, member, filter, t, key)
+        return self._sweep(values, self._window_info(1, stop - 1), stop - 1)[1].replace(**overall)
 
     def ties_matter(self, truths: Model) -> bool:
         """Whether a choice among tied actions can change the course of a run in `truths`."""
         return True
 
-    def value(self, filter: Filter, t: Index) -> Float[Array, " M"]:
-        return self._ask("value", t, filter, t)
-
-    def _ask(self, method: str, t: Index, *arguments: Any) -> Any:
-        with jax.enable_x64(True):
-            return getattr(self._serving(t), method)(*arguments)
-
     def _keep(self, plan: Window) -> None:
         self._recent = dict([*self._recent.items(), (int(plan.scale.first), plan)][-2:])
+
+    @property
+    def _overall(self) -> dict[str, Any]:
+        """The fields that all windows share, and that are known only once each has been swept."""
+        return {}
 
     @property
     def _terminal(self) -> Any:

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jax.scipy.special import xlogy
 from jaxtyping import Float, Int
 
@@ -16,7 +16,7 @@ from gril_jax._core._checks import check_shape
 from gril_jax._core._compiling import jit
 from gril_jax._core._draws import one_of
 from gril_jax._core._errors import InputError
-from gril_jax._core._records import Array, Index, Real, Record, pick, static
+from gril_jax._core._records import NEVER, Array, Index, Real, Record, pick, static
 from gril_jax._core._streams import Key
 from gril_jax._core._timelines import Fixed, Formula, Piecewise, Series
 from gril_jax.discounts._discount import Cycle, Discount
@@ -26,6 +26,7 @@ from gril_jax.envs._tabular import MdpArrays, Tabular, plain_mdps
 from gril_jax.planning._beliefs._backups import Pomdp, argmax
 from gril_jax.planning._beliefs._planner import UnitModel
 from gril_jax.planning._plan import DEEPEST, Plan, Planner
+from gril_jax.planning._tabular._following import under_policy
 from gril_jax.planning._tabular._planner import TablePlan
 from gril_jax.planning._tabular._sweeps import fixed_point
 from gril_jax.planning._units import RewardUnits
@@ -174,6 +175,7 @@ def within_reach(form: Form) -> bool:
 
 
 def mixture_model(form: Form, prior: Array) -> UnitModel:
+    """ξ as one POMDP, whose hidden state is (`TimeState`, member, that member's state)."""
     assert isinstance(form, Tabular | Pomdps)
     time, units = TimeState.of(form), RewardUnits.of(form)
     starts = [prior[:, None] * form.initial]
@@ -182,17 +184,12 @@ def mixture_model(form: Form, prior: Array) -> UnitModel:
     if isinstance(form, Tabular):
         joint, reward = _from_tables(form.replace(reward=units(form.reward)), time)
     else:
-        joint = _block_diagonal(form.joint)
+        blocks = np.einsum("maest,mn->aemsnt", form.joint, np.eye(form.members))
+        joint = blocks.reshape(*blocks.shape[:2], starts[0].size, -1)
         reward = form.mean_of(units(form.reward)).reshape(-1, form.actions).T
     first, *others = (np.pad(x.ravel(), (0, x.size * (time.length - 1))) for x in starts)
     model = Pomdp.of(joint[None], reward[None])
     return UnitModel(model, first[None], units, np.array(others))
-
-
-def _block_diagonal(joint: Float[Array, "M A E S S"]) -> Array:
-    return np.array(
-        [[scipy.linalg.block_diag(*x) for x in row] for row in np.moveaxis(np.asarray(joint), 0, 2)]
-    )
 
 
 def _from_tables(form: Tabular, time: TimeState) -> tuple[Array, Array]:
@@ -248,14 +245,7 @@ class Certified(BayesPolicy):
         return jnp.where(pick(permitted, action), action, one_of(permitted))
 
 
-class LeafValue(Record, ABC):
-    """An estimate of ξ's normalised value at the leaves of the search."""
-
-    @abstractmethod
-    def value(self, weights: Float[Array, " M"], filter: Filter, t: Index) -> Real: ...
-
-
-class InformedValue(LeafValue):
+class InformedValue(Record):
     """The value if the truth were revealed at the leaf: an upper bound that ignores exploring."""
 
     plan: Plan
@@ -264,7 +254,7 @@ class InformedValue(LeafValue):
         return jnp.sum(weights * self.plan.value(filter, t))
 
 
-class CommittedValue(LeafValue):
+class CommittedValue(Record):
     """The value of following one member's policy for ever: a lower bound.
 
     The member is the one with the largest posterior weight × `advantage`.
@@ -277,6 +267,9 @@ class CommittedValue(LeafValue):
     def value(self, weights: Float[Array, " M"], filter: Index, t: Index) -> Real:
         member = argmax(weights * pick(self.advantage, filter))
         return jnp.sum(weights * pick(self.values, pick(self.policy, member), filter))
+
+
+LeafValue: TypeAlias = InformedValue | CommittedValue  # estimates ξ's normalised value at a leaf
 
 
 class Searched(BayesPolicy):
@@ -341,27 +334,23 @@ class _CommittedValues(Piecewise[LeafValue]):
 
     def __init__(self, planner: Planner[TablePlan]) -> None:
         self.planner = planner
-        self._leaves: CommittedValue | None = None
 
     def piece(self, t: int) -> tuple[CommittedValue, int]:
-        plan, end = self.planner.window(1)
-        self._leaves = self._leaves or _committed(jax.device_get(plan))
-        return self._leaves, end
+        return self._value, NEVER
 
-
-def _committed(plan: TablePlan) -> CommittedValue:
-    """Evaluate every distinct policy in every member, as one class of MDPs with one action."""
-    form, weights, (origin, size) = plan.form, plan.scale.weights, plan.scale.units
-    policies, place = np.unique(plan.policy[0], axis=0, return_inverse=True)
-
-    def crossed(table: Array) -> Array:
-        taken = table[:, 0][:, np.arange(form.states), policies].swapaxes(0, 1)
-        return taken.reshape(-1, 1, form.states, 1, taken.shape[-1])
-
-    probs, after, reward = map(crossed, form.full_arrays())
-    never = np.zeros((len(probs), 0), np.int32)
-    chains = MdpArrays(probs, probs, after, reward, form.initial, never, 0)
-    values, _ = fixed_point(chains, 1, weights, 2000)
-    values = values.reshape(len(policies), form.members, -1).swapaxes(1, 2)
-    advantage = plan.onward[0].T - values.min(axis=(0, 2))[:, None]
-    return CommittedValue(advantage.copy(), place.astype(np.int32), (origin + size * values).copy())
+    @cached_property
+    def _value(self) -> CommittedValue:
+        """Evaluate every distinct policy in every member, as one class of MDPs with one action."""
+        plan = jax.device_get(self.planner.window(1)[0])
+        form, weights, (origin, size) = plan.form, plan.scale.weights, plan.scale.units
+        policies, place = np.unique(plan.policy[0], axis=0, return_inverse=True)
+        tables = (x[None, :, 0] for x in form.full_arrays())
+        crossed = under_policy(np.eye(form.actions)[policies[:, None]], *tables)
+        probs, after, reward = (x.reshape(-1, 1, form.states, 1, x.shape[-1]) for x in crossed)
+        never = np.zeros((len(probs), 0), np.int32)
+        chains = MdpArrays(probs, probs, after, reward, form.initial, never, 0)
+        values, _ = fixed_point(chains, 1, weights, 2000)
+        values = values.reshape(len(policies), form.members, -1).swapaxes(1, 2)
+        advantage = plan.onward[0].T - values.min(axis=(0, 2))[:, None]
+        scaled = origin + size * values
+        return CommittedValue(advantage.copy(), place.astype(np.int32), scaled.copy())

@@ -69,16 +69,16 @@ def solve(
     began = time.monotonic()
     budget = Budget(seconds=_checks.number("timeout", timeout, 0, ends="(]"))
     if isinstance(problem, str | os.PathLike):
-        source, (form, labels, own, costs) = f"{problem}: ", _of_file(Path(problem))
+        source, (form, labels, in_file, costs) = f"{problem}: ", _of_file(Path(problem))
     else:
-        source, form, own, costs = "", _member(problem, member), None, False
+        source, form, in_file, costs = "", _member(problem, member), None, False
         labels = dict(getattr(problem, "labels", {}))
-    if discount is None and own is None:
+    if discount is None and in_file is None:
         raise InputError(
             f"{source}it has no discount; give one with --discount (in Python, discount=)"
         )
     discount = getattr(discount, "gamma", discount)
-    gamma = _checks.number("discount", own if discount is None else discount, 0, 1)
+    gamma = _checks.number("discount", in_file if discount is None else discount, 0, 1)
     if horizon is not None:
         horizon = _checks.integer("horizon", horizon, 1, LONGEST_HORIZON)
         weights = 1 / np.cumsum(gamma ** np.arange(horizon))[::-1]

@@ -107,3 +107,12 @@ def test_members_that_differ_in_their_switch_share_a_plan(penalty):
     for t in (1, 2, 77, 300):
         np.testing.assert_allclose(shared.q(filter, t), plain.q(filter, t), rtol=1e-12)
         np.testing.assert_array_equal(*(x.window(t)[0].policies(t) for x in (shared, plain)))
+
+
+def test_on_the_host_a_planner_answers_as_its_window_does():
+    planner = TablePlanner(gril.envs.machines(**random_machines(2)[0]).form, Power(2), 10)
+    q = np.asarray(planner.q(np.full(3, 2), 4))[1]
+    for action in range(len(q)):
+        assert planner.gap(1, 2, 4, action) == pytest.approx(q.max() - q[action], abs=1e-12)
+        assert planner.is_best(1, 2, t=4, action=action) == (action == q.argmax())
+    assert planner.error_bound(1, 2, 4) == planner.bound > 0

@@ -1,14 +1,15 @@
 """Lower and upper bounds on a POMDP's values, and their Bellman backups.
 
-The optimal value is convex, so the same combination of upper bounds is an upper bound, at any step
-and under any discount. The first S known beliefs are the corners, so one always exists.
-
 The lower bound is the maximum of some α-vectors, each the value of a feasible plan. The upper bound
 is the minimum of the fast informed bound and an interpolation of bounds at known beliefs.
+
+The optimal value is convex at any step and under any discount, so interpolating upper bounds gives
+an upper bound. The first S known beliefs are the corners, so every belief has an interpolation.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
+from gril_jax._core._compiling import sized_jit
 from gril_jax._core._records import Array, Index, Real, pick
 from gril_jax.planning._units import first_best, tie_slack
 
@@ -35,11 +37,11 @@ class Interpolation(NamedTuple):
 
 
 class _Simplex(NamedTuple):
-    interpolation: Interpolation
+    pivots: Index  # taken so far
+    mix: Interpolation
     inverse: Float[Array, "S S"]  # of the matrix whose columns are the basis's beliefs
-
-
-_Pivoting: TypeAlias = tuple[Index, _Simplex, Index, Array]  # pivots, basis, next node, its gain
+    entering: Index  # the next node
+    gain: Real  # how fast that node lowers the cost
 
 
 def argmax(values: Float[Array, "*rows K"]) -> Int[Array, "*rows"]:
@@ -81,24 +83,21 @@ def interpolate(
 
     usable = jnp.where((fits > 0) & ~jnp.any(same), cost, jnp.inf)
 
-    def entering(simplex: _Simplex) -> tuple[Index, Array]:
-        gains = beliefs @ (cost[simplex.interpolation.nodes] @ simplex.inverse) - usable
-        node = argmax(gains)
-        return node, gains[node]
-
-    def exchange(carry: _Pivoting) -> _Pivoting:
-        done, (mix, inverse), node, _ = carry
+    def exchange(simplex: _Simplex) -> _Simplex:
+        pivots, mix, inverse, node, _ = simplex
         direction = jnp.sum(inverse * beliefs[None, node], axis=-1)
         mix, leaving = _enter(mix, node, direction)
         row = jnp.sum(inverse * leaving[:, None], axis=0) / jnp.sum(direction * leaving)
-        simplex = _Simplex(mix, inverse - jnp.outer(direction - leaving, row))
-        return done + 1, simplex, *entering(simplex)
+        inverse = inverse - jnp.outer(direction - leaving, row)
+        gains = beliefs @ (cost[mix.nodes] @ inverse) - usable
+        node = argmax(gains)
+        return _Simplex(pivots + 1, mix, inverse, node, gains[node])
 
-    def goes_on(carry: _Pivoting) -> Array:
-        return (carry[0] < 3 * states + 12) & (carry[3] > 1e-13)
+    def goes_on(simplex: _Simplex) -> Any:
+        return (simplex.pivots < 3 * states + 12) & (simplex.gain > 1e-13)
 
-    start: _Pivoting = (0, _Simplex(corners, jnp.eye(states)), node, jnp.float64(1))
-    found = lax.while_loop(goes_on, exchange, start)[1].interpolation
+    start = _Simplex(0, corners, jnp.eye(states), node, jnp.float64(1))
+    found = lax.while_loop(goes_on, exchange, start).mix
     exact = jnp.sum(jnp.abs(found.shares @ beliefs[found.nodes] - target)) < _ROUNDING
     return jax.tree.map(lambda new, old: jnp.where(exact, new, old), found, sawtooth)
 
@@ -155,13 +154,24 @@ class Controller(NamedTuple):
     follow: Int[Array, "*members N E"]
 
 
-def over_members(function: Callable[..., Any], *batched: Any) -> Any:
-    """`vmap` over members, skipped for a single one so that a `lax.cond` still saves work."""
-    if len(jax.tree.leaves(batched)[0]) > 1:
-        return jax.vmap(function)(*batched)
-    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], batched)))
+def each_member(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`vmap` over the members of the positional arguments. Keyword arguments are shared.
+
+    It is skipped for a single member, so that a `lax.cond` still saves work.
+    """
+
+    @wraps(function)
+    def mapped(*batched: Any, **shared: Any) -> Any:
+        one = partial(function, **shared)
+        if len(jax.tree.leaves(batched)[0]) > 1:
+            return jax.vmap(one)(*batched)
+        return jax.tree.map(lambda x: x[None], one(*jax.tree.map(lambda x: x[0], batched)))
+
+    return mapped
 
 
+@sized_jit
+@each_member
 def connect(model: Pomdp, beliefs: Float[Array, "N S"], cost: Float[Array, " N"]) -> BeliefGraph:
     """Find each belief's successors, and interpolate them between `beliefs` at a low `cost`."""
     after = jnp.einsum("ns,aest->naet", beliefs, model.joint)

@@ -6,7 +6,6 @@ finite recursions, which `Recursion` extrapolates as it does an MDP's.
 """
 
 from dataclasses import field
-from functools import partial
 from typing import Any, cast
 
 import jax
@@ -27,8 +26,8 @@ from gril_jax.planning._beliefs._backups import (
     Interpolation,
     Pomdp,
     choose,
+    each_member,
     evaluate,
-    over_members,
 )
 from gril_jax.planning._beliefs._planner import sweep, unit_model
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search, trivial_bounds
@@ -135,7 +134,7 @@ def _representatives(alphas: Float[np.ndarray, "N S"], beliefs: Float[np.ndarray
 
 @sized_jit
 def _controller(model: Pomdp, graph: BeliefGraph, alphas: Array, weight: Real) -> Controller:
-    return over_members(partial(choose, weight=weight), model, graph, alphas)[0]
+    return each_member(choose)(model, graph, alphas, weight=weight)[0]
 
 
 class BeliefRegret(SummedRegret):

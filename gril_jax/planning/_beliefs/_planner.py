@@ -1,4 +1,4 @@
-"""A plan of α-vectors, as kernels read it."""
+"""The plan for POMDPs, which is a set of α-vectors for each step, and its planner."""
 
 import math
 from functools import cached_property, partial
@@ -22,12 +22,11 @@ from gril_jax.planning._beliefs._backups import (
     action_values,
     backup_bounds,
     choose,
+    each_member,
     evaluate,
     interpolate,
     lower_at,
-    over_members,
 )
-from gril_jax.planning._beliefs._foreign import off_policy_beliefs
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search, trivial_bounds
 from gril_jax.planning._plan import Plan, Planner, WindowInfo
 from gril_jax.planning._units import EPS, RewardUnits, tie_slack
@@ -57,12 +56,9 @@ class BeliefPlan(Plan):
 
     def q(self, filter: Float[Array, "M S"], t: Index) -> Float[Array, "M A"]:
         """One step of lookahead on the lower bound."""
-
-        def of(model: Pomdp, alphas: Array, belief: Array) -> Float[Array, " A"]:
-            return self._lookahead(model, alphas, belief, t)
-
         alphas = pick(self.onward, self._slot(t))
-        return self._in_reward_units(jax.vmap(of)(self.model, alphas, filter), t)
+        q = jax.vmap(partial(self._lookahead, t=t))(self.model, alphas, filter)
+        return self._in_reward_units(q, t)
 
     def value(self, filter: Float[Array, "M S"], t: Index) -> Float[Array, " M"]:
         alphas = pick(self.now.alphas, self._slot(t))
@@ -110,7 +106,7 @@ def sweep(
 
     def back(done: Index, carry: tuple[Bounds, Any]) -> tuple[Bounds, Any]:
         later, slot = carry[0], steps - 1 - done
-        now, lower = over_members(partial(backup_bounds, weight=weights[slot]), model, graph, later)
+        now, lower = each_member(backup_bounds)(model, graph, later, weight=weights[slot])
         q = jax.vmap(partial(action_values, weight=weights[slot]))(model, graph, lower)
         write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
         return now, jax.tree.map(write, carry[1], (now, later.alphas, any_tie(q, weights[slot])))
@@ -188,19 +184,10 @@ class BeliefPlanner(Planner[BeliefPlan]):
         lower = (self._search.beliefs[:, self._starts] @ alphas.swapaxes(1, 2)).max(axis=-1)
         return float(self.units.size * max(np.max(upper[:, self._starts] - lower), 0))
 
-    def window(self, t: int) -> tuple[BeliefPlan, int]:
-        has_ties = self._ties_anywhere
-        plan, end = super().window(t)
-        return plan.replace(has_ties=has_ties), end
-
-    def whole(self, last: int) -> BeliefPlan:
-        has_ties = self._ties_anywhere
-        return super().whole(last).replace(has_ties=has_ties)
-
     @cached_property
-    def _ties_anywhere(self) -> bool:
-        _ = self._stored, self.cycle and self._repeating
-        return self._has_ties
+    def _overall(self) -> dict[str, Any]:
+        _ = self._stored, self.cycle and self._repeating  # sweeping sets `_has_ties`
+        return {"has_ties": self._has_ties}
 
     @cached_property
     def _graph(self) -> BeliefGraph:
@@ -217,7 +204,7 @@ class BeliefPlanner(Planner[BeliefPlan]):
         share = work * STANDARD_WORK / (len(stages) + self._off_policy)
         if self._off_policy:
             stages[0](precision, Budget(work=share, beliefs=search.most // 2))
-            search.add_roots(*off_policy_beliefs(search))
+            search.add_roots(*search.off_policy_beliefs())
         for later, refine in zip(reversed(range(len(stages))), stages, strict=True):
             refine(precision, Budget(work=share, beliefs=search.most - later * search.most // 4))
         return search.graph
@@ -234,7 +221,7 @@ class BeliefPlanner(Planner[BeliefPlan]):
         if len(weights) == 1 and weights[0] == self._search.weight:
             sweeps = np.int32(2 * self._sweeps_to_settle(self.end))
             searched = self._search.round.bounds
-            return _controller_bounds(self.model, graph, searched, weights[0], sweeps)
+            return _controller_bounds(self.model, graph, searched, weight=weights[0], sweeps=sweeps)
         for _ in range(math.ceil(self._sweeps_to_settle(self.end) / len(weights))):
             bounds = sweep(self.model, graph, bounds, np.int32(len(weights)), weights)[0]
         return bounds
@@ -265,34 +252,31 @@ class BeliefPlanner(Planner[BeliefPlan]):
 
 
 @sized_jit
+@each_member
 def _controller_bounds(
-    model: Pomdp, graph: BeliefGraph, bounds: Bounds, weight: Real, sweeps: Index
+    model: Pomdp, graph: BeliefGraph, bounds: Bounds, *, weight: Real, sweeps: Index
 ) -> Bounds:
     """`bounds` with the α-vectors of one finite controller, whose value the policy must earn.
 
     The search keeps only each belief's best α-vector. It may have dropped the successors that this
     vector's plan relies on, so the search's own vectors give no such guarantee.
     """
+    controller, _ = choose(model, graph, bounds.alphas, weight)
 
-    def member(model: Pomdp, graph: BeliefGraph, bounds: Bounds) -> Bounds:
-        controller, _ = choose(model, graph, bounds.alphas, weight)
+    def again(carry: tuple[Index, Array, Array]) -> tuple[Index, Array, Array]:
+        return carry[0] + 1, evaluate(model, controller, carry[1], weight, 1 - weight), carry[1]
 
-        def again(carry: tuple[Index, Array, Array]) -> tuple[Index, Array, Array]:
-            return carry[0] + 1, evaluate(model, controller, carry[1], weight, 1 - weight), carry[1]
+    def fall(alphas: Array, before: Array) -> Array:
+        """How far each entry fell, or 0 if that is rounding, which is large for a penalty."""
+        change = before - alphas
+        return jnp.where(jnp.abs(change) > 4 * EPS * jnp.abs(alphas), change, 0)
 
-        def fall(alphas: Array, before: Array) -> Array:
-            """How far each entry fell, or 0 if that is rounding, which is large for a penalty."""
-            change = before - alphas
-            return jnp.where(jnp.abs(change) > 4 * EPS * jnp.abs(alphas), change, 0)
+    def moving(carry: tuple[Index, Array, Array]) -> Array:
+        return (carry[0] < sweeps) & (jnp.max(jnp.abs(fall(*carry[1:]))) > 1e-12 * weight)
 
-        def moving(carry: tuple[Index, Array, Array]) -> Array:
-            return (carry[0] < sweeps) & (jnp.max(jnp.abs(fall(*carry[1:]))) > 1e-12 * weight)
-
-        _, alphas, before = lax.while_loop(moving, again, again((0, bounds.alphas, bounds.alphas)))
-        still_to_fall = jnp.maximum(jnp.max(fall(alphas, before)), 0) * (1 - weight) / weight
-        return bounds._replace(alphas=alphas - still_to_fall, actions=controller.actions)
-
-    return over_members(member, model, graph, bounds)
+    _, alphas, before = lax.while_loop(moving, again, again((0, bounds.alphas, bounds.alphas)))
+    still_to_fall = jnp.maximum(jnp.max(fall(alphas, before)), 0) * (1 - weight) / weight
+    return bounds._replace(alphas=alphas - still_to_fall, actions=controller.actions)
 
 
 def _distinct(bounds: Bounds) -> Bounds:

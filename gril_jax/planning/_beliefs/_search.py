@@ -33,11 +33,11 @@ from gril_jax.planning._beliefs._backups import (
     backup_bounds,
     choose,
     connect,
+    each_member,
     evaluate,
     fast_informed,
     informed_after,
     lower_at,
-    over_members,
 )
 
 IMPROVEMENTS = 4  # policy improvements in one round under a geometric discount
@@ -59,88 +59,79 @@ class _Loss(NamedTuple):
 
 
 @sized_jit
-def connected(model: Pomdp, beliefs: Array, cost: Array) -> BeliefGraph:
-    return over_members(connect, model, beliefs, cost)
-
-
-@sized_jit
+@each_member
 def stationary_round(
-    model: Pomdp, graph: BeliefGraph, bounds: Bounds, roots: Array, weight: Real, sweeps: Index
+    model: Pomdp, graph: BeliefGraph, bounds: Bounds, roots: Array, *, weight: Real, sweeps: Index
 ) -> Round:
     """Tighten `bounds`, which hold for a constant λ = `weight`.
 
     The inner loops, which make no new choices, take from 1 to 4 times `sweeps` iterations.
     """
 
-    def member(model: Pomdp, graph: BeliefGraph, bounds: Bounds, roots: Array) -> Round:
-        def improve(_: Index, carry: tuple[Bounds, Array]) -> tuple[Bounds, Array]:
-            best = carry[0]
-            controller, lower = choose(model, graph, best.alphas, weight)
+    def improve(_: Index, carry: tuple[Bounds, Array]) -> tuple[Bounds, Array]:
+        best = carry[0]
+        controller, lower = choose(model, graph, best.alphas, weight)
 
-            def sweep(_: Index, carry: tuple[Array, Bounds]) -> tuple[Array, Bounds]:
-                alphas, best = evaluate(model, controller, carry[0], weight, 1 - weight), carry[1]
-                better = jnp.sum(graph.beliefs * (alphas - best.alphas), axis=-1) >= 0
-                return alphas, best._replace(
-                    alphas=jnp.where(better[:, None], alphas, best.alphas),
-                    actions=jnp.where(better, controller.actions, best.actions),
-                )
+        def sweep(_: Index, carry: tuple[Array, Bounds]) -> tuple[Array, Bounds]:
+            alphas, best = evaluate(model, controller, carry[0], weight, 1 - weight), carry[1]
+            better = jnp.sum(graph.beliefs * (alphas - best.alphas), axis=-1) >= 0
+            return alphas, best._replace(
+                alphas=jnp.where(better[:, None], alphas, best.alphas),
+                actions=jnp.where(better, controller.actions, best.actions),
+            )
 
-            return lax.fori_loop(0, sweeps, sweep, (best.alphas, best))[1], lower
+        return lax.fori_loop(0, sweeps, sweep, (best.alphas, best))[1], lower
 
-        start = bounds, jnp.zeros(graph.after.shape[:-1])
-        bounds, lower = lax.fori_loop(0, IMPROVEMENTS, improve, start)
-        informed = lax.fori_loop(
-            0, 4 * sweeps, lambda _, q: fast_informed(model, q, weight), bounds.informed
-        )
-        ceiling = informed_after(graph, informed)
+    start = bounds, jnp.zeros(graph.after.shape[:-1])
+    bounds, lower = lax.fori_loop(0, IMPROVEMENTS, improve, start)
+    informed = lax.fori_loop(
+        0, 4 * sweeps, lambda _, q: fast_informed(model, q, weight), bounds.informed
+    )
+    ceiling = informed_after(graph, informed)
 
-        def tighten(_: Index, upper: Array) -> Array:
-            later = jnp.minimum(graph.interpolation.of(upper), ceiling)
-            return jnp.minimum(upper, action_values(model, graph, later, weight).max(axis=-1))
+    def tighten(_: Index, upper: Array) -> Array:
+        later = jnp.minimum(graph.interpolation.of(upper), ceiling)
+        return jnp.minimum(upper, action_values(model, graph, later, weight).max(axis=-1))
 
-        upper = lax.fori_loop(0, 2 * sweeps, tighten, bounds.upper)
-        bounds = bounds._replace(upper=upper, informed=informed)
-        found = _losses(model, graph, bounds, lower, weight)
-        taken = _taken(graph, found)
+    upper = lax.fori_loop(0, 2 * sweeps, tighten, bounds.upper)
+    bounds = bounds._replace(upper=upper, informed=informed)
+    found = _losses(model, graph, bounds, lower, weight)
+    taken = _taken(graph, found)
 
-        def propagate(_: Index, visits: Array) -> Array:
-            return roots + (1 - weight) * _flow(taken, visits)
+    def propagate(_: Index, visits: Array) -> Array:
+        return roots + (1 - weight) * _flow(taken, visits)
 
-        visits = lax.fori_loop(0, jnp.minimum(2 * sweeps, 100), propagate, roots)
-        return Round(bounds, _gap(graph, bounds), upper, _gap_share(graph, found, visits))
-
-    return over_members(member, model, graph, bounds, roots)
+    visits = lax.fori_loop(0, jnp.minimum(2 * sweeps, 100), propagate, roots)
+    return Round(bounds, _gap(graph, bounds), upper, _gap_share(graph, found, visits))
 
 
 @sized_jit
+@each_member
 def finite_round(
-    model: Pomdp, graph: BeliefGraph, roots: Array, weights: Array, restarts: Array
+    model: Pomdp, graph: BeliefGraph, roots: Array, *, weights: Array, restarts: Array
 ) -> Round:
     """Solve a finite horizon whose steps have λ_t = `weights`, the last of which is 1.
 
     The gap at the roots at step t counts in proportion to `restarts[t]`.
     """
 
-    def member(model: Pomdp, graph: BeliefGraph, roots: Array) -> Round:
-        def back(later: Bounds, weight: Real) -> tuple[Bounds, tuple[_Loss, Array, Array]]:
-            bounds, lower = backup_bounds(model, graph, later, weight)
-            found = _losses(model, graph, later, lower, weight)
-            return bounds, (found, bounds.upper, _gap(graph, bounds))
+    def back(later: Bounds, weight: Real) -> tuple[Bounds, tuple[_Loss, Array, Array]]:
+        bounds, lower = backup_bounds(model, graph, later, weight)
+        found = _losses(model, graph, later, lower, weight)
+        return bounds, (found, bounds.upper, _gap(graph, bounds))
 
-        def forth(carry: tuple[Array, Array], step: Any) -> tuple[tuple[Array, Array], None]:
-            (arrivals, gap_share), (found, weight, restart) = carry, step
-            visits = (1 - weight) * (arrivals + restart * roots)
-            arrivals = _flow(_taken(graph, found), visits)
-            return (arrivals, gap_share + _gap_share(graph, found, visits)), None
+    def forth(carry: tuple[Array, Array], step: Any) -> tuple[tuple[Array, Array], None]:
+        (arrivals, gap_share), (found, weight, restart) = carry, step
+        visits = (1 - weight) * (arrivals + restart * roots)
+        arrivals = _flow(_taken(graph, found), visits)
+        return (arrivals, gap_share + _gap_share(graph, found, visits)), None
 
-        bounds, steps = lax.scan(back, trivial_bounds(model, graph.beliefs), weights, reverse=True)
-        found, upper, gaps = steps
-        nothing: tuple[Array, Array] = jnp.zeros_like(roots), jnp.zeros(graph.after.shape[:-1])
-        (_, gap_share), _ = lax.scan(forth, nothing, (found, weights, restarts))
-        gap = jnp.max(gaps * (restarts[:, None] > 0), axis=0)
-        return Round(bounds, gap, upper.mean(axis=0), gap_share)
-
-    return over_members(member, model, graph, roots)
+    bounds, steps = lax.scan(back, trivial_bounds(model, graph.beliefs), weights, reverse=True)
+    found, upper, gaps = steps
+    nothing: tuple[Array, Array] = jnp.zeros_like(roots), jnp.zeros(graph.after.shape[:-1])
+    (_, gap_share), _ = lax.scan(forth, nothing, (found, weights, restarts))
+    gap = jnp.max(gaps * (restarts[:, None] > 0), axis=0)
+    return Round(bounds, gap, upper.mean(axis=0), gap_share)
 
 
 def trivial_bounds(model: Pomdp, beliefs: Array) -> Bounds:
@@ -185,6 +176,8 @@ def _gap_share(
 
 STANDARD_WORK = 6e10  # multiply-adds, as `Search.sweep_cost` counts them
 _MOST_BELIEFS = 2**13
+_ROLLOUTS, _STEPS = 64, 48  # for `off_policy_beliefs`
+_REDRAW, _EXPLORE = 0.15, 0.2  # each step's probability of a new member, and of a random action
 
 
 class Budget:
@@ -239,11 +232,6 @@ class Search:
         members, actions, percepts, states, _ = self.model.joint.shape
         return float(members * beliefs * actions * percepts * (beliefs + states) * (states + 16))
 
-    @property
-    def gap(self) -> float:
-        """The largest gap between the bounds at any root."""
-        return float(np.max(self.round.gap * (self.roots[:, : self.round.gap.shape[1]] > 0)))
-
     def stationary(self, weight: float, precision: float, budget: Budget) -> None:
         """Refine for a geometric discount with λ = `weight`."""
         if weight != self.weight:
@@ -256,7 +244,7 @@ class Search:
                 min(4 / weight, max(2 * cheaper, 10, 10**9 / self.sweep_cost(len(self.roots[0]))))
             )
             found = stationary_round(
-                self.model, self.graph, self._bounds, self.roots, weight, sweeps
+                self.model, self.graph, self._bounds, self.roots, weight=weight, sweeps=sweeps
             )
             self._bounds = jax.tree.map(np.array, found.bounds)
             return found
@@ -267,7 +255,9 @@ class Search:
         """Refine for steps with these λ_t. See `finite_round`."""
 
         def solve() -> Round:
-            return finite_round(self.model, self.graph, self.roots, weights, restarts)
+            return finite_round(
+                self.model, self.graph, self.roots, weights=weights, restarts=restarts
+            )
 
         self._refine(solve, len(weights), precision, budget)
 
@@ -279,7 +269,43 @@ class Search:
             places = self._add(member, points, top, top, end)
             np.add.at(self.roots[member], places[places >= 0], weight[places >= 0])
 
+    def off_policy_beliefs(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The beliefs that each member reaches when another is the truth, or acts.
+
+        They are those of 64 rollouts of 48 steps, commonest first, and come with their frequencies.
+        """
+        joint, (alphas, actions, *_) = self.model.joint, self.round.bounds
+        members, choices = joint.shape[:2]
+        uniform = np.random.default_rng(0).random
+        rollouts = np.arange(_ROLLOUTS)
+        truth, followed = (members * uniform((2, _ROLLOUTS))).astype(int)
+        beliefs = np.tile(self.beliefs[:, self.start], (_ROLLOUTS, 1, 1))
+        possible = np.ones((_ROLLOUTS, members), bool)
+        met: list[dict[bytes, list[Any]]] = [{} for _ in range(members)]
+        for _ in range(_STEPS):
+            redraw, member, explore, random, percept = uniform((5, _ROLLOUTS))
+            followed = np.where(redraw < _REDRAW, (member * members).astype(int), followed)
+            values = np.einsum("rks,rs->rk", alphas[followed], beliefs[rollouts, followed])
+            any_action = (random * choices).astype(int)
+            action = np.where(explore < _EXPLORE, any_action, actions[followed, values.argmax(1)])
+            for r in rollouts:
+                cdf = (beliefs[r, truth[r]] @ joint[truth[r], action[r]]).sum(axis=-1).cumsum()
+                seen = np.searchsorted(cdf / cdf[-1], percept[r], side="right")
+                after = np.einsum("ms,mst->mt", beliefs[r], joint[:, action[r], seen])
+                possible[r] &= after.any(axis=-1)
+                kept = after[possible[r]]
+                beliefs[r, possible[r]] = kept / kept.sum(axis=-1, keepdims=True)
+                recorded = (r + np.arange(members)) % (members // 16 + 1) == 0  # up to 16 members
+                for m in np.flatnonzero(possible[r] & recorded):
+                    met[m].setdefault(_belief_key(beliefs[r, m]), [beliefs[r, m].copy(), 0])[1] += 1
+        ranked = [sorted(found.values(), key=lambda entry: -entry[1]) for found in met]
+        counts = [np.array([count for _, count in entries], float) for entries in ranked]
+        points = [np.array([belief for belief, _ in entries]) for entries in ranked]
+        return points, [count / max(count.sum(), 1) for count in counts]
+
     def _refine(self, solve: Any, sweeps: int, precision: float, budget: Budget) -> None:
+        """Add beliefs and `solve` again, until the gap at every root is within `precision`."""
+
         def work(beliefs: int) -> float:
             return (sweeps + min(2 * self.start, 30)) * self.sweep_cost(beliefs)
 
@@ -289,9 +315,10 @@ class Search:
             # A small convex term makes interpolation prefer nearby beliefs where values are linear.
             estimates = self._estimates + self._convexity * np.sum(self.beliefs**2, axis=-1)
             with budget.spend(work(size)):
-                self.graph = connected(self.model, self.beliefs, estimates)
+                self.graph = connect(self.model, self.beliefs, estimates)
                 self.round = jax.tree.map(np.array, solve())
-            self._estimates, before, gap = self.round.estimates.copy(), gap, self.gap
+            self._estimates = self.round.estimates.copy()
+            before, gap = gap, float(np.max(self.round.gap * (self.roots > 0)))
             self._convexity = min(max(gap, 1e-9), 1e-2)
             if gap <= precision or not budget.allows(work(size)):
                 return
@@ -322,10 +349,10 @@ class Search:
     def _add(self, member: int, points: Array, estimates: Array, upper: Array, end: int) -> Array:
         """Add new points until the member has `end`. Returns the place of each point, or −1."""
         count = int(self.counts[member])
-        known = {belief_key(belief): i for i, belief in enumerate(self.beliefs[member, :count])}
+        known = {_belief_key(belief): i for i, belief in enumerate(self.beliefs[member, :count])}
         places = np.full(len(points), -1)
         for i, point in enumerate(points):
-            if (key := belief_key(point)) not in known and count < end:
+            if (key := _belief_key(point)) not in known and count < end:
                 self._resize(self._capacity(count + 1))
                 self.beliefs[member, count], self._estimates[member, count] = point, estimates[i]
                 self._bounds.upper[member, count] = upper[i]
@@ -355,7 +382,7 @@ class Search:
         return int(members * beliefs * (80 * actions * percepts * states + 16 * beliefs))
 
 
-def belief_key(belief: Array) -> bytes:
+def _belief_key(belief: Array) -> bytes:
     """Equal for beliefs that differ by rounding, but not for a 0 and a tiny probability."""
     mantissa, exponent = np.frexp(belief * (1 + 1e-7 / 3))
     return bytes(mantissa.round(11).tobytes() + exponent.tobytes())

@@ -19,35 +19,43 @@ from gril_jax.planning._tabular._planner import TablePlanner, changes
 
 
 class Chains(NamedTuple):
-    """One step of K policies in T truths, as one chain over (state, policy, truth)."""
+    """One step of some policies in some members, as one Markov chain over all their states."""
 
     moves: csr_array
-    reward: Float[np.ndarray, "S K T"]
+    reward: Float[np.ndarray, "*chains S"]
+    restart: Array | None = None  # the start's distribution, if the step ends an episode
 
     @classmethod
-    def of(
-        cls, form: Mdps, truths: Int[np.ndarray, " T"], policies: Float[np.ndarray, "K S A"]
-    ) -> "Chains":
-        """`policies` gives the probability of each action in each state."""
-        each = under_policy(policies[:, None], *(x[truths, 0][None] for x in form.full_arrays()))
-        probs, after, reward = (np.moveaxis(x, 2, 0) for x in each)  # [S, K, T, B]
-        places = np.arange(probs[..., 0].size).reshape(*probs.shape[:-1], 1)
-        targets = after.astype(np.int64) * places[0].size + places[0]
-        rows = np.broadcast_to(places, probs.shape)
-        moves = csr_array((probs.ravel(), (rows.ravel(), targets.ravel())), (places.size,) * 2)
+    def of(cls, policy: Float[np.ndarray, "... S A"], *tables: Array) -> "Chains":
+        """The arguments are those of `under_policy`."""
+        probs, after, reward = under_policy(policy, *tables)
+        mean, states = np.sum(probs * reward, axis=-1), policy.shape[-2]
+        targets = after + np.arange(0, mean.size, states).reshape(*mean.shape[:-1], 1, 1)
+        rows = np.arange(mean.size + 1) * probs.shape[-1]
+        moves = csr_array((probs.ravel(), targets.ravel(), rows), (mean.size,) * 2)
+        moves.sum_duplicates()
         moves.eliminate_zeros()
-        return cls(moves, np.sum(probs * reward, axis=-1))
+        return cls(moves, mean)
+
+    def move(self, law: Float[np.ndarray, "... S"]) -> Float[np.ndarray, "... S"]:
+        """The distribution of each chain's state one step later."""
+        if self.restart is not None:
+            return np.broadcast_to(self.restart, law.shape)
+        return (law.reshape(-1, self.reward.size) @ self.moves).reshape(law.shape)
 
     def earned(
         self, lengths: Int[np.ndarray, " N"], last: Float[np.ndarray, "S T"]
     ) -> Float[np.ndarray, "N S K T"]:
-        """For each length n and first state: E[the first n rewards + `last` of the end state]."""
-        value = np.broadcast_to(last[:, None], self.reward.shape).ravel()
-        found, done = np.empty((len(lengths), *self.reward.shape)), 0
+        """For K policies in T truths: E[the first n rewards + `last` of the end state].
+
+        It has a row for each n in `lengths`, and each first state.
+        """
+        value = np.broadcast_to(last.T, self.reward.shape).ravel()
+        found, done = np.empty((len(lengths), len(last), *self.reward.shape[:-1])), 0
         for i in np.argsort(lengths):
             for _ in range(lengths[i] - done):
                 value = self.reward.ravel() + self.moves @ value
-            found[i], done = value.reshape(self.reward.shape), lengths[i]
+            found[i], done = np.moveaxis(value.reshape(self.reward.shape), -1, 0), lengths[i]
         return found
 
 
@@ -79,31 +87,6 @@ _MOST_DENSE = 2**24  # members × states³, up to which a chain's matrix is squa
 _OVERHEAD = 4000  # Python's cost for one step, counted in outcomes
 
 
-class _Chain(NamedTuple):
-    """One step of N members under a policy."""
-
-    probs: Float[np.ndarray, "N S B"]
-    after: Int[np.ndarray, "N S B"]
-    reward: Float[np.ndarray, "N S"]
-    # The start's distribution, if the step ends an episode.
-    restart: Float[np.ndarray, "N S"] | None
-
-    def move(self, law: Float[np.ndarray, "N S"]) -> Float[np.ndarray, "N S"]:
-        if self.restart is not None:
-            return self.restart
-        places = self.after + law.shape[1] * np.arange(len(law))[:, None, None]
-        moved = np.bincount(places.ravel(), (law[..., None] * self.probs).ravel(), law.size)
-        return moved.reshape(law.shape)
-
-    def matrix(self) -> Float[np.ndarray, "N S S"]:
-        members, states, _ = self.probs.shape
-        if self.restart is not None:
-            return np.repeat(self.restart[:, None], states, axis=1)
-        places = self.after + states * np.arange(members * states).reshape(members, states, 1)
-        flat = np.bincount(places.ravel(), self.probs.ravel(), members * states**2)
-        return flat.reshape(members, states, states)
-
-
 def planned_totals(
     planner: TablePlanner,
     members: Int[np.ndarray, " N"],
@@ -126,12 +109,12 @@ def planned_totals(
     reached = int(checkpoints[checkpoints < starts[-1]].max(initial=0))
     law = np.broadcast_to(form.initial, (form.members, form.states))[members]
     totals = np.zeros(len(members))
-    for t, stop, period in zip(starts, np.minimum(starts[1:], reached + 1), policies, strict=False):
+    for t, stop, cycle in zip(starts, np.minimum(starts[1:], reached + 1), policies, strict=False):
         if t < stop:
-            chains = [_chain(planner, members, policy, t + k) for k, policy in enumerate(period)]
-            rounds, rest = divmod(int(stop) - t, len(chains))
-            law, more = _repeat(chains, law, rounds, steps // len(starts) + 1)
-            law, further = _once(chains[:rest], law)
+            period = [_chains(planner, members, policy, t + k) for k, policy in enumerate(cycle)]
+            rounds, rest = divmod(int(stop) - t, len(period))
+            law, more = _repeat(period, law, rounds, steps // len(starts) + 1)
+            law, further = _once(period[:rest], law)
             totals += more + further
     return reached, planner.units.origin * reached + planner.units.size * totals
 
@@ -162,34 +145,32 @@ def _changes(
     yield t, np.empty((0, 0, 0, 0))
 
 
-def _chain(planner: TablePlanner, members: np.ndarray, policy: np.ndarray, t: int) -> _Chain:
+def _chains(planner: TablePlanner, members: np.ndarray, policy: np.ndarray, t: int) -> Chains:
     form, phases = planner.form, np.sum(planner.form.switch_at[members] <= t, axis=-1)
-    probs, after, reward = under_policy(policy, *(x[members, phases] for x in form.full_arrays()))
+    chains = Chains.of(policy, *(x[members, phases] for x in form.full_arrays()))
     ends = form.episode_length and t % form.episode_length == 0
-    restart = np.broadcast_to(form.initial, policy.shape[:2]) if ends else None
-    return _Chain(probs, after, np.sum(probs * reward, axis=-1), restart)
+    return chains._replace(restart=form.initial) if ends else chains
 
 
-def _once(chains: list[_Chain], law: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    total = np.zeros(len(law))
-    for chain in chains:
-        law, total = chain.move(law), total + np.sum(law * chain.reward, axis=-1)
+def _once(period: list[Chains], law: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distribution after one step of each, and the rewards on the way."""
+    total = np.zeros(law.shape[:-1])
+    for chains in period:
+        law, total = chains.move(law), total + np.einsum("...s,...s->...", law, chains.reward)
     return law, total
 
 
 def _repeat(
-    chains: list[_Chain], law: np.ndarray, rounds: int, steps: int
+    period: list[Chains], law: np.ndarray, rounds: int, steps: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The distribution after so many `rounds` of the `chains`, and the rewards on the way.
+    """The distribution after so many `rounds` of the `period`, and the rewards on the way.
 
     If the matrix is too large to square, it takes about `steps` steps and extrapolates the rest.
     """
-    total = np.zeros(len(law))
-    if rounds > 8 and law.size * law.shape[1] ** 2 * len(chains) <= _MOST_DENSE:
-        matrix, reward = chains[-1].matrix(), chains[-1].reward[..., None]
-        for chain in reversed(chains[:-1]):
-            first = chain.matrix()
-            matrix, reward = first @ matrix, chain.reward[..., None] + first @ reward
+    total, states = np.zeros(len(law)), law.shape[1]
+    if rounds > 8 and law.size * states**2 * len(period) <= _MOST_DENSE:
+        after, earned = _once(period, np.repeat(np.eye(states)[:, None], len(law), axis=1))
+        matrix, reward = after.swapaxes(0, 1), earned.T[..., None]  # from each state
         while rounds:
             if rounds % 2:
                 total += np.sum(law * reward[..., 0], axis=-1)
@@ -197,8 +178,8 @@ def _repeat(
             matrix, reward, rounds = matrix @ matrix, reward + matrix @ reward, rounds // 2
         return law, total
     gains = []
-    for _ in range(min(rounds, max(math.ceil(steps / len(chains)), 8))):
-        law, gain = _once(chains, law)
+    for _ in range(min(rounds, max(math.ceil(steps / len(period)), 8))):
+        law, gain = _once(period, law)
         gains.append(gain)
     if gains:
         total = np.sum(gains, 0) + (rounds - len(gains)) * np.mean(gains[len(gains) // 2 :], 0)

@@ -1,8 +1,4 @@
-"""The plan for MDPs and machines, and its planner.
-
-A member's plan then depends on the step only through its *lead*, the steps left until its switch.
-So members that differ in nothing else share one table, whose size does not grow with the run.
-"""
+"""The plan for MDPs and machines, and its planners."""
 
 from functools import cached_property
 from typing import Any, Self
@@ -71,10 +67,9 @@ class TablePlan(Plan):
         tied = _unpacked(np.asarray(self.ties)[rows], actions)
         return tied / tied.sum(axis=-1, keepdims=True)
 
-    def values_in(self, state: Index, t: Index) -> Float[Array, " M"]:
-        """Each member's V*_t(`state`), in the planner's units."""
-        members = jnp.arange(self.form.members)
-        return jax.vmap(self._q, (0, None, None))(members, state, t).max(axis=-1)
+    def onward_at(self, t: Index) -> Float[Array, "M S"]:
+        """Each member's row of `onward` for step `t`, in the planner's units."""
+        return pick(self.onward, *self._row(np.arange(self.form.members), t))
 
     def error_bound(self, member: Index, world: Index, t: Index) -> Real:
         return self.bound
@@ -117,17 +112,10 @@ class TablePlanner(Planner[TablePlan]):
         mass = self.discount.remaining(min(self.steps, self.end), max(self.end - self.steps, 0))
         return np.float64(self.units.size * mass * error[met].max())
 
-    def window(self, t: int) -> tuple[TablePlan, int]:
-        _ = self.bound  # which sweeps every window once, and so finds the ties
-        plan, end = super().window(t)
-        return self._completed(plan), end
-
-    def whole(self, last: int) -> TablePlan:
-        _ = self.bound
-        return self._completed(super().whole(last))
-
-    def _completed(self, plan: TablePlan) -> TablePlan:
-        return plan.replace(bound=self.bound, ties=plan.ties if len(self._ties) else None)
+    @cached_property
+    def _overall(self) -> dict[str, Any]:
+        bound = self.bound  # which sweeps every window once, and so finds the ties
+        return {"bound": bound} if len(self._ties) else {"bound": bound, "ties": None}
 
     def ties_matter(self, truths: Model) -> bool:
         """False if all tied actions have identical outcomes in every member and truth."""
@@ -197,7 +185,7 @@ def _steps_to_change(policy: Integer[Array, "W M S"]) -> Int[Array, " W"]:
     return (ends[np.searchsorted(ends, slots, side="right")] - slots).astype(np.int32)
 
 
-_MOST_BYTES = 2**26
+_MOST_BYTES = 2**26  # of a table by lead
 
 
 class LeadPlan(TablePlan):
@@ -212,10 +200,16 @@ class LeadPlan(TablePlan):
 
 
 class LeadPlanner(Planner[LeadPlan]):
+    """For machines that switch once, under a geometric discount.
+
+    A member's plan then depends on the step only through its *lead*, the steps left until its
+    switch. So members that differ in nothing else share one table, whatever the run's length.
+    """
+
     def __init__(self, form: Machines, discount: Discount, steps: int, group: Array) -> None:
         self.form, units = in_units(form)
         super().__init__(discount, steps, units)
-        self.end, self._kind, self._longest = 1, group, _longest_lead(form, discount)
+        self.end, self._group, self._longest = 1, group, _longest_lead(form, discount)
         distinct = among(form, np.unique(group, return_index=True)[1])
         distinct = distinct.replace(switch_at=np.full_like(distinct.switch_at, self._longest + 1))
         self._shared = TablePlanner(distinct, discount, self._longest + 1)
@@ -243,7 +237,7 @@ class LeadPlanner(Planner[LeadPlan]):
     @cached_property
     def _repeating(self) -> LeadPlan:
         rows = self._shared.whole(self._longest + 1)
-        tables = rows.onward, rows.policy, rows.ties, self.bound, None, self._kind
+        tables = rows.onward, rows.policy, rows.ties, self.bound, None, self._group
         return LeadPlan(self.form, *tables, scale=self._window_info(1, 1))
 
 

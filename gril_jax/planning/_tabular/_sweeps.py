@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax import lax
-from jaxtyping import Bool, Float, Int, Integer, UInt8
+from jaxtyping import Bool, Float, Int, UInt8
 from scipy.sparse import csc_array, eye_array
 from scipy.sparse.linalg import splu
 
@@ -133,14 +133,6 @@ def best_of(q: Float[Array, "A S M"]) -> Float[Array, "M S"]:
     return across(jnp.maximum, q, 0)[0].T
 
 
-class PolicyTables(NamedTuple):
-    """A plan for W steps."""
-
-    onward: Float[Array, "*W M S"]  # V_{t+1} of the state that step t arrives in
-    policy: Integer[Array, "*W M S"]  # the first of the best actions
-    best: UInt8[Array, "*W M S bytes"]  # all of them, as a bit for each action
-
-
 @tuned_jit
 def sweep(
     form: MdpArrays,
@@ -149,8 +141,11 @@ def sweep(
     steps: Index,
     weights: Array,
     units: RewardUnits,
-) -> tuple[Float[Array, "M S"], PolicyTables]:
-    """From V at step `first + steps`, V at `first` and the plan's tables for the steps between."""
+) -> tuple[Float[Array, "M S"], tuple[Array, Array, Array]]:
+    """Back V up from step `first + steps` to `first`.
+
+    Also returns a `TablePlan`'s `onward`, `policy` and `ties` for the steps between.
+    """
     backups, allowed = Backups.of(form), getattr(form, "allowed", None)
 
     def back(done: Index, carry: tuple[Array, Any]) -> tuple[Array, Any]:
@@ -169,7 +164,7 @@ def sweep(
     best = best.reshape(*shape, -1)
     lowest_bit = firsts + lax.population_count(~best & best - 1)
     policy = across(jnp.minimum, jnp.where(best > 0, lowest_bit, form.actions - 1), 3)[..., 0]
-    return start, PolicyTables(onward, policy, best)
+    return start, (onward, policy, best)
 
 
 def _packed(good: Bool[Array, "A S M"]) -> UInt8[Array, "M bytes"]:
@@ -253,7 +248,7 @@ def _rounds(
 
 def states_met(form: MdpArrays, taken: Bool[np.ndarray, "M S A"]) -> Bool[np.ndarray, "M S"]:
     """The states that each member can reach from its start by the `taken` actions."""
-    size = form.members * form.states
+    size = form.members * form.states  # also the index of one more node, which leads to the starts
     member, _, state, _, _ = edges = np.nonzero((form.probs > 0) & taken[:, None, ..., None])
     after = np.broadcast_to(form.next_state, form.probs.shape)[edges]
     starts = np.flatnonzero(np.broadcast_to(form.initial, taken.shape[:2]))
