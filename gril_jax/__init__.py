@@ -11,8 +11,7 @@ from gril_jax._core._errors import InputError
 if TYPE_CHECKING:
     from gril_jax import agents, discounts, envs, functional, measures, metrics, planning, samplers
     from gril_jax._results._figures._plots import plot
-    from gril_jax._results._statistics._differences import compare
-    from gril_jax._results._statistics._summary import summarise, tails
+    from gril_jax._results._statistics._summary import compare, summarise, tails
     from gril_jax._results._storage._folder import save
     from gril_jax._results._storage._sweeps import load
     from gril_jax._results._tables import table
@@ -44,7 +43,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compare": "_results._statistics._differences",
+    "compare": "_results._statistics._summary",
     "load": "_results._storage._sweeps",
     "plot": "_results._figures._plots",
     "save": "_results._storage._folder",

@@ -1,21 +1,35 @@
 """The entry points that run agents."""
 
+import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import jax
+import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from gril_jax._core import _checks, _limits
 from gril_jax._core._progress import progress_line, tell
+from gril_jax._engine._driver import Engine, fetch
+from gril_jax._study import _experiment
 from gril_jax._study._execute import Display, complete, open_pool, prepare
 from gril_jax._study._experiment import Experiment
-from gril_jax._study._tracing import trace_run
+from gril_jax._study._study import Study
 from gril_jax.agents import Agent
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
+from gril_jax.envs._model import Form
+from gril_jax.metrics._behaviour import Recorder
 from gril_jax.metrics._protocol import Metric
+
+_LONGEST = 10**6  # the most steps of a trace
+_CELLS = 2**25  # the most steps × members of the posterior
+_PAGE = 256  # steps that are recorded on the device at once
 
 
 def simulate(
@@ -69,32 +83,20 @@ def simulate(
     Raises:
         InputError: for bad input.
     """
+    arguments = dict(locals())
     opening = open_pool(workers, scheduler)
-    experiment = Experiment.of(
-        environments,
-        agents,
-        steps=steps,
-        discount=discount,
-        runs=runs,
-        seed=seed,
-        truth=truth,
-        checkpoints=checkpoints,
-        metrics=metrics,
-        kernel=kernel,
-        truths=truths,
-        until=until,
-    )
+    experiment = Experiment.of(**{key: arguments[key] for key in _experiment.KEYS})
     study = prepare(experiment)
     display = Display(partial(progress_line, quiet=not progress), partial(tell, quiet=not progress))
     with opening as pool:
         if out is None:
             return complete(study, pool, display)
         # Imported here, so that a study in memory needs neither h5netcdf nor tomli-w.
-        from gril_jax._results._storage._netcdf import open_result
+        from gril_jax._results._storage._netcdf import RESULT, open_verified
         from gril_jax._study._storing import StoreOptions, store
 
         _, wanted = store(study, Path(out), StoreOptions(pool, overwrite, display=display))
-    result = open_result(Path(out))
+    result = open_verified(Path(out) / RESULT)
     return result if result.sizes["run"] == wanted else result.isel(run=slice(wanted))
 
 
@@ -123,3 +125,52 @@ def trace(
         environments, agents, steps=steps, discount=discount, seed=seed, truth=truth, truths=truths
     )
     return trace_run(experiment, run, until)
+
+
+def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
+    run = _checks.integer("run", run, 0, _limits.RUNS - 1)
+    form, labels = experiment.truths.model, experiment.truths.labels
+    names = experiment.environments.names
+    most = min(experiment.steps, _LONGEST, _CELLS // len(names))
+    if until is None and most < experiment.steps:
+        warnings.warn(f"the trace shows the first {most:,} steps, the most it holds", stacklevel=3)
+    until = most if until is None else _checks.integer("until", until, 1, most)
+    streams, members = (x[0] for x in _experiment.assign(experiment, range(run, run + 1)))
+    truth = experiment.truths.names[members[0]]
+    if experiment.truth == "each":
+        warnings.warn(f"the trace is of the truth {truth}; set truth for another", stacklevel=3)
+
+    with jax.enable_x64(True):
+        study = Study(experiment)
+        actors = study.actors
+        if experiment.truths.is_random:
+            study.shard_runs, truth = 1, "drawn for this run"
+            setups, _ = study.setups_for(streams, members)
+            actors = {label: setup.actor for label, setup in setups.items()}
+            form = experiment.truths.draw_truths(streams)
+        traces = []
+        for label, actor in actors.items():
+            recorder = Recorder(actor, len(names), _PAGE)
+            setup = study.setup_of(label, form, actor, [recorder])
+            engine = Engine(setup, label, 1, experiment.kernel)
+            state, pages = engine.start(streams, members), []
+            while state.t <= until:
+                state = engine.advance(state, min(state.t + _PAGE, until + 1))
+                pages.append(fetch(engine.read(state), 1))
+            traces.append({k: np.concatenate([x[k][0] for x in pages])[:until] for k in pages[0]})
+
+    columns = {name: np.stack([trace[name] for trace in traces]) for name in traces[0]}
+    del columns["learns"]
+    columns["resampled"] = columns["resampled"] == 1
+    for name in ("state", "observation") if isinstance(form, Form) else ():
+        columns[name] = columns[name].astype(np.int32)
+    order = ("state", "action", "observation", "reward", "resampled", "drawn", "posterior")
+    axes = ("agent", "t", "member")
+    coords = {
+        "agent": np.array(list(experiment.agents), dtype=object),
+        "t": np.arange(1, until + 1),
+        "member": np.array(names, dtype=object),
+    }
+    attrs = {"run": run, "truth": truth, "digest": study.digest}
+    variables = {name: (axes[: columns[name].ndim], columns[name]) for name in order}
+    return xr.Dataset(variables, coords, attrs | {"labels": json.dumps(labels)})

@@ -11,7 +11,7 @@ import typer
 
 import gril_jax
 from gril_jax._cli import _terminal
-from gril_jax._cli._terminal import printable
+from gril_jax._cli._terminal import option, printable
 from gril_jax._core._errors import InputError, shown, unknown
 
 if TYPE_CHECKING:
@@ -20,48 +20,44 @@ if TYPE_CHECKING:
 _INCHES = {"": 1, "in": 1, "cm": 1 / 2.54, "mm": 1 / 25.4, "pt": 1 / 72.27}  # TeX's point
 
 
-def _option(metavar: str, help: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help)
-
-
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A result folder, or a sweep's.")]
 Select = Annotated[
     list[str] | None,
-    _option("KEY=VALUE", "Keep only these values of agent, truth, t or a swept key."),
+    option("KEY=VALUE", "Keep only these values of agent, truth, t or a swept key."),
 ]
-Labels = Annotated[list[str] | None, _option("AGENT=TEXT", "Its name, with $maths$.", "--label")]
+Labels = Annotated[list[str] | None, option("AGENT=TEXT", "Its name, with $maths$.", "--label")]
 Baseline = Annotated[
-    str | None, _option("AGENT|KEY=VALUE", "Show paired differences from an agent or a point.")
+    str | None, option("AGENT|KEY=VALUE", "Show paired differences from an agent or a point.")
 ]
 
 
 def plot(
     folder: Folder,
-    out: Annotated[Path, _option("FILE", "A .pdf, .svg or .png file.")] = Path("figure.pdf"),
-    metric: Annotated[str | None, _option("NAME", "By default the regret.")] = None,
-    width: Annotated[str | None, _option("SIZE", "In inches, or as in 8.5cm or 246pt.")] = None,
-    height: Annotated[str | None, _option("SIZE", "By default it follows the width.")] = None,
+    out: Annotated[Path, option("FILE", "A .pdf, .svg or .png file.")] = Path("figure.pdf"),
+    metric: Annotated[str | None, option("NAME", "By default the regret.")] = None,
+    width: Annotated[str | None, option("SIZE", "In inches, or as in 8.5cm or 246pt.")] = None,
+    height: Annotated[str | None, option("SIZE", "By default it follows the width.")] = None,
     select: Select = None,
-    truth: Annotated[str | None, _option("NAME", "By default the worst case.")] = None,
+    truth: Annotated[str | None, option("NAME", "By default the worst case.")] = None,
     baseline: Baseline = None,
-    against: Annotated[str | None, _option("KEY", "Put a swept key on the x axis.")] = None,
+    against: Annotated[str | None, option("KEY", "Put a swept key on the x axis.")] = None,
     quantiles: Annotated[
-        tuple[float, float] | None, _option("LOW HIGH", "Shade between quantiles of the runs.")
+        tuple[float, float] | None, option("LOW HIGH", "Shade between quantiles of the runs.")
     ] = None,
     lai_robbins: Annotated[bool, typer.Option("--lai-robbins", help="Add that bound.")] = False,
     labels: Labels = None,
-    colors: Annotated[
-        list[str] | None, _option("AGENT=COLOUR", "As in #0072B2.", "--color")
-    ] = None,
-    xscale: Annotated[str | None, _option("SCALE", "linear, log or symlog.")] = None,
-    yscale: Annotated[str | None, _option("SCALE", "linear, log or symlog.")] = None,
-    style: Annotated[str | None, _option("NAME", "A matplotlib style, or its file.")] = None,
+    colors: Annotated[list[str] | None, option("AGENT=COLOUR", "As in #0072B2.", "--color")] = None,
+    xscale: Annotated[str | None, option("SCALE", "linear, log or symlog.")] = None,
+    yscale: Annotated[str | None, option("SCALE", "linear, log or symlog.")] = None,
+    style: Annotated[str | None, option("NAME", "A matplotlib style, or its file.")] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace FILE even if gril plot did not make it.")
     ] = False,
 ) -> None:
     """Draw a figure for a paper, with its fonts embedded."""
-    from gril_jax._results._figures._files import check_place, styled, write_figure
+    import matplotlib.pyplot as plt
+
+    from gril_jax._results._figures._style import check_place, styled, write_figure
     from gril_jax._results._points import agents_of
 
     check_place(out, overwrite)
@@ -83,14 +79,15 @@ def plot(
         )
         figure.set_figheight(down or figure.get_figheight())
         write_figure(figure, out)
+        plt.close(figure)
     print(printable(f"Wrote {out}"))
 
 
 def table(
     folder: Folder,
-    format: Annotated[str, _option("markdown|latex", "LaTeX needs booktabs.")] = "markdown",
+    format: Annotated[str, option("markdown|latex", "LaTeX needs booktabs.")] = "markdown",
     metrics: Annotated[
-        list[str] | None, _option("NAME", "A column; by default those that run prints.", "--metric")
+        list[str] | None, option("NAME", "A column; by default those that run prints.", "--metric")
     ] = None,
     select: Select = None,
     baseline: Baseline = None,
@@ -137,43 +134,43 @@ def _baseline(result: "xr.Dataset", typed: str | None) -> str | dict[str, Any] |
 
 
 def _values(
-    option: str, typed: list[str] | None, result: "xr.Dataset", axes: dict[str, str]
+    flag: str, typed: list[str] | None, result: "xr.Dataset", axes: dict[str, str]
 ) -> Iterator[tuple[str, Any]]:
     """For each KEY=VALUE that was typed, the axis that `axes` gives for KEY, and VALUE's label."""
-    for key, text in _pairs(option, typed, list(axes)):
+    for key, text in _pairs(flag, typed, list(axes)):
         labels, meanings = result[axes[key]].to_numpy().tolist(), [text]
         with suppress(ValueError):
             meanings.append(json.loads(text))
         if not (found := [x for x in labels if x in meanings or str(x) == text]):
-            raise InputError(f"{option} has {key} = {shown(text)}; the result has {shown(labels)}")
+            raise InputError(f"{flag} has {key} = {shown(text)}; the result has {shown(labels)}")
         yield axes[key], found[0]
 
 
-def _pairs(option: str, typed: list[str] | None, keys: list[str]) -> Iterator[tuple[str, str]]:
+def _pairs(flag: str, typed: list[str] | None, keys: list[str]) -> Iterator[tuple[str, str]]:
     """Split each KEY=VALUE after the longest of `keys` that fits, since a key may contain "="."""
     for text in typed or ():
         if "=" not in text:
-            raise InputError(f"{option} is {shown(text)}; it must have the form NAME=VALUE")
+            raise InputError(f"{flag} is {shown(text)}; it must have the form NAME=VALUE")
         if not (found := [key for key in keys if re.match(rf"\s*{re.escape(key)}\s*=", text)]):
-            raise unknown(f"name in {option}", text.partition("=")[0], keys)
+            raise unknown(f"name in {flag}", text.partition("=")[0], keys)
         key = max(found, key=len)
         yield key, text.partition(key)[2].partition("=")[2].strip()
 
 
-def _inches(option: str, typed: str | None) -> float | None:
+def _inches(flag: str, typed: str | None) -> float | None:
     if typed is None:
         return None
     found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(in|cm|mm|pt|)\s*", typed)
     if not (found and 1 <= (inches := float(found[1]) * _INCHES[found[2]]) <= 40):
         raise InputError(
-            f"{option} is {shown(typed)}; it must be from 1 to 40 inches, as in 3.25 or 8.5cm"
+            f"{flag} is {shown(typed)}; it must be from 1 to 40 inches, as in 3.25 or 8.5cm"
         )
     return inches
 
 
 def merge(
     parts: Annotated[list[Path], typer.Argument(metavar="DIR...", help="What --part wrote.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")],
+    out: Annotated[Path, option("DIR", "The folder to write to.")],
     overwrite: _terminal.Overwrite = False,
     no_plot: _terminal.NoPlot = False,
 ) -> None:

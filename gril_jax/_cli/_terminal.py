@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,21 +12,22 @@ from gril_jax._core._errors import InputError, unknown
 if TYPE_CHECKING:
     from gril_jax._experiments._sweep import ExperimentFile
 
+
+def option(metavar: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help)
+
+
 File = Annotated[Path | None, typer.Argument(metavar="FILE", help="An experiment file.")]
-Example = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A built-in experiment, in place of FILE.")
-]
+Example = Annotated[str | None, option("NAME", "A built-in experiment, in place of FILE.")]
 Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in discount.gamma=0.9."),
 ]
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write to.")]
+Out = Annotated[Path | None, option("DIR", "The folder to write to.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what gril wrote in DIR.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Print only errors and notes.")]
 NoPlot = Annotated[bool, typer.Option("--no-plot", help="Write no figures.")]
-Device = Annotated[
-    str | None, typer.Option(metavar="cpu|gpu", help="By default a GPU, if JAX finds one.")
-]
+Device = Annotated[str | None, option("cpu|gpu", "By default a GPU, if JAX finds one.")]
 
 
 def use_device(device: str | None) -> None:

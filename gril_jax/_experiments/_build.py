@@ -1,4 +1,4 @@
-"""An agent, a class or a metric that a file of the user's makes."""
+"""Build an `Experiment` from a file's tables, and from any Python files that they name."""
 
 import dataclasses
 import glob
@@ -23,20 +23,14 @@ from gril_jax import agents, discounts, envs
 from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError, inside, shown, unknown
 from gril_jax._core._settings import PYTHON_OBJECT
-from gril_jax._study._experiment import Experiment, Factory
+from gril_jax._study._experiment import KEYS, Experiment, Factory
 from gril_jax.metrics._protocol import Metric
 
-KIND = "python"
+_WAS_AN_OBJECT = "it was an object in a Python program, and cannot be run from a file"
+Kinds = Mapping[str, Callable[..., Any]]
 
 
-def make(table: dict[str, Any], folder: Path, base: type) -> tuple[Any, Factory]:
-    """Run the file, and call the factory in it with the table's other keys."""
-    settings = {key: value for key, value in table.items() if key not in ("kind", "factory")}
-    made, factory = named(table.get("factory"), folder, base, settings)
-    return made, factory._replace(table=table | {"factory": factory.table})
-
-
-def named(
+def _from_python(
     reference: Any, folder: Path, base: type, settings: dict[str, Any]
 ) -> tuple[Any, Factory]:
     """The object that "mine.py:name" is, or that it makes from `settings`."""
@@ -94,10 +88,6 @@ def _module(source: bytes, path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-_WAS_AN_OBJECT = "it was an object in a Python program, and cannot be run from a file"
-Kinds = Mapping[str, Callable[..., Any]]
-
-
 def _kinds(package: Any) -> Kinds:
     exported = (getattr(package, name) for name in package.__all__)
     return {maker.kind: maker for maker in exported if hasattr(maker, "kind")}
@@ -108,14 +98,16 @@ AGENTS, DISCOUNTS, ENVIRONMENTS = _kinds(agents), _kinds(discounts), _kinds(envs
 
 def build(table: dict[str, Any], folder: Path) -> Experiment:
     """The experiment of a file in `folder`."""
-    _check_names([*inspect.signature(Experiment.of).parameters, "sweep"], table, "key")
+    _check_names([*KEYS, "sweep"], table, "key")
     _check_keys(Experiment.of, table)
     factories = {}
 
     def made(place: tuple[str, ...], settings: Any, base: type, usual: Callable[..., Any]) -> Any:
-        if settings.get("kind") != KIND:
+        if settings.get("kind") != "python":
             return usual(settings)
-        value, factories[place] = make(settings, folder, base)
+        arguments = {key: x for key, x in settings.items() if key not in ("kind", "factory")}
+        value, factory = _from_python(settings.get("factory"), folder, base, arguments)
+        factories[place] = factory._replace(table=settings | {"factory": factory.table})
         return value
 
     parts: dict[str, Any] = {"agents": {}}
@@ -138,7 +130,7 @@ def build(table: dict[str, Any], folder: Path) -> Experiment:
                 if isinstance(given, dict) and PYTHON_OBJECT in json.dumps(given, default=str):
                     raise InputError(_WAS_AN_OBJECT)
                 if isinstance(given, str) and ".py" in given:
-                    metric, factory = named(given, folder, Metric, {})
+                    metric, factory = _from_python(given, folder, Metric, {})
                     parts["metrics"][i] = metric
                     factories["metrics", str(getattr(metric, "name", None))] = factory
     return dataclasses.replace(Experiment.of(**table | parts), factories=factories)

@@ -5,16 +5,18 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._core._settings import has_user_code
 from gril_jax._experiments._build import build
 from gril_jax._experiments._file import assign, read_table
-from gril_jax._results._points import described
+from gril_jax._results._points import Values, described
 from gril_jax._results._storage._folder import OPAQUE_CAUSE, is_opaque
 from gril_jax._results._storage._sweeps import Point, StoredSweep, as_cell, point_of
 from gril_jax._study._execute import prepare
@@ -22,6 +24,7 @@ from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
 
 MOST_POINTS = 10**4
+_MOST_KEPT, _KEPT_BYTES = 2**10, 2**28  # of the studies that wait in memory between check and run
 _NAMES = "names."
 
 
@@ -53,14 +56,26 @@ class ExperimentFile(NamedTuple):
                 )
             return self._experiment_at({})
 
-    def studies(self) -> Iterator[tuple[dict[str, Any], Study]]:
+    def studies(self, first: int = 0) -> Iterator[tuple[Values, Study]]:
         """Each point's values, or the names that they were given, and its study."""
-        for point in _combinations(self.lists):
-            names = {key: x[self.lists[key].index(point[key])] for key, x in self.names.items()}
-            cells = {key: as_cell(value) for key, value in (point | names).items()}
+        twins = WeakValueDictionary[str, Study]()  # by the swept values that are not of agents
+        points = zip(_combinations(self.lists), _combinations(self.lists | self.names), strict=True)
+        for point, named in itertools.islice(points, first, None):
+            cells = {key: as_cell(value) for key, value in named.items()}
+            shared = repr([x for key, x in point.items() if key.partition(".")[0] != "agents"])
             with inside(f"{self.title}, with {described(cells)}" if cells else self.title):
-                study = prepare(self._experiment_at(point))
+                study = twins[shared] = prepare(self._experiment_at(point), twins.get(shared))
             yield cells, study
+
+    def checked_studies(self, check: Callable[[Study], None]) -> Iterator[tuple[Values, Study]]:
+        """`studies`, all made and checked now. Those too large to keep are made again later."""
+        kept, room = deque[tuple[Values, Study]](), _KEPT_BYTES
+        for cells, study in self.studies():
+            check(study)
+            if room > 0:
+                kept.append((cells, study))
+                room -= study.class_bytes + _KEPT_BYTES // _MOST_KEPT
+        return itertools.chain((kept.popleft() for _ in range(len(kept))), self.studies(len(kept)))
 
     def points_now(self, stored: StoredSweep) -> list[Point]:
         """The points of a stored sweep, as the files that they read would make them now."""

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from gril_jax._core import _checks
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
 from gril_jax._results._migration import migrated_details
@@ -19,6 +21,8 @@ TRUTHS = "truths_"  # starts the keys of the truths' arrays, if `truths` was giv
 OPAQUE = "-opaque"  # ends the digest of a study whose traced program hides some of its work
 _PIECE = 2**22  # the most numbers of one metric that are copied at once
 _ARRAY = "environments_"  # starts the name of a variable that holds one of the class's arrays
+
+_T = TypeVar("_T")
 
 
 class Notice(NamedTuple):
@@ -150,22 +154,31 @@ def axes_of(result: xr.Dataset, name: str) -> tuple[str, ...]:
 
 
 class Variable(NamedTuple):
-    values: xr.DataArray  # by the four axes
+    values: xr.DataArray  # by the four axes, and any axis of its own
     column: Column
+    entries: list[str]  # what a summary calls it: `regret`, or `pulls[0]`, `pulls[1]` and so on
 
 
-def series_of(result: xr.Dataset) -> dict[str, Variable]:
-    """Each metric by name. One with an axis of its own gives each entry, as in `pulls[0]`."""
+def variables_of(result: xr.Dataset) -> dict[str, Variable]:
+    """Each metric that can be summarised, by name."""
     found, columns = {}, columns_of(result)
     for name in metrics_of(result):
         values, column = result[name], columns.get(name, minor_column(name))
         if column.dim in values.coords:
-            values = values if column.dim in values.dims else values.expand_dims(column.dim)
-            for i, label in enumerate(values[column.dim].to_numpy()):
-                found[f"{name}[{label}]"] = Variable(values.isel({column.dim: i}), column)
+            if entries := [f"{name}[{label}]" for label in np.atleast_1d(values[column.dim])]:
+                found[name] = Variable(values, column, entries)
         elif values.ndim == len(AXES):
-            found[name] = Variable(values, column)
+            found[name] = Variable(values, column, [name])
     return found
+
+
+def entry_of(result: xr.Dataset, name: str) -> xr.DataArray:
+    """A metric, or one entry such as `pulls[0]`, by the four axes."""
+    places = {
+        entry: (x, i) for x in variables_of(result).values() for i, entry in enumerate(x.entries)
+    }
+    (values, column, _), i = places[_checks.choice("metric", name, places)]
+    return values.isel({column.dim: i}, missing_dims="ignore")
 
 
 def cost_details(shards: Sequence[Shard], results: Sequence[xr.Dataset] = ()) -> dict[str, Any]:
@@ -216,3 +229,13 @@ def sources_of(result: xr.Dataset) -> dict[str, bytes]:
 def arrays_of(result: xr.Dataset) -> dict[str, NDArray[Any]]:
     names = [str(name) for name in result.data_vars if str(name).startswith(_ARRAY)]
     return {name.removeprefix(_ARRAY): result[name].to_numpy() for name in names}
+
+
+def read_ahead(items: Iterable[_T]) -> Iterator[_T]:
+    """Yields the `items`, while another thread reads the next one from the disk."""
+    iterator = iter(items)
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, iterator, None)
+        while (item := coming.result()) is not None:
+            coming = reader.submit(next, iterator, None)
+            yield item

@@ -10,7 +10,7 @@ import xarray as xr
 
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError
-from gril_jax._results._dataset import AXES, checked, series_of
+from gril_jax._results._dataset import AXES, checked, variables_of
 
 POINT = "sweep.point"  # the coordinate that gives each point's place in the attribute `points`
 Values = dict[str, Any]  # of one point, by swept key
@@ -86,12 +86,6 @@ def with_keys(tables: Iterable[tuple[Values, pd.DataFrame]]) -> pd.DataFrame:
     return pd.concat([x for x in frames if len(x)] or frames[:1], ignore_index=True)
 
 
-def last_steps(result: xr.Dataset) -> xr.Dataset:
-    """Only the checkpoints at which some point ends."""
-    ends = sorted({int(point["t"].max()) for _, point in points_of(result)})
-    return result.sel(t=ends) if "t" in result.dims else result
-
-
 def agents_of(result: xr.Dataset) -> list[str]:
     """The study's agents in order, including those that a selection has left out."""
     points = json.loads(result.attrs["points"]) if is_sweep(result) else [{"attrs": result.attrs}]
@@ -101,9 +95,8 @@ def agents_of(result: xr.Dataset) -> list[str]:
 
 def columns_in(result: xr.Dataset) -> dict[str, Column]:
     """The column of each metric, and of each entry such as `pulls[0]`, at any point."""
-    return {
-        name: x.column for _, point in points_of(result) for name, x in series_of(point).items()
-    }
+    variables = (x for _, point in points_of(result) for x in variables_of(point).values())
+    return {entry: x.column for x in variables for entry in x.entries}
 
 
 def described(values: Values) -> str:

@@ -1,39 +1,43 @@
 """One page that shows a result, or a sweep of them."""
 
+import base64
+import io
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 import pandas as pd
 import tomli_w
 import xarray as xr
+from matplotlib.figure import Figure
 
+import gril_jax
 from gril_jax._core._columns import Column
 from gril_jax._results._dataset import details_of, experiment_of
-from gril_jax._results._figures._files import embedded, render
 from gril_jax._results._figures._plots import standard_figures, sweep_figures
 from gril_jax._results._points import columns_in
-from gril_jax._results._statistics._differences import compare
-from gril_jax._results._statistics._growth import regret_exponents
-from gril_jax._results._statistics._rounding import ROUNDING
-from gril_jax._results._statistics._summary import REGRETS, summarise
+from gril_jax._results._statistics._intervals import REGRETS
+from gril_jax._results._statistics._summary import compare, summarise
 from gril_jax._results._storage import _sweeps
 from gril_jax._results._storage._folder import claim, identity_in
 from gril_jax._results._storage._netcdf import SWEEP, open_result
-from gril_jax._results._tables import TextTable, last_rows, printed, wide, worst_case_if_many
+from gril_jax._results._tables import (
+    ROUNDING,
+    TextTable,
+    last_rows,
+    printed,
+    regret_exponents,
+    wide,
+    worst_case_if_many,
+)
 
 REPORT = "report.html"
-_QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 1)
-_QUANTILES_HEADER = [
-    "agent",
-    "truth",
-    "of",
-    "least",
-    *(f"{q:.0%}" for q in _QUANTILES[1:-1]),
-    "most",
-]
+_QUANTILES = (
+    {"least": 0} | {f"{q:.0%}": q for q in (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)} | {"most": 1}
+)
 _PROVENANCE = ("part", "versions", "device", "kernels", "compile_seconds", "run_seconds")
 _MOST_TRUTHS = 8  # in the tables, which keep those with the largest regrets
 _MOST_DRAWN = 24  # points of a sweep that get figures of their own
@@ -91,7 +95,7 @@ def _section(result: xr.Dataset, summary: pd.DataFrame, *, drawn: bool) -> dict[
         "growth": TextTable(
             ["agent", "truth", "exponent"], regret_exponents(result.sel(truth=truths)), 2
         ),
-        "quantiles": TextTable(_QUANTILES_HEADER, list(_quantiles(end)), 3),
+        "quantiles": TextTable(["agent", "truth", "of", *_QUANTILES], list(_quantiles(end)), 3),
         "assumptions": details["assumptions"],
         "recoverable": details["recoverable"],
         "bounds": {"error of the members' plans": details["bounds"].get("planning")}
@@ -122,6 +126,25 @@ def _quantiles(end: xr.Dataset) -> Iterator[list[str]]:
             ROUNDING * abs(float(runs["total_reward"].mean())) if "total_reward" in end else 0
         )
         for metric in (metric for metric in metrics if metric in end):
-            found = np.quantile(runs[metric].to_numpy(), _QUANTILES)
+            found = np.quantile(runs[metric].to_numpy(), list(_QUANTILES.values()))
             cells = (f"{value * (abs(value) > rounding):z,.5g}" for value in found)
             yield [agent, truth, metric.replace("_", " "), *cells]
+
+
+def render(template: str, path: Path, **values: Any) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("gril_jax._results._figures"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    text = environment.get_template(template).render(version=gril_jax.__version__, **values)
+    path.write_text(text, encoding="utf-8")
+
+
+def embedded(figure: Figure) -> str:
+    """The figure as the address of an image, at twice its size on the page."""
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=160)
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,20 +1,27 @@
 """The last checkpoint as a table for the terminal, LaTeX or Markdown. Users' text stays text."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from gril_jax._core import _checks
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError, shown
-from gril_jax._results._points import agents_of, columns_in, keys_of, last_steps
-from gril_jax._results._statistics._differences import Baseline, compare
-from gril_jax._results._statistics._rounding import MARK, intervals
-from gril_jax._results._statistics._summary import summarise
+from gril_jax._results._points import agents_of, columns_in, keys_of, points_of
+from gril_jax._results._statistics._intervals import REGRETS
+from gril_jax._results._statistics._summary import (
+    Baseline,
+    compare,
+    estimate,
+    growth_exponent,
+    summarise,
+)
 
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -100,6 +107,8 @@ FORMATS = {
 }
 
 
+MARK = "?"  # after an interval that is doubtful
+ROUNDING = 4e-15  # of a regret, as a share of the totals whose difference it is
 DOUBT = f"{MARK} The runs are too few to support this interval, and it may be too narrow"
 _MOST_TRUTHS = 9  # with more truths than this, only the worst case is shown
 
@@ -133,7 +142,9 @@ def table(
         baseline: as in `compare`. The cells are then paired differences from it.
     """
     style = FORMATS[_checks.choice("format", format, FORMATS)]
-    end, keys, columns = last_steps(result), keys_of(result), columns_in(result)
+    keys, columns = keys_of(result), columns_in(result)
+    ends = sorted({int(point["t"].max()) for _, point in points_of(result)})
+    end = result.sel(t=ends) if "t" in result.dims else result
     labels = checked_labels(labels, agents_of(result))
     rows = last_rows(summarise(end) if baseline is None else compare(end, baseline), keys)
     if rows.empty:
@@ -203,7 +214,11 @@ def wide(rows: pd.DataFrame, about: list[str], metrics: Sequence[str] | None = N
     shown = [x for x in metrics or rows["metric"].unique() if (rows["metric"] == x).any()]
     body = []
     for labels, group in rows.groupby(about, sort=False):
-        cells = intervals(group)
+        total = group.loc[group["metric"] == "total_reward", "mean"].abs().sum()
+        cells = {
+            row["metric"]: marked_interval(row, ROUNDING * total * (row["metric"] in REGRETS))
+            for row in group.to_dict("records")
+        }
         if cells.keys() & set(shown):
             texts = (
                 f"{x:,}" if key in ("t", "runs") else str(x)
@@ -221,3 +236,33 @@ def caption(rows: pd.DataFrame) -> str:
         for key in ("t", "runs")
     )
     return f"After {steps} steps: means of {runs} runs [95% interval]"
+
+
+def marked_interval(row: Mapping[Any, Any], rounding: float = 0) -> str:
+    return interval(row["mean"], row["low"], row["high"], rounding) + MARK * bool(row["doubtful"])
+
+
+def interval(mean: float, low: float, high: float, rounding: float = 0) -> str:
+    """An estimate with the digits that its interval warrants. Within `rounding` of 0 it is 0."""
+    width = high - low
+    if not math.inf > width > max(1e-9 * abs(mean), rounding):
+        return "0" if abs(mean) <= rounding else f"{mean:,.10g}"
+    digits = 1 - math.floor(math.log10(width))
+    style = f"z,.{max(digits, 0)}f"
+    if not -12 < digits < 9:
+        style = f".{digits + math.floor(math.log10(max(abs(low), abs(high)))) + 1}g"
+    return f"{mean:{style}} [{low:{style}}, {high:{style}}]"
+
+
+def regret_exponents(result: xr.Dataset) -> list[list[str]]:
+    """Rows of an agent, a truth and the exponent as text, where the regret is clearly above 0."""
+    late = result.sel(t=result["t"] >= result["t"].max() / 10)
+    if "regret" not in result or late.sizes["t"] < 2:
+        return []
+    metric = "expected_regret" if "expected_regret" in result else "regret"
+    rounding = 1e-9 * np.abs(late["total_reward"].isel(run=0, t=-1).to_numpy())
+    first = np.stack(
+        [estimate(x).low[:, 0] for x in late[metric].isel(t=[0]).transpose("agent", ...)]
+    )
+    rows = growth_exponent(late, metric=metric)[(first > rounding).ravel()].dropna(subset="mean")
+    return [[x["agent"], x["truth"], marked_interval(x)] for x in rows.to_dict("records")]

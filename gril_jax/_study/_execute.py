@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,7 +24,8 @@ from gril_jax._core._errors import InputError, needs_extra
 from gril_jax._core._timing import alongside
 from gril_jax._results._dataset import Notice, Shard, assemble, columns_of, cost_details
 from gril_jax._results._statistics._findings import with_findings
-from gril_jax._results._statistics._summary import StudyFacts, for_stopping
+from gril_jax._results._statistics._intervals import StudyFacts
+from gril_jax._results._statistics._summary import for_stopping
 from gril_jax._study._experiment import Experiment, Target
 from gril_jax._study._provenance import outline_of
 from gril_jax._study._runner import Job, Pool, Progress, steps_done
@@ -107,33 +108,21 @@ class Display(NamedTuple):
 SILENT = Display()
 
 
-class Sink(Protocol):
-    """Where a study's shards are kept."""
+class Sink:
+    """Keeps a study's shards in memory. `_storing.ShardFiles` keeps them in a folder."""
 
-    resumable: bool  # whether it also wants unfinished shards now and then
-
-    def check_room(self, runs: int) -> None:
-        """Refuse if a result of so many runs would not fit."""
-
-    def scan(self, within: range) -> Iterable[Shard]:
-        """Its shards that start in `within`, in order. Their metrics may be left out."""
-
-    def put(self, shard: Shard) -> None: ...
-
-    def get(self, runs: range) -> Shard: ...
-
-
-class _Memory:
-    resumable = False
+    resumable = False  # whether it also wants unfinished shards now and then
 
     def __init__(self, study: Study) -> None:
         self.study, self.shards = study, dict[range, Shard]()
 
     def check_room(self, runs: int) -> None:
+        """Refuse if a result of so many runs would not fit."""
         needed = self.study.working_bytes + 2 * runs * self.study.run_bytes
         _limits.check_memory("the result", needed, "pass out, or use fewer runs or checkpoints")
 
     def scan(self, within: range) -> Iterable[Shard]:
+        """Its shards that start in `within`, in order. Their metrics may be left out."""
         return sorted(self.shards.values(), key=lambda shard: shard.runs.start)
 
     def put(self, shard: Shard) -> None:
@@ -144,9 +133,9 @@ class _Memory:
         return self.shards[runs]
 
 
-def prepare(experiment: Experiment) -> Study:
+def prepare(experiment: Experiment, twin: Study | None = None) -> Study:
     with jax.enable_x64(True):
-        return Study(experiment)
+        return Study(experiment, twin)
 
 
 def compute(
@@ -197,7 +186,7 @@ def _fill(study: Study, runs: range, sink: Sink, pool: Pool, display: Display) -
 
 def complete(study: Study, pool: Pool, display: Display = SILENT) -> xr.Dataset:
     """The study's result, in memory."""
-    sink = _Memory(study)
+    sink = Sink(study)
     _, done, notices = compute(study, range(study.experiment.runs), sink, pool, display)
     return result_of(study, [sink.get(shard.runs) for shard in done], pool.device, notices)
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import hashlib
+import inspect
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -203,6 +204,9 @@ class Experiment:
                 digest.update(repr(tensor.shape).encode())
                 digest.update(np.ascontiguousarray(tensor).data)
         return digest.hexdigest()
+
+
+KEYS = tuple(inspect.signature(Experiment.of).parameters)  # of a file, and of `simulate`
 
 
 def _expect(name: str, value: Any, base: type, example: str) -> None:

@@ -1,4 +1,4 @@
-"""What a result records about how it was made."""
+"""What a result says of itself: how it was made, which theorems apply, and what can mislead."""
 
 import platform
 from collections.abc import Callable, Sequence
@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import breadth_first_order
 from scipy.special import rel_entr
 
 import gril_jax
@@ -15,16 +17,22 @@ from gril_jax._core._streams import Key
 from gril_jax._core._timelines import windows
 from gril_jax._results._dataset import Notice, notice_details, outline
 from gril_jax._results._statistics._intervals import FAR_LESS_LIKELY
-from gril_jax._study._caveats import rare_outcomes, recoverable
-from gril_jax._study._experiment import Experiment, fixed_truths
+from gril_jax._study._experiment import Experiment, fixed_truths, possible_truths
 from gril_jax._study._study import Study
+from gril_jax.agents import Agent, Informed, Thompson
 from gril_jax.agents._protocol import Actor
-from gril_jax.envs._gaussian import FixedArms
-from gril_jax.envs._model import Form, Model, Percept
+from gril_jax.discounts import Epsilon
+from gril_jax.discounts._epochs import as_tolerance
+from gril_jax.envs._gaussian import Arms, FixedArms
+from gril_jax.envs._model import Form, Model, Percept, is_bandit
 from gril_jax.envs._pomdps import Pomdps
 from gril_jax.envs._tabular import Mdps, Tabular
 from gril_jax.planning._plan import Planner
 from gril_jax.planning._units import RewardUnits
+
+_ASSUMPTIONS = ("(a), positive weights", "(b), decreasing weights", "(c), a sublinear horizon")
+_MOST_SEARCHED = 2**13  # the most truths whose transition graphs are searched
+_FEW = 5  # an outcome that is expected fewer times than this may well never occur
 
 
 def outline_of(
@@ -45,10 +53,10 @@ def outline_of(
             **experiment.truths.facts,
         },
         "assumptions": experiment.discount and experiment.discount.assumptions._asdict(),
-        "recoverable": recoverable(experiment),
+        "recoverable": _recoverable(experiment),
         "informed": informed,
-        "rare": rare_outcomes(experiment, study.problem.truths),
-        "possible_truths": _possible_truths(experiment),
+        "rare": _rare_outcomes(experiment, study.problem.truths),
+        "possible_truths": _number_of_truths(experiment),
         "know_truth": [x for x in experiment.agents if _knows_truth(study, x)],
         "deterministic": deterministic,
         "bounds": bounds,
@@ -80,7 +88,7 @@ def _with_bounds(notes: dict[str, Any]) -> dict[str, Any]:
     return {key: x.bound if isinstance(x, Planner) else x for key, x in notes.items()}
 
 
-def _possible_truths(experiment: Experiment) -> int | None:
+def _number_of_truths(experiment: Experiment) -> int | None:
     """How many members can be the truth for one label of `truth`. None for a random family."""
     if experiment.truths.is_random:
         return None
@@ -148,3 +156,96 @@ def _lai_robbins(experiment: Experiment) -> dict[str, float]:
     fixed = fixed_truths(experiment)
     values = [each @ environments.prior] if fixed is None else each[fixed]
     return dict(zip(experiment.truth_names, map(float, values), strict=True))
+
+
+def guarantees(experiment: Experiment) -> dict[str, str]:
+    """A verdict for each agent. Recoverability is a limit, so only sufficient conditions count."""
+    discount, shared = experiment.discount, []
+    if discount is None:
+        shared += ["a discount"]
+    else:
+        verdicts = zip(_ASSUMPTIONS, discount.assumptions, strict=True)
+        shared += [f"assumption {name}" for name, met in verdicts if not met]
+    if experiment.truths.is_random:
+        shared += ["a countable class"]
+    if isinstance(experiment.truths.model, Arms):
+        shared += ["finitely many percepts, and bounded rewards"]
+    truths, reason = possible_truths(experiment), _recoverable(experiment)
+    if reason is None:
+        shared += ["a sufficient condition for recoverability"]
+    found = {}
+    for label, agent in experiment.agents.items():
+        missing = ", and ".join(shared + _missing_for_optimality(agent, experiment, truths))
+        found[label] = f"not established; it lacks {missing}" if missing else f"promised: {reason}"
+    return found
+
+
+def _missing_for_optimality(agent: Agent, experiment: Experiment, truths: Any) -> list[str]:
+    """The conditions for being asymptotically optimal in mean that the agent does not meet."""
+    if type(agent) is Informed:
+        return []
+    if type(agent) is not Thompson or agent.epoch_length or agent.schedule:
+        return ["a theorem that the agent is optimal in mean"]
+    if experiment.truths is not experiment.environments:
+        return ["truths that are known to be in the class"]
+    prior = experiment.truths.prior if agent.prior is None else np.array(agent.prior)
+    epsilon = as_tolerance(agent.epsilon)
+    needs = {
+        "an epsilon that is known to tend to 0": isinstance(epsilon, Epsilon)
+        and epsilon.exponent > 0,
+        "a prior above 0 on the truth": prior[truths].all(),
+    }
+    return [need for need, met in needs.items() if not met]
+
+
+def _recoverable(experiment: Experiment) -> str | None:
+    """Why the truths are recoverable, if a sufficient condition holds."""
+    form, discount = experiment.truths.model, experiment.discount
+    truths = possible_truths(experiment)
+    if getattr(form, "states", 0) == 1 or is_bandit(form):
+        return "a class with one state is recoverable"
+    if not isinstance(form, Tabular) or discount is None or not discount.horizon_grows:
+        return None
+    if form.episode_length:
+        return "episodes start afresh and the horizon grows, so the class is recoverable"
+    if form.phases == 1 and not experiment.truths.is_random and len(truths) <= _MOST_SEARCHED:
+        communicate = all(_communicates(form, member) for member in truths)
+        return "the truths communicate and the horizon grows" if communicate else None
+    return None
+
+
+def _communicates(form: Tabular, member: int) -> bool:
+    """Whether every state that can be reached can reach every other."""
+    possible = form.probs[member, 0] > 0
+    targets = np.broadcast_to(form.next_state, form.probs.shape)[member, 0][possible]
+    edges = (np.nonzero(possible)[0], targets)
+    graph = coo_array((np.ones(len(targets)), edges), shape=(form.states,) * 2).tocsr()
+    starts = np.flatnonzero(np.broadcast_to(form.initial, (form.members, form.states))[member])
+    onward, back = (
+        set(breadth_first_order(x, starts[0], return_predecessors=False)) for x in (graph, graph.T)
+    )
+    return set(starts) <= onward <= back
+
+
+def _rare_outcomes(experiment: Experiment, truths: Any) -> dict[str, float] | None:
+    """The least probability of an outcome, if it is below 1% and below 5 / runs."""
+    form = experiment.truths.model
+    least = form.least_probability(truths)
+    if least >= min(_FEW / experiment.runs, 0.01):
+        return None
+    if not isinstance(form, Pomdps):
+        return {"least": least}
+    return {"least": least, "stake": _hidden_stake(form, truths, experiment.runs, experiment.steps)}
+
+
+def _hidden_stake(form: Pomdps, truths: Any, runs: int, steps: int) -> float:
+    """About how much a POMDP's rare transitions can add to a total, were its states seen."""
+    moves, reward = form.transitions[truths], form.mean_reward[truths]
+    rare = np.where(moves * runs * steps < _FEW, moves, 0)
+    values = [np.zeros((len(moves), 1, form.states, 1))]
+    for _ in range(min(steps, 64) if rare.any() else 0):
+        values.append(np.max(reward[..., None] + moves @ values[-1], axis=1, keepdims=True))
+    half = len(values) // 2
+    rate = (values[-1] - values[half]) / max(len(values) - 1 - half, 1)
+    later = values[-1] + rate * (steps - len(values) + 1) / 2
+    return float(steps * np.abs(np.sum(rare * (later.swapaxes(2, 3) - moves @ later), -1)).max())

@@ -3,11 +3,12 @@
 import re
 import shutil
 import warnings
+import zipfile
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,13 +16,13 @@ import xarray as xr
 
 import gril_jax
 from gril_jax._core._errors import InputError, shown
+from gril_jax._core._files import atomic
 from gril_jax._core._limits import format_bytes
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import Shard, details_of, metrics_of
 from gril_jax._results._storage._folder import Folder, claim, file_names, identity_of
 from gril_jax._results._storage._netcdf import RESULT, open_result, open_verified, write_shards
-from gril_jax._results._storage._shelf import ShardFiles
-from gril_jax._study._execute import SILENT, Display, compute, notify
+from gril_jax._study._execute import SILENT, Display, Sink, compute, notify
 from gril_jax._study._provenance import outline_of
 from gril_jax._study._runner import Pool
 from gril_jax._study._study import Study
@@ -63,7 +64,9 @@ def store(study: Study, out: Path, options: StoreOptions) -> tuple[pd.DataFrame,
     names = file_names(study.columns.values()) + [f"{key}.npz" for key in experiment.classes]
     with (
         claim(out, identity, overwrite=overwrite, names=names) as folder,
-        closing(_Disk(study, folder, _earlier_result(folder, study, wanted, overwrite))) as sink,
+        closing(
+            ShardFiles(study, folder, _earlier_result(folder, study, wanted, overwrite))
+        ) as sink,
     ):
         runs, done, notices = compute(study, wanted, sink, pool, display)
         if sink.earlier_runs > len(runs):
@@ -81,42 +84,77 @@ def store(study: Study, out: Path, options: StoreOptions) -> tuple[pd.DataFrame,
             sink.close()  # since the earlier result is about to be replaced
 
         summary = folder.publish(write, plots=plots)
-        sink.files.clear(runs)
+        sink.clear(runs)
         folder.tidy()
     return summary, len(runs)
 
 
-class _Disk:
-    """The sink of a folder: the runs of its earlier result, and a file for each later shard."""
+class ShardFiles(Sink):
+    """A folder's runs: those of its earlier result, then an .npz for each later shard."""
 
     resumable = True
 
     def __init__(self, study: Study, folder: Folder, earlier: xr.Dataset | None) -> None:
-        self.study, self.path, self.earlier = study, folder.path, earlier
-        self.files = ShardFiles(folder.shard_folder)
+        self.study, self.out, self.earlier = study, folder.path, earlier
+        self.path = folder.shard_folder
         self.earlier_runs = 0 if earlier is None else earlier.sizes["run"]
         self.pieces = [] if earlier is None else _dataset.pieces_of(earlier)
 
     def check_room(self, runs: int) -> None:
-        _check_disk(self.path, (runs - self.earlier_runs) * self.study.run_bytes)
+        _check_disk(self.out, (runs - self.earlier_runs) * self.study.run_bytes)
 
     def scan(self, within: range) -> Iterator[Shard]:
+        """A file that fails its checksums is dropped."""
         if self.earlier is not None:
             pieces = (runs for runs in self.pieces if runs.start in within)
             yield from (_dataset.shard_of(self.earlier, runs, []) for runs in pieces)
-        yield from self.files.scan(within[self.earlier_runs :])
+        for runs in (x for x in self._ranges() if x.start in within[self.earlier_runs :]):
+            try:
+                yield self.get(runs)
+            except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
+                warnings.warn(f"{self._file(runs)} is damaged, and is computed again", stacklevel=2)
+                self._file(runs).unlink()
 
     def put(self, shard: Shard) -> None:
-        self.files.put(shard)
+        self.path.mkdir(parents=True, exist_ok=True)
+        arrays: dict[str, Any] = {x: getattr(shard, x) for x in ("member", "seconds", "kernels")}
+        arrays |= {f"metric {name}": values for name, values in shard.metrics.items()}
+        arrays |= {f"pending {i}": values for i, values in enumerate(shard.pending)}
+        with atomic(self._file(shard.runs)) as partial, partial.open("wb") as file:
+            np.savez(file, **arrays)
 
     def get(self, runs: range) -> Shard:
         if self.earlier is not None and runs in self.pieces:
             return _dataset.shard_of(self.earlier, runs, self.study.columns)
-        return self.files.get(runs)
+        with self._file(runs).open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            arrays = dict(stored)
+        metrics, pending = (
+            {key.removeprefix(word): x for key, x in arrays.items() if key.startswith(word)}
+            for word in ("metric ", "pending ")
+        )
+        kernels = tuple(map(tuple, arrays["kernels"].tolist()))
+        state = tuple(pending.values())
+        return Shard(runs, arrays["member"], metrics, arrays["seconds"], state, kernels)
 
     def close(self) -> None:
         if self.earlier is not None:
             self.earlier.close()
+
+    def clear(self, done: range) -> None:
+        """Remove the shards whose runs are all among those `done`, and what a kill left."""
+        for runs in self._ranges():
+            if runs.start in done and runs[-1] in done:
+                self._file(runs).unlink()
+        for partial in self.path.glob(".*.partial"):
+            partial.unlink()
+
+    def _ranges(self) -> list[range]:
+        names = (re.fullmatch(r"runs-(\d+)-(\d+)\.npz", x.name) for x in self.path.glob("*"))
+        found = [range(int(name[1]), int(name[2]) + 1) for name in names if name]
+        return sorted(found, key=lambda runs: (runs.start, -runs.stop))
+
+    def _file(self, runs: range) -> Path:
+        return self.path / f"runs-{runs.start}-{runs[-1]}.npz"
 
 
 def _earlier_result(

@@ -6,7 +6,7 @@ import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ from gril_jax._core._timelines import windows
 from gril_jax._engine._driver import key_as_data
 from gril_jax._engine._reference import Kernel, Setup
 from gril_jax._results._dataset import OPAQUE, Notice
-from gril_jax._study import _caveats, _experiment
+from gril_jax._study import _experiment
 from gril_jax._study._experiment import Experiment
 from gril_jax._tallies import Tally
 from gril_jax.agents import Actor, Problem
@@ -33,24 +33,21 @@ from gril_jax.envs._aligning import InRange, can_refute_all, reader_for
 from gril_jax.envs._class import FiniteClass, finite_class
 from gril_jax.envs._model import Model
 from gril_jax.envs._priors import Law
+from gril_jax.envs._tabular import Machines, Tabular, among
 from gril_jax.metrics._protocol import Metric
 from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
 from gril_jax.metrics._regret import obstacle
+from gril_jax.planning._plan import Optimum, Plan
+from gril_jax.planning._solvers import TableSolver
+from gril_jax.planning._tabular._following import planned_totals
+from gril_jax.planning._tabular._planner import TablePlanner
 
 
 class Traced(NamedTuple):
+    """What a piece of the user's code contributes to a digest."""
+
     program: str | None  # a hash, or None if the program does not show all that it does
     leaves: list[Any]  # arrays and timelines
-
-    @classmethod
-    def of_law(cls, law: Law) -> "Traced":
-        return cls(_program(Law.draw, law, jax.random.key(0)), [])
-
-    @classmethod
-    def of_run(cls, setup: Setup, leaves: list[Any]) -> "Traced":
-        """Trace one run on the reference kernel. Every other kernel computes the same steps."""
-        origins, t = (np.zeros(1, np.uint64), np.zeros(1, np.int32)), np.int32(1)
-        return cls(_program(_run, windows(setup, 1)[0], origins, t, t), leaves)
 
 
 def digest_of(settings: Any, parts: list[Traced], last: int) -> str:
@@ -72,6 +69,7 @@ def _over_time(leaf: Any, last: int) -> Iterator[np.ndarray]:
 
 
 def _run(setup: Setup, origins: tuple[Array, Array], t: Index, stop: Index) -> Any:
+    """One run on the reference kernel. Every other kernel computes the same steps."""
     kernel = Kernel()
     block = kernel.advance(setup, kernel.start(setup, origins), t, stop)
     return block, kernel.read(setup, block, stop)
@@ -91,6 +89,26 @@ SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that a
 _GPU_SHARD_BYTES = 2**32  # of its metrics where a GPU computes them, if the host has the room
 _CPU_SHARD, _GPU_SHARD = 2**14, 2**19  # the most runs of one agent in a shard
 _PROBED_RUNS = 16  # a random family enters the digest through the truths of so many runs
+_MOST_MEMBERS, _MOST_STATES = 256, 2**11  # of the truths in `informed_totals`, and their states
+_FIRST_RUNS = 2**13  # those are a sample of the truths of so many runs
+
+
+class _SharingProblem(Problem):
+    """Keeps its plan and its optimum in `answers`, which other studies may hold too."""
+
+    answers: dict[Any, Any]
+
+    @cached_property
+    def truth_plan(self) -> Plan:
+        if "plan" not in self.answers:
+            self.answers["plan"] = super().truth_plan
+        return self.answers["plan"]
+
+    @cached_property
+    def optimum(self) -> Optimum:
+        if (truths := self.truths.tobytes()) not in self.answers:
+            self.answers[truths] = super().optimum
+        return self.answers[truths]
 
 
 class Study:
@@ -98,24 +116,26 @@ class Study:
 
     `problem` is about the truths, for metrics and informed agents. `agents_problem` is about the
     class that the other agents are given. They are one object unless `truths` was given.
+
+    `twin` is a study that differs only in its agents. The two then share their plans and optima.
     """
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, twin: "Study | None" = None) -> None:
         self.experiment = experiment
-        possible, solved = (
-            _experiment.possible_truths(experiment),
-            _experiment.solved_truths(experiment),
-        )
-        self.problem = self.agents_problem = self.problem_of(experiment.truths, solved)
+        self._possible = possible = _experiment.possible_truths(experiment)
+        solved = _experiment.solved_truths(experiment)
+        self.problem = self.agents_problem = self._problem_of(experiment.truths, solved)
         if experiment.truths is not experiment.environments:
-            self.agents_problem = self.problem_of(experiment.environments, None)
+            self.agents_problem = self._problem_of(experiment.environments, None)
+        if twin:
+            self.problem.answers = twin.problem.answers
+            self.agents_problem.answers = twin.agents_problem.answers
         self.actors: dict[str, Actor] = {}
         self.preparations: dict[str, Preparation] = {}
         for label, agent in experiment.agents.items():
             with inside(f"agents.{label}"):
                 problem = self.problem if agent.knows_truth else self.agents_problem
                 self.actors[label], self.preparations[label] = prepared(agent, problem)
-        self._possible = possible
         priors = [use.prior for use in self.preparations.values() if use.prior is not None]
         misspecified = any(
             self.agents_problem is not self.problem or not x[possible].all() for x in priors
@@ -135,21 +155,21 @@ class Study:
         self.shard_runs = self.shard_runs_on(devices()[0].platform)
         _limits.check_memory("the study", self.working_bytes, "use fewer checkpoints or members")
 
-    def problem_of(
+    def _problem_of(
         self, environments: FiniteClass, truths: Int[np.ndarray, " T"] | None
-    ) -> Problem:
-        given = self.experiment
-        drawn = given.truth == "prior" and truths is not None
-        return Problem(
+    ) -> _SharingProblem:
+        given, possible = self.experiment, np.count_nonzero(environments.prior)
+        problem = _SharingProblem(
             environments,
             given.discount,
             given.steps,
             truths=truths,
             checkpoints=given.checkpoints,
             shares_members=given.truths is given.environments,
-            under_prior=drawn
-            and np.size(np.asarray(truths)) == np.count_nonzero(environments.prior),
+            under_prior=given.truth == "prior" and truths is not None and len(truths) == possible,
         )
+        problem.answers = {}
+        return problem
 
     def setup_of(self, label: str, truths: Model, actor: Actor, tallies: Iterable[Tally]) -> Setup:
         """What an engine runs for the agent `label`, whose actor for these `truths` is `actor`."""
@@ -178,18 +198,20 @@ class Study:
         return 8 * cells * len(self.experiment.checkpoints)
 
     @property
-    def working_bytes(self) -> int:
-        """About the most memory that is needed beside the result."""
-        form, planner = self.problem.model, self.problem.planner
+    def class_bytes(self) -> int:
+        """About the memory that its classes, their plans and the regret's comparator take."""
+        form, problems = self.problem.model, {self.problem, self.agents_problem}
         states = getattr(form, "states", 1) * getattr(form, "phases", 1)
         comparator = 8 * len(self.experiment.checkpoints) * len(self.problem.truths) * states
+        return comparator + sum(
+            4 * size_of(x.model) + getattr(x.planner, "bytes", 0) for x in problems
+        )
+
+    @property
+    def working_bytes(self) -> int:
+        """About the most memory that is needed beside the result."""
         shard = min(self.shard_runs, self.experiment.runs) * self.run_bytes
-        tensors = 4 * size_of(form) + (planner.bytes if planner else 0)
-        if self.agents_problem is not self.problem:
-            tensors += 4 * size_of(self.agents_problem.model) + getattr(
-                self.agents_problem.planner, "bytes", 0
-            )
-        return tensors + comparator + 3 * shard + SHARD_BYTES
+        return self.class_bytes + 3 * shard + SHARD_BYTES
 
     def shard_runs_on(self, platform: str) -> int:
         """The most runs in a shard: a power of 2."""
@@ -254,11 +276,11 @@ class Study:
         setups = self._setups(*self._for_drawn(np.resize(streams, size)))
         return setups, np.arange(len(streams), dtype=np.int32)
 
-    def _for_drawn(self, streams: Array) -> tuple[Problem, dict[str, Actor]]:
+    def _for_drawn(self, streams: Array) -> tuple[_SharingProblem, dict[str, Actor]]:
         """The problem whose members a random family draws from `streams`, and the actors for it."""
         assert self.experiment.truths.is_random
         drawn = finite_class(self.experiment.truths.draw_truths(np.asarray(streams)), None, None)
-        problem = self.problem_of(drawn, np.arange(len(streams), dtype=np.int32))
+        problem = self._problem_of(drawn, np.arange(len(streams), dtype=np.int32))
         agents = self.experiment.agents.items()
         return problem, self.actors | {k: x.prepare(problem) for k, x in agents if x.knows_truth}
 
@@ -290,13 +312,18 @@ class Study:
         experiment, problem, actors = self.experiment, self.problem, self.actors
         all_arrays = experiment.has_user_model
         families = [made.family for made in experiment.classes.values() if made.family]
-        found = [Traced.of_law(x.law) for x in families if not is_built_in(x)]
+        found = [
+            Traced(_program(Law.draw, x.law, jax.random.key(0)), [])
+            for x in families
+            if not is_built_in(x)
+        ]
         metrics = [x for x in self.metrics if x not in BUILT_IN or all_arrays]
         agents = [k for k, x in experiment.agents.items() if has_user_code(x) or all_arrays]
         if experiment.truths.is_random and (metrics or agents):
             problem, actors = self._for_drawn(
                 _experiment.assign(experiment, range(_PROBED_RUNS))[0][0]
             )
+        origins, t = (np.zeros(1, np.uint64), np.zeros(1, np.int32)), np.int32(1)
         for label in actors if metrics else agents:
             actor = actors[label]
             # Built-in metrics call methods of a user's actor, so its program has them too.
@@ -307,7 +334,8 @@ class Study:
             plans = [] if all_arrays else [x.planner for x in (problem, self.agents_problem)]
             leaves = jax.tree.leaves(setup if all_arrays else own)
             with inside(f"agents.{label}"):
-                found += [Traced.of_run(setup, [x for x in leaves if id(x) not in map(id, plans)])]
+                program = _program(_run, windows(setup, 1)[0], origins, t, t)
+            found.append(Traced(program, [x for x in leaves if id(x) not in map(id, plans)]))
         return found
 
     @cached_property
@@ -317,14 +345,38 @@ class Study:
 
     @cached_property
     def informed_totals(self) -> dict[str, Any] | None:
+        """What `informed` would earn in a sample of the truths. It costs up to 3% of the study."""
+        experiment, problem, form = self.experiment, self.problem, self.problem.model
         learners = [
             label
-            for label, agent in self.experiment.agents.items()
+            for label, agent in experiment.agents.items()
             if self.preparations[label].discounts and agent.seeks_reward and not agent.knows_truth
         ]
-        ties = any(getattr(self.experiment.agents[x], "random_ties", True) for x in learners)
-        found = learners and _caveats.informed_totals(self.experiment, self.problem, ties)
-        return found | {"agents": learners} if found else None
+        if not learners or not isinstance(form, Tabular):
+            return None
+        if experiment.truths.is_random or experiment.truths.solver:
+            return None
+        if form.states == 1 and problem.discount.assumptions.positive:
+            return None  # the best action now is the best for every horizon
+        planner: Any = problem.planner or TableSolver(form).plan(problem.discount, problem.steps)
+        runs = min(experiment.runs, _FIRST_RUNS // len(experiment.truth_names) + 1)
+        truths = _experiment.assign(experiment, range(runs))[1].ravel()
+        distinct = np.random.default_rng(0).permutation(np.unique(truths))
+        stationary = planner.cycle and planner.end == 1  # otherwise each step has its own policy
+        most = _MOST_MEMBERS if stationary else _MOST_MEMBERS // 8
+        members = np.sort(distinct[: np.clip(_MOST_STATES // form.states, 4, most)])
+        steps = experiment.runs * len(experiment.truth_names) * experiment.steps
+        places = members
+        if not isinstance(planner, TablePlanner):  # it holds no table for each step
+            few = among(cast(Machines, form), members)
+            planner = TablePlanner(few, problem.discount, problem.steps)
+            places = np.arange(len(members))
+        ties = any(getattr(experiment.agents[x], "random_ties", True) for x in learners)
+        t, totals = planned_totals(
+            planner, places, experiment.checkpoints, 0.02 * (steps + 4e8), ties
+        )
+        found = {"t": t, "members": members.tolist(), "totals": totals.tolist(), "agents": learners}
+        return found if t else None
 
     def plan_ahead(self) -> None:
         """Make every plan now, so that copies of this study need not."""

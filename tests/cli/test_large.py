@@ -17,14 +17,15 @@ import psutil
 import pytest
 
 import gril_jax as gril
+from gril_jax._experiments import _sweep
 from gril_jax._experiments._build import build
 from gril_jax._experiments._file import read_table
 from gril_jax._results._storage._folder import claim
-from gril_jax._results._storage._shelf import ShardFiles
 from gril_jax._results._storage._sweeps import point_of
 from gril_jax._study import _dask, _runner, _study
 from gril_jax._study._execute import complete, open_pool, prepare
-from gril_jax._study._storing import StoreOptions, store
+from gril_jax._study._storing import ShardFiles, StoreOptions, store
+from gril_jax.planning._solvers import TableSolver
 
 FILE = """\
 steps = 40
@@ -138,7 +139,7 @@ def test_a_full_disk_at_saved_states(plain, cli, computed, monkeypatch):
 KILLED = """
 import os, signal
 from gril_jax import _cli
-from gril_jax._results._storage._shelf import ShardFiles
+from gril_jax._study._storing import ShardFiles
 from gril_jax._study import _study
 from gril_jax._study import _runner
 _study._CPU_SHARD, _runner.SAVE_SECONDS, put = 16, 0, ShardFiles.put
@@ -271,6 +272,23 @@ def test_a_sweep(plain, cli, computed):
     bad = cli("run", "a.toml", "--set", "sweep.discount.gamma=[0.5, 2]")
     assert "with discount.gamma = 2: discount: gamma is 2" in bad.err
     assert not Path("results").exists()
+
+
+@pytest.mark.parametrize(("room", "studies"), [(2**28, 4), (1, 7)])
+def test_a_sweep_of_agents_plans_once_for_each_discount(cli, computed, monkeypatch, room, studies):
+    lists = "[sweep]\ndiscount.gamma = [0.4, 0.5]\nagents.thompson.epoch_length = [1, 3]\n"
+    Path("a.toml").write_text(FILE + lists)
+    made, planned, plan = [], [], TableSolver.plan
+    monkeypatch.setattr(_sweep, "_KEPT_BYTES", room)
+    monkeypatch.setattr(_sweep, "prepare", lambda *x: made.append(1) or prepare(*x))
+    monkeypatch.setattr(TableSolver, "plan", lambda *x: planned.append(x[1].gamma) or plan(*x))
+    assert cli(*RUN).status == 0
+    assert len(made) == studies  # with no room, all but the first are made again
+    assert planned == [0.4, 0.5] * (1 if studies == 4 else 2)
+    last = ("--set", "sweep={}", "--set", "agents.thompson.epoch_length=3")
+    assert cli("run", "a.toml", "--out", "alone", *last, *FAST).status == 0
+    with gril.load("alone") as alone:
+        assert_holds(next(Path("out").glob("gamma-0.5-epoch_length-3-*")), alone)
 
 
 def test_two_workers_of_which_one_is_killed(plain, tmp_path, monkeypatch):

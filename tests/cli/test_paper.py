@@ -71,6 +71,7 @@ def test_the_page_and_an_edited_script(cli, tmp_path, monkeypatch):
     assert "without optimality: holds" in cli("paper", "--quick", "--out", "out").err
     assert "data:image/png" in (tmp_path / "out/paper.html").read_text(encoding="utf-8")
     assert (tmp_path / "out/e09_doubling.pdf").read_bytes().startswith(b"%PDF")
+    assert (tmp_path / "out/scripts/e09_doubling.py").read_text("utf-8").endswith("main(run)\n")
     (tmp_path / "out/scripts/e09_doubling.py").write_text("mine")
     assert cli("paper", "--quick", "--out", "out").status == 0
     assert (tmp_path / "out/scripts/e09_doubling.py").read_text() == "mine"

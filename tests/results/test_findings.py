@@ -8,7 +8,7 @@ import pytest
 
 import gril_jax as gril
 from gril_jax._results._report import write_report
-from gril_jax._results._statistics._rounding import interval
+from gril_jax._results._tables import interval
 from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Finite, Geometric, Periodic
 from gril_jax.planning._tabular import _following

@@ -9,7 +9,7 @@ from scipy import stats
 
 import gril_jax as gril
 from gril_jax import InputError
-from gril_jax._results._statistics import _summary
+from gril_jax._results._statistics import _intervals
 from gril_jax._results._storage import _folder
 
 AWKWARD = "_=$x^{<b>"
@@ -46,7 +46,7 @@ def test_summary_is_halls_interval(result, monkeypatch):
     exact = [means.max(), errors[means.argmax()], *ends(0.05 / 2).max(axis=1), 50]
     np.testing.assert_allclose(figures.loc["thompson", "worst", "regret", 100], exact)
     assert "posterior_truth" not in set(summary.loc[summary["agent"] == AWKWARD, "metric"])
-    monkeypatch.setattr(_summary, "_SLAB", 60)
+    monkeypatch.setattr(_intervals, "_SLAB", 60)
     pd.testing.assert_frame_equal(gril.summarise(result), summary)
 
 
@@ -126,3 +126,14 @@ def test_plots_show_the_summary_and_labels_as_typed(result):
     with pytest.raises(InputError, match="did you mean 'regret'"):
         gril.plot(result, "regert")
     plt.close("all")
+
+
+def test_entries_are_summarised_together_as_each_is_alone(trio, monkeypatch):
+    pulls = trio[["pulls"]]
+    for slab in (2**20, 3 * 128 * trio.sizes["t"], 60):  # all entries at once, one, and a few runs
+        monkeypatch.setattr(_intervals, "_SLAB", slab)
+        for tabulate in (gril.summarise, gril.compare):
+            found = tabulate(pulls)
+            for action in (0, 1):
+                rows = found[found["metric"] == f"pulls[{action}]"].reset_index(drop=True)
+                pd.testing.assert_frame_equal(rows, tabulate(pulls.sel(action=action)))

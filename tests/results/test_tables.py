@@ -6,8 +6,7 @@ from markdown_it import MarkdownIt
 
 import gril_jax as gril
 from gril_jax import InputError
-from gril_jax._results._statistics._rounding import interval
-from gril_jax._results._tables import latex, markdown
+from gril_jax._results._tables import interval, latex, markdown
 from tests.support import AWKWARD_AGENT
 
 

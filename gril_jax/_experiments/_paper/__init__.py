@@ -1,6 +1,6 @@
 """The paper's claims as experiments, and the page that shows them.
 
-Each `eNN_*.py` uses the public API and `claims` alone, so it runs as a script once copied out.
+Each `eNN_*.py` uses the public API and `claims` alone, so `_script` can make a script of it.
 """
 
 import pkgutil
@@ -9,7 +9,7 @@ from importlib import import_module, resources
 from pathlib import Path
 from typing import Any
 
-from gril_jax._results._figures._files import embedded, render
+from gril_jax._results._report import embedded, render
 from gril_jax._results._storage._folder import claim
 
 PAGE = "paper.html"
@@ -46,4 +46,6 @@ def _section(name: str, stage: Path, quick: bool) -> dict[str, Any]:
 
 def _script(name: str) -> str:
     text = (resources.files(__name__) / f"{name}.py").read_text(encoding="utf-8")
+    if name != "claims":
+        text += '\n\nif __name__ == "__main__":\n    claims.main(run)\n'
     return text.replace(f"from {__name__} import claims", "import claims")

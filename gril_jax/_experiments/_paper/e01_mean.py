@@ -34,7 +34,3 @@ def run(quick: bool, agent: gril.agents.Agent | None = None) -> claims.Finding:
         share = claims.Estimate(*np.divide(gap.at(-1), gap.mean.max()))
         checks.append(claims.below(what, share, 0.1, "tends to 0"))
     return claims.Finding(figure, checks)
-
-
-if __name__ == "__main__":
-    claims.main(run)

@@ -38,7 +38,3 @@ def run(quick: bool) -> claims.Finding:
         claims.observed("The largest of 32 last Cesàro averages", f"{last.max():.3g}", "open"),
     ]
     return claims.Finding(figure, checks)
-
-
-if __name__ == "__main__":
-    claims.main(run)

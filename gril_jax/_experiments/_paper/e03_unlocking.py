@@ -108,7 +108,3 @@ def threshold(ax: Axes, quick: bool) -> list[claims.Check]:
         claims.equal("The regret at γ = 0.70", under, 0, paper="above 0, for any γ"),
         claims.above("The regret at γ = 0.72", over, 0, "above 0"),
     ]
-
-
-if __name__ == "__main__":
-    claims.main(run)

@@ -48,7 +48,3 @@ def run(quick: bool) -> claims.Finding:
         claims.below("The most that a difference exceeds D by", largest, 1e-12, "0 or less"),
     ]
     return claims.Finding(figure, checks)
-
-
-if __name__ == "__main__":
-    claims.main(run)

@@ -40,7 +40,3 @@ def run(quick: bool, agents: dict[str, gril.agents.Agent] | None = None) -> clai
     paper = f"{-root * log + log**2:.1f}"
     checks.append(claims.Check(what, str(horizon), f"{formula:.1f}", verdict, paper))
     return claims.Finding(figure, checks)
-
-
-if __name__ == "__main__":
-    claims.main(run)

@@ -56,7 +56,3 @@ def run(quick: bool) -> claims.Finding:
         ),
     ]
     return claims.Finding(figure, checks)
-
-
-if __name__ == "__main__":
-    claims.main(run)

@@ -49,7 +49,3 @@ def run(quick: bool) -> claims.Finding:
         claims.observed(f"power: {what}", rates[3]),
     ]
     return claims.Finding(figure, checks)
-
-
-if __name__ == "__main__":
-    claims.main(run)

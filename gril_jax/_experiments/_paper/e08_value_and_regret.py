@@ -41,7 +41,3 @@ def run(quick: bool) -> claims.Finding:
     what = "The sum, as a share of the bound where it comes nearest,"
     check = claims.below(what, shares.at(shares.mean.argmax()), 1, "at most 1")
     return claims.Finding(figure, [check])
-
-
-if __name__ == "__main__":
-    claims.main(run)

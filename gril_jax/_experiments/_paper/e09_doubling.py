@@ -52,7 +52,3 @@ def run(quick: bool) -> claims.Finding:
         claims.above("The least X_t at a power of 2", least, 1 - GAMMA - 1e-9, "at least 1 − γ"),
     ]
     return claims.Finding(figure, checks)
-
-
-if __name__ == "__main__":
-    claims.main(run)

@@ -59,7 +59,3 @@ def run(quick: bool) -> claims.Finding:
     safe = f"{1 - EPSILON:g}, from the safe arm"
     checks += [claims.equal("Bayes, n = 2: the Bayes value", values[0].at(2), exact[0, 2, 0], safe)]
     return claims.Finding(figure, checks)
-
-
-if __name__ == "__main__":
-    claims.main(run)

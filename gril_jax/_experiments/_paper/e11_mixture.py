@@ -35,7 +35,3 @@ def run(quick: bool) -> claims.Finding:
         claims.above("The value at prior 0.999", value.at(-1), SAFE - 0.005, "tends to 0.93"),
     ]
     return claims.Finding(figure, checks)
-
-
-if __name__ == "__main__":
-    claims.main(run)

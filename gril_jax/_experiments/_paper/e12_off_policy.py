@@ -37,7 +37,3 @@ def run(quick: bool) -> claims.Finding:
         claims.below("BayesExp: the last distance", last[1], 0.02, "tends to 0"),
     ]
     return claims.Finding(figure, checks)
-
-
-if __name__ == "__main__":
-    claims.main(run)

@@ -37,7 +37,3 @@ def run(quick: bool) -> claims.Finding:
     for ax in (left, right):
         ax.set(xscale="log")
     return claims.Finding(figure, checks)
-
-
-if __name__ == "__main__":
-    claims.main(run)

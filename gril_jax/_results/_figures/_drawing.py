@@ -239,26 +239,28 @@ def _draw_curves(ax: Axes, rows: pd.DataFrame, chart: Chart, styles: AgentStyles
     is_thin = is_crowded or rows["truth"].nunique() > 1
     entries: _Legend = {}
     for number, ((agent, variant, _), curve) in enumerate(curves):
-        pen, label, curve = styles.pen(agent), styles.name(agent), curve.sort_values("x")
+        pen, label, order = styles.pen(agent), styles.name(agent), curve["x"].to_numpy().argsort()
+        x, mean, low, high = (
+            curve[name].to_numpy()[order] for name in ("x", "mean", "low", "high")
+        )
         if variant and is_lone:
             pen, label = nth_pen(variants.index(variant)), variant
         elif variant and len(variants) <= len(DASHES):
             pen, label = pen | {"linestyle": DASHES[variants.index(variant)]}, f"{label}: {variant}"
         if chart.ticks:  # their order means nothing: side by side, with no line to carry dashes
             pen = {"marker": _MARKERS[variants.index(variant) % len(_MARKERS)]} | pen
-            curve = curve.assign(x=curve["x"] + 0.5 * ((number + 0.5) / len(curves) - 0.5))
+            x = x + 0.5 * ((number + 0.5) / len(curves) - 0.5)
         pen = ({"marker": "o"} if len(curve) <= 12 else {}) | pen
         pen |= {"linewidth": mpl.rcParams["lines.linewidth"] / 2} if is_thin else {}
-        (line,) = ax.plot(curve["x"], curve["mean"], **pen)
+        (line,) = ax.plot(x, mean, **pen)
         if chart.ticks:
             line.set_linestyle("none")
-            ax.vlines(curve["x"], curve["low"], curve["high"], color=pen["color"], linewidth=1)
+            ax.vlines(x, low, high, color=pen["color"], linewidth=1)
         elif not is_crowded:
-            band = curve["x"], curve["low"], curve["high"]
-            ax.fill_between(*band, color=pen["color"], alpha=0.22, linewidth=0)
+            ax.fill_between(x, low, high, color=pen["color"], alpha=0.22, linewidth=0)
         for name, (marker, _) in _FLAGS.items():
-            if name in curve and len(marked := curve[curve[name]]) and not is_crowded:
-                places = marked["x"], marked["mean"]
+            if not is_crowded and name in curve and (marked := curve[name].to_numpy()[order]).any():
+                places = x[marked], mean[marked]
                 ax.scatter(*places, 16, color=pen["color"], marker=marker, linewidths=0.7, gid=name)
         if label not in entries:  # matplotlib would leave out one that starts with "_"
             line.set_label(f" {label}" if label.startswith("_") else label)

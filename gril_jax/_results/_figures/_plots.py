@@ -16,17 +16,7 @@ from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError, shown
 from gril_jax._results._dataset import details_of, experiment_of, figure_names, is_trace
 from gril_jax._results._figures import _drawing
-from gril_jax._results._figures._drawing import (
-    PER_STEP,
-    Chart,
-    against,
-    draw_figure,
-    draw_panels,
-    is_bayesian,
-    legend,
-    over_steps,
-    spread,
-)
+from gril_jax._results._figures._drawing import PER_STEP, Chart, draw_figure, draw_panels
 from gril_jax._results._figures._style import AgentStyles, escaped, house_style, shortened
 from gril_jax._results._figures._traces import draw_trace
 from gril_jax._results._points import (
@@ -38,8 +28,8 @@ from gril_jax._results._points import (
     points_of,
     with_keys,
 )
-from gril_jax._results._statistics._differences import Baseline, compare
-from gril_jax._results._statistics._summary import REGRETS, only_metric, summarise, tails
+from gril_jax._results._statistics._intervals import REGRETS
+from gril_jax._results._statistics._summary import Baseline, compare, only_metric, summarise, tails
 
 _BOUNDED = {"beta_thompson", "gaussian_thompson", "kl_ucb", "ucb1"}  # by Lai and Robbins
 
@@ -49,12 +39,14 @@ def standard_figures(result: xr.Dataset, summary: pd.DataFrame) -> dict[str, Fig
     kinds = {agent.get("kind") for agent in experiment_of(result)["agents"].values()}
     bounded = with_rates(summary, result) if kinds & _BOUNDED else summary
     columns = {column.name: column for column in columns_in(result).values()}
-    charts, bayesian = {}, is_bayesian(result)
+    charts, bayesian = {}, _drawing.is_bayesian(result)
     for metric in figure_names(columns.values()):
         column = columns["regret" if metric == PER_STEP else metric]
-        chart = over_steps(bounded if metric in REGRETS else summary, metric, column, [], bayesian)
+        chart = _drawing.over_steps(
+            bounded if metric in REGRETS else summary, metric, column, [], bayesian
+        )
         # A first look must show every curve, so those that end far apart get logarithmic axes.
-        charts[metric] = chart._replace(grows=chart.grows and not spread(chart.rows)[2])
+        charts[metric] = chart._replace(grows=chart.grows and not _drawing.spread(chart.rows)[2])
     return _drawn(charts, agents_of(result))
 
 
@@ -66,7 +58,7 @@ def sweep_figures(
     for column in (x for x in columns if x.plotted and x.compared and not x.dim):
         for number, key in enumerate(keys, 1):
             slug = re.sub(r"[^A-Za-z0-9_]+", "_", key_of(key))[:60]
-            charts[f"{column.name}_by_{number}_{slug}"] = against(
+            charts[f"{column.name}_by_{number}_{slug}"] = _drawing.against(
                 summary, column.name, column, keys, key
             )
     return _drawn(charts, summary["agent"].unique().tolist())
@@ -187,14 +179,14 @@ def plot(
             raise InputError(f"ax is {shown(ax)}; it must be matplotlib's Axes")
         if len(axes) != max(panels, 1):
             raise InputError(f"ax holds {len(axes)} Axes, and this plot has {panels} panels")
-        legend(axes[0], draw_panels(axes, chart, styles, xscale, yscale))
+        _drawing.legend(axes[0], draw_panels(axes, chart, styles, xscale, yscale))
         return axes[0].get_figure(root=True)
 
 
 def _column(result: xr.Dataset, metric: str) -> Column:
     entries = columns_in(result)
     columns = {column.name: column for column in entries.values()} | entries
-    columns |= {_drawing.PER_STEP: columns["regret"]} if "regret" in columns else {}
+    columns |= {PER_STEP: columns["regret"]} if "regret" in columns else {}
     return columns[_checks.choice("metric", metric, columns)]
 
 

@@ -1,16 +1,21 @@
-"""The look that all figures share, wherever the user's matplotlib style leaves it open."""
+"""The look that all figures share where the user's style leaves it open, and files for print."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
+import matplotlib.style
 from matplotlib.colors import is_color_like
+from matplotlib.figure import Figure
 from matplotlib.mathtext import MathTextParser
 from matplotlib.rcsetup import cycler
 
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError, shown
+from gril_jax._core._files import atomic
 from gril_jax._results._tables import checked_labels, latex
 
 # Okabe and Ito's, and five more that stay at least as far apart (16 in CIELAB) under simulated
@@ -93,3 +98,46 @@ def short_labels(values: Iterable[Any], most: int = 40) -> dict[Any, str]:
     if len(set(texts.values())) == len(texts):
         return texts
     return {x: shortened(f"({i}) {x}", most) for i, x in enumerate(texts, 1)}
+
+
+_MAKER = "gril plot"
+_METADATA: dict[str, dict[str, str | None]] = {  # with no date, so one figure gives one file
+    ".pdf": {"Creator": _MAKER, "CreationDate": None},
+    ".png": {"Software": _MAKER},
+    ".svg": {"Creator": _MAKER, "Date": None},
+}
+# TrueType, since many publishers refuse Type 3 fonts. A tight box would change the width.
+_SETTINGS: dict[Any, Any] = {"pdf.fonttype": 42, "savefig.bbox": "standard", "svg.hashsalt": _MAKER}
+
+
+def check_place(path: Path, overwrite: bool) -> None:
+    """Only a figure that `write_figure` made is replaced without `overwrite`."""
+    if path.suffix.lower() not in _METADATA:
+        raise InputError(f"{path} must end in one of {', '.join(_METADATA)}")
+    if path.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    if path.exists() and not overwrite:
+        content = path.read_bytes()  # the metadata come first, or in a PDF's last object
+        if _MAKER.encode() not in content[:1024] + content.rpartition(b" 0 obj")[2][:256]:
+            raise InputError(
+                f"{path} exists, and is not from {_MAKER}; replace it with --overwrite"
+            )
+
+
+@contextmanager
+def styled(style: str | None) -> Iterator[None]:
+    """Draw with no window, in a matplotlib style."""
+    mpl.use("agg")
+    if style not in [*mpl.style.available, "default", None] and not Path(str(style)).is_file():
+        raise InputError(f"the style {shown(style)} is neither one of matplotlib's nor a file")
+    with mpl.style.context(style or {}):
+        yield
+
+
+def write_figure(figure: Figure, path: Path) -> None:
+    suffix, dpi = path.suffix.lower(), 300 if is_default("savefig.dpi") else None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with mpl.rc_context(_SETTINGS), io.BytesIO() as drawn:  # first, since drawing is the slow part
+        figure.savefig(drawn, format=suffix[1:], dpi=dpi, metadata=_METADATA[suffix])
+        with atomic(path) as partial:
+            partial.write_bytes(drawn.getvalue())

@@ -1,17 +1,26 @@
 """Intervals for a mean, of skewed runs or of events, and whether the sample can support one."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+import xarray as xr
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import betaincinv, stdtrit
 
-Cells: TypeAlias = NDArray[np.float64]  # by (truth, t), and perhaps first by agent
+from gril_jax._core._columns import Column
+from gril_jax._results._dataset import AXES, details_of, notices_in, read_ahead
+
+Cells: TypeAlias = NDArray[np.float64]  # by (entry, agent, truth, t), or by the last of those axes
 Flags: TypeAlias = NDArray[np.bool_]
 
 # With fewer runs than this behind the variance, measured coverage falls. See docs/precision.md.
 FEWEST_EFFECTIVE = 10
 FAR_LESS_LIKELY = 5  # a member counts as rare if it is this many times less likely than others
+REGRETS = ("regret", "realised_regret", "expected_regret")
+_FIXED_FOR_INFORMED = ("regret", "expected_regret", "optimal_actions", "value_gap")
+_SLAB = 2**20  # the most numbers that are read from a stored result at once
 
 
 class Estimate(NamedTuple):
@@ -128,29 +137,33 @@ class PowerSums:
         return Moments(runs, mean, stderr, skew, second**2 / fourth, *values)
 
     def _event(self, total: Cells) -> Cells:
-        """`Moments.event`. Where a cell's runs all agree, c comes from other cells, or is 1."""
+        """`Moments.event`. Where a cell's runs agree, c is that of the entry's others, or 1."""
         size, agree = self.least + self.most, self.least == self.most
         mixed = ((self.least == 0) ^ (self.most == 0)) & np.isfinite(size)
         mixed &= np.isclose(total, self.nonzero * size, rtol=1e-6, atol=0)
-        usual = max(size[mixed], key=abs, default=1.0)
-        always = agree & np.isin(self.most, [1, usual])
+        sizes = np.where(mixed, size, 0).reshape(*size.shape[:-3], -1)  # of each entry's cells
+        largest = np.take_along_axis(sizes, abs(sizes).argmax(axis=-1, keepdims=True), axis=-1)
+        usual = np.where(largest == 0, 1, largest).reshape(
+            size.shape[:-3] + (1,) * min(size.ndim, 3)
+        )
+        always = agree & ((self.most == 1) | (self.most == usual))
         return np.select([mixed, always, agree & (size == 0)], [size, self.most, usual], np.nan)
 
 
 def worst_of(each: Moments, widened: Estimate, doubtful: Flags) -> Estimate:
     """The largest mean over the truths is biased upward, so it takes `widened` intervals."""
-    worst = each.mean.argmax(axis=1, keepdims=True)
-    low, high = (x.max(axis=1, keepdims=True) for x in (widened.low, widened.high))
+    worst = each.mean.argmax(axis=-2, keepdims=True)
+    low, high = (x.max(axis=-2, keepdims=True) for x in (widened.low, widened.high))
     return Estimate(
-        mean=np.take_along_axis(each.mean, worst, axis=1),
-        stderr=np.take_along_axis(each.stderr, worst, axis=1),
+        mean=np.take_along_axis(each.mean, worst, axis=-2),
+        stderr=np.take_along_axis(each.stderr, worst, axis=-2),
         low=low,
         high=high,
-        doubtful=np.any(doubtful & ~(widened.high < low), axis=1, keepdims=True),
+        doubtful=np.any(doubtful & ~(widened.high < low), axis=-2, keepdims=True),
     )
 
 
-def undrawn_mass(prior: NDArray[np.float64], members: NDArray[Any]) -> float:
+def _undrawn_mass(prior: NDArray[np.float64], members: NDArray[Any]) -> float:
     """The prior mass of the members that no run drew, if each is far rarer than all that were.
 
     Otherwise it is 0: the drawn members then represent the others, as any sample does.
@@ -158,3 +171,107 @@ def undrawn_mass(prior: NDArray[np.float64], members: NDArray[Any]) -> float:
     drawn = np.bincount(members.ravel(), minlength=len(prior)) > 0
     apart = prior[~drawn].max(initial=0) * FAR_LESS_LIKELY <= prior[drawn].min()
     return float(prior[~drawn].sum() * apart)
+
+
+@np.errstate(invalid="ignore")  # a metric may be infinite
+def moments_of(
+    values: xr.DataArray,
+    pairs: Sequence[tuple[int, int]] | None = None,
+    less: xr.DataArray | None = None,
+) -> Moments:
+    """The moments over runs by (entry, agent, truth, t), of `values` or of `values` − `less`.
+
+    With `pairs` of agents, the second axis has each pair's second agent minus its first.
+    """
+    axes = (next((x for x in values.dims if x not in AXES), "entry"), *AXES)
+    entries, agents, truths, runs, checkpoints = (values.sizes.get(axis, 1) for axis in axes)
+    sums = PowerSums(entries, len(pairs or range(agents)), truths, checkpoints)
+    room = _SLAB // (
+        agents * checkpoints
+    )  # a slab takes as many runs as fit, then truths, then entries
+    size = min(runs, 2 ** (max(room, 1).bit_length() - 1))
+    cuts = [
+        [slice(first, first + step) for first in range(0, length, step)]
+        for length, step in (
+            (entries, max(room // (size * truths), 1)),
+            (truths, max(room // size, 1)),
+            (runs, size),
+        )
+    ]
+
+    def read(source: xr.DataArray, place: tuple[slice, ...]) -> NDArray[np.float64]:
+        chosen = dict(zip((axes[0], "truth", "run"), place, strict=True))
+        part = source.variable.isel(chosen, missing_dims="ignore").compute()
+        return np.ascontiguousarray(part.set_dims(axes).to_numpy(), float)
+
+    sources, places = [values] if less is None else [values, less], list(itertools.product(*cuts))
+    slabs = read_ahead([read(x, place) for x in sources] for place in places)
+    for (entry, truth, run), sides in zip(places, slabs, strict=True):
+        slab = sides[0] if less is None else sides[0] - sides[1]
+        for start in range(0, sums.first.shape[1], agents):
+            some = slice(start, start + agents)
+            bases, others = np.transpose(pairs[some]) if pairs else (0, 0)
+            part = slab[:, others] - slab[:, bases] if pairs else slab
+            sums.add((entry, some, truth), part, is_first=run.start == 0)
+    found = sums.moments(runs)
+    if not pairs and less is None:
+        return found
+    own = moments_of(values).event
+    one, other = (
+        (own[:, x] for x in np.array(pairs).T) if less is None else (own, moments_of(less).event)
+    )
+    return found._replace(event=np.where(one == other, one, np.nan), paired=True)
+
+
+class StudyFacts(NamedTuple):
+    """What is known about a study beyond its runs' values, and bears on their intervals."""
+
+    t: NDArray[Any]
+    ordinary: float  # the size of a typical reward
+    span: float  # the largest reward minus the least
+    undrawn: float  # the prior mass of rare members that no run drew
+    missing_outcomes: list[str]  # the agents whose runs missed rare outcomes that matter
+    informed: list[str]  # the agents that know the truth
+    deterministic: list[str]  # those with no randomness, if runs met every truth
+    caution: int = 1  # multiplies the effective runs that an interval needs
+
+    @classmethod
+    def of(cls, result: xr.Dataset) -> "StudyFacts":
+        details = details_of(result)
+        low, high = details["class"].get("reward_range", (0, 1))
+        undrawn = 0.0
+        if "prior" in details and "member" in result:
+            undrawn = _undrawn_mass(np.array(details["prior"]), result["member"].to_numpy())
+        missing = [x.agent for x in notices_in(details) if x.agent and x.kind == "rare_outcomes"]
+        ordinary = details["class"].get("ordinary_reward", 0)
+        informed, deterministic = details["know_truth"], details["deterministic"]
+        if deterministic and len(np.unique(result.get("member", 0))) < details["possible_truths"]:
+            deterministic = []
+        t = result["t"].to_numpy()
+        return cls(t, ordinary, high - low, undrawn, missing, informed, deterministic)
+
+    def is_exact(self, column: Column, agents: ArrayLike) -> Flags:
+        """Whether runs that all agree show the only value, rather than miss a rare one.
+
+        `agents` has a row of labels, or for differences a row for each side.
+        """
+        known = self.deterministic + self.informed * (column.name in _FIXED_FOR_INFORMED)
+        return np.asarray(np.isin(agents, known).all(axis=0))[:, None, None]
+
+    def estimate(
+        self, moments: Moments, column: Column, agents: ArrayLike, alpha: float = 0.05
+    ) -> Estimate:
+        """The interval is also in doubt if undrawn members could move the mean by a half-width."""
+        in_rewards = column.is_regret or column.name == "total_reward"
+        # The variance of expected_regret comes from rare runs, so it needs twice as many.
+        fewest = self.caution * FEWEST_EFFECTIVE * (2 if column.name == "expected_regret" else 1)
+        exact = self.is_exact(column, agents) | (column.name in REGRETS)  # a regret is no event
+        found = moments.estimate(alpha, 1e-12 * self.t * self.ordinary * in_rewards, fewest, exact)
+        if column.is_share and not moments.paired:
+            found = found._replace(low=found.low.clip(0, 1), high=found.high.clip(0, 1))
+        # A binomial interval holds for any count, unless the runs have yet to show larger values.
+        doubtful = found.doubtful & ((moments.event != 1) | in_rewards | (moments.runs < 2))
+        stake = 1 if column.is_share else self.t * (self.span if in_rewards else 1)
+        doubtful |= self.undrawn * stake > (found.high - found.low) / 2
+        suspect = np.isin(agents, self.missing_outcomes)[..., None, None].any(axis=0)
+        return found._replace(doubtful=doubtful | suspect & in_rewards)

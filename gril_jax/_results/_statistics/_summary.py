@@ -1,37 +1,208 @@
-"""Means, quantiles and tail means over runs, with their 95% intervals."""
+"""Tables of means, paired differences, growth exponents and tails, with their 95% intervals."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from gril_jax._core import _checks
 from gril_jax._core._columns import Column
-from gril_jax._core._errors import InputError
+from gril_jax._core._errors import InputError, shown
 from gril_jax._results._dataset import (
     AXES,
     details_of,
+    entry_of,
     experiment_of,
     metrics_of,
-    notices_in,
-    series_of,
+    variables_of,
 )
-from gril_jax._results._points import at_each_point
+from gril_jax._results._points import (
+    Values,
+    at_each_point,
+    described,
+    keys_of,
+    points_of,
+    with_keys,
+)
 from gril_jax._results._statistics._intervals import (
-    FEWEST_EFFECTIVE,
     Estimate,
     Flags,
-    Moments,
     PowerSums,
-    undrawn_mass,
+    StudyFacts,
+    moments_of,
     worst_of,
 )
 
-_COLUMNS = ["agent", "truth", "t", "statistic", "level", "value", "low", "high", "doubtful"]
+_COLUMNS = ["agent", "truth", "metric", "t", "mean", "stderr", "low", "high", "runs", "doubtful"]
+_PAIRED_COLUMNS = ["agent", "baseline", *_COLUMNS[1:]]
+
+Baseline = str | Mapping[str, Any]
+_Points = list[tuple[Values, xr.Dataset]]
+
+
+def summarise(result: xr.Dataset) -> pd.DataFrame:
+    """A tidy table of agent, truth, metric, t, mean, stderr, low, high, runs and doubtful.
+
+    `low` and `high` are a 95% interval for the mean, corrected for skew, or binomial where the runs
+    are all 0 or 1. `doubtful` is true where it cannot be trusted. If each member was the truth in
+    turn, the regrets also have rows for the truth `worst`. A sweep adds a column for each swept
+    key.
+    """
+    return at_each_point(result, _summarise)
+
+
+def _summarise(result: xr.Dataset) -> pd.DataFrame:
+    agents, truths = (result[axis].to_numpy().tolist() for axis in ("agent", "truth"))
+    has_worst = experiment_of(result)["truth"] == "each" and (
+        len(truths) > 1 or details_of(result)["class"]["members"] == 1
+    )
+    frames, variables, facts = [], variables_of(result), StudyFacts.of(result)
+    moments = {metric: moments_of(x.values) for metric, x in variables.items()}
+    for metric, (_, column, entries) in variables.items():
+        each = moments[metric]
+        slack = moments[column.slack].mean if column.slack in moments else 0
+        found = facts.estimate(each, column, [agents])
+        frames.append(_tidy(result, found._replace(high=found.high + slack), entries, agent=agents))
+        if has_worst and column.is_regret:
+            widened = facts.estimate(each, column, [agents], 0.05 / len(truths))
+            worst = worst_of(each, widened._replace(high=widened.high + slack), found.doubtful)
+            frames.append(_tidy(result, worst, entries, agent=agents).assign(truth="worst"))
+    return _joined(frames, _COLUMNS)
+
+
+def compare(result: xr.Dataset, baseline: Baseline | None = None) -> pd.DataFrame:
+    """Each agent's metrics less a baseline's, in the form of `summarise`, with a column `baseline`.
+
+    Agents meet the same truths and noise, so these intervals are usually far narrower than the
+    agents' own. Each is a 95% interval on its own, with no allowance for how many there are.
+
+    Args:
+        result: what `simulate` or `load` returned.
+        baseline: an agent's label; by default each agent is compared with every earlier one. For a
+            sweep it may be swept values, as in `{"discount.gamma": 0.9}`: each agent is then
+            compared with itself at those values, over the runs and checkpoints that both have. A
+            sweep of a lone agent is by default compared with its first point.
+    """
+    points = list(points_of(result))
+    agents = np.atleast_1d(result["agent"]).tolist()
+    if baseline is None and len(agents) == 1 < len(points):
+        baseline = points[0][0]
+    if isinstance(baseline, Mapping):
+        _check_values(baseline, keys_of(result), points)
+        return with_keys(_across_points(points, dict(baseline)))
+    if baseline is not None:
+        _checks.choice("baseline", baseline, agents)
+    return with_keys((values, _between_agents(point, baseline)) for values, point in points)
+
+
+def _between_agents(result: xr.Dataset, baseline: str | None) -> pd.DataFrame:
+    agents = result["agent"].to_numpy().tolist()
+    pairs = (
+        list(itertools.combinations(range(len(agents)), 2))
+        if baseline is None
+        else _pairs(agents, baseline)
+    )
+    bases, others = ([agents[pair[side]] for pair in pairs] for side in (0, 1))
+    facts, frames = StudyFacts.of(result), []
+    for values, column, entries in variables_of(result).values():
+        if column.compared and pairs:
+            found = facts.estimate(moments_of(values, pairs), column, [bases, others])
+            frames.append(_tidy(result, found, entries, agent=others, baseline=bases))
+    return _joined(frames, _PAIRED_COLUMNS)
+
+
+def _pairs(agents: list[str], baseline: str | None) -> list[tuple[int, int]]:
+    """The baseline's index with each other agent's. A point of a sweep may lack the baseline."""
+    return [x for x in itertools.permutations(range(len(agents)), 2) if agents[x[0]] == baseline]
+
+
+def _check_values(baseline: Mapping[str, Any], keys: list[str], points: _Points) -> None:
+    if not (keys and baseline):
+        raise InputError(
+            f"baseline is {shown(baseline)}; it must be an agent's label, or values of a sweep"
+        )
+    for key, value in baseline.items():
+        _checks.choice("swept key", key, keys)
+        if value not in (known := list(dict.fromkeys(values[key] for values, _ in points))):
+            raise InputError(f"baseline has {key} = {shown(value)}; the sweep has {shown(known)}")
+
+
+def _across_points(points: _Points, baseline: Values) -> Iterator[tuple[Values, pd.DataFrame]]:
+    results = {tuple(values.values()): point for values, point in points}
+    for values, point in points:
+        base = results.get(tuple((values | baseline).values()), point)
+        frames = [] if base is point else list(_differences(point, base, described(baseline)))
+        yield values, _joined(frames, _PAIRED_COLUMNS)
+
+
+def _differences(result: xr.Dataset, base: xr.Dataset, name: str) -> Iterator[pd.DataFrame]:
+    """`result` minus `base`, run by run. The uncertainty of each optimum widens the interval."""
+    both_facts = StudyFacts.of(result), StudyFacts.of(base)
+    result, base = xr.align(result, base, join="inner", copy=False)
+    if not all(result.sizes[axis] for axis in AXES):
+        return
+    agents, t = result["agent"].to_numpy().tolist(), result["t"].to_numpy()
+    variables, others = variables_of(result), variables_of(base)
+    for metric, (values, column, entries) in variables.items():
+        if column.compared and metric in others:
+            moments = moments_of(values, less=others[metric].values)
+            found, again = (x._replace(t=t).estimate(moments, column, [agents]) for x in both_facts)
+            above, below = (
+                moments_of(x[column.slack].values).mean if column.slack in x else 0
+                for x in (variables, others)
+            )
+            found = found._replace(
+                low=np.minimum(found.low, again.low) - below,
+                high=np.maximum(found.high, again.high) + above,
+                doubtful=found.doubtful | again.doubtful,
+            )
+            yield _tidy(result, found, entries, agent=agents, baseline=[name] * len(agents))
+
+
+def growth_exponent(
+    result: xr.Dataset, *, since: float | None = None, metric: str = "regret"
+) -> pd.DataFrame:
+    """The least-squares slope of log mean `metric` against log t: 1 for linear growth.
+
+    It describes the checkpoints from `since` on, by default those of the last tenfold of steps, and
+    no limit. The 95% interval is by the delta method over runs, so it allows for checkpoints of one
+    run being correlated. Where a mean is not above 0 there is no slope, and the row holds NaN.
+
+    Returns:
+        The columns agent, truth, mean, stderr, low, high, runs and doubtful.
+    """
+    return at_each_point(result, lambda point: _exponents(point, since, metric))
+
+
+@np.errstate(invalid="ignore")  # a metric may be infinite
+def _exponents(result: xr.Dataset, since: float | None, metric: str) -> pd.DataFrame:
+    values = entry_of(result, metric)
+    since = float(result["t"].max()) / 10 if since is None else _checks.number("since", since, 0)
+    values = values.sel(t=result["t"] >= since)
+    if values.sizes["t"] < 2:
+        raise InputError(f"a slope needs two checkpoints from step {since:g} on; there are fewer")
+    logs = np.log(values["t"].to_numpy())
+    weights = (logs - logs.mean()) / np.sum((logs - logs.mean()) ** 2)
+    frames = []
+    for agent in result["agent"].to_numpy().tolist():
+        curves = values.sel(agent=agent)
+        means = estimate(curves).mean
+        means = np.where(means > 0, means, np.nan)
+        # To first order, each run moves the slope by its relative distance from the mean curve.
+        slopes = np.log(means) @ weights[:, None]
+        for c, weight in enumerate(weights):
+            runs = curves.variable.isel(t=c).compute().transpose("truth", "run").to_numpy()
+            slopes = slopes + weight * (runs / means[:, [c]] - 1)
+        found = estimate(xr.DataArray(slopes, dims=("truth", "run")))
+        columns = {name: column[:, 0] for name, column in found._asdict().items()}
+        frames.append(pd.DataFrame({"agent": agent, "truth": result["truth"], **columns}))
+    table = pd.concat(frames, ignore_index=True)
+    table.insert(len(table.columns) - 1, "runs", result.sizes["run"])
+    return table
 
 
 def tails(
@@ -47,8 +218,7 @@ def tails(
 
 
 def _tails(result: xr.Dataset, metric: str, levels: Sequence[float]) -> pd.DataFrame:
-    series = series_of(result)
-    values = series[_checks.choice("metric", metric, series)].values
+    values = entry_of(result, metric)
     if metric == "expected_regret":
         raise InputError("one run's expected_regret means nothing; use realised_regret")
     shares = np.atleast_1d(_checks.array("levels", levels, "K", ""))
@@ -62,7 +232,8 @@ def _tails(result: xr.Dataset, metric: str, levels: Sequence[float]) -> pd.DataF
             quantile = _quantile(runs, level)
             rows += [(agent, truth, t, "quantile", level, *quantile)]
             rows += [(agent, truth, t, "cvar", level, *_cvar(runs, level, quantile[0]))]
-    return pd.DataFrame(rows, columns=_COLUMNS)
+    columns = ["agent", "truth", "t", "statistic", "level", "value", "low", "high", "doubtful"]
+    return pd.DataFrame(rows, columns=columns)
 
 
 def _quantile(runs: NDArray[np.float64], level: float) -> tuple[float, float, float, bool]:
@@ -86,52 +257,14 @@ def _cvar(
     return mean, low, high, bool(doubtful or len(runs) * (1 - level) < 10)
 
 
-COLUMNS = ["agent", "truth", "metric", "t", "mean", "stderr", "low", "high", "runs", "doubtful"]
-REGRETS = ("regret", "realised_regret", "expected_regret")
-_FIXED_FOR_INFORMED = ("regret", "expected_regret", "optimal_actions", "value_gap")
-_SLAB = 2**20  # the most numbers that are read from a stored result at once
-
-
-def summarise(result: xr.Dataset) -> pd.DataFrame:
-    """A tidy table of agent, truth, metric, t, mean, stderr, low, high, runs and doubtful.
-
-    `low` and `high` are a 95% interval for the mean, corrected for skew, or binomial where the runs
-    are all 0 or 1. `doubtful` is true where it cannot be trusted. If each member was the truth in
-    turn, the regrets also have rows for the truth `worst`. A sweep adds a column for each swept
-    key.
-    """
-    return at_each_point(result, _summarise)
-
-
-def _summarise(result: xr.Dataset) -> pd.DataFrame:
-    agents, truths = (result[axis].to_numpy().tolist() for axis in ("agent", "truth"))
-    has_worst = experiment_of(result)["truth"] == "each" and (
-        len(truths) > 1 or details_of(result)["class"]["members"] == 1
-    )
-    frames, series, facts = [], series_of(result), StudyFacts.of(result)
-    moments = {metric: moments_of(x.values) for metric, x in series.items()}
-    for metric, (_, column) in series.items():
-        each = moments[metric]
-        slack = moments[column.slack].mean if column.slack in moments else 0
-        found = facts.estimate(each, column, [agents])
-        frames.append(
-            tidy(result, {"agent": agents}, truths, metric, found._replace(high=found.high + slack))
-        )
-        if has_worst and column.is_regret:
-            widened = facts.estimate(each, column, [agents], 0.05 / len(truths))
-            worst = worst_of(each, widened._replace(high=widened.high + slack), found.doubtful)
-            frames.append(tidy(result, {"agent": agents}, ["worst"], metric, worst))
-    return joined(frames, COLUMNS)
-
-
 def for_stopping(result: xr.Dataset, metric: str, baseline: str | None) -> tuple[Estimate, Flags]:
     """Each agent's estimate, or its difference from a `baseline`, and whether it is exact.
 
     A sample that has missed a tail gives a narrow interval, and a stopping rule would favour such
     samples. So here an interval is in doubt unless its variance rests on 30 effective runs, not 10.
     """
-    agents, (values, column) = result["agent"].to_numpy().tolist(), series_of(result)[metric]
-    pairs = [(agents.index(baseline), i) for i, x in enumerate(agents) if baseline not in (None, x)]
+    agents, (values, column, _) = result["agent"].to_numpy().tolist(), variables_of(result)[metric]
+    pairs = _pairs(agents, baseline)
     moments, facts = moments_of(values, pairs), StudyFacts.of(result)._replace(caution=3)
     sides = np.array(agents)[np.transpose(pairs)] if pairs else [agents]
     return facts.estimate(moments, column, sides), facts.is_exact(column, sides)
@@ -144,113 +277,26 @@ def only_metric(result: xr.Dataset, column: Column) -> xr.Dataset:
 
 def estimate(values: xr.DataArray, less: xr.DataArray | None = None) -> Estimate:
     """For one agent: the mean over runs of `values`, or of its difference from `less`."""
-    return Estimate(*(x[0] for x in moments_of(values, less=less).estimate()))
+    return Estimate(*(x[0, 0] for x in moments_of(values, less=less).estimate()))
 
 
-@np.errstate(invalid="ignore")  # a metric may be infinite
-def moments_of(
-    values: xr.DataArray,
-    pairs: Sequence[tuple[int, int]] | None = None,
-    less: xr.DataArray | None = None,
-) -> Moments:
-    """The moments over runs for each agent, or for each of the `pairs` second minus first."""
-    agents, truths, runs, checkpoints = (values.sizes.get(axis, 1) for axis in AXES)
-    sums = PowerSums(len(pairs or range(agents)), truths, checkpoints)
-    size = min(runs, 2 ** (max(_SLAB // (agents * checkpoints), 1).bit_length() - 1))
-    rows = max(_SLAB // (agents * checkpoints * size), 1)
-    for row, run in itertools.product(range(0, truths, rows), range(0, runs, size)):
-        place = {"truth": slice(row, row + rows), "run": slice(run, run + size)}
-        slab = _slab(values, place) if less is None else _slab(values, place) - _slab(less, place)
-        for start in range(0, len(sums.first), agents):
-            cells = slice(start, start + agents), place["truth"]
-            bases, others = np.transpose(pairs[cells[0]]) if pairs else (0, 0)
-            part = slab[others] - slab[bases] if pairs else slab
-            sums.add(cells, part, is_first=run == 0)
-    found = sums.moments(runs)
-    if not pairs and less is None:
-        return found
-    own = moments_of(values).event
-    one, other = own[np.array(pairs).T] if less is None else (own, moments_of(less).event)
-    return found._replace(event=np.where(one == other, one, np.nan), paired=True)
-
-
-class StudyFacts(NamedTuple):
-    """What is known about a study beyond its runs' values, and bears on their intervals."""
-
-    t: NDArray[Any]
-    ordinary: float  # the size of a typical reward
-    span: float  # the largest reward minus the least
-    undrawn: float  # the prior mass of rare members that no run drew
-    missing_outcomes: list[str]  # the agents whose runs missed rare outcomes that matter
-    informed: list[str]  # the agents that know the truth
-    deterministic: list[str]  # those with no randomness, if runs met every truth
-    caution: int = 1  # multiplies the effective runs that an interval needs
-
-    @classmethod
-    def of(cls, result: xr.Dataset) -> "StudyFacts":
-        details = details_of(result)
-        low, high = details["class"].get("reward_range", (0, 1))
-        undrawn = 0.0
-        if "prior" in details and "member" in result:
-            undrawn = undrawn_mass(np.array(details["prior"]), result["member"].to_numpy())
-        missing = [x.agent for x in notices_in(details) if x.agent and x.kind == "rare_outcomes"]
-        ordinary = details["class"].get("ordinary_reward", 0)
-        informed, deterministic = details["know_truth"], details["deterministic"]
-        if deterministic and len(np.unique(result.get("member", 0))) < details["possible_truths"]:
-            deterministic = []
-        t = result["t"].to_numpy()
-        return cls(t, ordinary, high - low, undrawn, missing, informed, deterministic)
-
-    def is_exact(self, column: Column, agents: ArrayLike) -> Flags:
-        """Whether runs that all agree show the only value, rather than miss a rare one.
-
-        `agents` has a row of labels, or for differences a row for each side.
-        """
-        known = self.deterministic + self.informed * (column.name in _FIXED_FOR_INFORMED)
-        return np.asarray(np.isin(agents, known).all(axis=0))[:, None, None]
-
-    def estimate(
-        self, moments: Moments, column: Column, agents: ArrayLike, alpha: float = 0.05
-    ) -> Estimate:
-        """The interval is also in doubt if undrawn members could move the mean by a half-width."""
-        in_rewards = column.is_regret or column.name == "total_reward"
-        # The variance of expected_regret comes from rare runs, so it needs twice as many.
-        fewest = self.caution * FEWEST_EFFECTIVE * (2 if column.name == "expected_regret" else 1)
-        exact = self.is_exact(column, agents) | (column.name in REGRETS)  # a regret is no event
-        found = moments.estimate(alpha, 1e-12 * self.t * self.ordinary * in_rewards, fewest, exact)
-        if column.is_share and not moments.paired:
-            found = found._replace(low=found.low.clip(0, 1), high=found.high.clip(0, 1))
-        # A binomial interval holds for any count, unless the runs have yet to show larger values.
-        doubtful = found.doubtful & ((moments.event != 1) | in_rewards | (moments.runs < 2))
-        stake = 1 if column.is_share else self.t * (self.span if in_rewards else 1)
-        doubtful |= self.undrawn * stake > (found.high - found.low) / 2
-        suspect = np.isin(agents, self.missing_outcomes)[..., None, None].any(axis=0)
-        return found._replace(doubtful=doubtful | suspect & in_rewards)
-
-
-def _slab(values: xr.DataArray, place: dict[str, slice]) -> NDArray[np.float64]:
-    part = values.variable.isel(place).compute()
-    part = part if "agent" in part.dims else part.set_dims(["agent", *part.dims])
-    return np.ascontiguousarray(part.transpose(*AXES).to_numpy(), float)
-
-
-def tidy(
-    result: xr.Dataset,
-    labels: dict[str, list[str]],
-    truths: list[str],
-    metric: str,
-    found: Estimate,
+def _tidy(
+    result: xr.Dataset, found: Estimate, entries: list[str], **labels: list[str]
 ) -> pd.DataFrame:
-    """`found` as rows, indexed by its first axis. An entry that is all NaN gets no rows."""
-    place, truth, c = np.indices(found.mean.shape).reshape(3, -1)
+    """`found` as rows, indexed by its second axis, which the `labels` name.
+
+    An agent that lacks an entry, so that its means are all NaN, gets no rows for it.
+    """
+    entry, place, truth, c = np.indices(found.mean.shape).reshape(4, -1)
     named = {key: np.array(names, dtype=object)[place] for key, names in labels.items()}
-    named |= {"truth": np.array(truths, dtype=object)[truth], "t": result["t"].to_numpy()[c]}
+    named["truth"] = result["truth"].to_numpy().astype(object)[truth]
+    named |= {"metric": np.array(entries, dtype=object)[entry], "t": result["t"].to_numpy()[c]}
     figures = {name: column.ravel() for name, column in found._asdict().items()}
-    frame = pd.DataFrame(named | figures | {"metric": metric, "runs": result.sizes["run"]}, place)
-    return frame[np.asarray(~np.isnan(found.mean).all(axis=(1, 2)))[place]]
+    frame = pd.DataFrame(named | figures | {"runs": result.sizes["run"]}, place)
+    return frame[np.asarray(~np.isnan(found.mean).all(axis=(2, 3)))[entry, place]]
 
 
-def joined(frames: list[pd.DataFrame], columns: list[str]) -> pd.DataFrame:
+def _joined(frames: list[pd.DataFrame], columns: list[str]) -> pd.DataFrame:
     if not frames:
         return pd.DataFrame(columns=columns)
     return pd.concat(frames).sort_index(kind="stable", ignore_index=True)[columns]

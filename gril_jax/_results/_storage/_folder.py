@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -33,8 +34,7 @@ from gril_jax._results._dataset import (
     sources_of,
 )
 from gril_jax._results._points import is_sweep
-from gril_jax._results._statistics._differences import compare
-from gril_jax._results._statistics._summary import summarise
+from gril_jax._results._statistics._summary import compare, summarise
 from gril_jax._results._storage import _sweeps
 from gril_jax._results._storage._netcdf import (
     RESULT,
@@ -106,7 +106,6 @@ def commit_sweep(
     experiment: dict[str, Any],
     results: Iterable[tuple[_sweeps.Point, pd.DataFrame]],
     expected: Callable[[_sweeps.StoredSweep], list[_sweeps.Point]],
-    *,
     overwrite: bool,
     plots: bool,
 ) -> None:
@@ -150,8 +149,9 @@ class Folder:
 
     def publish(self, write: Callable[[Path], object], *, plots: bool = True) -> pd.DataFrame:
         """Make the folder's files from the result.nc that `write` writes. Returns the summary."""
-        with self.staged() as stage:
+        with self.staged() as stage, ThreadPoolExecutor(1) as spare:
             write(stage / RESULT)
+            flushing = spare.submit(flush, stage / RESULT)
             with open_verified(stage / RESULT) as result:
                 summary = summarise(result)
                 write_csv(summary, stage / "summary.csv")
@@ -163,6 +163,7 @@ class Folder:
                     from gril_jax._results._figures import _plots  # slow to import
 
                     write_figures(_plots.standard_figures(result, summary), stage)
+            flushing.result()
         return summary
 
     def add(self, name: str, write: Callable[[Path], None]) -> None:

@@ -33,9 +33,7 @@ def merge(parts: Sequence[Path], out: Path, *, overwrite: bool, plots: bool = Tr
         for x in points
     )
     digest = _folder.digest_in(str(_folder.identity_in(parts[0])))
-    _folder.commit_sweep(
-        out, digest, experiment, results, lambda _: points, overwrite=overwrite, plots=plots
-    )
+    _folder.commit_sweep(out, digest, experiment, results, lambda _: points, overwrite, plots)
 
 
 def _merge_results(parts: Sequence[Path], out: Path, overwrite: bool, plots: bool) -> pd.DataFrame:

@@ -28,6 +28,7 @@ from gril_jax._results._dataset import (
     checked,
     columns_of,
     metrics_of,
+    read_ahead,
     runs_of,
 )
 from gril_jax._results._statistics._findings import with_findings
@@ -185,7 +186,7 @@ def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> li
         room //= chunk[axis]
     axes = {name: axes_of(outline, name) for name in columns_of(outline)}
     with deferring_errors(path, "r+") as disk, h5netcdf.File(disk, "r+") as file:
-        for shard in shards:
+        for shard in read_ahead(shards):
             disk.check()
             start, stop = max(shard.runs.start, runs.start), min(shard.runs.stop, runs.stop)
             kept, place = (slice(start - x.start, stop - x.start) for x in (shard.runs, runs))

@@ -1,0 +1,179 @@
+"""What `gril run` and `gril check` do with a study, and print about it. It is slow to import."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import gril_jax
+from gril_jax._cli._terminal import listed, print_table, printable, say
+from gril_jax._core._columns import Column
+from gril_jax._core._errors import inside
+from gril_jax._core._limits import format_bytes
+from gril_jax._core._progress import progress_bar
+from gril_jax._experiments._sweep import ExperimentFile
+from gril_jax._results import _tables
+from gril_jax._results._dataset import details_of
+from gril_jax._results._points import Values, columns_in, described
+from gril_jax._results._statistics._summary import compare, only_metric
+from gril_jax._results._storage._folder import commit_sweep, identity_of
+from gril_jax._results._storage._netcdf import RESULT, open_verified
+from gril_jax._results._storage._sweeps import Point, point_of
+from gril_jax._study._provenance import guarantees
+from gril_jax._study._storing import StoreOptions, store
+from gril_jax._study._study import Study
+from gril_jax.discounts._discount import plan_lookahead
+from gril_jax.envs._tabular import Tabular
+from gril_jax.planning._units import RewardUnits
+
+_ASSUMPTIONS = ("(a) positive", "(b) decreasing", "(c) sublinear horizon")
+_WORK = 2 * 10**8  # outcomes × steps, for the recoverability gap
+
+
+def run_sweep(
+    source: ExperimentFile,
+    studies: Iterable[tuple[Values, Study]],
+    out: Path,
+    options: StoreOptions,
+    quiet: bool,
+) -> None:
+    def results() -> Iterator[tuple[Point, pd.DataFrame]]:
+        for values, study in studies:
+            with inside(described(values)):
+                point = point_of(values, study.digest)
+            yield point, run_one(described(values), study, out / point.folder, options, quiet)
+
+    identity, table = identity_of(source.digest, options.part), source.with_absolute_paths
+    commit_sweep(
+        out, identity, table, results(), source.points_now, options.overwrite, options.plots
+    )
+
+
+def run_one(
+    title: str, study: Study, out: Path, options: StoreOptions, quiet: bool
+) -> pd.DataFrame:
+    runs, steps = study.experiment.runs, study.experiment.steps
+    if not quiet:
+        share = f"part {options.part.number} of {options.part.of} of " if options.part else ""
+        share += "up to " * bool(study.experiment.until)
+        say(f"{title}: {share}{runs:,} runs of {steps:,} steps on {options.pool.device}")
+    with inside(title):
+        summary, _ = store(study, out, options)
+    if not quiet:
+        _print_result(summary, out)
+        last = summary[(summary["metric"] == "regret") & (summary["t"] == steps)]
+        if (last["stderr"] > last["mean"].abs() / 50).any() and study.could_average:
+            print('For the same mean with far less noise, add metrics = ["expected_regret"]')
+    return summary
+
+
+@contextmanager
+def progress(quiet: bool, plots: bool, steps: int) -> Iterator[Callable[[int], None]]:
+    """The progress bar. While it shows, another thread loads matplotlib for the figures."""
+    with progress_bar(steps, quiet=quiet) as advance, ThreadPoolExecutor(1) as spare:
+        if plots:
+            spare.submit(lambda: import_module("gril_jax._results._figures._plots").warm_up())
+        yield advance
+
+
+@contextmanager
+def without_distributed() -> Iterator[None]:
+    """Keep xarray from importing Dask's `distributed`, which is slow, to look for a cluster."""
+    sys.modules.setdefault("distributed", cast(Any, None))
+    try:
+        yield
+    finally:
+        if sys.modules["distributed"] is None:
+            del sys.modules["distributed"]
+
+
+def _print_result(summary: pd.DataFrame, out: Path) -> None:
+    with open_verified(out / RESULT) as result:
+        _print_means(_tables.last_rows(summary), columns_in(result))
+        _print_differences(result)
+        if result.sizes["truth"] == 1 and (rows := _tables.regret_exponents(result)):
+            print("\nGrowth exponent of the regret, over the last tenfold of steps")
+            print_table([agent, text] for agent, _, text in rows)
+
+
+def _print_means(last: pd.DataFrame, columns: dict[str, Column]) -> None:
+    last = _tables.worst_case_if_many(last, _tables.printed(last, columns))
+    metrics = _tables.printed(last, columns)
+    table = _tables.wide(last, ["agent", "truth"], metrics)
+    print(_tables.caption(last))
+    print_table([["agent", "truth", *metrics], *table.rows], left=table.labels)
+    if table.has_doubts:
+        print(_tables.DOUBT)
+
+
+def _print_differences(result: xr.Dataset) -> None:
+    """Each agent's last regret less the first agent's, and how each planned."""
+    if result.sizes["agent"] > 1 and result.sizes["truth"] == 1:
+        first = result["agent"].to_numpy()[0]
+        metric = "regret" if "regret" in result else "total_reward"
+        rows = compare(only_metric(result, Column(metric)).isel(t=[-1]), first).to_dict("records")
+        print(
+            printable(f"\n{metric.replace('_', ' ').capitalize()} less that of {first}, run by run")
+        )
+        print_table([x["agent"], _tables.marked_interval(x)] for x in rows)
+    for agent, notes in details_of(result)["agents"].items():
+        if "planner" in notes:
+            print(printable(f"{agent}: {listed(notes)}"))
+
+
+def facts(study: Study) -> Iterator[tuple[str, str]]:
+    """The rows that `gril check` prints."""
+    experiment, about = study.experiment, study.agents_problem.model.describe()
+    rewards = ", rewards from {:g} to {:g}".format(*x) if (x := about.get("reward_range")) else ""
+    yield "class", f"{about['form']}: {experiment.environments.sizes}{rewards}"
+    if "truths" in experiment.classes:
+        yield "truths", experiment.truths.sizes
+    for name, fact in experiment.environments.facts.items():
+        yield name.replace("_", " "), listed(fact) if isinstance(fact, dict) else str(fact)
+    truths = len(experiment.truth_names)
+    yield "truth", f"each of {truths:,}" if truths > 1 else experiment.truth_names[0]
+    runs = (
+        "up to " * bool(experiment.until)
+        + f"{experiment.runs:,} runs of {experiment.steps:,} steps"
+    )
+    checkpoints = f"{len(experiment.checkpoints):,} checkpoints"
+    yield "work", f"{runs}, {checkpoints}; {experiment.runs * study.run_steps:,} steps in all"
+    result = format_bytes(experiment.runs * study.run_bytes)
+    yield "memory", f"about {format_bytes(study.working_bytes)} to work in; the result is {result}"
+    for label, use in study.preparations.items():
+        yield f"agents.{label}", listed(use.notes) or "ready"
+    if experiment.discount:
+        verdicts = zip(_ASSUMPTIONS, experiment.discount.assumptions, strict=True)
+        yield "discount", "; ".join(f"{name}: {'yes' if met else 'no'}" for name, met in verdicts)
+        yield from _recoverability(study)
+    for label, verdict in guarantees(experiment).items():
+        yield "sublinear regret", f"{label}: {verdict}"
+    for notice in study.notices:
+        yield "note", str(notice)
+
+
+def _recoverability(study: Study) -> Iterator[tuple[str, str]]:
+    """The largest gap among the truths, at the powers of ten that are quick to reach."""
+    experiment, form = study.experiment, study.problem.model
+    if not isinstance(form, Tabular) or experiment.discount is None or experiment.truths.is_random:
+        return
+    planned = plan_lookahead(experiment.discount, 10**4)
+    reach = min(max(experiment.steps, 100), 10**4, _WORK // form.probs.size - planned // 3)
+    steps = [t for t in (10, 100, 1000, 10**4) if t <= reach]
+    if len(steps) < 2:
+        yield "recoverability gap", "too slow to print; see gril_jax.measures.recoverability_gaps"
+        return
+    gaps = gril_jax.measures.recoverability_gaps(
+        experiment.truths, discount=experiment.discount, at=steps
+    )
+    worst = gaps["recoverability_gap"][study.problem.truths].max("member").to_numpy()
+    worst = np.where(worst > 1e-12 * RewardUnits.of(form).size, worst, 0)
+    shown = ", ".join(f"{gap:.3g} at t = {t:,}" for t, gap in zip(steps, worst, strict=True))
+    yield "recoverability gap", f"{shown} (the largest among the truths)"
