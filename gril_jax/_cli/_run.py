@@ -56,7 +56,7 @@ def run(
     display = Display(
         partial(_studies.progress, quiet, not no_plot), (lambda _: None) if quiet else say
     )
-    with opening as pool, _studies.without_distributed():
+    with opening as pool, _studies.without_dask():
         options = StoreOptions(pool, overwrite, not no_plot, piece, display)
         if lone:
             _studies.run_one(source.title, lone, out, options, quiet)

@@ -84,14 +84,23 @@ def progress(quiet: bool, plots: bool, steps: int) -> Iterator[Callable[[int], N
 
 
 @contextmanager
-def without_distributed() -> Iterator[None]:
-    """Keep xarray from importing Dask's `distributed`, which is slow, to look for a cluster."""
-    sys.modules.setdefault("distributed", cast(Any, None))
+def without_dask() -> Iterator[None]:
+    """Keep xarray from importing Dask, which takes most of a second, to look for its objects."""
+    with _hidden("dask.array"):  # xarray looks for it once, at its first array
+        xr.Dataset({"x": np.arange(1)})
+    with _hidden("distributed"):
+        yield
+
+
+@contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    """Within, importing `module` fails, unless it was imported before."""
+    sys.modules.setdefault(module, cast(Any, None))
     try:
         yield
     finally:
-        if sys.modules["distributed"] is None:
-            del sys.modules["distributed"]
+        if sys.modules[module] is None:
+            del sys.modules[module]
 
 
 def _print_result(summary: pd.DataFrame, out: Path) -> None:

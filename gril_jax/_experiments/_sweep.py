@@ -58,13 +58,16 @@ class ExperimentFile(NamedTuple):
 
     def studies(self, first: int = 0) -> Iterator[tuple[Values, Study]]:
         """Each point's values, or the names that they were given, and its study."""
-        twins = WeakValueDictionary[str, Study]()  # by the swept values that are not of agents
+        twins = WeakValueDictionary[str | None, Study]()  # by `Experiment.problem_digest`
         points = zip(_combinations(self.lists), _combinations(self.lists | self.names), strict=True)
         for point, named in itertools.islice(points, first, None):
             cells = {key: as_cell(value) for key, value in named.items()}
-            shared = repr([x for key, x in point.items() if key.partition(".")[0] != "agents"])
             with inside(f"{self.title}, with {described(cells)}" if cells else self.title):
-                study = twins[shared] = prepare(self._experiment_at(point), twins.get(shared))
+                experiment = self._experiment_at(point)
+                problem = experiment.problem_digest if self.lists else None
+                study = twins[problem] = prepare(
+                    experiment, twins.get(problem) if problem else None
+                )
             yield cells, study
 
     def checked_studies(self, check: Callable[[Study], None]) -> Iterator[tuple[Values, Study]]:

@@ -90,9 +90,13 @@ def assemble(outline: xr.Dataset, shards: Sequence[Shard]) -> xr.Dataset:
 def pieces_of(result: xr.Dataset) -> list[range]:
     """A result's consecutive runs, in ranges whose metrics fit in memory."""
     runs = runs_of(result)
-    size = max(_PIECE * len(runs) // max(result[x].size for x in metrics_of(result)), 1)
-    size = 2 ** (size.bit_length() - 1)
+    size = power_of_two(_PIECE * len(runs) // max(result[x].size for x in metrics_of(result)))
     return [runs[first : first + size] for first in range(0, len(runs), size)]
+
+
+def power_of_two(most: int) -> int:
+    """The largest up to `most`, or 1. Shards, chunks and slabs of such sizes line up."""
+    return 1 << (max(most, 1).bit_length() - 1)
 
 
 def shard_of(result: xr.Dataset, runs: range, metrics: Iterable[str]) -> Shard:

@@ -24,7 +24,7 @@ import gril_jax
 from gril_jax._core._compiling import devices
 from gril_jax._core._errors import InputError
 from gril_jax._core._limits import core_ids, cores
-from gril_jax._results._dataset import Shard
+from gril_jax._results._dataset import Shard, power_of_two
 from gril_jax._study import _runner
 from gril_jax._study._runner import Job, Progress, Runner, steps_done
 from gril_jax._study._study import Study
@@ -86,7 +86,7 @@ class Cluster(_runner.Pool):
         most = min(map(study.shard_runs_on, platforms))
         share = sum(map(len, missing)) // (2 * self._slots())
         smallest = max(_SMALLEST_SHARD // len(study.experiment.truth_names), 1)
-        study.shard_runs = min(most, 2 ** (max(share, smallest).bit_length() - 1))
+        study.shard_runs = min(most, power_of_two(max(share, smallest)))
         return super().split(study, missing)
 
     def run(

@@ -205,6 +205,12 @@ class Experiment:
                 digest.update(np.ascontiguousarray(tensor).data)
         return digest.hexdigest()
 
+    @property
+    def problem_digest(self) -> str | None:
+        """A hash of all that plans and optima depend on, or None if that includes a user's code."""
+        bare = dataclasses.replace(self, agents={}, metrics=(), seed=0, factories={})
+        return None if has_user_code(bare.settings) else bare.digest
+
 
 KEYS = tuple(inspect.signature(Experiment.of).parameters)  # of a file, and of `simulate`
 

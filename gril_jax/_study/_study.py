@@ -21,7 +21,7 @@ from gril_jax._core._settings import has_user_code, is_ours
 from gril_jax._core._timelines import windows
 from gril_jax._engine._driver import key_as_data
 from gril_jax._engine._reference import Kernel, Setup
-from gril_jax._results._dataset import OPAQUE, Notice
+from gril_jax._results._dataset import OPAQUE, Notice, power_of_two
 from gril_jax._study import _experiment
 from gril_jax._study._experiment import Experiment
 from gril_jax._tallies import Tally
@@ -117,7 +117,7 @@ class Study:
     `problem` is about the truths, for metrics and informed agents. `agents_problem` is about the
     class that the other agents are given. They are one object unless `truths` was given.
 
-    `twin` is a study that differs only in its agents. The two then share their plans and optima.
+    `twin` is a study with the same `problem_digest`. The two then share their plans and optima.
     """
 
     def __init__(self, experiment: Experiment, twin: "Study | None" = None) -> None:
@@ -223,8 +223,7 @@ class Study:
             model, states = self.problem.model, getattr(self.problem.model, "states", 1)
             size += 16 * size_of(model) + 8 * len(experiment.checkpoints) * states
             size += 16 * getattr(model, "episode_length", 0) * states * model.actions
-        most = min(together // len(experiment.truth_names), room // size)
-        return int(2 ** (max(most, 1).bit_length() - 1))
+        return power_of_two(min(together // len(experiment.truth_names), room // size))
 
     @property
     def notices(self) -> list[Notice]:

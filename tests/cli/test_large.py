@@ -291,6 +291,21 @@ def test_a_sweep_of_agents_plans_once_for_each_discount(cli, computed, monkeypat
         assert_holds(next(Path("out").glob("gamma-0.5-epoch_length-3-*")), alone)
 
 
+def test_points_whose_factory_makes_another_class_share_no_plan(cli):
+    Path("arms.py").write_text(
+        "import gril_jax\nmeans = [[0, 1], [1, 0]]\n"
+        "def make(): return gril_jax.envs.bandits([means.pop()])"
+    )
+    Path("a.toml").write_text(
+        'steps = 3\nruns = 2\nenvironments = {kind = "python", factory = "arms.py:make"}\n'
+        'discount = {kind = "geometric", gamma = 0.5}\n'
+        "[agents.thompson]\n[sweep]\nagents.thompson.epoch_length = [1, 2]"
+    )
+    assert cli(*RUN).status == 0
+    totals = pd.read_csv("out/summary.csv").query("metric == 'total_reward' and t == 3")
+    assert totals["mean"].tolist() == [3, 3]
+
+
 def test_two_workers_of_which_one_is_killed(plain, tmp_path, monkeypatch):
     write(tmp_path)
     monkeypatch.setattr(_dask, "_SMALLEST_SHARD", 16)

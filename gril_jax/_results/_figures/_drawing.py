@@ -234,15 +234,17 @@ def _draw_curves(ax: Axes, rows: pd.DataFrame, chart: Chart, styles: AgentStyles
     """Colours show agents and dashes show variants. With one agent, colours show variants too."""
     variants = chart.rows["variant"].unique().tolist()
     is_lone = len(styles.agents) == 1 and not styles.colours
-    curves = rows.groupby(["agent", "variant", "truth"], sort=False)
+    table = rows.to_records(index=False)  # far quicker to slice than a DataFrame
+    curves = pd.Series(range(len(rows))).groupby(
+        [table.agent, table.variant, table.truth], sort=False
+    )
     is_crowded = len(curves) > _MOST_BANDS or rows["truth"].nunique() > 8
     is_thin = is_crowded or rows["truth"].nunique() > 1
     entries: _Legend = {}
-    for number, ((agent, variant, _), curve) in enumerate(curves):
-        pen, label, order = styles.pen(agent), styles.name(agent), curve["x"].to_numpy().argsort()
-        x, mean, low, high = (
-            curve[name].to_numpy()[order] for name in ("x", "mean", "low", "high")
-        )
+    for number, ((agent, variant, _), places) in enumerate(curves):
+        pen, label, curve = styles.pen(agent), styles.name(agent), table[places.to_numpy()]
+        curve = curve[curve["x"].argsort()]
+        x, mean, low, high = (curve[name] for name in ("x", "mean", "low", "high"))
         if variant and is_lone:
             pen, label = nth_pen(variants.index(variant)), variant
         elif variant and len(variants) <= len(DASHES):
@@ -259,9 +261,9 @@ def _draw_curves(ax: Axes, rows: pd.DataFrame, chart: Chart, styles: AgentStyles
         elif not is_crowded:
             ax.fill_between(x, low, high, color=pen["color"], alpha=0.22, linewidth=0)
         for name, (marker, _) in _FLAGS.items():
-            if not is_crowded and name in curve and (marked := curve[name].to_numpy()[order]).any():
-                places = x[marked], mean[marked]
-                ax.scatter(*places, 16, color=pen["color"], marker=marker, linewidths=0.7, gid=name)
+            if not is_crowded and name in rows and (marked := curve[name]).any():
+                where = x[marked], mean[marked]
+                ax.scatter(*where, 16, color=pen["color"], marker=marker, linewidths=0.7, gid=name)
         if label not in entries:  # matplotlib would leave out one that starts with "_"
             line.set_label(f" {label}" if label.startswith("_") else label)
             entries[label] = line

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import betaincinv, stdtrit
 
 from gril_jax._core._columns import Column
-from gril_jax._results._dataset import AXES, details_of, notices_in, read_ahead
+from gril_jax._results._dataset import AXES, details_of, notices_in, power_of_two, read_ahead
 
 Cells: TypeAlias = NDArray[np.float64]  # by (entry, agent, truth, t), or by the last of those axes
 Flags: TypeAlias = NDArray[np.bool_]
@@ -186,17 +186,14 @@ def moments_of(
     axes = (next((x for x in values.dims if x not in AXES), "entry"), *AXES)
     entries, agents, truths, runs, checkpoints = (values.sizes.get(axis, 1) for axis in axes)
     sums = PowerSums(entries, len(pairs or range(agents)), truths, checkpoints)
-    room = _SLAB // (
-        agents * checkpoints
-    )  # a slab takes as many runs as fit, then truths, then entries
-    size = min(runs, 2 ** (max(room, 1).bit_length() - 1))
+    # A slab takes the entries of one stored chunk, then as many runs, truths and entries as fit.
+    together = min(values.encoding.get("preferred_chunks", {}).get(axes[0], 1), entries)
+    room = _SLAB // (agents * checkpoints * together)
+    size = min(runs, power_of_two(room))
+    steps = together * max(room // (size * truths), 1), max(room // size, 1), size
     cuts = [
         [slice(first, first + step) for first in range(0, length, step)]
-        for length, step in (
-            (entries, max(room // (size * truths), 1)),
-            (truths, max(room // size, 1)),
-            (runs, size),
-        )
+        for length, step in zip((entries, truths, runs), steps, strict=True)
     ]
 
     def read(source: xr.DataArray, place: tuple[slice, ...]) -> NDArray[np.float64]:

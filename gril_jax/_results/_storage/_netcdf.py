@@ -6,6 +6,7 @@ file itself, so that no copy or kill can separate the two.
 
 import io
 import json
+import math
 import os
 import struct
 import zlib
@@ -28,6 +29,7 @@ from gril_jax._results._dataset import (
     checked,
     columns_of,
     metrics_of,
+    power_of_two,
     read_ahead,
     runs_of,
 )
@@ -135,6 +137,7 @@ def deferring_errors(path: Path, mode: str) -> Iterator[ErrorDeferringFile]:
 
 RESULT, SWEEP = "result.nc", "sweep.json"
 _CHUNK = 2**14  # numbers that are stored, and checked, together
+_CHUNK_ENTRIES = 64  # the most along a metric's own axis, such as the actions of `pulls`
 
 
 def open_result(path: Path) -> xr.Dataset:
@@ -174,16 +177,9 @@ def _write_hdf5(result: xr.Dataset, path: Path) -> None:
 
 
 def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> list[Notice]:
-    """Fill `outline` with shards that cover its runs. Returns the notices that they give rise to.
-
-    A chunk holds many runs at few checkpoints, since users most often read one checkpoint.
-    """
+    """Fill `outline` with shards that cover its runs. Returns the notices that they lead to."""
     _write_hdf5(outline, path)
-    runs, room, chunk = runs_of(outline), _CHUNK, {"agent": 1}
-    for axis in ("run", "truth", "t"):
-        most = room // outline.sizes["truth"] if axis == "run" else room
-        chunk[axis] = min(outline.sizes[axis], 2 ** (max(most, 1).bit_length() - 1))
-        room //= chunk[axis]
+    runs = runs_of(outline)
     axes = {name: axes_of(outline, name) for name in columns_of(outline)}
     with deferring_errors(path, "r+") as disk, h5netcdf.File(disk, "r+") as file:
         for shard in read_ahead(shards):
@@ -191,9 +187,9 @@ def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> li
             start, stop = max(shard.runs.start, runs.start), min(shard.runs.stop, runs.stop)
             kept, place = (slice(start - x.start, stop - x.start) for x in (shard.runs, runs))
             for name, values in shard.metrics.items():
-                stored = _variable(file, name, axes[name], np.float64, chunk)
+                stored = _variable(file, name, axes[name], np.float64)
                 stored[:, :, place] = values[:, :, kept]
-            _variable(file, "member", AXES[1:3], np.int32, chunk)[:, place] = shard.member[:, kept]
+            _variable(file, "member", AXES[1:3], np.int32)[:, place] = shard.member[:, kept]
     with open_verified(path) as result:
         details, notices = with_findings(result)
     with deferring_errors(path, "r+") as disk, h5netcdf.File(disk, "r+") as file:
@@ -202,10 +198,14 @@ def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> li
     return notices
 
 
-def _variable(
-    file: Any, name: str, axes: tuple[str, ...], dtype: Any, chunk: dict[str, int]
-) -> Any:
+def _variable(file: Any, name: str, axes: tuple[str, ...], dtype: Any) -> Any:
+    """A chunk holds many runs at few checkpoints, since users most often read one checkpoint."""
     if name not in file.variables:
-        chunks = tuple(chunk.get(axis, 1) for axis in axes)
+        sizes = {axis: dimension.size for axis, dimension in file.dimensions.items()}
+        chunk = {"agent": 1} | {x: min(sizes[x], _CHUNK_ENTRIES) for x in axes if x not in AXES}
+        for axis in ("run", "truth", "t"):
+            room = _CHUNK // math.prod(chunk.values()) // (sizes["truth"] if axis == "run" else 1)
+            chunk[axis] = min(sizes[axis], power_of_two(room))
+        chunks = tuple(chunk[axis] for axis in axes)
         file.create_variable(name, axes, dtype, chunks=chunks, fletcher32=True)
     return file.variables[name]
