@@ -31,7 +31,8 @@ from gril_jax._study._provenance import outline_of
 from gril_jax._study._runner import Job, Pool, Progress, steps_done
 from gril_jax._study._study import Study
 
-_PILOT, _GRAIN = 256, 64  # the runs at the first check; later numbers are multiples of the second
+_PILOT = 256  # the runs at the first check
+_GRAIN = 64  # later numbers of runs are multiples of this
 _MARGIN = 1.1  # times the forecast of runs, so that the next check is most often the last
 _LEAST_GROWTH, _MOST_GROWTH = 1.2, 8
 

@@ -89,8 +89,8 @@ SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that a
 _GPU_SHARD_BYTES = 2**32  # of its metrics where a GPU computes them, if the host has the room
 _CPU_SHARD, _GPU_SHARD = 2**14, 2**19  # the most runs of one agent in a shard
 _PROBED_RUNS = 16  # a random family enters the digest through the truths of so many runs
-_MOST_MEMBERS, _MOST_STATES = 256, 2**11  # of the truths in `informed_totals`, and their states
-_FIRST_RUNS = 2**13  # those are a sample of the truths of so many runs
+_MOST_MEMBERS, _MOST_STATES = 256, 2**11  # `informed_totals` samples so many truths, and states
+_FIRST_RUNS = 2**13  # it takes them from the truths of so many runs
 
 
 class _SharingProblem(Problem):

@@ -40,7 +40,8 @@ class Chart(NamedTuple):
     """All that one figure shows. Its texts are already escaped for matplotlib."""
 
     # Rows of a summary, with `x`, the `panel`'s title, and the `variant` that tells an agent's
-    # curves apart. Optional: Lai and Robbins's `rate`, and `short` where a mean is a lower bound.
+    # curves apart. Optional: Lai and Robbins's `rate`, and `censored` for a mean that is only a
+    # lower bound, since some runs had not finished.
     rows: pd.DataFrame
     column: Column
     xlabel: str
@@ -89,7 +90,7 @@ def against(
     point = [*keys, "agent"]
     last = last_rows(summary, point)
     unfinished = (last["metric"] == column.finished) & (last["mean"] < 1)
-    last = last.assign(short=unfinished.groupby([last[x] for x in point]).transform("any"))
+    last = last.assign(censored=unfinished.groupby([last[x] for x in point]).transform("any"))
     rows = _rows(last, metric, keys).dropna(subset="mean")
     several = (rows.groupby(point)["truth"].nunique() > 1).any()
     title = _title(rows, metric, column, bayesian) + " at the last step" * (not column.finished)
@@ -113,7 +114,7 @@ def against(
 def spread(rows: pd.DataFrame) -> tuple[float, float, bool]:
     """The largest mean, the least nonzero final mean, and whether their ratio is over `WIDE`."""
     top = rows["mean"].abs().max()
-    ends = rows if "short" in rows else rows[rows["x"] == rows["x"].max()]
+    ends = rows if "censored" in rows else rows[rows["x"] == rows["x"].max()]
     least = ends["mean"].abs().where(lambda x: x > 1e-6 * top).min()
     return top, least, bool(top > WIDE * least and rows["mean"].min() >= -top / 10)
 
@@ -165,7 +166,7 @@ _MOST_INSIDE = 5  # entries of a legend that lies over the curves
 _MARKERS = "osDvP"
 _FLAGS = {  # by the column that flags a point: its marker, and what the legend says
     "doubtful": ("x", "interval in doubt"),
-    "short": ("^", "some had not {finished}"),
+    "censored": ("^", "some had not {finished}"),
 }
 _Legend = dict[str, Artist]
 

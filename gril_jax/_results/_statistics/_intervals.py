@@ -35,8 +35,8 @@ class Moments(NamedTuple):
     runs: int
     mean: Cells
     stderr: Cells
-    skew: Cells  # of the mean: a run's, over √runs
-    effective: Cells  # the runs that make up the variance, (Σ d²)² / Σ d⁴
+    skew: Cells  # of the mean, which is one run's skewness divided by √runs
+    effective: Cells  # how many runs carry the variance: (Σ d²)² / Σ d⁴, for deviations d
     least: Cells
     most: Cells
     nonzero: Cells  # how many runs are not 0

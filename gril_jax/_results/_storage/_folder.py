@@ -253,7 +253,7 @@ def claim(
 
 
 def identity_of(digest: str, part: Sequence[int] | None, runs: int | None = None) -> str:
-    """A part's also has the experiment's number of `runs`, since that decides which are its own."""
+    """A part's identity includes the experiment's `runs`, which decide the runs in the part."""
     if not part:
         return digest
     return f"{digest} part {part[0]}/{part[1]}" + (f" of {runs} runs" if runs else "")

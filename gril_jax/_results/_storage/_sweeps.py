@@ -52,7 +52,7 @@ def as_cell(value: Any) -> Any:
 def point_of(cells: dict[str, Any], digest: str) -> Point:
     """Its folder's name shows the values, in characters that every file system takes.
 
-    The name ends in a hash of them too, since it may be cut short and `digest` leaves some out.
+    It ends in a hash of the values and `digest`: long values are cut, and a digest omits `runs`.
     """
     words = " ".join(f"{key.rpartition('.')[2]} {cell}" for key, cell in cells.items())
     slug = re.sub(r"[^A-Za-z0-9_.]+", "-", words).strip("-.")[:60]
