@@ -62,8 +62,8 @@ def planned(job: Job):
     study.plan_ahead()
     with jax.enable_x64(True):
         (setup,) = study.setups_for(*(x[0] for x in assign(study.experiment, [0])))[0].values()
-        *_, condensed = choose(setup, "gpu", 4096)
-        return study, [name for name, _ in serving(condensed, "gpu", 4096)]
+        *_, specialised = choose(setup, "gpu", 4096)
+        return study, [name for name, _ in serving(specialised, "gpu", 4096)]
 
 
 def main() -> None:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt32
 
-from gril_jax._core._elementary import exponential, polynomial
+from gril_jax._core._elementary import exponential, from_top, polynomial
 from gril_jax._core._records import Array, Index, Indices, Real, pick
 from gril_jax._core._streams import Hashed, Key, bits, halves, is_word, uniform, word_of
-from gril_jax._core._vectors import MOST_ARMS, computed_once, on_cpu, runs_last
+from gril_jax._core._vectors import MOST_ARMS, computed_once, larger, on_cpu, runs_last, times_table
 
 _TOP = np.uint32(2**32 - 1)
 _RARE = 2.0**-20  # 32 bits hold a probability of this size to one part in several thousand
@@ -92,10 +92,9 @@ def _draw(key: Key, members: Array, weigh: Callable[[Array], Array], none: float
     It draws a group of about √M members and then one of the group, since one cumulative sum over
     all M costs more than the rest of the work together. Member m is in group m mod `groups`.
     """
-    (first, second), size = (halves(key).astype(float) + 0.5) * 2.0**-32, len(members)
-    if size <= 16:
+    (first, second), size, groups = _two_units(key), len(members), _groups(len(members))
+    if groups == size:
         return _invert(first, weigh(members))
-    groups = 16 * math.ceil(math.sqrt(size) / 16)  # a whole number of vectors
     grid = jnp.pad(members, (0, -size % groups), constant_values=none).reshape(-1, groups)
     if on_cpu() and len(grid) <= 16:
         sums = functools.reduce(jnp.add, map(weigh, grid))
@@ -106,16 +105,57 @@ def _draw(key: Key, members: Array, weigh: Callable[[Array], Array], none: float
     return _invert(second, weigh(column)) * groups + group
 
 
+def _two_units(key: Key) -> Float[Array, " 2"]:
+    return (halves(key).astype(float) + 0.5) * 2.0**-32
+
+
+def _groups(members: int) -> int:
+    """A whole number of vectors, unless each member is a group."""
+    return min(16 * math.ceil(math.sqrt(members) / 16), members)
+
+
+def draw_given_counts(
+    key: Key, log_prior: Float[Array, " M"], counts: Int[Array, " C"], table: Float[Array, "C M"]
+) -> Int[Array, ""]:
+    """The member that `draw_member` gives for the log-weights `log_prior` + `counts` @ `table`."""
+    if on_cpu() and len(counts) <= 16 and len(log_prior) <= 1024:
+        return runs_last(_given_counts, shared=2)(log_prior, table, counts, _two_units(key))
+    return draw_member(key, from_top(log_prior + times_table(counts, table)))
+
+
+def _given_counts(log_prior: Array, table: Array, counts: Array, units: Array) -> Int[Array, " N"]:
+    """For N runs, which are the last axis. No loop mixes float64 with float32, which is slow."""
+    (size,), runs, groups = log_prior.shape, counts.shape[1], _groups(len(log_prior))
+    log_prior = jnp.pad(log_prior, (0, -size % groups), constant_values=-jnp.inf)
+    table = jnp.pad(table, ((0, 0), (0, -size % groups)))
+    log_prior, table, counts, units = computed_once((log_prior, table, counts.astype(float), units))
+
+    def logs(log_prior: Array, table: Array) -> Float[Array, "members N"]:
+        terms = (row[:, None] * n[None] for row, n in zip(table, counts, strict=True))
+        return sum(terms, log_prior[:, None])
+
+    # The log-weights are computed twice, since that is quicker than storing them as float64.
+    parts = (jnp.split(x, len(log_prior) // groups, axis=-1) for x in (log_prior, table))
+    tops = computed_once(functools.reduce(larger, map(logs, *parts)))
+    top = computed_once(functools.reduce(larger, tops))
+    grid = computed_once((logs(log_prior, table) - top[None]).astype(jnp.float32))
+    grid = grid.reshape(-1, groups, runs)
+    group = _invert_in_lanes(units[0], functools.reduce(jnp.add, map(exponential, grid)))
+    if groups == size:
+        return group
+    column = computed_once(pick(grid, np.arange(len(grid))[:, None], group, np.arange(runs)))
+    return _invert_in_lanes(units[1], exponential(column)) * groups + group
+
+
 def _invert(unit: Real, weights: Float[Array, " K"]) -> Int[Array, ""]:
     """The last entry of positive weight whose predecessors' share is at most `unit`."""
     if on_cpu():
-        return _invert_in_lanes(unit, weights)
+        return runs_last(_invert_in_lanes)(unit, weights)
     sums = jnp.cumulative_sum(weights.astype(float), include_initial=True)
     reached = (sums[:-1] <= unit * sums[-1]) & (weights > 0)
     return jnp.max(jnp.where(reached, jnp.arange(len(weights), dtype=jnp.int32), 0))
 
 
-@runs_last
 def _invert_in_lanes(unit: Float[Array, " N"], weights: Float[Array, "K N"]) -> Int[Array, " N"]:
     unit, weights = computed_once((unit, weights))
     size, weights = len(weights), weights.astype(float)

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Float
 
 from gril_jax._core._records import Array
-from gril_jax._core._vectors import computed_once, on_cpu
+from gril_jax._core._vectors import computed_once, larger, on_cpu
 
 _EXP = [1 / math.factorial(k) for k in range(13)]
 _ATANH = [1 / k for k in range(1, 23, 2)]
@@ -20,20 +20,23 @@ def from_top(logs: Float[Array, " M"]) -> Float[Array, " M"]:
     """`logs` less their maximum, or NaN if all are −∞."""
     tops = logs = computed_once(logs)
     if on_cpu() and len(logs) % 16 == 0 and 16 < len(logs) <= 256:  # compare a vector at a time
-        tops = functools.reduce(lambda a, b: jnp.where(a > b, a, b), logs.reshape(-1, 16))
+        tops = functools.reduce(larger, logs.reshape(-1, 16))
     return logs - computed_once(jnp.max(computed_once(tops)))
 
 
 def exponential(logs: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """exp of numbers up to 0. What would underflow is 0 at once, since a CPU computes it slowly."""
-    if logs.dtype != jnp.float64 or not on_cpu():
-        least = math.ceil(math.log(np.finfo(logs.dtype).tiny)) + 1
+    about = np.finfo(logs.dtype)
+    least = math.ceil(math.log(about.tiny)) + 1
+    if not on_cpu():
         return jnp.where(logs < least, 0, jnp.exp(jnp.where(logs < least, 0, logs)))
-    # 2ⁿ times a short series, which needs no division.
-    logs, rounding = jnp.where(logs < -707, -709, logs), 1.5 * 2**52 + 1023
-    bits = (logs / math.log(2) + rounding).view(jnp.uint64)  # it ends in the exponent of 2ⁿ
-    n = (bits | np.uint64(2**62)).view(float) - rounding  # that bit is set, but XLA cannot tell
-    return polynomial(_EXP, logs - n * math.log(2)) * (bits << 52).view(float)
+    # 2ⁿ times a short series, which needs no division. The bits of 2ⁿ are all 0 at `least` − 2.
+    logs, word = jnp.where(logs < least, least - 2, logs), np.dtype(f"uint{about.bits}").type
+    rounding = 1.5 * 2**about.nmant + about.maxexp - 1
+    bits = (logs * (1 / math.log(2)) + rounding).view(word)  # it ends in the exponent of 2ⁿ
+    n = (bits | word(2 ** (about.bits - 2))).view(logs.dtype) - rounding  # which XLA cannot cancel
+    series = polynomial(_EXP[: 13 if about.bits == 64 else 7], logs - n * math.log(2))
+    return series * (bits << about.nmant).view(logs.dtype)
 
 
 def log_prior(prior: Float[Array, " M"]) -> Float[Array, " M"]:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,61 +17,39 @@ from gril_jax._core._compiling import (
     Jitted,
     Options,
     Program,
-    Retraced,
     cpu_options,
     jit,
 )
-from gril_jax._core._records import Array, Index, Record, static
+from gril_jax._core._records import Array, Index
 from gril_jax._engine._reference import Kernel, Run, Setup
 
 _CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2 cache
 _CPU_WIDTH, _GPU_WIDTH = 1024, 2**19  # the most runs that a device takes at a time
 _UNKNOWN_MEMORY = 2**32  # bytes, taken for a device that does not tell
+_FEW_STEPS = 10**4
 _CPU_TURNS = 16  # the most such turns in one call, which spread the cost of Python
-Function: TypeAlias = Jitted[..., Any] | Retraced[..., Any]
-Lowered: TypeAlias = jax.stages.Lowered | Program
-
-
-class Flat(Record):
-    """A pytree taken apart once. Doing so at every call would cost as much as a short kernel."""
-
-    leaves: list[Array]
-    structure: Any = static()
 
 
 class Compiled(NamedTuple):
     """A kernel's methods on a block of runs, whose arrays have the axes (turn, run, ...).
 
-    The second is split between the devices. Each function is told how many turns are in use, and
-    then its step numbers, in one array. So another number of runs does not compile again.
+    The second is split between the devices. Each function takes the setup, the block, and three
+    numbers: how many turns are in use, and its steps. So other numbers of runs share its program.
     """
 
-    start: Function
-    advance: Function
-    read: Function
+    functions: dict[str, Jitted[..., Any]]  # start, advance and read
     shared: NamedSharding  # for what every device needs whole
     split: NamedSharding
 
     def for_study(self, setup: Setup) -> "Compiled":
-        """Itself, unless `setup` has a user's code, which each study traces again."""
-        functions: Any = self[:3]
-        start, advance, read = (function.for_study(setup) for function in functions)
-        return Compiled(start, advance, read, self.shared, self.split)
+        """The same functions, unless `setup` has a user's code, which each study traces again."""
+        return self._replace(functions={k: x.for_study(setup) for k, x in self.functions.items()})
 
-    def lower(self, name: str, setup: Flat, run: Run, shape: tuple[int, int]) -> Lowered:
+    def program(self, name: str, setup: Setup, run: Run, shape: tuple[int, int]) -> Program:
         """One of the three, for blocks of this `shape` whose runs are like `run`."""
-
-        def like(x: Any, axes: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
-            one, sharding = jax.typeof(x), self.split if axes else self.shared
-            return jax.ShapeDtypeStruct(
-                axes + one.shape, one.dtype, sharding=sharding, weak_type=one.weak_type
-            )
-
-        block = jax.tree.map(
-            partial(like, axes=shape), (run.stream, run.truth) if name == "start" else run
-        )
-        function: Function = getattr(self, name)
-        return function.lower(jax.tree.map(like, setup), block, like(np.zeros(3, np.int32)))
+        one = (run.stream, run.truth) if name == "start" else run
+        block = jax.tree.map(lambda x: x.update(shape=shape + x.shape), one)
+        return self.functions[name].program(setup, block, np.zeros(3, np.int32))
 
 
 def describe(on: tuple[Any, ...]) -> str:
@@ -82,78 +60,79 @@ def describe(on: tuple[Any, ...]) -> str:
 def compiled(kernel: Kernel, on: tuple[Any, ...], tiny: bool) -> Compiled:
     """`tiny` says that a device takes a few small runs at a time."""
     mesh = Mesh(np.array(on), ("runs",))
-    shared, split = PartitionSpec(), PartitionSpec(None, "runs")
+    shared, split = (NamedSharding(mesh, x) for x in (PartitionSpec(), PartitionSpec(None, "runs")))
 
     def over_runs(method: Callable[..., Any], steps: int, tuning: Options, **options: Any) -> Any:
         """`method` takes the setup, what the runs have of their own, and so many step numbers."""
-
-        @jax.jit  # noqa: TID251  # it is compiled as a part of `block`
-        def turn(flat: Flat, runs: Any, *t: Array) -> Any:
-            return method(flat.structure.unflatten(flat.leaves), runs, *t)
+        turn = jax.jit(lambda *args: method(*args))  # noqa: TID251  # so that it is traced once
 
         @functools.wraps(method, assigned=["__name__"])
-        def block(flat: Flat, runs: Any, numbers: Array) -> Any:
+        def block(setup: Setup, runs: Any, numbers: Array) -> Any:
             used, *t = numbers[: 1 + steps]
             first, turns = _row(runs, 0), len(jax.tree.leaves(runs)[0])
             if turns == 1:
-                return jax.tree.map(lambda x: x[None], turn(flat, first, *t))
+                return jax.tree.map(lambda x: x[None], turn(setup, first, *t))
             in_place = method == kernel.advance
 
             def take(i: Array, done: Any) -> Any:
-                found = turn(flat, _row(done if in_place else runs, i), *t)
-                return jax.tree.map(
-                    partial(lax.dynamic_update_index_in_dim, index=i, axis=0), done, found
-                )
+                found = turn(setup, _row(done if in_place else runs, i), *t)
+                put = partial(lax.dynamic_update_index_in_dim, index=i, axis=0)
+                return jax.tree.map(put, done, found)
 
             def blank(x: Any) -> Array:
                 return jnp.zeros((turns, *x.shape), x.dtype)
 
-            done = runs if in_place else jax.tree.map(blank, turn.eval_shape(flat, first, *t))
+            done = runs if in_place else jax.tree.map(blank, turn.eval_shape(setup, first, *t))
             return lax.fori_loop(0, used, take, done)
 
-        specs = (shared, split, shared)
-        spread = jax.shard_map(block, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
-        return jit(
-            spread,
-            tuning,
-            platform=on[0].platform,
-            out_shardings=NamedSharding(mesh, split),
-            **options,
-        )
+        specs = {"in_specs": (shared.spec, split.spec, shared.spec), "out_specs": split.spec}
+        spread = jax.shard_map(block, mesh=mesh, check_vma=False, **specs)
+        places = {"on": on, "in_shardings": (shared, split, shared), "out_shardings": split}
+        return jit(spread, tuning, **places, **options)
 
     tuned = cpu_options(threads=len(on) == 1, barriers=not tiny)  # else each core has its own work
-    return Compiled(
-        start=over_runs(kernel.start, 0, QUICK),
-        advance=over_runs(kernel.advance, 2, tuned, donate_argnums=1),
-        read=over_runs(kernel.read, 1, tuned),
-        shared=NamedSharding(mesh, shared),
-        split=NamedSharding(mesh, split),
-    )
+    functions = {
+        "advance": over_runs(kernel.advance, 2, tuned, donate_argnums=1),
+        "read": over_runs(kernel.read, 1, tuned),
+        "start": over_runs(kernel.start, 0, QUICK),
+    }
+    return Compiled(functions, shared, split)
 
 
 def _row(tree: Any, i: Index) -> Any:
     return jax.tree.map(partial(lax.dynamic_index_in_dim, index=i, keepdims=False), tree)
 
 
-def block_size(on: tuple[Any, ...], runs: int, run_bytes: int) -> tuple[int, int]:
+def block_size(
+    on: tuple[Any, ...], runs: int, run_bytes: int, steps: float = math.inf
+) -> tuple[int, int]:
     """How many runs a device takes at a time, and how many such turns a block has.
 
-    The first is what fits the cache of a CPU, or the memory of a GPU.
+    The first is at most what fits the cache of a CPU, or the memory of a GPU. A CPU's widths are a
+    factor of 4 apart, so that few programs serve all numbers of runs.
     """
-    if on[0].platform == "cpu":
-        fit = min(max(_CACHE_BYTES * 5 // 4 // run_bytes, 2), _CPU_WIDTH, 2**26 // run_bytes)
-        most = min(_CPU_TURNS, 16 * _CACHE_BYTES // (max(fit, 1) * run_bytes)) or 1
-    else:  # a first guess, which `narrowed` corrects
-        fit, most = min(_room(on[0]) // (2 * run_bytes), _GPU_WIDTH), 1
     share = math.ceil(runs / len(on))
-    width = min(2 ** (max(fit, 1).bit_length() - 1), 2 ** (share - 1).bit_length())
-    return int(width), int(most if share > width else 1)
+    if on[0].platform != "cpu":  # a first guess, which `narrowed` corrects
+        fit = min(_room(on[0]) // (2 * run_bytes), _GPU_WIDTH)
+        return _power_of_two(min(fit, 2 * share - 1)), 1
+    fit = min(max(_CACHE_BYTES * 5 // 4 // run_bytes, 2), _CPU_WIDTH, 2**26 // run_bytes)
+    width = widest = _power_of_two(fit)
+    idle_is_cheap = widest == _CPU_WIDTH and steps <= _FEW_STEPS  # next to compiling again
+    while width > 1 and share < width * (1 / 2 if idle_is_cheap and width == widest else 3 / 4):
+        width = max(width // 4, 1)
+    turns = min(_CPU_TURNS if width == widest else 3, 16 * _CACHE_BYTES // (width * run_bytes))
+    return width, max(turns, 1)
+
+
+def _power_of_two(most: int) -> int:
+    """The largest up to `most`, or else 1."""
+    return 1 << (max(int(most), 1).bit_length() - 1)
 
 
 def narrowed(device: Any, width: int, needs: Callable[[int], int]) -> int:
     """The first width from this one down whose compiled programs fit the device's memory."""
     while width > 1 and (size := needs(width)) > _room(device):
-        width = 2 ** (max(width * _room(device) // size, 1).bit_length() - 1)
+        width = _power_of_two(width * _room(device) // size)
     return width
 
 

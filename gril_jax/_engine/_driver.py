@@ -2,17 +2,16 @@
 
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from gril_jax._core._compiling import afresh, devices
+from gril_jax._core._compiling import Program, afresh, devices
 from gril_jax._core._errors import InputError, inside
 from gril_jax._core._limits import cores
 from gril_jax._core._records import Array, is_built_in, size_of
@@ -44,8 +43,9 @@ class Engine:
         kernel: str = "auto",
         *,
         keeping_memory: bool = False,
+        steps: float = math.inf,
     ) -> None:
-        """Get ready for about `runs` runs at a time of the agent `label`. See `choose`."""
+        """Get ready for about `runs` runs at a time, of so many `steps`. See `choose`."""
         self.label, self._on = label, devices()
         self._choose = partial(
             choose,
@@ -55,17 +55,15 @@ class Engine:
             keeping_memory=keeping_memory,
         )
         self._given, (self.name, self._kernel, self._setup) = setup, self._choose(setup)
-        self._placed: dict[int, tuple[Any, Any]] = {}
-        self._served, self._flat = range(0), _devices.Flat([], None)
-        self._stride = 1
+        self._placed: dict[int, tuple[Any, Any]] = {}  # arrays and their copies on the devices
+        self._current, self._stride = _Window(range(0), setup, [], {}), 1
         self.layout = layout(self._setup)
         self.run_bytes = size_of(self.layout)
         counts = jax.tree.leaves(self.layout.counts)
         untouched = sum(max(size_of(x) - _HOT_COUNTS, 0) for x in counts)
-        hot = self.run_bytes - untouched
-        lags = getattr(self._kernel, "pauses", False) and self._kernel.name == "epochs"
-        size = (hot // 4 if lags else hot) + untouched // 64 + 2 * self._setup.actor.scratch
-        width, turns = _devices.block_size(self._on, runs, size)
+        busy = int((self.run_bytes - untouched) * self._kernel.busy_share) + untouched // 64
+        busy += 2 * self._setup.actor.scratch
+        width, turns = _devices.block_size(self._on, runs, busy, steps)
         self._lay_out(width, turns)
         if self._on[0].platform != "cpu":
             self._lay_out(_devices.narrowed(self._on[0], width, self._bytes_at), turns)
@@ -76,6 +74,7 @@ class Engine:
         tiny = width < 32 and width * self._setup.actor.scratch < 2**14
         shared = _devices.compiled(self._kernel, self._on, tiny)
         self._kernels = shared.for_study(windows(self._setup, 1)[0])
+        self._current.programs.clear()
 
     def _bytes_at(self, width: int) -> int:
         self._lay_out(width, 1)
@@ -84,30 +83,24 @@ class Engine:
     def use(self, setup: Setup) -> None:
         """Go on with other arrays of the same shapes."""
         if setup is not self._given:
-            self._given, self._served, before = setup, range(0), self._kernel
+            self._given, before = setup, self._kernel
+            self._current = self._current._replace(steps=range(0))
             self.name, self._kernel, self._setup = self._choose(setup)
             if self._kernel != before:  # as when only some of a family's truths have ties
                 self._lay_out(self._shape[1] // len(self._on), self._shape[0])
 
-    def programs(self) -> Iterator[_devices.Lowered]:
+    def programs(self) -> Iterator[Program]:
         """What it will run, the longest to compile first."""
-        for name in ("advance", "read", "start"):
+        for name in self._kernels.functions:
             with inside(f"agents.{self.label}"):
-                program = self._kernels.lower(name, self._window(1)[0], self.layout, self._shape)
+                program = self._program(name, self._window(1))
             yield program
-
-    @property
-    def signature(self) -> Hashable:
-        """Equal for engines that run the same programs."""
-        setup, _ = self._window(1)
-        return self._kernels, setup.structure, *map(jax.typeof, setup.leaves)
 
     def start(self, streams: Array, truths: Array) -> State:
         """One run for each stream, in the member of that place in `truths`."""
-        setup, _ = self._window(1)
         blocks = [(streams[rows], truths[rows]) for rows in self._rows(len(streams))]
-        blocks = jax.device_put(blocks, self._kernels.split)
-        return State(1, len(streams), self._each(self._kernels.start, setup, blocks, len(streams)))
+        origins = State(1, len(streams), jax.device_put(blocks, self._kernels.split))
+        return origins._replace(blocks=self._each("start", origins, 1))
 
     def resume(self, runs: Run, t: int) -> State:
         """Runs that were fetched from a state before step `t`."""
@@ -133,13 +126,10 @@ class Engine:
         `halts` is told now and then how many more steps were taken, and may end the call early.
         """
         while state.t < stop:
-            setup, window_end = self._window(state.t)
-            until = min(stop, window_end, state.t + self._stride)
+            until = min(stop, self._window(state.t).steps.stop, state.t + self._stride)
             began = time.perf_counter()
             with inside(f"agents.{self.label}"):
-                blocks = self._each(
-                    self._kernels.advance, setup, state.blocks, state.runs, state.t, until
-                )
+                blocks = self._each("advance", state, state.t, until)
                 self._check(jax.block_until_ready(blocks), until - 1)
             pace = (until - state.t) / max(time.perf_counter() - began, 1e-6)
             self._stride = int(np.clip(pace * _PAUSE, 1, 16 * self._stride))
@@ -150,8 +140,7 @@ class Engine:
 
     def read(self, state: State) -> list[dict[str, Array]]:
         """The metrics after the steps so far. They stay on the device until `fetch`."""
-        setup, _ = self._window(state.t - 1)
-        return self._each(self._kernels.read, setup, state.blocks, state.runs, state.t - 1)
+        return self._each("read", state, state.t - 1)
 
     def _check(self, blocks: list[Run], t: int) -> None:
         for faults in (jax.device_get(block.fault) for block in blocks if block.fault is not None):
@@ -162,50 +151,58 @@ class Engine:
         """Which run each place of each block holds."""
         return np.minimum(np.arange(runs + -runs % self.block), runs - 1).reshape(-1, *self._shape)
 
-    def _each(
-        self,
-        kernel: Callable[..., Any],
-        setup: _devices.Flat,
-        blocks: list[Any],
-        runs: int,
-        *t: int,
-    ) -> list[Any]:
-        turns, each = self._shape
-        last = math.ceil(runs / each) - turns * (len(blocks) - 1)
-        numbers = [self._numbers(turns, *t)] * (len(blocks) - 1) if len(blocks) > 1 else []
-        numbers.append(self._numbers(last, *t))
-        return [kernel(setup, *pair) for pair in zip(blocks, numbers, strict=True)]
+    def _each(self, name: str, state: State, t: int, stop: int = 0) -> list[Any]:
+        """Call one of the kernel's methods on each block, with the setup for step `t`."""
+        window, (turns, each) = self._window(t), self._shape
+        program, left = self._program(name, window), math.ceil(state.runs / each)
+        numbers = cache(lambda n: jax.device_put(np.int32([n, t, stop]), self._kernels.shared))
+        return [
+            program(window.arrays, block, numbers(min(left - i * turns, turns)))
+            for i, block in enumerate(state.blocks)
+        ]
 
-    def _numbers(self, *numbers: int) -> jax.Array:
-        return jax.device_put(np.resize(np.array(numbers, np.int32), 3), self._kernels.shared)
+    def _program(self, name: str, window: "_Window") -> Program:
+        if name not in window.programs:
+            found = self._kernels.program(name, window.setup, self.layout, self._shape)
+            window.programs[name] = found
+        return window.programs[name]
 
-    def _window(self, t: int) -> tuple[_devices.Flat, int]:
-        """The setup for step `t` on the devices. Only arrays new to this window are sent."""
-        if t in self._served:
-            return self._flat, self._served.stop
+    def _window(self, t: int) -> "_Window":
+        """Only arrays that are new to the window of step `t` are sent to the devices."""
+        if t in self._current.steps:
+            return self._current
         setup, end = windows(self._setup, t)
-        leaves, structure = jax.tree.flatten(setup)
-        before, self._placed = self._placed, {}
+        leaves, before, self._placed = jax.tree.leaves(setup), self._placed, {}
         for leaf in leaves:
             if id(leaf) not in self._placed:
                 placed = before.get(id(leaf)) or (leaf, jax.device_put(leaf, self._kernels.shared))
                 self._placed[id(leaf)] = placed
-        self._flat = _devices.Flat([self._placed[id(leaf)][1] for leaf in leaves], structure)
-        self._served = range(t, end)
-        return self._flat, end
+        self._current = _Window(range(t, end), setup, [self._placed[id(x)][1] for x in leaves], {})
+        return self._current
+
+
+class _Window(NamedTuple):
+    """The setup for some steps."""
+
+    steps: range
+    setup: Setup
+    arrays: list[jax.Array]  # its leaves on the devices. Finding them costs as much as a short call
+    programs: dict[str, Program]  # that have been looked up for it
 
 
 def compile_together(engines: Iterable[Engine]) -> None:
     """This thread traces one program while others compile those before it."""
 
-    def compile(program: _devices.Lowered) -> None:
+    def compile(program: Program) -> None:
         with jax.enable_x64(True):
             program.compile()
 
-    distinct = {engine.signature: engine for engine in reversed(list(engines))}
     with ThreadPoolExecutor(cores()) as threads:
-        programs = (x for engine in reversed(distinct.values()) for x in engine.programs())
-        deque(threads.map(compile, programs), maxlen=0)
+        jobs: dict[Program, Future[None]] = {}
+        for program in (x for engine in engines for x in engine.programs()):
+            jobs[program] = jobs.get(program) or threads.submit(compile, program)
+        for job in jobs.values():
+            job.result()
 
 
 def layout(setup: Setup) -> Run:

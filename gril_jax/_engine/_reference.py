@@ -128,6 +128,11 @@ class Kernel:
 
     name: ClassVar[str] = "reference"
 
+    @property
+    def busy_share(self) -> float:
+        """About how much of what a run carries is touched at most steps. It sizes blocks."""
+        return 1.0
+
     def start(self, setup: Setup, origins: tuple[Array, Array]) -> Run:
         return jax.vmap(partial(start, setup))(*origins)
 

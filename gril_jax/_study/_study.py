@@ -14,7 +14,7 @@ from jaxtyping import Int
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._columns import Column
-from gril_jax._core._compiling import Program, devices
+from gril_jax._core._compiling import Program, afresh, devices
 from gril_jax._core._errors import InputError, inside
 from gril_jax._core._records import Array, Index, is_built_in, size_of
 from gril_jax._core._settings import has_user_code, is_ours
@@ -82,7 +82,7 @@ def _program(function: Callable[..., Any], *args: Any) -> str | None:
         one = jax.typeof(x)
         return jax.ShapeDtypeStruct(one.shape, one.dtype, weak_type=one.weak_type)
 
-    return Program(function, jax.tree.map(like, args), platform="cpu").digest
+    return Program(afresh(function), jax.tree.map(like, args), platform="cpu").digest
 
 
 SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that advance together

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError
@@ -112,7 +112,7 @@ class Actor(Record, ABC):
         """About how many numbers a step of one run works on, beyond its memory. It sizes blocks."""
         return 0
 
-    def condensed(self, conditions: Conditions) -> "Actor":
+    def specialised(self, conditions: Conditions) -> "Actor":
         """An actor that takes the same steps with less work, given these `conditions`."""
         return self
 
@@ -128,8 +128,12 @@ class Actor(Record, ABC):
         """On an MDP, the action of step `t` in `state`. Only `resample` changes this table."""
         raise NotImplementedError
 
+    def choices_in(self, memory: Memory, state: Index, t: Index) -> Bool[Array, " A"] | None:
+        """The actions of which `action_in` draws `one_of`; None if it uses no key."""
+        return None
+
     def policy_holds(self, t: Index) -> Index | None:
-        """For how many steps from `t` that depends on the state alone; None if not for long."""
+        """For how many steps from `t` those two stay the same in each state; None if not long."""
         return None
 
     def absorb(self, memory: Memory, counts: Int[Array, "S A B"], state: Index) -> Memory:

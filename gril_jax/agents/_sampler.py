@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from gril_jax._core._records import Array, Flag, Index, Record
 from gril_jax._core._settings import covers
@@ -103,12 +103,12 @@ class Sampler(Actor):
     def scratch(self) -> int:
         return self.belief.scratch
 
-    def condensed(self, conditions: Conditions) -> Self:
+    def specialised(self, conditions: Conditions) -> Self:
         belief, use = self.belief, self.use
-        if covers(use, "condensed", "adopt", "action") and not self.schedule.has_clock:
-            use = use.condensed(conditions)
-        if covers(belief, "condensed", "start", "track", "learn", "before_draw", "draw"):
-            belief = belief.condensed(self, conditions)
+        if covers(use, "specialised", "adopt", "action") and not self.schedule.has_clock:
+            use = use.specialised(conditions)
+        if covers(belief, "specialised", "start", "track", "learn", "before_draw", "draw"):
+            belief = belief.specialised(self, conditions)
         return self.replace(belief=belief, use=use)
 
     def pace(self) -> Pace:
@@ -128,6 +128,9 @@ class Sampler(Actor):
 
     def action_in(self, memory: Sample, state: Index, t: Index, key: Key) -> Index:
         return self.act(memory.replace(place=state), t, key)[1]
+
+    def choices_in(self, memory: Sample, state: Index, t: Index) -> Bool[Array, " A"] | None:
+        return self.use.choices(self.shown(memory.replace(place=state)), t)
 
     def policy_holds(self, t: Index) -> Index | None:
         return self.use.holds(t) if covers(self.use, "holds", "action") else None
@@ -230,7 +233,7 @@ class Belief(Record, ABC):
         """The most steps between two calls of `catch_up`, or 0 if it needs none."""
         return 0
 
-    def condensed(self, sampler: Sampler, conditions: Conditions) -> "Belief":
+    def specialised(self, sampler: Sampler, conditions: Conditions) -> "Belief":
         return self
 
     def absorb(self, knowledge: Knowledge, counts: Int[Array, "S A B"]) -> Knowledge:
@@ -318,10 +321,13 @@ class Use(Record, ABC):
         """Whether it needs to know where ρ is, and no other member."""
         return False
 
+    def choices(self, memory: Sample, t: Index) -> Bool[Array, " A"] | None:
+        return None
+
     def holds(self, t: Index) -> Index | None:
         return None
 
-    def condensed(self, conditions: Conditions) -> "Use":
+    def specialised(self, conditions: Conditions) -> "Use":
         return self
 
     def for_branching(self, sampler: Sampler) -> Actor:

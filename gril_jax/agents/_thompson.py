@@ -70,7 +70,7 @@ class Thompson(Bayesian):
             self._store(epoch_length=length)
 
     def prepare(self, problem: Problem) -> Sampler:
-        belief = self.belief_in(problem)  # on MDPs, `Members.condensed` turns it into `Counts`
+        belief = self.belief_in(problem)  # on MDPs, `Members.specialised` turns it into `Counts`
         schedule = schedule_for(problem, self.schedule, self.epsilon, self.epoch_length)
         if problem.environments.is_random:
             return Sampler(belief, schedule, _acting_on(belief, schedule, problem, self))

@@ -11,6 +11,7 @@ from gril_jax._core import _limits
 from gril_jax._core._draws import below, draw_member, one_of
 from gril_jax._core._elementary import from_top
 from gril_jax._core._records import NEVER, Array, Index, pick, static
+from gril_jax._core._settings import unchanged
 from gril_jax._core._streams import Key
 from gril_jax._core._timelines import Fixed, Series
 from gril_jax._core._vectors import largest
@@ -47,10 +48,14 @@ class FollowPlan(Use):
     def reads_one_filter(self) -> bool:
         return isinstance(self.plan, Planner)
 
-    def holds(self, t: Index) -> Index | None:
-        return None if self.random_ties and self.plan.has_ties else self.plan.holds(t)
+    def choices(self, memory: Sample, t: Index) -> Bool[Array, " A"] | None:
+        draws = self.random_ties and self.plan.has_ties
+        return self.plan.tied(memory.policy, memory.place, t) if draws else None
 
-    def condensed(self, conditions: Conditions) -> Use:
+    def holds(self, t: Index) -> Index | None:
+        return self.plan.holds(t) if unchanged(self.plan, Plan, "choose") else None
+
+    def specialised(self, conditions: Conditions) -> Use:
         """A choice among identical actions needs no draw, unless a metric looks at it."""
         needless = self.random_ties and not conditions.watched and isinstance(self.plan, Planner)
         if needless and not self.plan.ties_matter(conditions.truths):  # type: ignore[attr-defined]
@@ -150,7 +155,15 @@ class AtRandom(Use):
     def action(self, memory: Sample, t: Index, key: Key) -> Index:
         if self.allowed is None:
             return below(key, self.actions)
-        return one_of(pick(self.allowed, memory.place), key)
+        return one_of(self.choices(memory, t), key)
+
+    def choices(self, memory: Sample, t: Index) -> Bool[Array, " A"]:
+        if self.allowed is None:
+            return jnp.ones(self.actions, bool)
+        return pick(self.allowed, memory.place)
+
+    def holds(self, t: Index) -> Index:
+        return NEVER
 
 
 class Replan(Use):

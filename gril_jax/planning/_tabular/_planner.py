@@ -153,7 +153,7 @@ class TablePlanner(Planner[TablePlan]):
             self._note_ties(rows)
         periodic = self.cycle and self.cycle.period > 1
         rarely_changes = self.discount.assumptions.decreasing and not periodic
-        holds = _steps_to_change(np.asarray(policy)) if rarely_changes else None
+        holds = _steps_to_change(np.asarray(best)) if rarely_changes else None
         return values, TablePlan(self.form, onward, policy, best, np.nan, holds, scale=info)
 
     def _note_ties(self, best: UInt8[np.ndarray, "M S bytes"]) -> None:
