@@ -100,10 +100,8 @@ class QActor(Bootstrapping):
         return memory, best_action(jnp.where(dithers, 0, q), tie_key(key, True))
 
     def observe(self, memory: Values, t: Index, action: Index, percept: Percept) -> Values:
-        pair, (arrived, state) = (
-            memory.state * self.allowed.shape[1] + action,
-            self._states(percept),
-        )
+        pair = memory.state * self.allowed.shape[1] + action
+        arrived, state = self._states(percept)
         later = across(jnp.maximum, pick(memory.q, self._pairs(arrived)), 0)[0]
         error = percept.reward + self._weight(t) * later - pick(memory.q, pair)
         return Values(state, count(memory.q, pair, computed_once(self.step_size * error)))
@@ -210,17 +208,18 @@ class BayesianQActor(Bootstrapping):
         if self.samples:
             index = q.draw(key)
         else:  # knowing one Q pays if it would cross the best mean of the other actions
-            leads = jnp.arange(len(means)) == jnp.argmax(means)
-            rivals = jnp.where(leads, jnp.max(jnp.where(leads, -jnp.inf, means)), jnp.max(means))
+            leads = jnp.arange(len(means)) == computed_once(jnp.argmax(means))
+            best, second = computed_once(
+                (jnp.max(means), jnp.max(means, where=~leads, initial=-np.inf))
+            )
+            rivals = computed_once(jnp.where(leads, second, best))
             index = q.mean + jnp.where(rivals > -jnp.inf, q.excess(jnp.abs(rivals - q.mean)), 0)
         index = jnp.where(means > -jnp.inf, index, -jnp.inf)
         return memory, best_action(index, tie_key(key, self.random_ties))
 
     def observe(self, memory: Values, t: Index, action: Index, percept: Percept) -> Values:
-        pair, (arrived, state) = (
-            memory.state * self.allowed.shape[1] + action,
-            self._states(percept),
-        )
+        pair = memory.state * self.allowed.shape[1] + action
+        arrived, state = self._states(percept)
         (later, means), weight = self._row(memory.q, arrived), self._weight(t)
         leads = means == jnp.max(means)  # of several, none is favoured
         variance = jnp.mean(later.variance, where=leads)

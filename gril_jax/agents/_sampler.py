@@ -105,8 +105,9 @@ class Sampler(Actor):
 
     def specialised(self, conditions: Conditions) -> Self:
         belief, use = self.belief, self.use
-        if covers(use, "specialised", "adopt", "action") and not self.schedule.has_clock:
-            use = use.specialised(conditions)
+        if covers(use, "specialised", "adopt", "action"):
+            watched = conditions.watched or self.schedule.has_clock  # which is told each action
+            use = use.specialised(conditions._replace(watched=watched))
         if covers(belief, "specialised", "start", "track", "learn", "before_draw", "draw"):
             belief = belief.specialised(self, conditions)
         return self.replace(belief=belief, use=use)

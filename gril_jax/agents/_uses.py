@@ -22,7 +22,13 @@ from gril_jax.agents._schedules import epochs_of
 from gril_jax.discounts._epochs import Epoch, Epochs
 from gril_jax.envs._model import Percept
 from gril_jax.planning._plan import Plan, Planner
-from gril_jax.planning._tabular._sampled import DiscountedSweeps, Sweep, optimal_policy, tie_ranks
+from gril_jax.planning._tabular._sampled import (
+    DiscountedSweeps,
+    Sweep,
+    optimal_policy,
+    stationary_policy,
+    tie_ranks,
+)
 
 
 class FollowPlan(Use):
@@ -178,9 +184,10 @@ class Replan(Use):
     epochs: Series[Epoch]  # from whose starts the rows of a policy count
     sweep: Series[Sweep]
     shape: tuple[int, int, int] = static()  # the steps that a policy tells apart, S and A
+    stationary: bool = static()  # whether one λ holds for ever
     random_ties: bool = static()
-    copies: int = static(default=1)
-    ceiling: float = static(default=np.inf)  # of a normalised Q
+    copies: int = static()
+    ceiling: float = static()  # of a normalised Q
 
     @classmethod
     def of(
@@ -191,7 +198,8 @@ class Replan(Use):
         *,
         random_ties: bool = True,
         gamma: float = 1.0,
-        **more: Any,
+        copies: int = 1,
+        ceiling: float = np.inf,
     ) -> Self:
         """`gamma` discounts within an episode."""
         sweep: Series[Sweep]
@@ -199,27 +207,18 @@ class Replan(Use):
             _limits.check_entries("a few hundred runs' policies", 256, rows, len(problem.allowed))
             weights = 1 / np.cumsum(gamma ** np.arange(rows))[::-1]
             epochs, sweep = Epochs.fixed(rows), Fixed(Sweep(weights, np.int32(rows)))
+            stationary = False
         else:
             if (known := epochs_of(schedule)) is None:
                 _ = problem.gamma  # a plan must hold for however long the history makes an epoch
             epochs = known or Epochs.fixed(_limits.STEPS)
             sweep = sweeps = DiscountedSweeps(problem.discount, epochs, problem.last)
-            rows = sweeps.rows
+            rows, stationary = sweeps.rows, sweeps.stationary
             _limits.check_entries("a few hundred runs' policies", 256, rows, len(problem.allowed))
             problem.note(discount_mass_left_out=sweeps.bound)
-        after, mask = (
-            x if x is None else np.repeat(x, more.get("copies", 1), axis=1)
-            for x in (next_state, problem.mask)
-        )
-        return cls(
-            after,
-            mask,
-            epochs,
-            sweep,
-            (rows, len(problem.allowed), problem.model.actions),
-            random_ties,
-            **more,
-        )
+        after, mask = (x if x is None else x.repeat(copies, 1) for x in (next_state, problem.mask))
+        shape = rows, len(problem.allowed), problem.model.actions
+        return cls(after, mask, epochs, sweep, shape, stationary, random_ties, copies, ceiling)
 
     def start(self) -> Integer[Array, " WS"]:
         rows, states, actions = self.shape
@@ -230,8 +229,12 @@ class Replan(Use):
         if self.allowed is not None:
             bonus: Float[Array, "S AK"] | float = 0.0 if outlook.bonus is None else outlook.bonus
             outlook = outlook._replace(bonus=jnp.where(self.allowed, bonus, -jnp.inf))
-        ranks = tie_ranks(key if self.random_ties else None, states, actions * self.copies)
-        best = optimal_policy(self.next_state, self.sweep.at(t), outlook, ranks, rows, self.ceiling)
+        sweep = self.sweep.at(t)
+        if self.stationary and self.next_state is None:  # a Dirichlet draw, which has no ties
+            best = stationary_policy(sweep, outlook)
+        else:
+            ranks = tie_ranks(key if self.random_ties else None, states, actions * self.copies)
+            best = optimal_policy(self.next_state, sweep, outlook, ranks, rows, self.ceiling)
         return (best // self.copies).astype(memory.policy.dtype).ravel()
 
     def action(self, memory: Sample, t: Index, key: Key) -> Index:
@@ -241,3 +244,10 @@ class Replan(Use):
 
     def holds(self, t: Index) -> Index | None:
         return NEVER if self.shape[0] == 1 else None
+
+    def specialised(self, conditions: Conditions) -> Use:
+        """A CPU needs no loop of known length, so one program serves every geometric discount."""
+        if not (self.stationary and conditions.on_cpu):
+            return self
+        weights, depth = self.sweep.at(1)
+        return self.replace(sweep=Fixed(Sweep(weights[:1], depth)))

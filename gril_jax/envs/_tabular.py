@@ -147,7 +147,8 @@ class Mdps(Tabular):
         arrived, percept = super().step(member, world, t, action, key)
         state = arrived
         if self.episode_length:
-            restart = draw_outcome(split(key, 0), self.initial_cuts)
+            several = len(self.first_states) > 1
+            restart = self.reset(member, split(key, 0))[0] if several else self.first_states[0]
             state = jnp.where(t % self.episode_length == 0, restart, arrived)
         return state, percept._replace(observation=arrived, state=state)
 

@@ -23,7 +23,7 @@ _FEW_STATES = 16
 
 
 class Sweep(NamedTuple):
-    """λ for each step from an epoch's start, of which a plan uses the first `depth`."""
+    """λ for each step from an epoch's start, or one for all. A plan looks `depth` steps ahead."""
 
     weights: Float[Array, " D"]
     depth: Index
@@ -69,10 +69,12 @@ def tie_ranks(key: Key, states: int, actions: int) -> Int[Array, "S A"]:
     return (uniforms(key, states, actions) * 2.0 ** (30 - bits)).astype(jnp.int32) << bits | ranks
 
 
-def _ranked_best(tied: Bool[Array, "S A ..."], ranks: Int[Array, "S A ..."]) -> Array:
-    actions = tied.shape[1]
-    highest = across(jnp.maximum, jnp.where(tied, ranks, 0), 1)[:, 0]
-    return actions - 1 - (highest & 2 ** actions.bit_length() - 1)
+def _highest_rank(tied: Bool[Array, "S A ..."], ranks: Array) -> Array:
+    return across(jnp.maximum, jnp.where(tied, ranks, 0), 1)[:, 0]
+
+
+def _action_of(rank: Array, actions: int) -> Int[Array, "..."]:
+    return actions - 1 - (rank.astype(jnp.int32) & 2 ** actions.bit_length() - 1)
 
 
 def optimal_policy(
@@ -91,9 +93,8 @@ def optimal_policy(
     large = next_state is None and len(ranks) > _FEW_STATES  # then one run's rows fill the vectors
     if on_cpu() and not large:
         return runs_last(induct, shared=2)(next_state, sweep, outlook, ranks)
-    return induct(next_state, sweep, *jax.tree.map(lambda x: x[..., None], (outlook, ranks)))[
-        ..., 0
-    ]
+    one_run = jax.tree.map(lambda x: x[..., None], (outlook, ranks))
+    return induct(next_state, sweep, *one_run)[..., 0]
 
 
 def _induct(
@@ -104,9 +105,9 @@ def _induct(
     outlook: Outlook,
     ranks: Array,
 ) -> Int[Array, "W S N"]:
-    """For N runs, which are the last axis."""
-    (probs, reward, bonus), ranks = computed_once((outlook, ranks))
-    states = len(reward)
+    """For N runs, which are the last axis. All is float64, since mixed widths are slow on a CPU."""
+    (probs, reward, bonus), ranks = computed_once((outlook, ranks.astype(float)))
+    states, actions, _ = reward.shape
 
     def expected(value: Float[Array, "S N"]) -> Float[Array, "S A N"]:
         if next_state is not None:
@@ -120,18 +121,40 @@ def _induct(
         q = weight * reward + (1 - weight) * expected(value)
         q = q if bonus is None else q + bonus
         q = computed_once(q if ceiling == math.inf else jnp.minimum(q, ceiling))
-        top = across(jnp.maximum, q, 1)
-        best = computed_once(_ranked_best(q >= top - tie_slack(top, weight), ranks))
-        return jnp.where(k < sweep.depth, top[:, 0], 0), best
+        top = computed_once(jnp.where(k < sweep.depth, across(jnp.maximum, q, 1), 0))
+        return top[:, 0], _highest_rank(q >= top - tie_slack(top, weight), ranks)
 
     def backward(step: Any, value: Array, steps: Array) -> Any:
         """A GPU waits at each turn of a loop of unknown length, and launches at each of any."""
         unroll = 1 if on_cpu() else len(steps) if len(steps) <= 24 else 8
         return lax.scan(step, value, steps, reverse=True, unroll=max(unroll, 1))
 
-    steps, last = np.arange(len(sweep.weights), dtype=np.int32), jnp.zeros_like(reward[:, 0])
-    value, _ = backward(lambda *x: (back(*x)[0], None), last, steps[rows:])
-    return backward(back, value, steps[:rows])[1]
+    steps, value = np.arange(len(sweep.weights), dtype=np.int32), jnp.zeros_like(reward[:, 0])
+    if not on_cpu():
+        value, _ = backward(lambda *x: (back(*x)[0], None), value, steps[rows:])
+    elif len(steps) > rows or rows == 1:
+        value = lax.fori_loop(1 - sweep.depth, 1 - rows, lambda k, x: back(x, -k)[0], value)
+    return computed_once(_action_of(backward(back, value, steps[:rows])[1], actions))
+
+
+def stationary_policy(sweep: Sweep, outlook: Outlook) -> Int[Array, "1 S"]:
+    """Policy iteration, where λ is constant and branch s leads to state s.
+
+    Its time hardly depends on λ. After `depth` rounds it is at least as near as backward induction.
+    """
+    weight, probs, states = sweep.weights[0], outlook.probs, np.arange(len(outlook.probs))
+    reward = weight * outlook.reward + (0 if outlook.bonus is None else outlook.bonus)
+
+    def improve(carry: tuple[Index, Array]) -> tuple[Index, Array]:
+        left, policy = carry
+        system = jnp.eye(len(states)) - (1 - weight) * pick(probs, states, policy)
+        q = reward + (1 - weight) * probs @ jnp.linalg.solve(system, pick(reward, states, policy))
+        top = jnp.max(q, axis=1)
+        better = pick(q, states, policy) < top - tie_slack(top, weight)
+        return (left - 1) * jnp.any(better), jnp.where(better, jnp.argmax(q, axis=1), policy)
+
+    start: tuple[Index, Array] = sweep.depth, jnp.argmax(reward, axis=1)
+    return lax.while_loop(lambda carry: carry[0] > 0, improve, start)[1][None]
 
 
 class Plausible(NamedTuple):
@@ -171,4 +194,5 @@ class Plausible(NamedTuple):
 
 
 def _best(q: Float[Array, "S A"], ranks: Int[Array, "S A"]) -> Int[Array, " S"]:
-    return _ranked_best(q >= jnp.max(q, axis=-1, keepdims=True) - 1e-9, ranks)
+    tied = q >= jnp.max(q, axis=-1, keepdims=True) - 1e-9
+    return _action_of(_highest_rank(tied, ranks), q.shape[1])
