@@ -96,9 +96,8 @@ def count(job, runs: int, device, wanted: str) -> dict:
         (given,) = study.setups_for(*origins)[0].values()
         name, kernel, setup = choose(given, "gpu", runs, wanted)
         functions = _devices.compiled(kernel, (device,), False)
-        leaves, structure = jax.tree.flatten(windows(setup, 1)[0])
-        flat = _devices.Flat(leaves, structure)
-        compiled = functions.lower("advance", flat, layout(setup), (1, runs)).compile()
+        first = windows(setup, 1)[0]
+        compiled = functions.program("advance", first, layout(setup), (1, runs)).lowered.compile()
     launches, waits = programs.cost(compiled.as_text(), turns(kernel, setup.actor, job.steps))
     return {
         "runs": runs,
@@ -122,7 +121,7 @@ def turns(kernel, actor, steps: int) -> Counter:
     elif not isinstance(kernel, Lockstep) and (epochs := epochs_of(actor.schedule)):
         starts = np.unique(epochs.evaluate(np.arange(1, steps + 1)).start)
     lengths = np.diff(starts, append=steps + 1)
-    found = Counter(epochs=len(lengths), policies=len(lengths), steps=steps)
+    found = Counter(epochs=len(lengths), steps=steps)
     found["stages"] = 4 * len(lengths)  # of particles; late draws take one, and the first few more
     if turn := getattr(kernel, "turn", None):
         found[f"turns_of_{turn}"] = np.ceil(lengths / turn).sum()

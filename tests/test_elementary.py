@@ -20,3 +20,10 @@ def test_the_cpus_exponential(x64):
     logs = np.append(-np.geomspace(1e-20, 706, 10**5), [0, -708, -1e300, -np.inf, np.nan])
     exact = np.where(logs < -707, 0, np.exp(logs))
     np.testing.assert_allclose(jax.jit(exponential)(logs), exact, rtol=1e-13)
+
+
+def test_the_cpus_exponential_in_float32():
+    logs = np.append(-np.geomspace(1e-10, 85, 10**5), [0, -87, -1e30, -np.inf]).astype(np.float32)
+    exact = np.where(logs < -86, 0, np.exp(logs.astype(float)))
+    error = np.abs(np.asarray(jax.jit(exponential)(logs)) - exact)
+    assert np.all(error <= exact * 1e-7 * (3 - np.maximum(logs, -100)))  # as from rounding `logs`

@@ -43,6 +43,19 @@ def test_draws_follow_their_law_and_skip_zeros(size):
             assert stats.chisquare(counts[probs > 0], 40_000 * probs[probs > 0]).pvalue > 1e-3
 
 
+@pytest.mark.parametrize(("size", "rows"), [(1, 1), (5, 3), (37, 16), (300, 2), (1024, 4)])
+def test_a_draw_from_counts_is_the_draw_from_their_log_weights(size, rows, optimised):
+    """The counts are in the hundreds of millions, where float32 would be tens of nats out."""
+    rng = np.random.default_rng(size)
+    table = np.log(rng.random((rows, 1))) + 1e-8 * rng.normal(size=(rows, size))
+    prior = np.where(np.arange(size) % 3 == 1, -np.inf, rng.normal(size=size))
+    counts = rng.integers(10**8, size=(500, rows), dtype=np.int32)
+    logs = prior + counts @ table
+    plain = jax.jit(jax.vmap(_draws.draw_member))(keys(500), logs - logs.max(1, keepdims=True))
+    draw = jax.jit(jax.vmap(_draws.draw_given_counts, (0, None, 0, None)))
+    np.testing.assert_array_equal(draw(keys(500), prior, counts, table), plain)
+
+
 @pytest.mark.parametrize(("word", "outcome"), [(0, 1), (2**64 - 1, 3)])
 def test_extreme_bits_never_draw_an_impossible_outcome(word, outcome):
     probs, key = np.array([0, 0.1, 0, 0.9, 0, 0]), _streams.Hashed(jax.numpy.uint64(word))

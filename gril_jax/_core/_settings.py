@@ -8,21 +8,29 @@ from typing import Any, ClassVar
 PYTHON_OBJECT = "python_object"  # in a table, the key that names an object that TOML cannot hold
 
 
+def checked(default: Any, check: Callable[..., Any], *limits: Any, **options: Any) -> Any:
+    """A field of `Settings`, which is replaced by `check(name, value, *limits, **options)`.
+
+    If its default is None, a value of None is left as it is.
+    """
+
+    def apply(name: str, value: Any) -> Any:
+        return None if value is default is None else check(name, value, *limits, **options)
+
+    return dataclasses.field(default=default, metadata={"check": apply})
+
+
 class Settings:
     """The base of agents, discounts and metrics. `kind` is the name that a file uses."""
 
     kind: ClassVar[str]
 
-    def _store(self, **values: Any) -> None:
-        """Replace fields of a frozen dataclass with their validated values."""
-        for name, value in values.items():
-            object.__setattr__(self, name, value)
-
-    def _store_given(self, **checks: Callable[[str, Any], Any]) -> None:
-        """As `_store`, for optional fields: each that is not None goes through its check."""
-        for name, check in checks.items():
-            if (value := getattr(self, name)) is not None:
-                self._store(**{name: check(name, value)})
+    def __post_init__(self) -> None:
+        """Check the `checked` fields, also those to which a subclass has given another default."""
+        bases = filter(dataclasses.is_dataclass, type(self).__mro__)
+        fields = (x for base in bases for x in dataclasses.fields(base) if "check" in x.metadata)
+        for name, check in {x.name: x.metadata["check"] for x in fields}.items():
+            object.__setattr__(self, name, check(name, getattr(self, name)))
 
 
 def is_ours(value: object) -> bool:

@@ -25,8 +25,8 @@ from gril_jax._core._vectors import (
     count,
     count_arm,
     fits_lanes,
-    in_lanes,
     row_of,
+    runs_last,
     times_vector,
 )
 from gril_jax.agents._problem import Problem, RewardScale
@@ -188,7 +188,7 @@ class GaussianArms(Belief):
         return 8 * self.arms
 
 
-@in_lanes
+@runs_last
 def _posterior_means(
     pulls: Array, total: Array, deviations: Array, weight: Array, prior_total: Array, noise: Array
 ) -> Array:
@@ -253,7 +253,7 @@ class LinearWeights(Belief):
 
     def learn(self, knowledge: Regression, evidence: Evidence) -> Regression:
         x = row_of(self.features(evidence.place), evidence.action)
-        update = in_lanes(regressed) if fits_lanes(0, self.dimension) else regressed
+        update = runs_last(regressed) if fits_lanes(0, self.dimension) else regressed
         return Regression(*update(*knowledge, x, evidence.percept.reward, self.noise))
 
     def draw(self, knowledge: Regression, key: Key) -> Float[Array, " D"]:
@@ -291,7 +291,7 @@ def regressed(mean: Array, root: Array, x: Array, reward: Any, noise: Any) -> tu
     return mean + gain[None] * along, root - (shrink[None] * along)[:, None] * seen[None]
 
 
-@in_lanes
+@runs_last
 def _lengths_in_lanes(features: Array, root: Array) -> Array:
     terms = [features[:, i, None] * root[None, i] for i in range(len(root))]
     return jnp.sqrt(_total(computed_once(sum(terms[1:], terms[0])) ** 2, 1))

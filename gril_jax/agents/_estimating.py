@@ -6,7 +6,6 @@ onto [0, 1].
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +16,7 @@ from jaxtyping import Bool, Float, Int, Integer
 from gril_jax._core import _checks, _limits
 from gril_jax._core._draws import normals
 from gril_jax._core._records import Array, Flag, Index, Real, flat_index, pick, static
+from gril_jax._core._settings import checked
 from gril_jax._core._streams import Key
 from gril_jax._core._vectors import count
 from gril_jax.agents import _needs
@@ -94,16 +94,11 @@ class Ucbvi(Choosing):
     and h is Γ_t / γ_t.
     """
 
-    constant: float | None = None
-    epsilon: Tolerance | Mapping[str, float] | None = None
+    constant: float | None = checked(None, _checks.number, 0, 1e6)
+    epsilon: Tolerance | Mapping[str, float] | None = checked(None, checked_tolerance)
 
     kind = "ucbvi"
     needs = _NEEDS
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._store_given(constant=partial(_checks.number, low=0, high=1e6))
-        self._store(epsilon=checked_tolerance(self.epsilon))
 
     def prepare(self, problem: Problem) -> Sampler:
         constant = None if self.constant is None else np.float64(self.constant)
@@ -138,21 +133,13 @@ class Rlsvi(Agent):
             it counts as 1 in the prior's worth.
     """
 
-    mean: float = 0.0
-    scale: float = 1.0
-    noise: float | None = None
-    epsilon: Tolerance | Mapping[str, float] | None = None
+    mean: float = checked(0.0, _checks.location)
+    scale: float = checked(1.0, _checks.spread)
+    noise: float | None = checked(None, _checks.spread)
+    epsilon: Tolerance | Mapping[str, float] | None = checked(None, checked_tolerance)
 
     kind = "rlsvi"
     needs = _NEEDS
-
-    def __post_init__(self) -> None:
-        self._store(
-            mean=_checks.location("mean", self.mean),
-            scale=_checks.spread("scale", self.scale),
-            epsilon=checked_tolerance(self.epsilon),
-        )
-        self._store_given(noise=_checks.spread)
 
     def prepare(self, problem: Problem) -> Sampler:
         noise = self.noise or 1.0
@@ -187,14 +174,10 @@ class Ucrl2(Choosing):
     with episodes the highest sum of one.
     """
 
-    delta: float = 0.05
+    delta: float = checked(0.05, _checks.number, 0, 1, ends="()")
 
     kind = "ucrl2"
     needs = _NEEDS
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._store(delta=_checks.number("delta", self.delta, 0, 1, ends="()"))
 
     def prepare(self, problem: Problem) -> Sampler:
         (states, actions), length = problem.allowed.shape, problem.episode_length

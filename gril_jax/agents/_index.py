@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float
 from gril_jax._core import _checks
 from gril_jax._core._draws import one_of
 from gril_jax._core._records import NEVER, Array, Index, Real, pick, static
+from gril_jax._core._settings import checked
 from gril_jax._core._streams import Key, uniform
 from gril_jax._core._vectors import across, computed_once, largest
 from gril_jax.agents import _needs
@@ -101,14 +102,10 @@ class Ucb1(Choosing):
     R is the range of the rewards, or twice the noise of Gaussian ones, or else 1.
     """
 
-    constant: float = 2.0
+    constant: float = checked(2.0, _checks.number, 0, 1e100)
 
     kind = "ucb1"
     needs = (_needs.arms,)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._store(constant=_checks.number("constant", self.constant, 0, 1e100))
 
     def prepare(self, problem: Problem) -> Actor:
         parts = GaussianArms.flat(problem), problem.mask, self.random_ties
@@ -181,13 +178,10 @@ class EpsilonGreedy(Agent):
     Ties between the means go at random.
     """
 
-    rate: float = 0.1
+    rate: float = checked(0.1, _checks.number, 0, 1)
 
     kind = "epsilon_greedy"
     needs = (_needs.arms,)
-
-    def __post_init__(self) -> None:
-        self._store(rate=_checks.number("rate", self.rate, 0, 1))
 
     def prepare(self, problem: Problem) -> Actor:
         return Dithering(GaussianArms.flat(problem), problem.mask, True, np.float64(self.rate))
@@ -210,17 +204,12 @@ class Gittins(Choosing):
     mean as at the table's edge, but shrunk by 1 / pulls. The result has a bound on each error.
     """
 
-    alpha: float | None = None
-    beta: float | None = None
-    depth: int = 500
+    alpha: float | None = checked(None, _checks.shape)
+    beta: float | None = checked(None, _checks.shape)
+    depth: int = checked(500, _checks.integer, 1, 4000)
 
     kind = "gittins"
     needs = (_needs.arms, _needs.unit_rewards)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._store_given(alpha=_checks.shape, beta=_checks.shape)
-        self._store(depth=_checks.integer("depth", self.depth, 1, 4000))
 
     def prepare(self, problem: Problem) -> Actor:
         belief, _ = BetaArms.of(problem, self.alpha, self.beta), problem.discount
@@ -254,17 +243,12 @@ class LinUcb(Choosing):
     from Li, Chu, Langford and Schapire (2010).
     """
 
-    scale: float | None = None
-    noise: float | None = None
-    width: float = 1 + math.sqrt(math.log(2 / 0.05) / 2)
+    scale: float | None = checked(None, _checks.spread)
+    noise: float | None = checked(None, _checks.spread)
+    width: float = checked(1 + math.sqrt(math.log(2 / 0.05) / 2), _checks.number, 0, 1e6)
 
     kind = "lin_ucb"
     needs = (_needs.features,)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._store_given(scale=_checks.spread, noise=_checks.spread)
-        self._store(width=_checks.number("width", self.width, 0, 1e6))
 
     def prepare(self, problem: Problem) -> Actor:
         belief = LinearWeights.of(problem, self.scale, self.noise)

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import Array, Index, static
+from gril_jax._core._settings import checked
 from gril_jax._core._streams import Key
 from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
 from gril_jax.agents._members import Members
@@ -20,6 +21,10 @@ from gril_jax.agents._sampler import Belief
 from gril_jax.envs._model import Model, Percept, has
 
 
+def _weights(name: str, given: Any) -> tuple[float, ...]:
+    return tuple(_checks.array(name, given, "M", low=0).tolist())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Bayesian(Choosing):
     """An agent with a posterior. Its `prior` is `[M]` non-negative weights, by default the class's.
@@ -27,12 +32,7 @@ class Bayesian(Choosing):
     The truth is drawn from the class's own either way.
     """
 
-    prior: Sequence[float] | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.prior is not None:
-            self._store(prior=tuple(_checks.array("prior", self.prior, "M", low=0).tolist()))
+    prior: Sequence[float] | None = checked(None, _weights)
 
     def belief_in(self, problem: Problem) -> Belief:
         """The posterior under the class's own prior: over its members, or a family's truths."""

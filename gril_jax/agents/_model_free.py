@@ -13,6 +13,7 @@ from gril_jax._core import _checks, _limits
 from gril_jax._core._draws import normals
 from gril_jax._core._gamma import gammas
 from gril_jax._core._records import Array, Index, Real, pick, static
+from gril_jax._core._settings import checked
 from gril_jax._core._streams import Key, split, uniform
 from gril_jax._core._vectors import across, computed_once, count
 from gril_jax.agents import _needs
@@ -66,19 +67,12 @@ class QLearning(Agent):
     and otherwise the best, ties at random. It needs a geometric discount, or episodes.
     """
 
-    rate: float = 0.1
-    step_size: float = 0.1
-    initial: float = 0.0
+    rate: float = checked(0.1, _checks.number, 0, 1)
+    step_size: float = checked(0.1, _checks.number, 0, 1, ends="(]")
+    initial: float = checked(0.0, _checks.number, -_limits.REWARD, _limits.REWARD)
 
     kind = "q_learning"
     needs = (_needs.seen_state,)
-
-    def __post_init__(self) -> None:
-        self._store(
-            rate=_checks.number("rate", self.rate, 0, 1),
-            step_size=_checks.number("step_size", self.step_size, 0, 1, ends="(]"),
-            initial=_checks.number("initial", self.initial, -_limits.REWARD, _limits.REWARD),
-        )
 
     def prepare(self, problem: Problem) -> Actor:
         settings = np.array([self.rate, self.step_size, self.initial])
@@ -125,26 +119,17 @@ class BayesianQ(Choosing):
             wider one, such as the range of returns, takes far longer to learn.
     """
 
-    selection: str = "sampling"
-    mean: float | None = None
-    count: float = 1.0
-    shape: float = 2.0
-    rate: float | None = None
+    selection: str = checked("sampling", _checks.choice, ("sampling", "vpi"))
+    mean: float | None = checked(None, _checks.location)
+    count: float = checked(1.0, _checks.shape)
+    shape: float = checked(2.0, _checks.number, 1, 1e9, ends="(]")
+    rate: float | None = checked(None, _checks.spread)
 
     kind = "bayesian_q"
 
     @property
     def needs(self) -> tuple[_needs.Need, ...]:
         return (_needs.seen_state, *[_needs.typical_reward] * (self.mean is None))
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _checks.choice("selection", self.selection, ("sampling", "vpi"))
-        self._store(
-            count=_checks.shape("count", self.count),
-            shape=_checks.number("shape", self.shape, 1, 1e9, ends="(]"),
-        )
-        self._store_given(mean=_checks.location, rate=_checks.spread)
 
     def prepare(self, problem: Problem) -> Actor:
         gamma, length = problem.gamma, problem.episode_length or np.inf

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Flag, Index, Record
-from gril_jax._core._settings import Settings, is_ours, unchanged
+from gril_jax._core._settings import Settings, checked, is_ours, unchanged
 from gril_jax._core._streams import Key, split
 from gril_jax.agents._needs import Need
 from gril_jax.agents._problem import Preparation, Problem
@@ -175,10 +175,7 @@ class Agent(Settings, ABC):
 class Choosing(Agent):
     """An agent whose ties go at random, or with `ties="first"` to the lowest index."""
 
-    ties: str = "random"
-
-    def __post_init__(self) -> None:
-        _checks.choice("ties", self.ties, ("first", "random"))
+    ties: str = checked("random", _checks.choice, ("first", "random"))
 
     @property
     def random_ties(self) -> bool:

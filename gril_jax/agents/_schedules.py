@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from gril_jax._core import _checks
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
 from gril_jax._core._settings import unchanged
@@ -155,14 +154,12 @@ class Known(_OnVisits):
         return self._first(percept, self.known)
 
 
-_BY_NAME: dict[str, type[_OnStates]] = {"doubling": Doubling, "return": Return}
+BY_NAME: dict[str, type[_OnStates]] = {"doubling": Doubling, "return": Return}
 
 
-def check_timing(schedule: Any, **others: Any) -> None:
-    """`schedule` and the `others` are the settings that say when to draw."""
-    if schedule is not None:
-        _checks.choice("schedule", schedule, _BY_NAME)
-    given = [name for name, x in {"schedule": schedule, **others}.items() if x is not None]
+def check_timing(**settings: Any) -> None:
+    """Of the `settings` that say when to draw, at most one may be given."""
+    given = [name for name, x in settings.items() if x is not None]
     if len(given) > 1:
         raise InputError(f"{given[0]} and {given[1]} both say when to draw; give one of them")
 
@@ -172,4 +169,4 @@ def schedule_for(problem: Problem, name: str | None, epsilon: Any, length: int |
     if name is None:
         return InEpochs.of(problem, epsilon, length=length)
     problem.note(schedule=name)
-    return _BY_NAME[name].of(problem)
+    return BY_NAME[name].of(problem)

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import Array, Flag, Index, Real, Record, static
+from gril_jax._core._settings import checked
 from gril_jax._core._streams import Key, uniform
 from gril_jax._core._timelines import Series
 from gril_jax.agents import _needs
@@ -25,7 +26,7 @@ from gril_jax.envs._class import Effort
 from gril_jax.envs._model import Filter, Form, Model, is_bandit
 from gril_jax.planning import _search
 from gril_jax.planning._beliefs._planner import BeliefPlanner
-from gril_jax.planning._plan import Planner
+from gril_jax.planning._plan import DEEPEST, Planner
 from gril_jax.planning._search import BayesPolicy, Certified, searched
 from gril_jax.planning._units import MEMBER_SLACK, RewardUnits, first_best
 
@@ -150,18 +151,13 @@ class Bayes(Bayesian):
         work: or after this multiple of the standard amount of work.
     """
 
-    depth: int | None = None
-    precision: float = 1e-6
-    work: float = 1.0
+    depth: int | None = checked(None, _checks.integer, 1, DEEPEST)
+    precision: float = checked(1e-6, _checks.number, 1e-12, 1)
+    work: float = checked(1.0, _checks.number, 0, 1e6)
 
     kind = "bayes"
     needs = _NEEDS
     maximises_reward = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        effort = Effort.of(self.precision, self.work)
-        self._store(depth=_search.checked_depth(self.depth), **effort._asdict())
 
     def prepare(self, problem: Problem) -> Actor:
         prior = problem.prior_or(self.prior)
@@ -209,20 +205,13 @@ class KnowledgeSeeking(Bayesian):
         depth: of the search; by default the largest that keeps a step quick.
     """
 
-    utility: str = "information_gain"
-    epsilon: Tolerance | Mapping[str, float] | None = None
-    depth: int | None = None
+    utility: str = checked("information_gain", _checks.choice, _UTILITIES)
+    epsilon: Tolerance | Mapping[str, float] | None = checked(None, checked_tolerance)
+    depth: int | None = checked(None, _checks.integer, 1, DEEPEST)
 
     kind = "knowledge_seeking"
     needs = _NEEDS
     seeks_reward = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _checks.choice("utility", self.utility, _UTILITIES)
-        self._store(
-            epsilon=checked_tolerance(self.epsilon), depth=_search.checked_depth(self.depth)
-        )
 
     def prepare(self, problem: Problem) -> Actor:
         always = _Always.of(problem, self, self.utility)
@@ -256,17 +245,11 @@ class BayesExp(Bayesian):
         depth: of the search for information, and of the Bayes step if that is searched too.
     """
 
-    epsilon: Tolerance | Mapping[str, float] | None = None
-    depth: int | None = None
+    epsilon: Tolerance | Mapping[str, float] | None = checked(None, checked_tolerance)
+    depth: int | None = checked(None, _checks.integer, 1, DEEPEST)
 
     kind = "bayes_exp"
     needs = _NEEDS
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._store(
-            epsilon=checked_tolerance(self.epsilon), depth=_search.checked_depth(self.depth)
-        )
 
     def prepare(self, problem: Problem) -> Actor:
         return _exploring(self, problem, _InSpells.of(problem, self, "information_gain"))
@@ -302,16 +285,11 @@ class Inq(Bayesian):
             no such limit, so its theorem does not cover this agent.
     """
 
-    eta: float = 1.0
-    depth: int | None = None
+    eta: float = checked(1.0, _checks.number, 0, 1e100)
+    depth: int | None = checked(None, _checks.integer, 1, DEEPEST)
 
     kind = "inq"
     needs = _NEEDS
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        eta = _checks.number("eta", self.eta, 0, 1e100)
-        self._store(eta=eta, depth=_search.checked_depth(self.depth))
 
     def prepare(self, problem: Problem) -> Actor:
         longest = _search.choose_depth(problem.form, self.depth)

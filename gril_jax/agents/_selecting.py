@@ -13,7 +13,7 @@ from gril_jax._core import _checks
 from gril_jax._core._draws import below, cumulative, draw_outcome, one_of
 from gril_jax._core._elementary import log_prior
 from gril_jax._core._records import Array, Index, Real, static
-from gril_jax._core._settings import covers
+from gril_jax._core._settings import checked, covers
 from gril_jax._core._streams import Key, split, uniform
 from gril_jax.agents import _needs
 from gril_jax.agents._learner import Bayesian, Learner, Learnt
@@ -35,15 +35,11 @@ class Optimistic(Bayesian):
             kept member's. The likelihood leaves out the prior; members of prior 0 are never kept.
     """
 
-    threshold: float = 0.01
+    threshold: float = checked(0.01, _checks.number, 0, 1, ends="(]")
 
     kind = "optimistic"
     needs = _NEEDS
     maximises_reward = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._store(threshold=_checks.number("threshold", self.threshold, 0, 1, ends="(]"))
 
     def prepare(self, problem: Problem) -> Actor:
         parts = problem.model, problem.prior_or(self.prior), self.random_ties
@@ -84,7 +80,7 @@ class Mdl(Bayesian):
             random steps, itself included. None starts during another.
     """
 
-    bursts: bool = True
+    bursts: bool = checked(True, _checks.flag)
 
     kind = "mdl"
     needs = _NEEDS
@@ -92,10 +88,6 @@ class Mdl(Bayesian):
     @property
     def maximises_reward(self) -> bool:
         return not self.bursts
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._store(bursts=_checks.flag("bursts", self.bursts))
 
     def prepare(self, problem: Problem) -> Actor:
         parts = problem.model, problem.prior_or(self.prior), self.random_ties

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._records import Array, Index, pick, static
-from gril_jax._core._settings import unchanged
+from gril_jax._core._settings import checked, unchanged
 from gril_jax._core._streams import Key, split
 from gril_jax.agents import _needs
 from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
@@ -22,7 +22,7 @@ from gril_jax.agents._members import Members, Revealed, Unlearning
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, Choosing
 from gril_jax.agents._sampler import Belief, Draw, Knowledge, Place, Sample, Sampler, Schedule, Use
-from gril_jax.agents._schedules import EveryStep, Known, Never, check_timing, schedule_for
+from gril_jax.agents._schedules import BY_NAME, EveryStep, Known, Never, check_timing, schedule_for
 from gril_jax.agents._uses import AtRandom, BestArm, BestArmOfEachStep, FollowPlan, Replan
 from gril_jax.discounts._epochs import Tolerance, checked_tolerance
 from gril_jax.envs._model import Percept
@@ -53,9 +53,9 @@ class Thompson(Bayesian):
         ties: between actions, "random" or "first".
     """
 
-    epsilon: Tolerance | Mapping[str, float] | None = None
-    epoch_length: int | None = None
-    schedule: str | None = None
+    epsilon: Tolerance | Mapping[str, float] | None = checked(None, checked_tolerance)
+    epoch_length: int | None = checked(None, _checks.integer, 1, _limits.STEPS)
+    schedule: str | None = checked(None, _checks.choice, BY_NAME)
 
     kind = "thompson"
     needs = (_needs.likelihoods, _plans_unless_drawn)
@@ -63,11 +63,7 @@ class Thompson(Bayesian):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_timing(self.schedule, epsilon=self.epsilon, epoch_length=self.epoch_length)
-        self._store(epsilon=checked_tolerance(self.epsilon))
-        if self.epoch_length is not None:
-            length = _checks.integer("epoch_length", self.epoch_length, 1, _limits.STEPS)
-            self._store(epoch_length=length)
+        check_timing(schedule=self.schedule, epsilon=self.epsilon, epoch_length=self.epoch_length)
 
     def prepare(self, problem: Problem) -> Sampler:
         belief = self.belief_in(problem)  # on MDPs, `Members.specialised` turns it into `Counts`
@@ -122,18 +118,11 @@ class Boss(Bayesian):
     is taken for the `known`-th time. It needs a geometric discount, or episodes.
     """
 
-    samples: int = 5
-    known: int = 10
+    samples: int = checked(5, _checks.integer, 1, 2**12)
+    known: int = checked(10, _checks.integer, 1, _limits.STEPS)
 
     kind = "boss"
     needs = (_needs.seen_state, _needs.likelihoods)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._store(
-            samples=_checks.integer("samples", self.samples, 1, 2**12),
-            known=_checks.integer("known", self.known, 1, _limits.STEPS),
-        )
 
     def prepare(self, problem: Problem) -> Sampler:
         inner, form = self.belief_in(problem), problem.model
@@ -203,6 +192,10 @@ class Merger(Belief):
 _REWARD_PRIORS = {"beta": ("alpha", "beta"), "normal_gamma": ("mean", "count", "shape", "rate")}
 
 
+def _numbers(name: str, given: Any) -> tuple[float, ...]:
+    return tuple(_checks.rewards(name, given, "K").tolist())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Psrl(Agent):
     """At each episode's start, draw an MDP, and follow its undiscounted optimal policy.
@@ -221,32 +214,26 @@ class Psrl(Agent):
         schedule: as for `Thompson`, in place of episodes or epochs.
     """
 
-    concentration: float | None = None
-    reward_prior: str | None = None
-    reward_parameters: Sequence[float] | None = None
-    epsilon: Tolerance | Mapping[str, float] | None = None
-    schedule: str | None = None
+    concentration: float | None = checked(None, _checks.shape)
+    reward_prior: str | None = checked(None, _checks.choice, _REWARD_PRIORS)
+    reward_parameters: Sequence[float] | None = checked(None, _numbers)
+    epsilon: Tolerance | Mapping[str, float] | None = checked(None, checked_tolerance)
+    schedule: str | None = checked(None, _checks.choice, BY_NAME)
 
     kind = "psrl"
     needs = (_needs.seen_state,)
 
     def __post_init__(self) -> None:
-        check_timing(self.schedule, epsilon=self.epsilon)
-        self._store(epsilon=checked_tolerance(self.epsilon))
-        self._store_given(concentration=_checks.shape)
-        prior = "beta" if self.reward_prior is None else self.reward_prior
-        names = _REWARD_PRIORS[_checks.choice("reward_prior", prior, _REWARD_PRIORS)]
+        super().__post_init__()
+        check_timing(schedule=self.schedule, epsilon=self.epsilon)
         if (given := self.reward_parameters) is None:
             return
-        values = _checks.rewards("reward_parameters", given, "K").tolist()
-        if len(values) != len(names):
-            raise InputError(
-                f"reward_parameters is {shown(given)}; it must list {', '.join(names)}"
-            )
-        for name, value in zip(names, values, strict=True):
+        if len(given) != len(names := _REWARD_PRIORS[self.reward_prior or "beta"]):
+            listed = shown(list(given))
+            raise InputError(f"reward_parameters is {listed}; it must list {', '.join(names)}")
+        for name, value in zip(names, given, strict=True):
             if name != "mean":
                 _checks.shape(f"the {name} in reward_parameters", value)
-        self._store(reward_parameters=tuple(values))
 
     def prepare(self, problem: Problem) -> Sampler:
         length = problem.episode_length or None
@@ -270,14 +257,11 @@ class BetaThompson(Agent):
     A reward r counts as a coin flip that wins with chance r.
     """
 
-    alpha: float | None = None
-    beta: float | None = None
+    alpha: float | None = checked(None, _checks.shape)
+    beta: float | None = checked(None, _checks.shape)
 
     kind = "beta_thompson"
     needs = (_needs.arms, _needs.unit_rewards)
-
-    def __post_init__(self) -> None:
-        self._store_given(alpha=_checks.shape, beta=_checks.shape)
 
     def prepare(self, problem: Problem) -> Sampler:
         belief = BetaArms.of(problem, self.alpha, self.beta)
@@ -297,15 +281,12 @@ class GaussianThompson(Agent):
             rewards, or 1 if it states neither.
     """
 
-    mean: float | None = None
-    scale: float | None = None
-    noise: float | None = None
+    mean: float | None = checked(None, _checks.location)
+    scale: float | None = checked(None, _checks.spread)
+    noise: float | None = checked(None, _checks.spread)
 
     kind = "gaussian_thompson"
     needs = (_needs.arms,)
-
-    def __post_init__(self) -> None:
-        self._store_given(mean=_checks.location, scale=_checks.spread, noise=_checks.spread)
 
     def prepare(self, problem: Problem) -> Sampler:
         belief = GaussianArms.of(problem, self.mean, self.scale, self.noise)
@@ -320,14 +301,11 @@ class LinearThompson(Agent):
     default the class's, or 1 if it states none.
     """
 
-    scale: float | None = None
-    noise: float | None = None
+    scale: float | None = checked(None, _checks.spread)
+    noise: float | None = checked(None, _checks.spread)
 
     kind = "linear_thompson"
     needs = (_needs.features,)
-
-    def __post_init__(self) -> None:
-        self._store_given(scale=_checks.spread, noise=_checks.spread)
 
     def prepare(self, problem: Problem) -> Sampler:
         return Sampler(LinearWeights.of(problem, self.scale, self.noise), EveryStep(), BestArm())

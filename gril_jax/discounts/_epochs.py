@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError, inside, shown, unknown
 from gril_jax._core._records import NEVER, Array
-from gril_jax._core._settings import Settings
+from gril_jax._core._settings import Settings, checked
 from gril_jax._core._timelines import Formula
 from gril_jax.discounts._discount import Discount, Reals
 
@@ -23,22 +23,16 @@ Tolerance: TypeAlias = Callable[[int], float]
 class Epsilon(Settings):
     """ε_t = scale / t^exponent. While that is 1 or more, the horizon is 0."""
 
-    scale: float = 0.5
-    exponent: float = 0.5
-
-    def __post_init__(self) -> None:
-        self._store(
-            scale=_checks.number("scale", self.scale, 1e-100, 1e100),
-            exponent=_checks.number("exponent", self.exponent, 0, 20),
-        )
+    scale: float = checked(0.5, _checks.number, 1e-100, 1e100)
+    exponent: float = checked(0.5, _checks.number, 0, 20)
 
     def __call__(self, t: Any) -> Any:
         return self.scale / np.power(t, self.exponent)
 
 
-def checked_tolerance(epsilon: Any) -> Tolerance | None:
-    """As `as_tolerance`, but None stays None."""
-    return None if epsilon is None else as_tolerance(epsilon)
+def checked_tolerance(name: str, epsilon: Any) -> Tolerance:
+    """`as_tolerance`, for a `checked` field."""
+    return as_tolerance(epsilon)
 
 
 def as_tolerance(epsilon: Any) -> Tolerance:

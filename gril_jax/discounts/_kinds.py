@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from scipy.special import poch
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError, shown
+from gril_jax._core._settings import checked
 from gril_jax.discounts._discount import (
     LONGEST_HORIZON,
     ROUNDING,
@@ -24,17 +25,25 @@ from gril_jax.discounts._discount import (
 LONGEST_TABLE = 10**6
 
 
+def _checked_weights(name: str, values: Any, longest: int) -> tuple[float, ...]:
+    """A user's list of discount weights."""
+    found = _checks.array(name, values, "n", low=0, high=1e100)
+    if len(found) > longest or not found.any():
+        raise InputError(
+            f"{name} has {len(found):,} entries, {np.count_nonzero(found):,} of them above 0; "
+            f"it may have {longest:,}, and needs one above 0"
+        )
+    return tuple(found.tolist())
+
+
 @dataclass(frozen=True)
 class Geometric(Discount):
     """γ_t = gamma^t, with 0 < gamma < 1."""
 
-    gamma: float
+    gamma: float = checked(MISSING, _checks.number, 0, 1, ends="()")
     kind = "geometric"
     assumptions = Assumptions(positive=True, decreasing=True, sublinear_horizon=True)
     cycle = Cycle(start=1, period=1)
-
-    def __post_init__(self) -> None:
-        self._store(gamma=_checks.number("gamma", self.gamma, 0, 1, ends="()"))
 
     def _decay(self, t: Reals, k: Any) -> Reals:
         return np.broadcast_to(np.power(self.gamma, k), t.shape)
@@ -50,12 +59,9 @@ class Geometric(Discount):
 class Finite(Discount):
     """γ_t = 1 up to step `lifetime`, then 0."""
 
-    lifetime: int
+    lifetime: int = checked(MISSING, _checks.integer, 1, _limits.STEPS)
     kind = "finite"
     assumptions = Assumptions(positive=False, decreasing=True, sublinear_horizon=True)
-
-    def __post_init__(self) -> None:
-        self._store(lifetime=_checks.integer("lifetime", self.lifetime, 1, _limits.STEPS))
 
     @property
     def cycle(self) -> Cycle:
@@ -75,15 +81,9 @@ class Finite(Discount):
 class Table(Discount):
     """γ_1, ..., γ_n are `values`; each later γ_t is `tail_gamma` times the one before."""
 
-    values: Sequence[float]
-    tail_gamma: float
+    values: Sequence[float] = checked(MISSING, _checked_weights, LONGEST_TABLE)
+    tail_gamma: float = checked(MISSING, _checks.number, 0, 1, ends="[)")
     kind = "table"
-
-    def __post_init__(self) -> None:
-        self._store(
-            values=_checked_weights("values", self.values, LONGEST_TABLE),
-            tail_gamma=_checks.number("tail_gamma", self.tail_gamma, 0, 1, ends="[)"),
-        )
 
     @property
     def assumptions(self) -> Assumptions:
@@ -126,17 +126,6 @@ class Table(Discount):
     def _sums(self) -> dict[int, Reals]:
         """A cache of the tail sums at the table's steps, by stride."""
         return {}
-
-
-def _checked_weights(name: str, values: Any, longest: int) -> tuple[float, ...]:
-    """A user's list of discount weights."""
-    found = _checks.array(name, values, "n", low=0, high=1e100)
-    if len(found) > longest or not found.any():
-        raise InputError(
-            f"{name} has {len(found):,} entries, {np.count_nonzero(found):,} of them above 0; "
-            f"it may have {longest:,}, and needs one above 0"
-        )
-    return tuple(found.tolist())
 
 
 def _series(gamma: float, stride: int) -> float:
@@ -198,12 +187,9 @@ class ExpSqrt(_Smooth):
 class Power(_Smooth):
     """γ_t = t^(−exponent), with 1 < exponent ≤ 100. The horizon grows like t."""
 
-    exponent: float
+    exponent: float = checked(MISSING, _checks.number, 1, 100, ends="(]")
     kind = "power"
     assumptions = Assumptions(positive=True, decreasing=True, sublinear_horizon=False)
-
-    def __post_init__(self) -> None:
-        self._store(exponent=_checks.number("exponent", self.exponent, 1, 100, ends="(]"))
 
     def _decay(self, t: Reals, k: Any) -> Reals:
         return np.asarray(np.exp(-self.exponent * np.log1p(k / t)))
@@ -221,13 +207,13 @@ class Periodic(Discount):
     """γ_t is `base`'s γ_t times a factor: `factors[0]` at step 1, and so on cyclically."""
 
     base: Discount
-    factors: Sequence[float]
+    factors: Sequence[float] = checked(MISSING, _checked_weights, LONGEST_PERIOD)
     kind = "periodic"
 
     def __post_init__(self) -> None:
         if not isinstance(self.base, Discount) or isinstance(self.base, Periodic):
             raise InputError(f"base is {shown(self.base)}; it must be a discount, not periodic")
-        self._store(factors=_checked_weights("factors", self.factors, LONGEST_PERIOD))
+        super().__post_init__()
         if self._tail(np.ones(1), 1)[0] == 0:
             raise InputError("factors are 0 wherever base is not; some γ_t must be above 0")
 

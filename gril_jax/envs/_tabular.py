@@ -281,10 +281,14 @@ def stack_mdps(
 
 
 def _likelihood_rows(probs: Float[Array, "K M"]) -> tuple[Int[Array, " K"], Float[Array, "C M"]]:
-    """Each outcome's row among the distinct rows of log-probabilities, and those rows."""
+    """Each outcome's row among the distinct rows of log-probabilities, and those rows.
+
+    A tiny class keeps equal rows apart, so that other numbers in it need no other program.
+    """
     probs = np.ascontiguousarray(probs)
     as_bytes = probs.view(np.dtype((np.void, probs.shape[1] * probs.itemsize))).ravel()
-    _, first, row = np.unique(as_bytes, return_index=True, return_inverse=True)
+    keys = np.arange(len(probs)) if len(probs) <= 16 and probs.size <= 128 else as_bytes
+    _, first, row = np.unique(keys, return_index=True, return_inverse=True)
     with np.errstate(divide="ignore"):
         return row.astype(np.int32), np.log(probs[first])
 

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._elementary import exponential, from_top
 from gril_jax._core._records import Array, Index, Real, pick, static
+from gril_jax._core._vectors import computed_once, total_of
 from gril_jax._tallies import Absorbing, Step, Tally
 from gril_jax.agents._particles import ParticleBelief
 from gril_jax.agents._posterior import Posterior
@@ -46,9 +47,9 @@ class PosteriorTally(Absorbing):
         if log_weights is None:
             return {}
         logs = from_top(log_weights)
-        weights = exponential(logs)
-        total = jnp.sum(weights)
-        surprise = -jnp.sum(weights * jnp.maximum(logs, -1000))  # the floor avoids 0 × ∞
+        weights = computed_once(exponential(logs))
+        total = total_of(weights)
+        surprise = -total_of(weights * jnp.maximum(logs, -1000))  # the floor avoids 0 × ∞
         found = {"posterior_entropy": jnp.log(total) + surprise / total}
         if self.has_truth:
             found["posterior_truth"] = pick(weights, truth) / total

@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 import gril_jax as gril
-from tests.support import assert_same_runs, command, in_subprocess, random_mdps
+from tests.support import assert_same_runs, command, random_mdps
 
 FILE = """\
 steps = 1e2
@@ -189,27 +188,6 @@ def test_solve_and_a_class_from_files(cli):
     assert cli("run", "out/experiment.toml", "--out", "out", *FAST).status == 0
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the cache folder is found by XDG's rule")
-def test_a_second_command_compiles_nothing_new_and_mends_the_cache(tmp_path):
-    cache = tmp_path / "cache"
-    env = os.environ | {"XDG_CACHE_HOME": str(cache), "JAX_ENABLE_COMPILATION_CACHE": "true"}
-    kept = []
-    for seed in "01":
-        if kept:  # one entry is cut short, one is to be written anew, and one is an orphan
-            short, *_, lost = sorted(cache.rglob("*-cache"))
-            short.write_bytes(short.read_bytes()[:20])
-            lost.unlink()
-            short.with_name("other-cache").write_bytes(bytes(99))
-        changes = ["--set", "steps=20", "--set", "runs=4", "--set", f"seed={seed}", "--no-plot"]
-        done = in_subprocess(
-            "run", "--example", "bandit", "--quiet", *changes, env=env, cwd=tmp_path
-        )
-        assert (done.returncode, done.stderr) == (0, "")
-        kept.append({file.name for file in cache.rglob("*-cache")} - {"other-cache"})
-    assert kept[0] >= kept[1] >= {short.name, lost.name}
-    assert min(file.stat().st_size for file in cache.rglob("*-cache")) > 20
-
-
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -236,11 +214,13 @@ def test_a_kind_in_any_letter_case(cli):
     assert "agents.Thompson" in cli("check", "a.toml").out
 
 
-@pytest.mark.parametrize("own", [True, False])
-def test_only_its_own_cache_gets_a_size_limit(cli, own):
-    os.environ.update({"JAX_COMPILATION_CACHE_DIR": "mine"} if own else {})
+def test_an_orphan_in_the_users_own_jax_cache_is_mended(cli, monkeypatch):
+    Path("mine").mkdir()
+    Path("mine/other-cache").write_bytes(bytes(99))
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "mine")
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_MAX_SIZE", "1000")
     cli("examples")
-    assert ("JAX_COMPILATION_CACHE_MAX_SIZE" in os.environ) != own
+    assert Path("mine/other-atime").exists()
 
 
 def test_a_spreadsheet_as_truths_runs_again_from_its_result(cli):

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gril_jax as gril
+from gril_jax._core._compiling import devices
 from gril_jax._engine import _devices
 from gril_jax._study import _study
 from gril_jax.agents import Informed, Random, Thompson
@@ -112,12 +113,37 @@ def test_another_number_of_runs_compiles_nothing(monkeypatch):
 
     events = []
     monkeypatch.setattr(_devices, "_CPU_WIDTH", 4)
-    fewer = rivers(runs=9, truth=3)
+    fewer = rivers(runs=4 * len(devices()) + 1, truth=3)
     jax.monitoring.register_event_duration_secs_listener(listen)
-    more = rivers(runs=70, truth=3)
+    more = rivers(runs=300, truth=3)
     jax.monitoring.unregister_event_duration_listener(listen)
     assert "/jax/core/compile/backend_compile_duration" not in events
-    assert_same_runs(fewer, more.isel(run=range(9)))
+    assert_same_runs(fewer, more.sel(run=fewer["run"]))
+
+
+EDITS = {
+    "a mean and the runs": lambda runs, best: gril.simulate(
+        gril.envs.bandits([[best, 0.4], [0.4, best]]),
+        {"thompson": Thompson(), "beta": gril.agents.BetaThompson()},
+        discount=Geometric(0.9),
+        steps=50,
+        runs=runs,
+    ),
+    "gamma": lambda runs, gamma: gril.simulate(
+        gril.envs.river_swim(members=1, states=3),
+        {"psrl": gril.agents.Psrl(), "ucbvi": gril.agents.Ucbvi()},
+        discount=Geometric(gamma),
+        steps=50,
+        runs=4,
+    ),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_compiles_nothing(edit, monkeypatch):
+    EDITS[edit](128 * len(devices()), 0.6)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda *_: pytest.fail("it compiled"))
+    EDITS[edit](3000, 0.9)
 
 
 def test_totals_do_not_drift_and_no_global_option_is_set():

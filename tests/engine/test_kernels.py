@@ -15,7 +15,6 @@ import gril_jax as gril
 from gril_jax._core import _limits
 from gril_jax._engine import _choice, _devices
 from gril_jax._engine._driver import Engine, fetch
-from gril_jax._engine._walks import Packed
 from gril_jax._study import _runner
 from gril_jax._study._execute import complete, prepare
 from gril_jax._study._experiment import Experiment, assign
@@ -25,10 +24,17 @@ from gril_jax.agents._members import Counts, Members, Products
 from gril_jax.discounts import ExpSqrt, Geometric, Periodic
 from gril_jax.envs import bandits, river_swim
 from gril_jax.metrics import Last, Sum, Until
-from gril_jax.planning._tabular._sampled import Outlook, Sweep, optimal_policy, tie_ranks
+from gril_jax.planning._tabular._sampled import (
+    Outlook,
+    Sweep,
+    optimal_policy,
+    stationary_policy,
+    tie_ranks,
+)
 from tests.support import assert_same_runs, pretending_a_gpu, random_mdps
 
 USUAL, LONG = Geometric(0.9), Thompson(epoch_length=600)
+ALLOWED = np.array([[1, 1], [0, 1], [1, 0], [1, 1]], bool)
 COUNTED = [
     "pulls",
     "draws",
@@ -99,7 +105,7 @@ CASES = {
         "cpu-lookups",
     ),
     "too large to pack": (
-        lambda: gril.envs.mdps(*random_mdps(0, members=30, states=9)),
+        lambda: gril.envs.mdps(*random_mdps(0, members=30, states=12)),
         LONG,
         USUAL,
         ["optimal_actions"],
@@ -185,9 +191,28 @@ CASES = {
         "cpu-steps gpu-steps",
     ),
     "identical actions tie": (lambda: gril.envs.trap(members=9), LONG, USUAL, [], "cpu-packed"),
-    "a metric tells them apart": (lambda: gril.envs.trap(), LONG, USUAL, ["pulls"], "cpu-lookups"),
-    "real ties": (lambda: bandits([[0.5, 0.5], [0.5, 0.9]]), LONG, USUAL, [], "cpu-lookups"),
-    "no learning": (lambda: river_swim(members=4), gril.agents.Random(), None, [], "cpu-lookups"),
+    "a metric tells them apart": (lambda: gril.envs.trap(), LONG, USUAL, ["pulls"], "cpu-packed"),
+    "real ties": (
+        lambda: bandits([[0.5, 0.1, 0.5, 0.5], [0.5, 0.9, 0.2, 0.9], [0.3, 0.3, 0.8, 0.1]]),
+        Thompson(),
+        USUAL,
+        ["pulls"],
+        "cpu-packed cpu-lookups",
+    ),
+    "no learning": (
+        lambda: river_swim(members=4),
+        gril.agents.Random(),
+        None,
+        COUNTED,
+        "cpu-packed cpu-lookups",
+    ),
+    "some actions missing": (
+        lambda: gril.envs.mdps(*random_mdps(1, members=3, states=4), allowed=ALLOWED),
+        gril.agents.Random(),
+        None,
+        ["pulls"],
+        "cpu-packed",
+    ),
     "dithering": (
         lambda: bandits([0.2, 0.5, 0.5]),
         gril.agents.EpsilonGreedy(),
@@ -280,13 +305,28 @@ def test_a_drawn_mdp_is_planned_as_by_backward_induction(states, x64):
     np.testing.assert_array_equal(found, np.stack(exact[:6], axis=1))
 
 
+@pytest.mark.parametrize("gamma", [0.5, 0.9999])
+def test_policy_iteration_finds_the_best_of_all_policies(gamma, x64):
+    """Against each policy's value, solved in NumPy. The first state lacks its last action."""
+    rng, states = np.random.default_rng(0), np.arange(5)
+    probs, reward = rng.dirichlet(np.full(5, 0.2), (30, 5, 3)), rng.random((30, 5, 3))
+    bonus = np.zeros_like(reward)
+    bonus[:, 0, 2] = -np.inf
+    plan = functools.partial(stationary_policy, Sweep(np.array([1 - gamma]), np.int32(99)))
+    found = jax.jit(jax.vmap(plan))(Outlook(probs, reward, bonus))[:, 0]
+    every = np.array(list(np.ndindex(2, 3, 3, 3, 3)))
+    systems = np.eye(5) - gamma * probs[:, states, every]
+    values = np.linalg.solve(systems, reward[:, states, every, None]).sum(axis=(2, 3))
+    np.testing.assert_array_equal(found, every[values.argmax(axis=1)])
+
+
 def test_runs_that_another_kernel_saved_start_again(monkeypatch):
     settings = {"discount": USUAL, "steps": 300, "runs": 8}
     study = prepare(Experiment.of(river_swim(members=4), Thompson(), **settings))
     (whole,) = _runner.Pool().run(study, [range(8)], lambda _: None)
     begun = _runner.Runner(study).compute(range(8), lambda _: None, save_after=0)
     assert begun.pending
-    monkeypatch.setattr(Packed, "fits", lambda *_: False)
+    monkeypatch.setattr(_choice, "fits", lambda *_: False)
     ended = _runner.Runner(study).compute(begun, lambda _: None)
     assert [name for _, name in ended.kernels] == ["cpu-packed", "cpu-lookups"]
     np.testing.assert_array_equal(ended.metrics["total_reward"], whole.metrics["total_reward"])
@@ -350,7 +390,7 @@ def test_what_a_gpu_gets_has_no_barrier(case, runs, name, x64):
     assert _choice.choose(given, "gpu", runs, "reference")[0] == "reference"
     with pretending_a_gpu():
         program = next(Engine(given, "a", 2, name).programs())
-    assert "optimization_barrier" not in program.as_text()
+    assert "optimization_barrier" not in program.lowered.as_text()
 
 
 @pytest.mark.parametrize(("stats", "width"), [(None, 2**11), ({"bytes_limit": 80 * 2**30}, 2**15)])

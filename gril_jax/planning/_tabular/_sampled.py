@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._core._draws import uniforms
 from gril_jax._core._records import NEVER, Array, Index, Real, pick
@@ -84,7 +84,7 @@ def optimal_policy(
     ranks: Int[Array, "S A"],
     rows: int,
     ceiling: float = math.inf,
-) -> Int[Array, "W S"]:
+) -> Integer[Array, "W S"]:
     """Backward induction, with no Q above `ceiling`. Row k is the policy k steps into the sweep.
 
     Without `next_state`, branch s leads to state s.
@@ -104,7 +104,7 @@ def _induct(
     sweep: Sweep,
     outlook: Outlook,
     ranks: Array,
-) -> Int[Array, "W S N"]:
+) -> Integer[Array, "W S N"]:
     """For N runs, which are the last axis. All is float64, since mixed widths are slow on a CPU."""
     (probs, reward, bonus), ranks = computed_once((outlook, ranks.astype(float)))
     states, actions, _ = reward.shape
@@ -134,7 +134,8 @@ def _induct(
         value, _ = backward(lambda *x: (back(*x)[0], None), value, steps[rows:])
     elif len(steps) > rows or rows == 1:
         value = lax.fori_loop(1 - sweep.depth, 1 - rows, lambda k, x: back(x, -k)[0], value)
-    return computed_once(_action_of(backward(back, value, steps[:rows])[1], actions))
+    best = computed_once(_action_of(backward(back, value, steps[:rows])[1], actions))
+    return computed_once(best.astype(np.min_scalar_type(actions)))
 
 
 def stationary_policy(sweep: Sweep, outlook: Outlook) -> Int[Array, "1 S"]:
