@@ -44,4 +44,4 @@ def test_the_files_used_the_longest_ago_make_room(tmp_path, monkeypatch):
         (tmp_path / name).write_bytes(bytes(10))
         os.utime(tmp_path / name, (used, used))
     _cache._with_room(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["a.program", "c.program", "notes.txt"]
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["a.program", "c.program", "notes.txt"]

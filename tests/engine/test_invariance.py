@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gril_jax as gril
-from gril_jax._core._compiling import devices
+from gril_jax._core import _compiling
 from gril_jax._engine import _devices
 from gril_jax._study import _study
 from gril_jax.agents import Informed, Random, Thompson
@@ -113,7 +113,7 @@ def test_another_number_of_runs_compiles_nothing(monkeypatch):
 
     events = []
     monkeypatch.setattr(_devices, "_CPU_WIDTH", 4)
-    fewer = rivers(runs=4 * len(devices()) + 1, truth=3)
+    fewer = rivers(runs=4 * len(_compiling.devices()) + 1, truth=3)
     jax.monitoring.register_event_duration_secs_listener(listen)
     more = rivers(runs=300, truth=3)
     jax.monitoring.unregister_event_duration_listener(listen)
@@ -141,7 +141,7 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_compiles_nothing(edit, monkeypatch):
-    EDITS[edit](128 * len(devices()), 0.6)
+    EDITS[edit](128 * len(_compiling.devices()), 0.6)
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda *_: pytest.fail("it compiled"))
     EDITS[edit](3000, 0.9)
 

@@ -178,10 +178,10 @@ def changes(rows: Array) -> Bool[Array, " later"]:
     return (rows[1:] != rows[:-1]).any(axis=tuple(range(1, rows.ndim)))
 
 
-def _steps_to_change(policy: Integer[Array, "W M S"]) -> Int[Array, " W"]:
-    """The steps from each one of a window to the next change of any member's policy."""
-    ends = np.append(1 + np.flatnonzero(changes(policy)), NEVER)
-    slots = np.arange(len(policy))
+def _steps_to_change(best: UInt8[Array, "W M S bytes"]) -> Int[Array, " W"]:
+    """The steps from each one of a window to the next change of any best actions."""
+    ends = np.append(1 + np.flatnonzero(changes(best)), NEVER)
+    slots = np.arange(len(best))
     return (ends[np.searchsorted(ends, slots, side="right")] - slots).astype(np.int32)
 
 
