@@ -132,7 +132,7 @@ EDITS = {
     "gamma": lambda runs, gamma: gril.simulate(
         gril.envs.river_swim(members=1, states=3),
         {"psrl": gril.agents.Psrl(), "ucbvi": gril.agents.Ucbvi()},
-        discount=Geometric(gamma),
+        discount=Geometric(0.3 + gamma * 0.75),
         steps=50,
         runs=4,
     ),
