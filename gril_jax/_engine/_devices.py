@@ -26,7 +26,7 @@ from gril_jax._engine._reference import Kernel, Run, Setup
 _CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2 cache
 _CPU_WIDTH, _GPU_WIDTH = 1024, 2**19  # the most runs that a device takes at a time
 _UNKNOWN_MEMORY = 2**32  # bytes, taken for a device that does not tell
-_FEW_STEPS = 10**4
+_USUAL_WIDTH, _SHORT_STUDY = 256, 2**24  # a width, and the steps of all runs
 _CPU_TURNS = 16  # the most such turns in one call, which spread the cost of Python
 
 
@@ -116,9 +116,11 @@ def block_size(
         fit = min(_room(on[0]) // (2 * run_bytes), _GPU_WIDTH)
         return _power_of_two(min(fit, 2 * share - 1)), 1
     fit = min(max(_CACHE_BYTES * 5 // 4 // run_bytes, 2), _CPU_WIDTH, 2**26 // run_bytes)
-    width = widest = _power_of_two(fit)
-    idle_is_cheap = widest == _CPU_WIDTH and steps <= _FEW_STEPS  # next to compiling again
-    while width > 1 and share < width * (1 / 2 if idle_is_cheap and width == widest else 3 / 4):
+    widest = _power_of_two(fit)
+    if short := runs * steps <= _SHORT_STUDY and min(widest, 2 * share) >= _USUAL_WIDTH:
+        widest = _USUAL_WIDTH  # compiling takes longer than running, so all such share a program
+    width = widest
+    while width > 1 and share < 3 / 4 * width and not short:
         width = max(width // 4, 1)
     turns = min(_CPU_TURNS if width == widest else 3, 16 * _CACHE_BYTES // (width * run_bytes))
     return width, max(turns, 1)

@@ -221,7 +221,7 @@ def _family(
     )
 
 
-@partial(jit, tuning=QUICK, static_argnums=1)
+@partial(jit, tuning=QUICK, constants_from=1)
 @partial(jax.vmap, in_axes=(0, None))
 def _normals(stream: UInt64[Array, ""], size: int) -> Float[Array, " K"]:
     return normal(key_for(stream, Purpose.TRUTH, 0), (size,))

@@ -108,7 +108,7 @@ def gittins_indices(alpha: float, beta: float, gamma: float, depth: int) -> Gitt
     return GittinsIndices(table, float(error), min(beyond + float(error), 1.0))
 
 
-@functools.partial(jit, static_argnums=(4, 5))
+@functools.partial(jit, constants_from=4)
 def _calibrated(
     alpha: Real, beta: Real, gamma: Real, learns: Real, depth: int, ahead: int
 ) -> tuple[Array, Array]:
