@@ -13,7 +13,7 @@ import psutil
 import xarray as xr
 
 from gril_jax._core._compiling import devices
-from gril_jax._engine._devices import describe
+from gril_jax._engine._driver import describe
 
 CORES = len(psutil.Process().cpu_affinity())
 

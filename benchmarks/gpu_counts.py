@@ -84,7 +84,7 @@ def count(job, runs: int, device, wanted: str) -> dict:
     import programs
 
     from gril_jax._core._timelines import windows
-    from gril_jax._engine import _devices
+    from gril_jax._engine import _driver
     from gril_jax._engine._choice import choose
     from gril_jax._engine._driver import layout
     from gril_jax._study._experiment import assign
@@ -95,7 +95,7 @@ def count(job, runs: int, device, wanted: str) -> dict:
         study.shard_runs = 4096  # a family's truths are drawn for so many runs
         (given,) = study.setups_for(*origins)[0].values()
         name, kernel, setup = choose(given, "gpu", runs, wanted)
-        functions = _devices.compiled(kernel, (device,), False)
+        functions = _driver.compiled(kernel, (device,), False)
         first = windows(setup, 1)[0]
         compiled = functions.program("advance", first, layout(setup), (1, runs)).lowered.compile()
     launches, waits = programs.cost(compiled.as_text(), turns(kernel, setup.actor, job.steps))
@@ -104,7 +104,7 @@ def count(job, runs: int, device, wanted: str) -> dict:
         "kernel": name,
         "launches": launches / job.steps,
         "waits": waits / job.steps,
-        "bytes_a_run": _devices.bytes_of(compiled) // runs,
+        "bytes_a_run": _driver.bytes_of(compiled) // runs,
     }
 
 

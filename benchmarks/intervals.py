@@ -13,9 +13,8 @@ from scipy import stats
 
 import gril_jax as gril
 from gril_jax._results._dataset import Shard
-from gril_jax._study._execute import complete, prepare, stopping_point
+from gril_jax._study._execute import Pool, complete, prepare, stopping_point
 from gril_jax._study._experiment import Experiment, Target
-from gril_jax._study._runner import Pool
 from gril_jax.agents import BetaThompson, Thompson
 
 STUDIES, RUNS = 1000, 2**20

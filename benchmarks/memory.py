@@ -8,7 +8,7 @@ from common import gril_command, machine, run_example, seconds
 
 import gril_jax as gril
 from gril_jax._cli import _terminal
-from gril_jax._study._runner import Pool
+from gril_jax._study._execute import Pool
 from gril_jax._study._storing import StoreOptions, store
 
 ONE_AGENT = "agents={thompson={}}"

@@ -12,8 +12,7 @@ from workloads import Job, workloads
 
 import gril_jax as gril
 from gril_jax._core._timing import timed
-from gril_jax._study._execute import complete
-from gril_jax._study._runner import Pool
+from gril_jax._study._execute import Pool, complete
 from gril_jax.agents import Thompson
 
 USUAL = {"runs": 4096, "steps": 10_000, "members": 256, "states": 6, "checkpoints": 50}

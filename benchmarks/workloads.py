@@ -9,9 +9,8 @@ import numpy as np
 import xarray as xr
 
 import gril_jax as gril
-from gril_jax._study._execute import complete, prepare
+from gril_jax._study._execute import Pool, complete, prepare
 from gril_jax._study._experiment import Experiment
-from gril_jax._study._runner import Pool
 from gril_jax._study._study import Study
 from gril_jax.agents import BetaThompson, Psrl, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric

@@ -22,9 +22,8 @@ from gril_jax._core._timing import timed
 from gril_jax._engine._driver import Engine, fetch
 from gril_jax._results._dataset import Shard
 from gril_jax._study import _experiment
-from gril_jax._study._execute import prepare, result_of
+from gril_jax._study._execute import Pool, prepare, result_of
 from gril_jax._study._experiment import Experiment, checked_checkpoints
-from gril_jax._study._runner import Pool
 from gril_jax.agents import Actor, Agent, Problem, Random
 from gril_jax.envs import EnvironmentClass, Form, Percept
 from gril_jax.envs._pomdps import Pomdps

@@ -57,8 +57,8 @@ def plot(
     """Draw a figure for a paper, with its fonts embedded."""
     import matplotlib.pyplot as plt
 
+    from gril_jax._results._dataset import agents_of
     from gril_jax._results._figures._style import check_place, styled, write_figure
-    from gril_jax._results._points import agents_of
 
     check_place(out, overwrite)
     across, down = _inches("--width", width), _inches("--height", height)
@@ -94,7 +94,7 @@ def table(
     labels: Labels = None,
 ) -> None:
     """Print the means at the last step, as a table for a paper."""
-    from gril_jax._results._points import agents_of
+    from gril_jax._results._dataset import agents_of
 
     with _selection(folder, select) as result:
         text = gril_jax.table(
@@ -109,7 +109,7 @@ def table(
 
 @contextmanager
 def _selection(folder: Path, select: list[str] | None) -> Iterator["xr.Dataset"]:
-    from gril_jax._results._points import key_of
+    from gril_jax._results._dataset import key_of
 
     with gril_jax.load(folder) as result:
         chosen: dict[str, list[Any]] = {}
@@ -123,7 +123,7 @@ def _selection(folder: Path, select: list[str] | None) -> Iterator["xr.Dataset"]
 
 
 def _baseline(result: "xr.Dataset", typed: str | None) -> str | dict[str, Any] | None:
-    from gril_jax._results._points import agents_of, key_of, keys_of
+    from gril_jax._results._dataset import agents_of, key_of, keys_of
 
     if typed is None or "=" not in typed or typed in agents_of(result):
         return typed
@@ -175,9 +175,9 @@ def merge(
     no_plot: _terminal.NoPlot = False,
 ) -> None:
     """Join the parts of one experiment."""
-    from gril_jax._results._storage import _merge
+    from gril_jax._results._storage import _folder
 
-    _merge.merge(parts, out, overwrite=overwrite, plots=not no_plot)
+    _folder.merge(parts, out, overwrite=overwrite, plots=not no_plot)
     print(printable(f"Wrote {out}"))
 
 

@@ -73,7 +73,7 @@ def check(
 ) -> None:
     """Validate an experiment, and print its sizes, epochs, memory and assumptions."""
     from gril_jax._cli._studies import facts
-    from gril_jax._results._points import described
+    from gril_jax._results._dataset import described
 
     source, rows = _terminal.read(file, example, changes), []
     for point, study in source.studies():

@@ -20,8 +20,7 @@ from gril_jax._core._limits import format_bytes
 from gril_jax._core._progress import progress_bar
 from gril_jax._experiments._sweep import ExperimentFile
 from gril_jax._results import _tables
-from gril_jax._results._dataset import details_of
-from gril_jax._results._points import Values, columns_in, described
+from gril_jax._results._dataset import Values, columns_in, described, details_of
 from gril_jax._results._statistics._summary import compare, only_metric
 from gril_jax._results._storage._folder import commit_sweep, identity_of
 from gril_jax._results._storage._netcdf import RESULT, open_verified
@@ -31,7 +30,7 @@ from gril_jax._study._storing import StoreOptions, store
 from gril_jax._study._study import Study
 from gril_jax.discounts._discount import plan_lookahead
 from gril_jax.envs._tabular import Tabular
-from gril_jax.planning._units import RewardUnits
+from gril_jax.planning._plan import RewardUnits
 
 _ASSUMPTIONS = ("(a) positive", "(b) decreasing", "(c) sublinear horizon")
 _WORK = 2 * 10**8  # outcomes × steps, for the recoverability gap

@@ -16,7 +16,7 @@ from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._core._settings import has_user_code
 from gril_jax._experiments._build import build
 from gril_jax._experiments._file import assign, read_table
-from gril_jax._results._points import Values, described
+from gril_jax._results._dataset import Values, described
 from gril_jax._results._storage._folder import OPAQUE_CAUSE, is_opaque
 from gril_jax._results._storage._sweeps import Point, StoredSweep, as_cell, point_of
 from gril_jax._study._execute import prepare

@@ -16,9 +16,8 @@ from matplotlib.figure import Figure
 
 import gril_jax
 from gril_jax._core._columns import Column
-from gril_jax._results._dataset import details_of, experiment_of
+from gril_jax._results._dataset import columns_in, details_of, experiment_of
 from gril_jax._results._figures._plots import standard_figures, sweep_figures
-from gril_jax._results._points import columns_in
 from gril_jax._results._statistics._intervals import REGRETS
 from gril_jax._results._statistics._summary import compare, summarise
 from gril_jax._results._storage import _sweeps

@@ -13,7 +13,7 @@ import xarray as xr
 from gril_jax._core import _checks
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError, shown
-from gril_jax._results._points import agents_of, columns_in, keys_of, points_of
+from gril_jax._results._dataset import agents_of, columns_in, keys_of, points_of
 from gril_jax._results._statistics._intervals import REGRETS
 from gril_jax._results._statistics._summary import (
     Baseline,

@@ -25,8 +25,8 @@ from gril_jax._core._compiling import devices
 from gril_jax._core._errors import InputError
 from gril_jax._core._limits import core_ids, cores
 from gril_jax._results._dataset import Shard, power_of_two
-from gril_jax._study import _runner
-from gril_jax._study._runner import Job, Progress, Runner, steps_done
+from gril_jax._study import _execute
+from gril_jax._study._execute import Job, Progress, Runner, steps_done
 from gril_jax._study._study import Study
 
 _HOST = "127.0.0.1"
@@ -35,7 +35,7 @@ _SMALLEST_SHARD = 64
 
 
 @contextmanager
-def local(workers: int) -> Iterator[_runner.Pool]:
+def local(workers: int) -> Iterator[_execute.Pool]:
     """A cluster on this machine. Each worker gets its share of the cores, or one GPU."""
     on = devices()
     gpus = [] if on[0].platform == "cpu" else [device.id for device in on]
@@ -59,7 +59,7 @@ def local(workers: int) -> Iterator[_runner.Pool]:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[_runner.Pool]:
+def joined(address: str) -> Iterator[_execute.Pool]:
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -71,7 +71,7 @@ def joined(address: str) -> Iterator[_runner.Pool]:
         yield Cluster(client)
 
 
-class Cluster(_runner.Pool):
+class Cluster(_execute.Pool):
     def __init__(self, client: Any) -> None:
         self.client = client
         self._devices: set[str] = set()
@@ -101,7 +101,7 @@ class Cluster(_runner.Pool):
         running = distributed.as_completed(loop=self.client.loop)
 
         def submit(job: Job) -> None:
-            task = (_compute, name, gril_jax.__version__, _BoxedJob(job), _runner.SAVE_SECONDS)
+            task = (_compute, name, gril_jax.__version__, _BoxedJob(job), _execute.SAVE_SECONDS)
             # Dask would give a worker a task for each of its threads, while another had none.
             load = Counter(sent[future] for future in done)
             worker = min(self.client.nthreads(), key=load.__getitem__, default=None)
@@ -200,4 +200,4 @@ def _compute(name: str, version: str, boxed: _BoxedJob, save_after: float) -> tu
     plugin: Any = distributed.get_worker().plugins[name]
     with plugin.lock:
         shard = plugin.runner.compute(boxed.job, lambda _: None, save_after)
-    return shard, _runner.Pool().device
+    return shard, _execute.Pool().device

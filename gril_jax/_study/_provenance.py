@@ -27,8 +27,7 @@ from gril_jax.envs._gaussian import Arms, FixedArms
 from gril_jax.envs._model import Form, Model, Percept, is_bandit
 from gril_jax.envs._pomdps import Pomdps
 from gril_jax.envs._tabular import Mdps, Tabular
-from gril_jax.planning._plan import Planner
-from gril_jax.planning._units import RewardUnits
+from gril_jax.planning._plan import Planner, RewardUnits
 
 _ASSUMPTIONS = ("(a), positive weights", "(b), decreasing weights", "(c), a sublinear horizon")
 _MOST_SEARCHED = 2**13  # the most truths whose transition graphs are searched

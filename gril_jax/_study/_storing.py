@@ -22,9 +22,8 @@ from gril_jax._results import _dataset
 from gril_jax._results._dataset import Shard, details_of, metrics_of
 from gril_jax._results._storage._folder import Folder, claim, file_names, identity_of
 from gril_jax._results._storage._netcdf import RESULT, open_result, open_verified, write_shards
-from gril_jax._study._execute import SILENT, Display, Sink, compute, notify
+from gril_jax._study._execute import SILENT, Display, Pool, Sink, compute, notify
 from gril_jax._study._provenance import outline_of
-from gril_jax._study._runner import Pool
 from gril_jax._study._study import Study
 
 

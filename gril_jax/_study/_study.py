@@ -39,7 +39,7 @@ from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
 from gril_jax.metrics._regret import obstacle
 from gril_jax.planning._plan import Optimum, Plan
 from gril_jax.planning._solvers import TableSolver
-from gril_jax.planning._tabular._following import planned_totals
+from gril_jax.planning._tabular._comparator import planned_totals
 from gril_jax.planning._tabular._planner import TablePlanner
 
 

@@ -20,9 +20,8 @@ from gril_jax._engine._driver import Engine, fetch
 from gril_jax._engine._reference import Setup
 from gril_jax._results._statistics._summary import summarise
 from gril_jax._study import _experiment
-from gril_jax._study._execute import complete, prepare
+from gril_jax._study._execute import Pool, complete, prepare
 from gril_jax._study._experiment import Experiment
-from gril_jax._study._runner import Pool
 from gril_jax._study._study import Study
 from gril_jax.agents import Thompson
 from gril_jax.discounts import Discount

@@ -29,8 +29,8 @@ from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, Choosing, Pace, tie_key
 from gril_jax.agents._sampler import Belief, Knowledge, Place
 from gril_jax.envs._model import Percept
-from gril_jax.planning._bandits import gittins_indices
-from gril_jax.planning._units import EPS
+from gril_jax.planning._plan import EPS
+from gril_jax.planning._solvers import gittins_indices
 
 _NEWTON_STEPS = 6
 _UNTRIED = 1e300  # the index of an arm that has not been pulled

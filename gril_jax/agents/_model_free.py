@@ -10,8 +10,7 @@ from jax.scipy.special import betainc
 from jaxtyping import Bool, Float
 
 from gril_jax._core import _checks, _limits
-from gril_jax._core._draws import normals
-from gril_jax._core._gamma import gammas
+from gril_jax._core._draws import gammas, normals
 from gril_jax._core._records import Array, Index, Real, pick, static
 from gril_jax._core._settings import checked
 from gril_jax._core._streams import Key, split, uniform

@@ -14,15 +14,14 @@ from jax import lax
 from jaxtyping import Float, Int
 
 from gril_jax._core._draws import below, cumulative, uniforms
-from gril_jax._core._elementary import exponential, from_top, logarithm
 from gril_jax._core._records import Array, Flag, Index, Real, pick
 from gril_jax._core._streams import Key, split, uniform
-from gril_jax._core._vectors import computed_once, count
+from gril_jax._core._vectors import computed_once, count, exponential, from_top, logarithm
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._sampler import Belief, Evidence
 from gril_jax.envs._priors import Family, Theta
+from gril_jax.planning._plan import RewardUnits
 from gril_jax.planning._tabular._sampled import Outlook
-from gril_jax.planning._units import RewardUnits
 
 _IMPOSSIBLE = -1e4  # the log-probability of what θ rules out, far below any that float64 holds
 _SHARES = 2.0 ** -np.arange(0, 32, 2)  # of the evidence still to come, that a stage may take

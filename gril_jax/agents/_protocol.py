@@ -17,7 +17,7 @@ from gril_jax._core._streams import Key, split
 from gril_jax.agents._needs import Need
 from gril_jax.agents._problem import Preparation, Problem
 from gril_jax.envs._model import Model, Percept
-from gril_jax.planning._units import most_lost
+from gril_jax.planning._plan import most_lost
 
 Memory: TypeAlias = Any  # a pytree of arrays, whose shapes and types stay the same
 

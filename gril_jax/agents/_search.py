@@ -26,9 +26,8 @@ from gril_jax.envs._class import Effort
 from gril_jax.envs._model import Filter, Form, Model, is_bandit
 from gril_jax.planning import _search
 from gril_jax.planning._beliefs._planner import BeliefPlanner
-from gril_jax.planning._plan import DEEPEST, Planner
+from gril_jax.planning._plan import DEEPEST, MEMBER_SLACK, Planner, RewardUnits, first_best
 from gril_jax.planning._search import BayesPolicy, Certified, searched
-from gril_jax.planning._units import MEMBER_SLACK, RewardUnits, first_best
 
 _NEEDS = (_needs.members, _needs.outcomes)
 _UTILITIES = {

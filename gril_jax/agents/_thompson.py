@@ -27,9 +27,8 @@ from gril_jax.agents._uses import AtRandom, BestArm, BestArmOfEachStep, FollowPl
 from gril_jax.discounts._epochs import Tolerance, checked_tolerance
 from gril_jax.envs._model import Percept
 from gril_jax.envs._tabular import Mdps
-from gril_jax.planning._plan import Plan
+from gril_jax.planning._plan import Plan, RewardUnits
 from gril_jax.planning._tabular._sampled import Outlook
-from gril_jax.planning._units import RewardUnits
 
 
 def _plans_unless_drawn(problem: Problem) -> str | None:

@@ -1,14 +1,14 @@
 """Classes of environments. Each `kind` of an experiment file is the function of that name."""
 
 from gril_jax.envs._arrays import bandits, machines, mdps, random_bandits, random_mdps
+from gril_jax.envs._cassandra import write_pomdp
 from gril_jax.envs._class import EnvironmentClass
-from gril_jax.envs._functions import countable, from_function, from_history
+from gril_jax.envs._functions import countable, from_function, from_history, gymnasium
 from gril_jax.envs._gaussian import (
     gaussian_bandits,
     linear_bandits,
     random_gaussian_bandits,
 )
-from gril_jax.envs._gridworld import gridworld
 from gril_jax.envs._model import Forecast, Form, Model, Percept
 from gril_jax.envs._parametric import custom, from_model, parametric
 from gril_jax.envs._pomdps import pomdps
@@ -16,6 +16,7 @@ from gril_jax.envs._problems import (
     chain,
     deep_sea,
     echo,
+    gridworld,
     heaven_hell,
     needle,
     one_best_arm,
@@ -26,8 +27,6 @@ from gril_jax.envs._problems import (
     trap,
     unlocking,
 )
-from gril_jax.envs._toy_text import gymnasium
-from gril_jax.envs._writer import write_pomdp
 
 __all__ = [
     "EnvironmentClass",

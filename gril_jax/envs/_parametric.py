@@ -23,7 +23,7 @@ from gril_jax.envs._class import FiniteClass, RandomFamily, finite_class, with_r
 from gril_jax.envs._model import Model, Percept
 from gril_jax.envs._priors import Drawn, Family, Law, Theta
 from gril_jax.envs._tabular import Layout, Mdps, stand_ins
-from gril_jax.functional._bellman import Mdp
+from gril_jax.functional import Mdp
 
 
 def from_model(

@@ -19,7 +19,7 @@ from jaxtyping import Float, Int
 from gril_jax._core._records import Array, Flag, Index, Real, Record, flat_index, pick, static
 from gril_jax._core._streams import Key
 from gril_jax.envs._model import Percept
-from gril_jax.functional._bellman import Mdp
+from gril_jax.functional import Mdp
 
 Theta: TypeAlias = Any  # an array of real numbers, or a pytree of them
 Point: TypeAlias = Float[Array, " D"]  # θ as the coordinates in which particles move

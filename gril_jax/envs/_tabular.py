@@ -15,7 +15,7 @@ from gril_jax._core._draws import cumulative, draw_outcome, thresholds
 from gril_jax._core._records import NEVER, Array, Index, Indices, Record, pick, static
 from gril_jax._core._streams import Key, split
 from gril_jax.envs._model import Filter, Forecast, Form, Model, Percept, Percepts, steps_as
-from gril_jax.functional._bellman import Mdp
+from gril_jax.functional import Mdp
 
 
 class MdpArrays(Record):

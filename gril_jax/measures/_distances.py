@@ -25,9 +25,9 @@ from gril_jax.agents import Agent, Problem
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
 from gril_jax.envs._model import Filter, Form
-from gril_jax.measures._histories import Brancher, Histories, Snapshot, mean_and_noise
+from gril_jax.measures._values import Brancher, Histories, Snapshot, mean_and_noise
 from gril_jax.planning import Plan
-from gril_jax.planning._units import RewardUnits
+from gril_jax.planning._plan import RewardUnits
 
 _PAGE_NUMBERS = 2**19  # the most numbers that one call of `_expand` returns
 

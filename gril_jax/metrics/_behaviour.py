@@ -20,9 +20,8 @@ from gril_jax.discounts._discount import Cycle
 from gril_jax.envs._model import Form, Model, World, is_bandit, state_in
 from gril_jax.envs._tabular import Tabular
 from gril_jax.metrics._protocol import BuiltIn, summed
-from gril_jax.planning._plan import Plan
+from gril_jax.planning._plan import Plan, RewardUnits
 from gril_jax.planning._tabular._comparator import EpisodicOptimum
-from gril_jax.planning._units import RewardUnits
 
 
 class Draws(BuiltIn):

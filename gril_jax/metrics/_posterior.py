@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from gril_jax._core._columns import Column, minor_column
-from gril_jax._core._elementary import exponential, from_top
 from gril_jax._core._records import Array, Index, Real, pick, static
-from gril_jax._core._vectors import computed_once, total_of
+from gril_jax._core._vectors import computed_once, exponential, from_top, total_of
 from gril_jax._tallies import Absorbing, Step, Tally
 from gril_jax.agents._particles import ParticleBelief
 from gril_jax.agents._posterior import Posterior

@@ -18,12 +18,11 @@ from jax.tree_util import Partial
 from jaxtyping import Float, Int
 
 from gril_jax._core._columns import Column, minor_column
-from gril_jax._core._elementary import exponential, from_top
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Index, Real, pick, static
 from gril_jax._core._settings import unchanged
 from gril_jax._core._timelines import Series
-from gril_jax._core._vectors import computed_once
+from gril_jax._core._vectors import computed_once, exponential, from_top
 from gril_jax._tallies import (
     Absorbing,
     AtCheckpoints,
@@ -43,8 +42,8 @@ from gril_jax.envs._aligning import reader_for
 from gril_jax.envs._model import Model, World, is_bandit
 from gril_jax.envs._tabular import Mdps, plain_mdps
 from gril_jax.metrics._protocol import BuiltIn, summed
-from gril_jax.planning._tabular._following import Chains, own_totals
-from gril_jax.planning._units import RewardUnits
+from gril_jax.planning._plan import RewardUnits
+from gril_jax.planning._tabular._comparator import Chains, own_totals
 
 
 class Regret(BuiltIn):

@@ -25,11 +25,10 @@ from gril_jax.envs._pomdps import Pomdps
 from gril_jax.envs._tabular import MdpArrays, Tabular, plain_mdps
 from gril_jax.planning._beliefs._backups import Pomdp, argmax
 from gril_jax.planning._beliefs._planner import UnitModel
-from gril_jax.planning._plan import DEEPEST, Plan, Planner
-from gril_jax.planning._tabular._following import under_policy
+from gril_jax.planning._plan import DEEPEST, Plan, Planner, RewardUnits
+from gril_jax.planning._tabular._comparator import under_policy
 from gril_jax.planning._tabular._planner import TablePlan
 from gril_jax.planning._tabular._sweeps import fixed_point
-from gril_jax.planning._units import RewardUnits
 
 Utility: TypeAlias = Callable[[Float[Array, " M"], Forecast], Real]
 Leaf: TypeAlias = Callable[[Float[Array, " M"], Filter], Real]

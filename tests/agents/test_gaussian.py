@@ -13,7 +13,7 @@ from gril_jax.agents import GaussianThompson, LinearThompson, LinUcb, Thompson
 from gril_jax.agents._conjugate import regressed
 from gril_jax.envs import gaussian_bandits, linear_bandits, random_gaussian_bandits
 from gril_jax.metrics import Last
-from gril_jax.planning._bandits import expected_maximum
+from gril_jax.planning._solvers import expected_maximum
 from tests.support import assert_mean
 
 USUAL = gril.discounts.Geometric(0.5)

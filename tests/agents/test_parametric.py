@@ -11,9 +11,8 @@ import pytest
 from scipy import stats
 
 import gril_jax as gril
-from gril_jax._study._execute import complete, prepare
+from gril_jax._study._execute import Pool, complete, prepare
 from gril_jax._study._experiment import Experiment
-from gril_jax._study._runner import Pool
 from gril_jax.agents import Informed, Thompson
 from gril_jax.agents._particles import ParticleBelief
 from gril_jax.envs import parametric

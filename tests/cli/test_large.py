@@ -22,7 +22,7 @@ from gril_jax._experiments._build import build
 from gril_jax._experiments._file import read_table
 from gril_jax._results._storage._folder import claim
 from gril_jax._results._storage._sweeps import point_of
-from gril_jax._study import _dask, _runner, _study
+from gril_jax._study import _dask, _execute, _study
 from gril_jax._study._execute import complete, open_pool, prepare
 from gril_jax._study._storing import ShardFiles, StoreOptions, store
 from gril_jax.planning._solvers import TableSolver
@@ -82,17 +82,17 @@ def plain(tmp_path_factory):
     write(folder := tmp_path_factory.mktemp("plain"))
     study = study_in(folder)
     study.shard_runs = 16
-    return complete(study, _runner.Pool())
+    return complete(study, _execute.Pool())
 
 
 @pytest.fixture
 def computed(cli, tmp_path, monkeypatch):
     """Sets up shards of 16 runs, and lists those that are begun."""
     write(tmp_path)
-    begun, blank = [], _runner.Runner._blank
+    begun, blank = [], _execute.Runner._blank
     monkeypatch.setattr(_study, "_CPU_SHARD", 16)
     monkeypatch.setattr(
-        _runner.Runner, "_blank", lambda self, runs: begun.append(runs) or blank(self, runs)
+        _execute.Runner, "_blank", lambda self, runs: begun.append(runs) or blank(self, runs)
     )
     return begun
 
@@ -119,7 +119,7 @@ def test_more_runs_add_only_the_missing_and_fewer_lose_none(plain, cli, computed
 
 
 def test_a_full_disk_at_saved_states(plain, cli, computed, monkeypatch):
-    monkeypatch.setattr(_runner, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(_execute, "SAVE_SECONDS", 0)
     put, tries, saved = ShardFiles.put, 0, itertools.count()
 
     def fills_up(self, shard):
@@ -141,8 +141,8 @@ import os, signal
 from gril_jax import _cli
 from gril_jax._study._storing import ShardFiles
 from gril_jax._study import _study
-from gril_jax._study import _runner
-_study._CPU_SHARD, _runner.SAVE_SECONDS, put = 16, 0, ShardFiles.put
+from gril_jax._study import _execute
+_study._CPU_SHARD, _execute.SAVE_SECONDS, put = 16, 0, ShardFiles.put
 def dies(self, shard):
     put(self, shard)
     if shard.runs.start == 32:
@@ -309,7 +309,7 @@ def test_points_whose_factory_makes_another_class_share_no_plan(cli):
 def test_two_workers_of_which_one_is_killed(plain, tmp_path, monkeypatch):
     write(tmp_path)
     monkeypatch.setattr(_dask, "_SMALLEST_SHARD", 16)
-    monkeypatch.setattr(_runner, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(_execute, "SAVE_SECONDS", 0)
     put, victims = ShardFiles.put, []
 
     def kills(self, shard):

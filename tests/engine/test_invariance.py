@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import gril_jax as gril
 from gril_jax._core import _compiling
-from gril_jax._engine import _devices
+from gril_jax._engine import _driver
 from gril_jax._study import _study
 from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric
@@ -26,7 +26,7 @@ def rivers(agents=None, **changes):
 
 def test_blocks_shards_and_windows(monkeypatch):
     plain = rivers()
-    monkeypatch.setattr(_devices, "block_size", lambda *_: (7, 3))
+    monkeypatch.setattr(_driver, "block_size", lambda *_: (7, 3))
     monkeypatch.setattr(_study.Study, "shard_runs_on", lambda *_: 33)
     monkeypatch.setattr(_study, "SHARD_BYTES", 1)
     monkeypatch.setattr(_plan, "_WINDOW_BYTES", 1)
@@ -112,7 +112,7 @@ def test_another_number_of_runs_compiles_nothing(monkeypatch):
         events.append(event)
 
     events = []
-    monkeypatch.setattr(_devices, "_CPU_WIDTH", 4)
+    monkeypatch.setattr(_driver, "_CPU_WIDTH", 4)
     fewer = rivers(runs=4 * len(_compiling.devices()) + 1, truth=3)
     jax.monitoring.register_event_duration_secs_listener(listen)
     more = rivers(runs=300, truth=3)

@@ -13,9 +13,9 @@ import pytest
 
 import gril_jax as gril
 from gril_jax._core import _limits
-from gril_jax._engine import _choice, _devices
+from gril_jax._engine import _choice, _driver
 from gril_jax._engine._driver import Engine, fetch
-from gril_jax._study import _runner
+from gril_jax._study import _execute
 from gril_jax._study._execute import complete, prepare
 from gril_jax._study._experiment import Experiment, assign
 from gril_jax.agents import BetaThompson, Informed, Psrl, Thompson
@@ -261,7 +261,7 @@ def test_conformance(case, optimised):
         jax.config.update("jax_disable_most_optimizations", quick)
         experiment = dataclasses.replace(Experiment.of(made, agent, **run), kernel=name)
         with pretending_a_gpu() if name.startswith("gpu") else nullcontext():
-            found[name] = complete(prepare(experiment), _runner.Pool())
+            found[name] = complete(prepare(experiment), _execute.Pool())
     reference = found.pop("reference")
     assert kernel_of(reference) == "reference"
     assert list(map(kernel_of, found.values())) == names.split()
@@ -323,11 +323,11 @@ def test_policy_iteration_finds_the_best_of_all_policies(gamma, x64):
 def test_runs_that_another_kernel_saved_start_again(monkeypatch):
     settings = {"discount": USUAL, "steps": 300, "runs": 8}
     study = prepare(Experiment.of(river_swim(members=4), Thompson(), **settings))
-    (whole,) = _runner.Pool().run(study, [range(8)], lambda _: None)
-    begun = _runner.Runner(study).compute(range(8), lambda _: None, save_after=0)
+    (whole,) = _execute.Pool().run(study, [range(8)], lambda _: None)
+    begun = _execute.Runner(study).compute(range(8), lambda _: None, save_after=0)
     assert begun.pending
     monkeypatch.setattr(_choice, "fits", lambda *_: False)
-    ended = _runner.Runner(study).compute(begun, lambda _: None)
+    ended = _execute.Runner(study).compute(begun, lambda _: None)
     assert [name for _, name in ended.kernels] == ["cpu-packed", "cpu-lookups"]
     np.testing.assert_array_equal(ended.metrics["total_reward"], whole.metrics["total_reward"])
 
@@ -353,7 +353,7 @@ def test_lost_members_are_left_alone_and_no_number_changes():
         settled = fetch(engine.advance(state, 2000).blocks, 24).memory.knowledge.settled
     assert 0 < settled.sum() < 24
     plain = gril.simulate(machines(7), Thompson(), kernel="reference", **run)
-    assert_same_runs(plain, complete(study, _runner.Pool()))
+    assert_same_runs(plain, complete(study, _execute.Pool()))
 
 
 @pytest.mark.parametrize("case", ["every step", "weights that fade", "small machines"])
@@ -396,9 +396,9 @@ def test_what_a_gpu_gets_has_no_barrier(case, runs, name, x64):
 @pytest.mark.parametrize(("stats", "width"), [(None, 2**11), ({"bytes_limit": 80 * 2**30}, 2**15)])
 def test_a_gpus_block_shrinks_until_its_program_fits(stats, width):
     device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-    guess, turns = _devices.block_size((device,), 10**6, 1000)
+    guess, turns = _driver.block_size((device,), 10**6, 1000)
     assert (guess, turns) == (2**19, 1)
-    assert _devices.narrowed(device, guess, lambda runs: 10**6 * runs + 10**8) == width
+    assert _driver.narrowed(device, guess, lambda runs: 10**6 * runs + 10**8) == width
 
 
 def test_a_gpus_shard_is_large(monkeypatch):

@@ -10,7 +10,7 @@ from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric, Periodic
 from gril_jax.envs._class import Effort
 from gril_jax.planning._beliefs._backups import interpolate
-from gril_jax.planning._beliefs._comparator import optimum_bounds
+from gril_jax.planning._beliefs._planner import optimum_bounds
 from gril_jax.planning._tabular._comparator import optimum
 from tests import oracle
 from tests.support import METRICS, as_machines, as_pomdps, assert_mean, random_mdps, random_pomdps

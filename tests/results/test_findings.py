@@ -11,7 +11,7 @@ from gril_jax._results._report import write_report
 from gril_jax._results._tables import interval
 from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Finite, Geometric, Periodic
-from gril_jax.planning._tabular import _following
+from gril_jax.planning._tabular import _comparator
 from gril_jax.planning._tabular._planner import TablePlanner
 from tests import oracle
 from tests.support import as_pomdps, random_machines, random_mdps
@@ -72,7 +72,7 @@ def test_the_discounts_own_regret(gamma, expected):
     ],
 )
 def test_what_informed_would_earn(discount, gamma, dense, monkeypatch, x64):
-    monkeypatch.setattr(_following, "_MOST_DENSE", dense)
+    monkeypatch.setattr(_comparator, "_MOST_DENSE", dense)
     (arrays, machines), tables = random_machines(2), random_mdps(2)
     for made, members in [
         (gril.envs.machines(**arrays), machines),
@@ -80,7 +80,7 @@ def test_what_informed_would_earn(discount, gamma, dense, monkeypatch, x64):
         (gril.envs.mdps(*tables, start=1, episode_length=4), oracle.mdps(*tables, 1, 4)),
     ]:
         planner = TablePlanner(made.form, discount, 130)
-        t, totals = _following.planned_totals(
+        t, totals = _comparator.planned_totals(
             planner, np.array([0, 2]), np.array([7, 130]), 1e9, True
         )
         for member, total in zip(members[::2], totals, strict=True):

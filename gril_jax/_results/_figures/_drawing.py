@@ -19,7 +19,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLoca
 
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError
-from gril_jax._results._dataset import details_of
+from gril_jax._results._dataset import details_of, key_of, points_of
 from gril_jax._results._figures._style import (
     DASHES,
     AgentStyles,
@@ -28,7 +28,6 @@ from gril_jax._results._figures._style import (
     short_labels,
     shortened,
 )
-from gril_jax._results._points import key_of, points_of
 from gril_jax._results._tables import last_rows
 
 PER_STEP = "regret_per_step"

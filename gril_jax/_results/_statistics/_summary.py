@@ -14,18 +14,16 @@ from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError, shown
 from gril_jax._results._dataset import (
     AXES,
-    details_of,
-    entry_of,
-    experiment_of,
-    metrics_of,
-    variables_of,
-)
-from gril_jax._results._points import (
     Values,
     at_each_point,
     described,
+    details_of,
+    entry_of,
+    experiment_of,
     keys_of,
+    metrics_of,
     points_of,
+    variables_of,
     with_keys,
 )
 from gril_jax._results._statistics._intervals import (

@@ -8,32 +8,39 @@ import hashlib
 import json
 import os
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 import gril_jax
 from gril_jax._core._columns import Column
-from gril_jax._core._errors import InputError
+from gril_jax._core._errors import InputError, shown
 from gril_jax._core._files import atomic, flush
 from gril_jax._results._dataset import (
     OPAQUE,
+    Shard,
     arrays_of,
     checked,
     columns_of,
+    cost_details,
     details_of,
     experiment_of,
     figure_names,
+    is_sweep,
     is_trace,
+    shards_of,
     sources_of,
 )
-from gril_jax._results._points import is_sweep
 from gril_jax._results._statistics._summary import compare, summarise
 from gril_jax._results._storage import _sweeps
 from gril_jax._results._storage._netcdf import (
@@ -42,7 +49,9 @@ from gril_jax._results._storage._netcdf import (
     open_result,
     open_verified,
     write_netcdf,
+    write_shards,
 )
+from gril_jax._results._storage._sweeps import read_sweep
 from gril_jax._results._storage._text import (
     write_csv,
     write_experiment,
@@ -130,7 +139,7 @@ def commit_trace(
     """A trace has an identity of its own, so that it never replaces its experiment's result."""
     from matplotlib.figure import Figure  # slow to import
 
-    from gril_jax._results._figures._traces import draw_trace, tabulate
+    from gril_jax._results._figures._plots import draw_trace, tabulate
 
     with claim(out, f"trace of {digest}", overwrite=overwrite) as folder:
         trace = compute()
@@ -334,3 +343,68 @@ def _refuse_foreign_files(path: Path, names: list[str], written: list[str]) -> N
                 f"{path / name} was not written by gril, and is never replaced; "
                 "move it, or choose another folder"
             )
+
+
+def merge(parts: Sequence[Path], out: Path, *, overwrite: bool, plots: bool = True) -> None:
+    if not any((path / SWEEP).exists() for path in parts):
+        _merge_results(parts, out, overwrite, plots)
+        return
+    points, experiment, _ = read_sweep(parts[0])
+    for path in parts:
+        if read_sweep(path).points != points:
+            raise InputError(f"{path} and {parts[0]} are parts of different sweeps")
+    results = (
+        (x, _merge_results([path / x.folder for path in parts], out / x.folder, overwrite, plots))
+        for x in points
+    )
+    digest = digest_in(str(identity_in(parts[0])))
+    commit_sweep(out, digest, experiment, results, lambda _: points, overwrite, plots)
+
+
+def _merge_results(parts: Sequence[Path], out: Path, overwrite: bool, plots: bool) -> pd.DataFrame:
+    with ExitStack() as stack:
+        results = [stack.enter_context(open_result(path)) for path in parts]
+        details = list(map(details_of, results))
+        _check(parts, results, details)
+        results.sort(key=lambda result: details_of(result)["part"])
+        runs = experiment_of(results[0])["runs"]
+        joint = {key: x for key, x in details[0].items() if key != "part"}
+        joint |= cost_details([], results)
+        joint["device"] = "; ".join(sorted({x["device"] for x in details}))
+        outline = results[0].drop_dims("run").assign_coords(run=np.arange(runs))
+        outline = outline.assign_attrs(details=json.dumps(joint))
+        write = partial(write_shards, outline, chain.from_iterable(map(_read, results)))
+        return commit_result(out, outline, write, overwrite=overwrite, plots=plots)
+
+
+def _check(parts: Sequence[Path], results: list[xr.Dataset], details: list[dict[str, Any]]) -> None:
+    def identity(i: int) -> dict[str, Any]:
+        return {
+            "experiments": results[i].attrs["digest"],
+            "numbers of runs": experiment_of(results[i])["runs"],
+            "numbers of parts": details[i]["part"][1],
+            "versions of gril_jax": details[i]["versions"]["gril_jax"],
+        }
+
+    for i, path in enumerate(parts):
+        if "part" not in details[i]:
+            raise InputError(f"{path} is a whole result, and not one that --part wrote")
+        for what in (what for what, value in identity(i).items() if value != identity(0)[what]):
+            opaque = what == "experiments" and is_opaque(results[i].attrs["digest"])
+            cause = f", or of one. {OPAQUE_CAUSE}" if opaque else ""
+            raise InputError(f"{path} and {parts[0]} are parts of different {what}{cause}")
+    found, total = Counter(x["part"][0] for x in details), details[0]["part"][1]
+    faults = {
+        "missing": [n for n in range(1, total + 1) if n not in found],
+        "given more than once": sorted(n for n in found if found[n] > 1),
+    }
+    if told := [f"{what}: {shown(ns)[1:].rstrip(']')}" for what, ns in faults.items() if ns]:
+        raise InputError(f"of the {total:,} parts, these are {'; and these are '.join(told)}")
+
+
+def _read(result: xr.Dataset) -> Iterator[Shard]:
+    try:
+        yield from shards_of(result)
+    except OSError:
+        number, total = details_of(result)["part"]
+        raise InputError(f"part {number}/{total} is damaged; run its command again") from None

@@ -20,9 +20,17 @@ from xarray.core import indexing
 
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError
-from gril_jax._results._dataset import FORMAT_VERSION, metrics_of, runs_of
+from gril_jax._results._dataset import (
+    FORMAT_VERSION,
+    POINT,
+    Values,
+    columns_in,
+    dimension_of,
+    metrics_of,
+    runs_of,
+    with_keys,
+)
 from gril_jax._results._migration import migrated_sweep
-from gril_jax._results._points import POINT, Values, columns_in, dimension_of, with_keys
 from gril_jax._results._storage._netcdf import RESULT, SWEEP, open_result, open_verified
 from gril_jax._results._storage._text import write_csv, write_figures
 

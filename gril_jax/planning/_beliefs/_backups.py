@@ -19,7 +19,7 @@ from jaxtyping import Float, Int
 
 from gril_jax._core._compiling import sized_jit
 from gril_jax._core._records import Array, Index, Real, pick
-from gril_jax.planning._units import first_best, tie_slack
+from gril_jax.planning._plan import first_best, tie_slack
 
 _MOST_STATES_TO_PIVOT = 40  # beyond it, too many pivots are needed to gain much
 _ROUNDING = 1e-11  # the largest 1-norm error of an interpolated belief

@@ -12,10 +12,9 @@ from gril_jax._core._records import NEVER, Array, Index, Indices, Real, flat_ind
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount
 from gril_jax.envs._model import Filter, Model, steps_as
 from gril_jax.envs._tabular import Machines, Tabular, among, plain_mdps
-from gril_jax.functional._bellman import one_step
-from gril_jax.planning._plan import Plan, Planner, WindowInfo
+from gril_jax.functional import one_step
+from gril_jax.planning._plan import EPS, Plan, Planner, RewardUnits, WindowInfo
 from gril_jax.planning._tabular._sweeps import fixed_point, in_units, states_met, sweep
-from gril_jax.planning._units import EPS, RewardUnits
 
 _WORK = 10**11  # the most outcomes that value iteration visits before it accepts an error bound
 

@@ -17,7 +17,7 @@ from gril_jax._core._timelines import Piecewise
 from gril_jax._core._vectors import across, computed_once, on_cpu, runs_last
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
 from gril_jax.discounts._epochs import Epochs
-from gril_jax.planning._units import tie_slack
+from gril_jax.planning._plan import tie_slack
 
 _FEW_STATES = 16
 

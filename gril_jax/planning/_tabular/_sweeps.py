@@ -21,7 +21,7 @@ from gril_jax._core._compiling import tuned_jit
 from gril_jax._core._records import Array, Index, Real, pick
 from gril_jax._core._vectors import across
 from gril_jax.envs._tabular import MdpArrays, Tabular
-from gril_jax.planning._units import EPS, RewardUnits
+from gril_jax.planning._plan import EPS, RewardUnits
 
 _GROUP_OUTCOMES = 2**19  # solved at once, which bounds the memory of the LU factors
 

@@ -1,6 +1,7 @@
-"""The Bellman backup, and backward induction. Values are normalised: λ_t = γ_t / Γ_t."""
+"""Pure functions for one run, which work in your own `jit`, `vmap`, `scan` and `grad`."""
 
-from typing import NamedTuple
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,22 @@ from jaxtyping import Float, Int
 from gril_jax._core._checks import check_shape
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import Array, Real, pick
+
+if TYPE_CHECKING:
+    from gril_jax._simulate import interaction
+
+
+def bayes_update(
+    log_weights: Float[Array, " M"], log_likelihood: Float[Array, " M"]
+) -> Float[Array, " M"]:
+    """log w(ν | h e), normalised, from log w(ν | h) up to a constant and log ν(e | h).
+
+    A refuted member has −∞. If all are refuted, all are NaN.
+    """
+    prior, likelihood = jnp.asarray(log_weights), jnp.asarray(log_likelihood)
+    check_shape("log_weights", prior, (None,))
+    check_shape("log_likelihood", likelihood, prior.shape)
+    return jax.nn.log_softmax(prior + likelihood)
 
 
 class Mdp(NamedTuple):
@@ -55,3 +72,12 @@ def _checked(mdp: Mdp) -> Mdp:
     if not jnp.issubdtype(next_state.dtype, jnp.integer):
         raise InputError(f"next_state has the type {next_state.dtype}; it must hold integers")
     return Mdp(probs, next_state, reward)
+
+
+__all__ = ["Mdp", "backup", "backward_induction", "bayes_update", "interaction"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "interaction":  # imported late, since it needs the agents, which import this package
+        return import_module("gril_jax._simulate").interaction
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
