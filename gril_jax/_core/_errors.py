@@ -31,6 +31,21 @@ def needs_extra(extra: str, use: str) -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def tracing(what: str, advice: str = "") -> Iterator[None]:
+    """Turn an exception from tracing a user's function into an `InputError` with advice."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(
+            f"{what} raised {type(error).__name__}: {reason}. It gets traced arrays, so use "
+            f"jax.numpy{advice}"
+        ) from error
+
+
 def shown(value: Any) -> str:
     """A value as a message quotes it: escaped, and cut short."""
     if isinstance(value, int) and value.bit_length() > 1000:  # Python may refuse to print it

@@ -97,6 +97,11 @@ def _cpu_quotas(root: Path) -> list[int]:
     return quotas
 
 
+def power_of_two(most: int) -> int:
+    """The largest up to `most`, or 1. Blocks, shards and stored chunks of such sizes line up."""
+    return 1 << (max(int(most), 1).bit_length() - 1)
+
+
 def format_bytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 

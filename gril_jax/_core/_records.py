@@ -27,6 +27,11 @@ def static(default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
+def size_along(field: str, axis: int) -> Any:
+    """A property of a `Record`: the length of an axis of one of its arrays."""
+    return property(lambda record: int(getattr(record, field).shape[axis]))
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 class Record:
     """A subclass is a frozen dataclass and a JAX pytree."""

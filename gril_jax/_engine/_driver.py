@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -15,18 +15,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gril_jax._core._compiling import (
-    QUICK,
-    Jitted,
-    Options,
-    Program,
-    afresh,
-    cpu_options,
-    devices,
-    jit,
-)
+from gril_jax._core import _compiling
+from gril_jax._core._compiling import QUICK, Jitted, Options, Program
 from gril_jax._core._errors import InputError, inside
-from gril_jax._core._limits import cores
+from gril_jax._core._limits import cores, power_of_two
 from gril_jax._core._records import Array, Index, is_built_in, size_of
 from gril_jax._core._timelines import windows
 from gril_jax._engine._choice import choose
@@ -94,12 +86,14 @@ def compiled(kernel: Kernel, on: tuple[Any, ...], tiny: bool) -> Compiled:
             done = runs if in_place else jax.tree.map(blank, turn.eval_shape(setup, first, *t))
             return lax.fori_loop(0, used, take, done)
 
-        specs = {"in_specs": (shared.spec, split.spec, shared.spec), "out_specs": split.spec}
-        spread = jax.shard_map(block, mesh=mesh, check_vma=False, **specs)
+        specs = shared.spec, (runs := split.spec), shared.spec
+        spread = jax.shard_map(block, mesh=mesh, in_specs=specs, out_specs=runs, check_vma=False)
         places = {"on": on, "in_shardings": (shared, split, shared), "out_shardings": split}
-        return jit(spread, tuning, **places, **options)
+        return _compiling.jit(spread, tuning, **places, **options)
 
-    tuned = cpu_options(threads=len(on) == 1, barriers=not tiny)  # else each core has its own work
+    tuned = _compiling.cpu_options(
+        threads=len(on) == 1, barriers=not tiny
+    )  # else each core has its own work
     functions = {
         "advance": over_runs(kernel.advance, 2, tuned, donate_argnums=1),
         "read": over_runs(kernel.read, 1, tuned),
@@ -123,9 +117,9 @@ def block_size(
     share = math.ceil(runs / len(on))
     if on[0].platform != "cpu":  # a first guess, which `narrowed` corrects
         fit = min(_room(on[0]) // (2 * run_bytes), _GPU_WIDTH)
-        return _power_of_two(min(fit, 2 * share - 1)), 1
+        return power_of_two(min(fit, 2 * share - 1)), 1
     fit = min(max(_CACHE_BYTES * 5 // 4 // run_bytes, 2), _CPU_WIDTH, 2**26 // run_bytes)
-    widest = _power_of_two(fit)
+    widest = power_of_two(fit)
     if short := runs * steps <= _SHORT_STUDY and min(widest, 2 * share) >= _USUAL_WIDTH:
         widest = _USUAL_WIDTH  # compiling takes longer than running, so all such share a program
     width = widest
@@ -135,15 +129,10 @@ def block_size(
     return width, max(turns, 1)
 
 
-def _power_of_two(most: int) -> int:
-    """The largest up to `most`, or else 1."""
-    return 1 << (max(int(most), 1).bit_length() - 1)
-
-
 def narrowed(device: Any, width: int, needs: Callable[[int], int]) -> int:
     """The first width from this one down whose compiled programs fit the device's memory."""
     while width > 1 and (size := needs(width)) > _room(device):
-        width = _power_of_two(width * _room(device) // size)
+        width = power_of_two(width * _room(device) // size)
     return width
 
 
@@ -184,7 +173,7 @@ class Engine:
         steps: float = math.inf,
     ) -> None:
         """Get ready for about `runs` runs at a time, of so many `steps`. See `choose`."""
-        self.label, self._on = label, devices()
+        self.label, self._on = label, _compiling.devices()
         self._choose = partial(
             choose,
             platform=self._on[0].platform,
@@ -200,7 +189,7 @@ class Engine:
         counts = jax.tree.leaves(self.layout.counts)
         untouched = sum(max(size_of(x) - _HOT_COUNTS, 0) for x in counts)
         busy = int((self.run_bytes - untouched) * self._kernel.busy_share) + untouched // 64
-        busy += 2 * self._setup.actor.scratch
+        busy += 2 * self._setup.actor.pace().scratch
         width, turns = block_size(self._on, runs, busy, steps)
         self._lay_out(width, turns)
         if self._on[0].platform != "cpu":
@@ -209,7 +198,7 @@ class Engine:
     def _lay_out(self, width: int, turns: int) -> None:
         self._shape = (turns, width * len(self._on))
         self.block = math.prod(self._shape)
-        tiny = width < 32 and width * self._setup.actor.scratch < 2**14
+        tiny = width < 32 and width * self._setup.actor.pace().scratch < 2**14
         shared = compiled(self._kernel, self._on, tiny)
         self._kernels = shared.for_study(windows(self._setup, 1)[0])
         self._current.programs.clear()
@@ -293,11 +282,10 @@ class Engine:
         """Call one of the kernel's methods on each block, with the setup for step `t`."""
         window, (turns, each) = self._window(t), self._shape
         program, left = self._program(name, window), math.ceil(state.runs / each)
-        numbers = cache(lambda n: jax.device_put(np.int32([n, t, stop]), self._kernels.shared))
-        return [
-            program(window.arrays, block, numbers(min(left - i * turns, turns)))
-            for i, block in enumerate(state.blocks)
-        ]
+        used = [min(left - i * turns, turns) for i in range(len(state.blocks))]
+        numbers = {n: np.array([n, t, stop], np.int32) for n in used}
+        numbers = jax.device_put(numbers, self._kernels.shared)
+        return [program(window.arrays, state.blocks[i], numbers[n]) for i, n in enumerate(used)]
 
     def _program(self, name: str, window: "_Window") -> Program:
         if name not in window.programs:
@@ -346,7 +334,7 @@ def compile_together(engines: Iterable[Engine]) -> None:
 def layout(setup: Setup) -> Run:
     """The shapes and types of what one run carries."""
     first, _ = windows(setup, 1)
-    function = start if is_built_in(first) else afresh(start)
+    function = start if is_built_in(first) else _compiling.afresh(start)
     return jax.eval_shape(function, first, np.uint64(0), np.int32(0))
 
 

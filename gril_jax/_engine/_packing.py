@@ -80,14 +80,14 @@ def walk(
     width = codes.bit_length()
     fused = min(32 // width, 8)
 
-    def step(last: Array, number: Array, tie: Array) -> Array:
+    def step(last: Array, number: Array, tie: Any) -> Array:
         """The code of the step after the one with the code `last`."""
         row = select(leads_to, last >> 3) >> (last & 7) * _STATE_BITS & 2**_STATE_BITS - 1
         if (limits := policy.limits) is not None:
             row = sum((tie > select(x, row) for x in jnp.unstack(limits, axis=1)), row * choices)
         return sum((number >= select(x, row) for x in jnp.unstack(cuts, axis=1)), row * branches)
 
-    def numbers(t: Index, stream: Array) -> tuple[Array | float, Array | None]:
+    def numbers(t: Index, stream: Array) -> tuple[Any, Array | None]:
         tie = None if policy.limits is None else bits(key_for(stream, Purpose.ACT, t))
         return outcome_number(noise_for(stream, t), cuts), tie
 

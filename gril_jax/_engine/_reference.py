@@ -161,17 +161,19 @@ class Kernel:
     ) -> tuple[Index, Run]:
         """One run's steps from `first`, until `stop` or the epoch's end, and where they ended."""
 
-        def goes_on(carry: tuple[Index, Run]) -> Flag:
-            t, run = carry
-            due = setup.actor.due(run.memory, jnp.minimum(t, stop - 1))  # a window may end there
-            return (t == first) | (t < stop) & jnp.logical_not(due)
-
         def take(carry: tuple[Index, Run]) -> tuple[Index, Run]:
             t, run = carry
             return t + 1, step(setup, run, t, resampled & (t == first))[0]
 
         with jax.named_scope("steps"):
-            return lax.while_loop(goes_on, take, (first, run))
+            return lax.while_loop(partial(goes_on, setup, first, stop), take, (first, run))
+
+
+def goes_on(setup: Setup, first: Index, stop: Index, carry: tuple[Index, Run]) -> Flag:
+    """Whether the walk that began at step `first` takes the step that the run is now before."""
+    t, run = carry
+    due = setup.actor.due(run.memory, jnp.minimum(t, stop - 1))  # a window may end at `stop`
+    return (t < stop) & ((t == first) | jnp.logical_not(due))
 
 
 def checked_action(action: Any, truths: Model, world: World, fault: Fault) -> tuple[Index, Fault]:
@@ -180,10 +182,8 @@ def checked_action(action: Any, truths: Model, world: World, fault: Fault) -> tu
         raise InputError(f"its action has shape {list(np.shape(action))}; it must be one number")
     given = jnp.asarray(action).astype(float)
     valid = (given >= 0) & (given < truths.actions) & (given == jnp.floor(given))
-    taken, fault = (
-        jnp.where(valid, given, 0).astype(jnp.int32),
-        fault.unless(valid, NO_ACTION, given),
-    )
+    taken = jnp.where(valid, given, 0).astype(jnp.int32)
+    fault = fault.unless(valid, NO_ACTION, given)
     if (permitted := truths.permitted(world)) is not None:
         fault = fault.unless(pick(permitted, taken), FORBIDDEN_ACTION, given, world)
     return taken, fault

@@ -43,7 +43,7 @@ class Walk(NamedTuple):
 
     def policy(self, t: Index) -> Int[Array, " S"]:
         """The action of step `t` in each state."""
-        return jax.vmap(self.action, (0, None))(self._states, t)
+        return jnp.asarray(jax.vmap(self.action, (0, None))(self._states, t))
 
     def choices(self, t: Index) -> Bool[Array, "S A"] | None:
         """In each state, the actions among which step `t` draws. None if it draws none."""

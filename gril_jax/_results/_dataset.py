@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from gril_jax._core import _checks
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
+from gril_jax._core._limits import power_of_two
 from gril_jax._results._migration import migrated_details
 
 FORMAT_VERSION = 1
@@ -93,11 +94,6 @@ def pieces_of(result: xr.Dataset) -> list[range]:
     runs = runs_of(result)
     size = power_of_two(_PIECE * len(runs) // max(result[x].size for x in metrics_of(result)))
     return [runs[first : first + size] for first in range(0, len(runs), size)]
-
-
-def power_of_two(most: int) -> int:
-    """The largest up to `most`, or 1. Shards, chunks and slabs of such sizes line up."""
-    return 1 << (max(most, 1).bit_length() - 1)
 
 
 def shard_of(result: xr.Dataset, runs: range, metrics: Iterable[str]) -> Shard:

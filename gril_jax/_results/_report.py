@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 
 import gril_jax
 from gril_jax._core._columns import Column
+from gril_jax._results import _tables
 from gril_jax._results._dataset import columns_in, details_of, experiment_of
 from gril_jax._results._figures._plots import standard_figures, sweep_figures
 from gril_jax._results._statistics._intervals import REGRETS
@@ -23,15 +24,7 @@ from gril_jax._results._statistics._summary import compare, summarise
 from gril_jax._results._storage import _sweeps
 from gril_jax._results._storage._folder import claim, identity_in
 from gril_jax._results._storage._netcdf import SWEEP, open_result
-from gril_jax._results._tables import (
-    ROUNDING,
-    TextTable,
-    last_rows,
-    printed,
-    regret_exponents,
-    wide,
-    worst_case_if_many,
-)
+from gril_jax._results._tables import ROUNDING, TextTable
 
 REPORT = "report.html"
 _QUANTILES = (
@@ -65,11 +58,13 @@ def _overview(
     points: list[_sweeps.Point], summaries: list[pd.DataFrame], columns: dict[str, Column]
 ) -> dict[str, Any]:
     summary, keys = _sweeps.joint_summary(points, summaries)
-    last = last_rows(summary, keys)
-    metrics = printed(last, columns)
+    last = _tables.last_rows(summary, keys)
+    metrics = _tables.printed(last, columns)
     return {
         "images": _images(sweep_figures(summary, keys, columns.values())),
-        "table": wide(worst_case_if_many(last, metrics), [*keys, "agent", "truth"], metrics),
+        "table": _tables.wide(
+            _tables.worst_case_if_many(last, metrics), [*keys, "agent", "truth"], metrics
+        ),
     }
 
 
@@ -89,10 +84,10 @@ def _section(result: xr.Dataset, summary: pd.DataFrame, *, drawn: bool) -> dict[
         "hidden_truths": result.sizes["truth"] - len(truths),
         "notices": details["notices"],
         "images": _images(standard_figures(result, summary)) if drawn else {},
-        "means": wide(last[last["truth"].isin([*truths, "worst"])], ["agent", "truth"]),
-        "differences": wide(compare(end), ["agent", "baseline", "truth"]),
+        "means": _tables.wide(last[last["truth"].isin([*truths, "worst"])], ["agent", "truth"]),
+        "differences": _tables.wide(compare(end), ["agent", "baseline", "truth"]),
         "growth": TextTable(
-            ["agent", "truth", "exponent"], regret_exponents(result.sel(truth=truths)), 2
+            ["agent", "truth", "exponent"], _tables.regret_exponents(result.sel(truth=truths)), 2
         ),
         "quantiles": TextTable(["agent", "truth", "of", *_QUANTILES], list(_quantiles(end)), 3),
         "assumptions": details["assumptions"],

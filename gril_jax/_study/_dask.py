@@ -23,8 +23,8 @@ import numpy as np
 import gril_jax
 from gril_jax._core._compiling import devices
 from gril_jax._core._errors import InputError
-from gril_jax._core._limits import core_ids, cores
-from gril_jax._results._dataset import Shard, power_of_two
+from gril_jax._core._limits import core_ids, cores, power_of_two
+from gril_jax._results._dataset import Shard
 from gril_jax._study import _execute
 from gril_jax._study._execute import Job, Progress, Runner, steps_done
 from gril_jax._study._study import Study

@@ -29,6 +29,7 @@ from gril_jax._core._vectors import (
     times_vector,
 )
 from gril_jax.agents._problem import Problem, RewardScale
+from gril_jax.agents._protocol import Pace
 from gril_jax.agents._sampler import Belief, Evidence
 from gril_jax.agents._schedules import seen_state
 from gril_jax.envs._model import Form, Model, Percept, has
@@ -100,13 +101,8 @@ class BetaArms(Belief):
     def has_private_draws(self) -> bool:
         return self.flips
 
-    @property
-    def in_lanes(self) -> bool:
-        return len(self.prior) <= 2 * MOST_ARMS
-
-    @property
-    def scratch(self) -> int:
-        return 24 * len(self.prior)
+    def pace(self) -> Pace:
+        return Pace(in_lanes=len(self.prior) <= 2 * MOST_ARMS, scratch=24 * len(self.prior))
 
 
 class Pulls(NamedTuple):
@@ -178,13 +174,8 @@ class GaussianArms(Belief):
         prior = self.weight, self.weight * self.mean, jnp.reshape(self.noise, 1)
         return _posterior_means(*knowledge, deviations, *prior)
 
-    @property
-    def in_lanes(self) -> bool:
-        return self.arms <= MOST_ARMS
-
-    @property
-    def scratch(self) -> int:
-        return 8 * self.arms
+    def pace(self) -> Pace:
+        return Pace(in_lanes=self.arms <= MOST_ARMS, scratch=8 * self.arms)
 
 
 @runs_last
@@ -271,13 +262,9 @@ class LinearWeights(Belief):
             return _lengths_in_lanes(features, knowledge.root)
         return jnp.linalg.norm(features @ knowledge.root, axis=1)
 
-    @property
-    def in_lanes(self) -> bool:
-        return self.model.actions <= MOST_ARMS and self.dimension <= MOST_FEATURES
-
-    @property
-    def scratch(self) -> int:
-        return 8 * self.model.actions
+    def pace(self) -> Pace:
+        small = self.model.actions <= MOST_ARMS and self.dimension <= MOST_FEATURES
+        return Pace(in_lanes=small, scratch=8 * self.model.actions)
 
 
 def regressed(mean: Array, root: Array, x: Array, reward: Any, noise: Any) -> tuple[Array, Array]:
@@ -388,6 +375,5 @@ class DirichletMdp(Belief):
     def has_private_draws(self) -> bool:
         return self.flips
 
-    @property
-    def scratch(self) -> int:
-        return 12 * int(np.prod(self.shape))
+    def pace(self) -> Pace:
+        return Pace(scratch=12 * int(np.prod(self.shape)))

@@ -21,7 +21,7 @@ from gril_jax._core._streams import Key
 from gril_jax._core._vectors import count
 from gril_jax.agents import _needs
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Agent, Choosing
+from gril_jax.agents._protocol import Agent, Choosing, Pace
 from gril_jax.agents._sampler import Belief, Evidence, Sample, Sampler, Use
 from gril_jax.agents._schedules import Doubling, InEpochs, seen_state
 from gril_jax.agents._uses import Replan
@@ -67,16 +67,11 @@ class OutcomeCounts(Belief):
     def draw(self, knowledge: Counted, key: Key) -> Any:
         return knowledge.outcomes.reshape(self.reward.shape).astype(float)
 
-    @property
-    def absorbs(self) -> bool:
-        return True
-
     def absorb(self, knowledge: Counted, counts: Int[Array, "S A B"]) -> Counted:
         return knowledge._replace(outcomes=knowledge.outcomes + counts.ravel())
 
-    @property
-    def scratch(self) -> int:
-        return 8 * int(self.reward.size)
+    def pace(self) -> Pace:
+        return Pace(absorbs=True, scratch=8 * int(self.reward.size))
 
 
 def _planning(belief: OutcomeCounts, problem: Problem, epsilon: Any, **more: Any) -> Sampler:
@@ -235,6 +230,5 @@ class Ucrl2Actor(Sampler):
         """A future keeps the present plan's choices among ties."""
         return memory
 
-    @property
-    def scratch(self) -> int:
-        return 4 * self.schedule.states**2 * self.schedule.actions
+    def pace(self) -> Pace:
+        return Pace(scratch=4 * self.schedule.states**2 * self.schedule.actions)

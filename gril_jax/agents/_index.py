@@ -78,12 +78,8 @@ class Indexed(Actor):
     def rebranch(self, memory: Statistics, t: Index, key: Key) -> Statistics:
         return super().rebranch(memory, t, key) if self.belief.has_private_draws else memory
 
-    @property
-    def scratch(self) -> int:
-        return self.belief.scratch
-
     def pace(self) -> Pace:
-        return Pace((NEVER,), in_lanes=self.belief.in_lanes)
+        return self.belief.pace()._replace(lengths=(NEVER,), absorbs=False)
 
 
 class PosteriorMeans(Indexed):

@@ -18,6 +18,7 @@ from gril_jax._core._records import Array, Flag, Index, Real, pick
 from gril_jax._core._streams import Key, split, uniform
 from gril_jax._core._vectors import computed_once, count, exponential, from_top, logarithm
 from gril_jax.agents._problem import Problem
+from gril_jax.agents._protocol import Pace
 from gril_jax.agents._sampler import Belief, Evidence
 from gril_jax.envs._priors import Family, Theta
 from gril_jax.planning._plan import RewardUnits
@@ -112,9 +113,8 @@ class ParticleBelief(Belief):
     def blank_draw(self) -> Theta:
         return self.family.law.at(jnp.zeros(self.family.dimension))[0]
 
-    @property
-    def scratch(self) -> int:
-        return self.family.particles * int(self.family.reward.size)
+    def pace(self) -> Pace:
+        return Pace(scratch=self.family.particles * int(self.family.reward.size))
 
 
 class _Stage(NamedTuple):

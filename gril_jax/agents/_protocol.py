@@ -26,14 +26,13 @@ class Pace(NamedTuple):
     """What an actor tells the engine about itself, so that it gets the fastest loop that suits."""
 
     # The lengths of its epochs, if all runs have the same ones. It then has `epoch_end`.
-    lengths: tuple[int, ...] | None
+    lengths: tuple[int, ...] | None = None
     mean_epoch: float = math.inf  # in steps
-    in_lockstep: bool = (
-        False  # whether a run that is due should resample without waiting for others
-    )
+    in_lockstep: bool = False  # whether a run that is due should draw without waiting for others
     in_lanes: bool = False  # whether its steps are written for arrays that have the runs last
     absorbs: bool = False  # whether it has `action_in` and `absorb`
     period: int = 0  # the most steps between two calls of its `catch_up`, or 0 if it needs none
+    scratch: int = 0  # about how many numbers a step works on beyond the memory. It sizes blocks
 
 
 class Conditions(NamedTuple):
@@ -106,11 +105,6 @@ class Actor(Record, ABC):
         return self
 
     # For speed alone. A subclass that overrides a step's methods loses its parent's `pace`.
-
-    @property
-    def scratch(self) -> int:
-        """About how many numbers a step of one run works on, beyond its memory. It sizes blocks."""
-        return 0
 
     def specialised(self, conditions: Conditions) -> "Actor":
         """An actor that takes the same steps with less work, given these `conditions`."""

@@ -99,10 +99,6 @@ class Sampler(Actor):
         as_written = covers(self, "for_branching", "resample", "act")
         return self.use.for_branching(self) if as_written else self
 
-    @property
-    def scratch(self) -> int:
-        return self.belief.scratch
-
     def specialised(self, conditions: Conditions) -> Self:
         belief, use = self.belief, self.use
         if covers(use, "specialised", "adopt", "action"):
@@ -113,16 +109,11 @@ class Sampler(Actor):
         return self.replace(belief=belief, use=use)
 
     def pace(self) -> Pace:
-        belief, schedule = self.belief, self.schedule
-        absorbs = belief.absorbs and covers(belief, "absorb", "track", "learn")
-        return Pace(
-            schedule.lengths if covers(schedule, "epoch_end", "due") else None,
-            schedule.mean_epoch,
-            in_lockstep=True,
-            in_lanes=belief.in_lanes,
-            absorbs=absorbs and not schedule.has_clock,
-            period=belief.period,
-        )
+        pace, schedule = self.belief.pace(), self.schedule
+        absorbs = pace.absorbs and covers(self.belief, "absorb", "track", "learn")
+        lengths = schedule.lengths if covers(schedule, "epoch_end", "due") else None
+        pace = pace._replace(lengths=lengths, mean_epoch=schedule.mean_epoch, in_lockstep=True)
+        return pace._replace(absorbs=absorbs and not schedule.has_clock)
 
     def epoch_end(self, t: Index) -> Index:
         return self.schedule.epoch_end(t)
@@ -216,23 +207,9 @@ class Belief(Record, ABC):
 
     # For speed alone: see `Actor`, whose methods of these names they serve.
 
-    @property
-    def scratch(self) -> int:
-        return 0
-
-    @property
-    def in_lanes(self) -> bool:
-        return False
-
-    @property
-    def absorbs(self) -> bool:
-        """Whether the place is an MDP's state, and it has `absorb`."""
-        return False
-
-    @property
-    def period(self) -> int:
-        """The most steps between two calls of `catch_up`, or 0 if it needs none."""
-        return 0
+    def pace(self) -> Pace:
+        """Its part of the sampler's. If it `absorbs`, its place is an MDP's state."""
+        return Pace()
 
     def specialised(self, sampler: Sampler, conditions: Conditions) -> "Belief":
         return self
@@ -245,7 +222,7 @@ class Belief(Record, ABC):
         return place
 
     def next_pause(self, t: Index) -> Index:
-        return t + self.period - (t - 1) % self.period
+        return t + self.pace().period - (t - 1) % self.pace().period
 
     def is_behind(self, knowledge: Knowledge) -> Flag:
         return True

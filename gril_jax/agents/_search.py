@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError
-from gril_jax._core._records import Array, Flag, Index, Real, Record, static
+from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Record, static
 from gril_jax._core._settings import checked
 from gril_jax._core._streams import Key, uniform
 from gril_jax._core._timelines import Series
@@ -20,7 +20,7 @@ from gril_jax.agents._index import PosteriorMeans
 from gril_jax.agents._learner import Bayesian, Learner, Learnt
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, tie_key
+from gril_jax.agents._protocol import Actor, Pace, tie_key
 from gril_jax.discounts._epochs import Tolerance, checked_tolerance
 from gril_jax.envs._class import Effort
 from gril_jax.envs._model import Filter, Form, Model, is_bandit
@@ -86,10 +86,9 @@ class Searching(Learner):
             action = jnp.where(explores, proposed, action)
         return Learnt(posterior, own), action
 
-    @property
-    def scratch(self) -> int:
+    def pace(self) -> Pace:
         tree = self.exploration and _search.tree_size(self.exploration.form, self.exploration.depth)
-        return max(tree or 0, self.policy.scratch if self.policy else 0)
+        return Pace((NEVER,), scratch=max(tree or 0, self.policy.scratch if self.policy else 0))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,11 +103,9 @@ class Greedy(Bayesian):
         if problem.environments.is_random:
             return PosteriorMeans(self.belief_in(problem), problem.mask, self.random_ties)
         model: Any = problem.model
-        policy = (
-            _LeastGap(model)
-            if is_bandit(model)
-            else _NextReward(model, RewardUnits.of(problem.form))
-        )
+        policy: BayesPolicy = _LeastGap(model)
+        if not is_bandit(model):
+            policy = _NextReward(model, RewardUnits.of(problem.form))
         return Searching(model, problem.prior_or(self.prior), self.random_ties, policy)
 
 

@@ -20,7 +20,7 @@ from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, Lin
 from gril_jax.agents._learner import Bayesian
 from gril_jax.agents._members import Members, Revealed, Unlearning
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Agent, Choosing
+from gril_jax.agents._protocol import Actor, Agent, Choosing, Pace
 from gril_jax.agents._sampler import Belief, Draw, Knowledge, Place, Sample, Sampler, Schedule, Use
 from gril_jax.agents._schedules import BY_NAME, EveryStep, Known, Never, check_timing, schedule_for
 from gril_jax.agents._uses import AtRandom, BestArm, BestArmOfEachStep, FollowPlan, Replan
@@ -141,9 +141,8 @@ class _MemberMdps(Members):
         probs = pick(self.model.probs, rho, 0)
         return Outlook(probs, jnp.sum(probs * self.units(self.model.reward[0, 0]), axis=-1))
 
-    @property
-    def scratch(self) -> int:
-        return int(self.model.probs[0].size)
+    def pace(self) -> Pace:
+        return Pace(scratch=int(self.model.probs[0].size))
 
 
 class Merger(Belief):
@@ -183,9 +182,8 @@ class Merger(Belief):
     def posterior(self, knowledge: Knowledge, place: Place) -> Any:
         return self.inner.posterior(knowledge, place)
 
-    @property
-    def scratch(self) -> int:
-        return self.samples * self.inner.scratch
+    def pace(self) -> Pace:
+        return Pace(scratch=self.samples * self.inner.pace().scratch)
 
 
 _REWARD_PRIORS = {"beta": ("alpha", "beta"), "normal_gamma": ("mean", "count", "shape", "rate")}

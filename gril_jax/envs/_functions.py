@@ -12,15 +12,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError, inside, needs_extra, shown
+from gril_jax.envs import _class
 from gril_jax.envs._arrays import machines, mdps
-from gril_jax.envs._class import (
-    EnvironmentClass,
-    FiniteClass,
-    Reach,
-    finite_class,
-    infinite_truth,
-    kind,
-)
+from gril_jax.envs._class import EnvironmentClass, FiniteClass, Reach
 from gril_jax.envs._tabular import stack_mdps
 
 StepOutcomes: TypeAlias = Iterable[Sequence[Any]]
@@ -314,7 +308,7 @@ class Countable(EnvironmentClass):
         Leaving out prior mass δ changes the law of a run with n draws by at most n δ / w(truth), or
         by (n + 1) δ if the truth is drawn. Here n is the number of steps, which bounds the draws.
         """
-        index = infinite_truth(truth, MOST_MEMBERS - 1)
+        index = _class.infinite_truth(truth, MOST_MEMBERS - 1)
         total = self._weight(0) + self._tail(0)
         if total == 0 or (index is not None and self._weight(index) == 0):
             raise InputError(f"weight({index or 0}) is 0; the bound of the cut needs it above 0")
@@ -366,7 +360,7 @@ class _Entry(NamedTuple):
     ends: bool
 
 
-@kind
+@_class.kind
 def gymnasium(
     id: str,
     members: Sequence[Mapping[str, Any]] = ({},),
@@ -408,7 +402,9 @@ def gymnasium(
     rows = np.array(_restarting(entries, initial) if restart else _absorbing(entries, initial))
     states = int(rows[:, 1].max()) + 1
     initial = np.pad(initial, (0, states - len(initial)))
-    return finite_class(stack_mdps(rows.T, (len(members), states, actions), initial), prior, names)
+    return _class.finite_class(
+        stack_mdps(rows.T, (len(members), states, actions), initial), prior, names
+    )
 
 
 def _made(id: str, keywords: Mapping[str, Any], seed: list[int]) -> Any:

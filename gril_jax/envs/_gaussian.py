@@ -15,7 +15,7 @@ from gril_jax._core import _checks, _limits
 from gril_jax._core._compiling import QUICK, jit
 from gril_jax._core._draws import normal, normals
 from gril_jax._core._errors import InputError
-from gril_jax._core._records import Array, Index, Indices, Real, pick, static
+from gril_jax._core._records import Array, Index, Indices, Real, pick, size_along, static
 from gril_jax._core._streams import Key, Purpose, key_for, split
 from gril_jax._core._vectors import computed_once, largest, row_of, times_vector
 from gril_jax.envs._class import FamilyPrior, FiniteClass, RandomFamily, finite_class, kind
@@ -74,13 +74,8 @@ class FixedArms(Arms):
     means: Float[Array, "M A"]
     best: Float[Array, " M"]  # the largest of each row
 
-    @property
-    def members(self) -> int:
-        return len(self.means)
-
-    @property
-    def actions(self) -> int:
-        return int(self.means.shape[1])
+    members = size_along("means", 0)
+    actions = size_along("means", 1)
 
     def arm_means(self, member: Indices, world: World) -> Float[Array, "... A"]:
         return pick(self.means, member)
@@ -114,9 +109,7 @@ class FreshArms(Arms):
     weights: Float[Array, "M D"]  # θ
     arms: int = static()
 
-    @property
-    def members(self) -> int:
-        return len(self.weights)
+    members = size_along("weights", 0)
 
     @property
     def actions(self) -> int:

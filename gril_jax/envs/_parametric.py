@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -15,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._compiling import QUICK, Retraced, afresh, jit
-from gril_jax._core._errors import InputError, inside, shown
+from gril_jax._core._errors import InputError, inside, shown, tracing
 from gril_jax._core._records import Array, is_built_in
 from gril_jax._core._streams import Purpose, key_for
 from gril_jax.envs._arrays import mdps
@@ -62,26 +61,11 @@ def from_model(
         return mdps(rewards=reward, probs=probs, next_state=next_state, allowed=allowed, **rest)
 
 
-@contextmanager
-def _traced(what: str, advice: str = "") -> Iterator[None]:
-    """Turn an exception from tracing a user's function into an `InputError` with advice."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        reason = str(error).partition("\n")[0]
-        raise InputError(
-            f"{what} raised {type(error).__name__}: {reason}. It gets a traced array, so use "
-            f"jax.numpy{advice}"
-        ) from error
-
-
 def _shape_of(model: Callable[[Any], Mdp], row: Any) -> tuple[int, ...]:
     """The [S, A, B] to which the arrays of `model(row)` broadcast."""
     if not callable(model):
         raise InputError(f"model is {shown(model)}; it must be a function")
-    with _traced("the model", "; for plain Python, use from_function"):
+    with tracing("the model", "; for plain Python, use from_function"):
         found = jax.eval_shape(afresh(model), row)
     if not isinstance(found, Mdp):
         raise InputError(f"the model gave {shown(found)}; it must give a gril.functional.Mdp")
@@ -154,7 +138,7 @@ def parametric(
 
 def _example(law: Law) -> tuple[Theta, int]:
     """The shapes of θ, and how many coordinates it has."""
-    with _traced("the prior"):
+    with tracing("the prior"):
         theta = jax.eval_shape(afresh(law.prior.sample), key := jax.random.key(0))
         if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(theta)):
             raise InputError("the prior must draw real numbers; for whole ones, use from_model")

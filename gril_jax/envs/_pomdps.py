@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from gril_jax._core import _checks, _limits
 from gril_jax._core._draws import cumulative, draw_outcome, thresholds
 from gril_jax._core._errors import InputError
-from gril_jax._core._records import Array, Index, Real, pick, static
+from gril_jax._core._records import Array, Index, Real, pick, size_along, static
 from gril_jax._core._streams import Key
 from gril_jax._core._vectors import belief_times, computed_once, logarithm
 from gril_jax.envs._arrays import mdps
@@ -51,21 +51,10 @@ class Pomdps(Form):
     rewards_seen: bool = static()
     name = "pomdps"
 
-    @property
-    def members(self) -> int:
-        return int(self.joint.shape[0])
-
-    @property
-    def states(self) -> int:
-        return int(self.joint.shape[-1])
-
-    @property
-    def actions(self) -> int:
-        return int(self.joint.shape[1])
-
-    @property
-    def outcomes(self) -> int:
-        return int(self.joint.shape[2])
+    members = size_along("joint", 0)
+    states = size_along("joint", -1)
+    actions = size_along("joint", 1)
+    outcomes = size_along("joint", 2)
 
     @property
     def filter_size(self) -> int:

@@ -17,15 +17,9 @@ from gril_jax._core import _checks, _limits, _streams
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._records import NEVER, Array, Real
 from gril_jax._core._streams import Key
+from gril_jax.envs import _class
 from gril_jax.envs._arrays import bandits, in_episodes, machines
-from gril_jax.envs._class import (
-    EnvironmentClass,
-    FiniteClass,
-    Reach,
-    finite_class,
-    infinite_truth,
-    kind,
-)
+from gril_jax.envs._class import EnvironmentClass, FiniteClass, Reach
 from gril_jax.envs._functions import MOST_MEMBERS, ExploredMembers, StepOutcomes
 from gril_jax.envs._parametric import parametric
 from gril_jax.envs._pomdps import pomdps
@@ -36,7 +30,7 @@ from gril_jax.functional import Mdp
 _LEAST_CURRENT, _MOST_CURRENT = np.array([0.02, 0.05]), np.array([0.47, 0.5])
 
 
-@kind
+@_class.kind
 def river_swim(
     *,
     members: int = 256,
@@ -58,10 +52,10 @@ def river_swim(
     probs = np.zeros((members, 1, 2, 3))
     probs[:, 0, 0, 0] = 1
     probs[:, 0, 1] = np.stack([down, 1 - down - up, up], axis=-1)
-    return finite_class(from_branches(probs, *_river_branches(states)), prior, names)
+    return _class.finite_class(from_branches(probs, *_river_branches(states)), prior, names)
 
 
-@kind
+@_class.kind
 def random_river_swim(*, states: int = 6, particles: int = 64, moves: int = 5) -> FiniteClass:
     """`river_swim` with a continuous current, which is uniform over the range of that one's grid.
 
@@ -98,7 +92,7 @@ class _Current:
         return jnp.where(within, 0, -jnp.inf)
 
 
-@kind
+@_class.kind
 def chain(
     *,
     members: int = 16,
@@ -118,10 +112,10 @@ def chain(
     next_state = onward[:, None, None] * [1, 0]
     reward = np.tile([0.0, 0.2], (states, 1, 1))
     reward[-1, 0, 0] = 1
-    return finite_class(from_branches(probs, next_state, reward), prior, names)
+    return _class.finite_class(from_branches(probs, next_state, reward), prior, names)
 
 
-@kind
+@_class.kind
 def needle(
     *,
     members: int = 10,
@@ -138,10 +132,10 @@ def needle(
     reward = np.eye(members, members + 1, 1)
     reward[:, 0] = safe
     form = from_branches(np.ones(1), np.array(0), reward[:, None, :, None])
-    return finite_class(form, prior, names)
+    return _class.finite_class(form, prior, names)
 
 
-@kind
+@_class.kind
 def trap(
     *, members: int = 2, prior: ArrayLike | None = None, names: Sequence[str] | None = None
 ) -> FiniteClass:
@@ -156,7 +150,7 @@ def trap(
     probs[:, 0, 1] = np.stack([lucky, 1 - lucky], axis=-1)
     next_state = np.array([[[0, 0], [1, 2]], [[1, 1], [1, 1]], [[2, 2], [2, 2]]])
     reward = np.array([[0.5, 0], [1, 1], [0, 0]])[..., None]
-    return finite_class(from_branches(probs, next_state, reward), prior, names)
+    return _class.finite_class(from_branches(probs, next_state, reward), prior, names)
 
 
 def _sizes(members: Any, states: Any, *, outcomes: int) -> tuple[int, int]:
@@ -171,7 +165,7 @@ def _evenly_spaced(low: float, high: float, number: int) -> Any:
     return np.linspace(low, high, number) if number > 1 else np.array([(low + high) / 2])
 
 
-@kind
+@_class.kind
 def standard_river_swim(*, episode_length: int | None = None) -> FiniteClass:
     """The six-state RiverSwim, as a class of one member. The run starts in state 0.
 
@@ -182,17 +176,17 @@ def standard_river_swim(*, episode_length: int | None = None) -> FiniteClass:
     swim = np.array([[0, 0.4, 0.6], *[[0.05, 0.6, 0.35]] * 4, [0.4, 0.6, 0]])
     probs = np.stack([np.tile([1, 0, 0], (6, 1)), swim], axis=1)[None]
     form = from_branches(probs, *_river_branches(6, drifting_pays=0.005))
-    return finite_class(in_episodes(form, episode_length), None, None)
+    return _class.finite_class(in_episodes(form, episode_length), None, None)
 
 
-@kind
+@_class.kind
 def one_best_arm(*, arms: int = 10, gap: float = 0.1, best: float = 0.5) -> FiniteClass:
     """Chapelle and Li's Bernoulli bandit: the last arm's mean is `best`, the others' `gap` less."""
     arms, best = _checks.integer("arms", arms, 2, 2**16), _checks.number("best", best, 0, 1)
     return bandits([best - _checks.number("gap", gap, 0, best)] * (arms - 1) + [best])
 
 
-@kind
+@_class.kind
 def deep_sea(
     *,
     size: int = 6,
@@ -221,10 +215,10 @@ def deep_sea(
     next_state = np.where(row[:, None] < size - 1, below, 0)[:, None]
     reward = np.outer((column == size - 1) - 0.01 / size, [0, 1])[:, None]
     form = from_branches(np.stack([~right, right], axis=-1).astype(float), next_state, reward)
-    return finite_class(in_episodes(form, size), prior, names)
+    return _class.finite_class(in_episodes(form, size), prior, names)
 
 
-@kind
+@_class.kind
 def echo(
     *,
     members: int = 6,
@@ -250,7 +244,7 @@ def echo(
     return ExploredMembers(step, lags, start=0, actions=2).machines(prior, names)
 
 
-@kind
+@_class.kind
 def unlocking() -> EnvironmentClass:
     """The paper's infinite class, in which Thompson sampling explores for ever.
 
@@ -263,7 +257,7 @@ def unlocking() -> EnvironmentClass:
 class Unlocking(EnvironmentClass):
     def for_study(self, reach: Reach, truth: Any) -> FiniteClass:
         """The members up to 20 past the plans' end. The rest act as ν_∞, and become one member."""
-        last = max(reach.planned + 20, (infinite_truth(truth, MOST_MEMBERS - 2) or 0) + 1)
+        last = max(reach.planned + 20, (_class.infinite_truth(truth, MOST_MEMBERS - 2) or 0) + 1)
         if last >= MOST_MEMBERS:
             raise InputError(
                 f"unlocking keeps a member for each step of the run and its lookahead, here "
@@ -288,7 +282,7 @@ class Unlocking(EnvironmentClass):
         )
 
 
-@kind
+@_class.kind
 def tiger(
     *,
     members: int = 4,
@@ -316,7 +310,7 @@ def tiger(
     return dataclasses.replace(made, labels=labels)
 
 
-@kind
+@_class.kind
 def heaven_hell(
     *,
     members: int = 4,
@@ -362,7 +356,7 @@ _MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1), "stay
 _LARGEST = 50
 
 
-@kind
+@_class.kind
 def gridworld(
     *,
     map: str | Sequence[str] | None = None,
@@ -420,7 +414,7 @@ def gridworld(
         "places": places.tolist(),
     }
     labels = {"action": list(_MOVES), "state": named(cells), "observation": named(cells)}
-    made = finite_class(form, prior, named(places) if names is None else names)
+    made = _class.finite_class(form, prior, named(places) if names is None else names)
     return dataclasses.replace(made, labels=labels | {"maze": drawing})
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int, Shaped, UInt
 
 from gril_jax._core import _limits
 from gril_jax._core._draws import cumulative, draw_outcome, thresholds
-from gril_jax._core._records import NEVER, Array, Index, Indices, Record, pick, static
+from gril_jax._core._records import NEVER, Array, Index, Indices, Record, pick, size_along, static
 from gril_jax._core._streams import Key, split
 from gril_jax.envs._model import Filter, Forecast, Form, Model, Percept, Percepts, steps_as
 from gril_jax.functional import Mdp
@@ -29,21 +29,10 @@ class MdpArrays(Record):
     switch_at: Int[Array, "M P-1"]  # the first step of each later phase
     episode_length: int = static()  # the state is drawn afresh after so many steps; 0 for never
 
-    @property
-    def members(self) -> int:
-        return int(self.probs.shape[0])
-
-    @property
-    def phases(self) -> int:
-        return int(self.probs.shape[1])
-
-    @property
-    def states(self) -> int:
-        return int(self.probs.shape[2])
-
-    @property
-    def actions(self) -> int:
-        return int(self.probs.shape[3])
+    members = size_along("probs", 0)
+    phases = size_along("probs", 1)
+    states = size_along("probs", 2)
+    actions = size_along("probs", 3)
 
     @property
     def last_switch(self) -> int:
@@ -323,9 +312,7 @@ class Machines(Tabular):
     packed_moves: UInt[Array, "A E M"] | None
     name = "machines"
 
-    @property
-    def outcomes(self) -> int:
-        return int(self.probs.shape[-1])
+    outcomes = size_along("probs", -1)
 
     @property
     def filter_size(self) -> int:

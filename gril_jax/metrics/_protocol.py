@@ -16,7 +16,7 @@ from jaxtyping import Shaped
 from gril_jax._core import _checks
 from gril_jax._core._columns import Column
 from gril_jax._core._compiling import afresh
-from gril_jax._core._errors import InputError, shown
+from gril_jax._core._errors import InputError, shown, tracing
 from gril_jax._core._records import NEVER, Array, Index, pick, static
 from gril_jax._core._settings import Settings
 from gril_jax._core._streams import Key
@@ -156,14 +156,8 @@ class _StepMetric(Metric):
         Tracing it to find that out also reports its faults.
         """
         step = _example(problem.model, actor)
-        try:
+        with tracing("its function", ", with where, & and | for if, and and or"):
             traced, found = jax.make_jaxpr(afresh(self.function), return_shape=True)(step)
-        except Exception as error:
-            reason = str(error).partition("\n")[0]
-            raise InputError(
-                f"its function raised {type(error).__name__}: {reason}. It gets traced arrays, so "
-                "use jax.numpy, with where, & and | for if, and and or"
-            ) from error
         if getattr(found, "shape", None) != ():
             raise InputError(f"its function gave {shown(found)}; it must give one number")
         jaxpr = traced.jaxpr

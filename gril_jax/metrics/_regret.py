@@ -17,21 +17,14 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Float, Int
 
+from gril_jax import _tallies
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Index, Real, pick, static
 from gril_jax._core._settings import unchanged
 from gril_jax._core._timelines import Series
 from gril_jax._core._vectors import computed_once, exponential, from_top
-from gril_jax._tallies import (
-    Absorbing,
-    AtCheckpoints,
-    CountedSteps,
-    KahanSum,
-    Step,
-    Tally,
-    truth_slots,
-)
+from gril_jax._tallies import Absorbing, AtCheckpoints, CountedSteps, KahanSum, Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.agents._schedules import epochs_of
@@ -126,7 +119,7 @@ class ExpectedRegret(BuiltIn):
         form, truths, t = cast(Mdps, problem.model), problem.truths, problem.checkpoints
         own = own_totals(form, truths, _policies(actor), t)
         rows = _under_prior(problem, problem.optimum.total - own.total, problem.under_prior)
-        return _Exact(truth_slots(truths, form.members), AtCheckpoints(t, rows))
+        return _Exact(_tallies.truth_slots(truths, form.members), AtCheckpoints(t, rows))
 
 
 def obstacle(problem: Problem, actor: Any) -> str | None:
@@ -184,7 +177,7 @@ def _averaging(problem: Problem, actor: Any) -> Tally:
     )
     prior = problem.environments.prior
     return _Averaging(
-        slot=truth_slots(truths, form.members),
+        slot=_tallies.truth_slots(truths, form.members),
         at_checkpoint=AtCheckpoints(t, (_under_prior(problem, regret, averages), open_tables)),
         last_epoch=AtCheckpoints(np.append(firsts[1:], problem.steps), whole_tables),
         groups=np.eye(len(policies))[group],

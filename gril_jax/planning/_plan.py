@@ -399,13 +399,12 @@ def checked_optimum(found: object, shape: tuple[int, int]) -> Optimum:
         raise InputError(f"the solver's optimum is {shown(found)}; it must be an Optimum")
     if not unchanged(found, Optimum, "estimator"):  # it has fields of its own
         return found
-    total, upper = (
-        _checks.broadcast(name, _checks.array(name, x, "C T"), "C T", shape)
-        for name, x in {
-            "the optimum's total": found.total,
-            "the optimum's upper": found.total if found.upper is None else found.upper,
-        }.items()
-    )
+
+    def table(name: str, given: Array) -> Array:
+        return _checks.broadcast(name, _checks.array(name, given, "C T"), "C T", shape)
+
+    total = table("the optimum's total", found.total)
+    upper = total if found.upper is None else table("the optimum's upper", found.upper)
     _checks.require("the optimum's upper", upper, upper >= total, "it must be at least the total")
     return Optimum(total, upper)
 

@@ -87,10 +87,6 @@ def information(weights: Float[Array, " M"], forecast: Forecast) -> Real:
     return shannon(weights, forecast) - forecast.entropy @ weights
 
 
-def checked_depth(depth: Any) -> int | None:
-    return None if depth is None else _checks.integer("depth", depth, 1, DEEPEST)
-
-
 def choose_depth(form: Form, depth: int | None, *, leaves: bool = False) -> int:
     """`depth` if its tree fits. By default the deepest whose last level has ≤ 150,000 numbers.
 

@@ -157,10 +157,8 @@ def _solve_mdp(
     share, policy = weights[:, None, None], policy[:, 0].astype(np.int64)
     q = (units.origin + units.size * (share * means + (1 - share) * later)) / share
     if (allowed := getattr(form, "allowed", None)) is not None:
-        q, policy = (
-            np.where(allowed, q, -np.inf),
-            stand_ins(allowed)[np.arange(form.states), policy],
-        )
+        q = np.where(allowed, q, -np.inf)
+        policy = stand_ins(allowed)[np.arange(form.states), policy]
     step = slice(None) if horizon or form.episode_length else 0
     return (middle - error, middle + error), {"policy": policy[step], "q": q[step]}
 

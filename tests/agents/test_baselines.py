@@ -188,7 +188,7 @@ def test_defaults_serve_deep_sea_and_ucrl2_its_largest_size():
     problem = ag.Problem(gril.envs.deep_sea(size=30, members=1), None, 100)
     with jax.enable_x64(True):
         for agent in (ag.Psrl, ag.Ucrl2, ag.Ucbvi, ag.Rlsvi, ag.QLearning, ag.BayesianQ, ag.Boss):
-            assert agent().prepare(problem).scratch < 10**7
+            assert agent().prepare(problem).pace().scratch < 10**7
 
 
 @pytest.mark.parametrize(

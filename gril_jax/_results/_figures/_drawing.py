@@ -20,14 +20,8 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLoca
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError
 from gril_jax._results._dataset import details_of, key_of, points_of
-from gril_jax._results._figures._style import (
-    DASHES,
-    AgentStyles,
-    escaped,
-    nth_pen,
-    short_labels,
-    shortened,
-)
+from gril_jax._results._figures import _style
+from gril_jax._results._figures._style import DASHES, AgentStyles
 from gril_jax._results._tables import last_rows
 
 PER_STEP = "regret_per_step"
@@ -98,7 +92,7 @@ def against(
 
     x, ticks = rows[key], {}
     if any(isinstance(value, str | bool) for value in x.tolist()):
-        ticks = short_labels(x.tolist(), 36)
+        ticks = _style.short_labels(x.tolist(), 36)
         x = x.map({value: i for i, value in enumerate(ticks)})
     others = _titles(rows, [x for x in keys if x != key and rows[x].nunique() > 1])
     entries, panel = _entries(rows, metric), pd.Series("", rows.index)
@@ -106,8 +100,8 @@ def against(
         panel, others = others, panel
     variant = (entries + ", " + others).str.strip(", ")
     rows = rows.assign(x=x.astype(float), panel=panel, variant=variant, truth="")
-    label = escaped(shortened(key_of(key), 60))
-    return Chart(rows, column, label, title, False, ticks=list(map(escaped, ticks.values())))
+    label = _style.escaped(_style.shortened(key_of(key), 60))
+    return Chart(rows, column, label, title, False, ticks=list(map(_style.escaped, ticks.values())))
 
 
 def spread(rows: pd.DataFrame) -> tuple[float, float, bool]:
@@ -133,8 +127,8 @@ def _rows(summary: pd.DataFrame, metric: str, keys: Sequence[str]) -> pd.DataFra
 
 def _entries(rows: pd.DataFrame, metric: str) -> pd.Series:
     names = rows["metric"].unique().tolist()
-    labels = short_labels([name[len(metric) + 1 : -1] for name in names], 24).values()
-    entries = dict(zip(names, map(escaped, labels), strict=True))
+    labels = _style.short_labels([name[len(metric) + 1 : -1] for name in names], 24).values()
+    entries = dict(zip(names, map(_style.escaped, labels), strict=True))
     return rows["metric"].map(entries if len(names) > 1 else lambda _: "").astype(str)
 
 
@@ -144,8 +138,8 @@ def _titles(rows: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
     for key, end in zip(keys, ends, strict=True):
         name = end if ends.count(end) == 1 else key
         texts: dict[Any, str] = {
-            value: escaped(text if isinstance(value, str) else f"{name} = {text}")
-            for value, text in short_labels(rows[key].tolist(), 30).items()
+            value: _style.escaped(text if isinstance(value, str) else f"{name} = {text}")
+            for value, text in _style.short_labels(rows[key].tolist(), 30).items()
         }
         titles += (", " if key != keys[0] else "") + rows[key].map(texts).astype(str)
     return titles
@@ -156,7 +150,7 @@ def _title(rows: pd.DataFrame, metric: str, column: Column, bayesian: bool) -> s
     if column.is_regret:
         kinds = {("prior",): "Bayesian " * bayesian, ("worst",): "worst-case "}
         title = kinds.get(tuple(rows["truth"].unique()), "") + title
-    return escaped(shortened(title[0].upper() + title[1:], 60))
+    return _style.escaped(_style.shortened(title[0].upper() + title[1:], 60))
 
 
 _MOST_BANDS = 24  # a panel with more curves than this gets thin lines and no bands
@@ -246,7 +240,7 @@ def _draw_curves(ax: Axes, rows: pd.DataFrame, chart: Chart, styles: AgentStyles
         curve = curve[curve["x"].argsort()]
         x, mean, low, high = (curve[name] for name in ("x", "mean", "low", "high"))
         if variant and is_lone:
-            pen, label = nth_pen(variants.index(variant)), variant
+            pen, label = _style.nth_pen(variants.index(variant)), variant
         elif variant and len(variants) <= len(DASHES):
             pen, label = pen | {"linestyle": DASHES[variants.index(variant)]}, f"{label}: {variant}"
         if chart.ticks:  # their order means nothing: side by side, with no line to carry dashes
@@ -281,7 +275,7 @@ def _draw_marks(ax: Axes, rows: pd.DataFrame, chart: Chart) -> _Legend:
     drawn = {artist.get_gid() for artist in ax.collections}
     for name, (marker, text) in _FLAGS.items():
         if name in drawn:
-            label = escaped(text.format(finished=chart.column.finished))
+            label = _style.escaped(text.format(finished=chart.column.finished))
             entries[label] = Line2D([], [], color="0.4", marker=marker, markersize=4, linestyle="")
     return entries
 

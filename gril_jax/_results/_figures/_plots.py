@@ -18,19 +18,7 @@ from matplotlib.ticker import MaxNLocator
 from gril_jax._core import _checks
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError, shown
-from gril_jax._results._dataset import (
-    agents_of,
-    columns_in,
-    described,
-    details_of,
-    experiment_of,
-    figure_names,
-    is_trace,
-    key_of,
-    keys_of,
-    points_of,
-    with_keys,
-)
+from gril_jax._results import _dataset
 from gril_jax._results._figures import _drawing
 from gril_jax._results._figures._drawing import PER_STEP, Chart, draw_figure, draw_panels
 from gril_jax._results._figures._style import COLOURS, AgentStyles, escaped, house_style, shortened
@@ -165,18 +153,18 @@ _BOUNDED = {"beta_thompson", "gaussian_thompson", "kl_ucb", "ucb1"}  # by Lai an
 
 def standard_figures(result: xr.Dataset, summary: pd.DataFrame) -> dict[str, Figure]:
     """The figures of one result, by file name."""
-    kinds = {agent.get("kind") for agent in experiment_of(result)["agents"].values()}
+    kinds = {agent.get("kind") for agent in _dataset.experiment_of(result)["agents"].values()}
     bounded = with_rates(summary, result) if kinds & _BOUNDED else summary
-    columns = {column.name: column for column in columns_in(result).values()}
+    columns = {column.name: column for column in _dataset.columns_in(result).values()}
     charts, bayesian = {}, _drawing.is_bayesian(result)
-    for metric in figure_names(columns.values()):
+    for metric in _dataset.figure_names(columns.values()):
         column = columns["regret" if metric == PER_STEP else metric]
         chart = _drawing.over_steps(
             bounded if metric in REGRETS else summary, metric, column, [], bayesian
         )
         # A first look must show every curve, so those that end far apart get logarithmic axes.
         charts[metric] = chart._replace(grows=chart.grows and not _drawing.spread(chart.rows)[2])
-    return _drawn(charts, agents_of(result))
+    return _drawn(charts, _dataset.agents_of(result))
 
 
 def sweep_figures(
@@ -186,7 +174,7 @@ def sweep_figures(
     charts = {}
     for column in (x for x in columns if x.plotted and x.compared and not x.dim):
         for number, key in enumerate(keys, 1):
-            slug = re.sub(r"[^A-Za-z0-9_]+", "_", key_of(key))[:60]
+            slug = re.sub(r"[^A-Za-z0-9_]+", "_", _dataset.key_of(key))[:60]
             charts[f"{column.name}_by_{number}_{slug}"] = _drawing.against(
                 summary, column.name, column, keys, key
             )
@@ -205,11 +193,11 @@ def _drawn(charts: dict[str, Chart], agents: list[str]) -> dict[str, Figure]:
 def with_rates(summary: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
     """Adds the column `rate`: Lai and Robbins's for the row's truth, or NaN."""
     tables = []
-    for values, point in points_of(result):
-        rates = details_of(point)["lai_robbins"]
+    for values, point in _dataset.points_of(result):
+        rates = _dataset.details_of(point)["lai_robbins"]
         rates = {"worst": max(rates.values(), default=np.nan)} | rates
         tables.append((values, pd.DataFrame(rates.items(), columns=["truth", "rate"])))
-    return summary.merge(with_keys(tables), "left", [*keys_of(result), "truth"])
+    return summary.merge(_dataset.with_keys(tables), "left", [*_dataset.keys_of(result), "truth"])
 
 
 def warm_up() -> None:
@@ -264,14 +252,14 @@ def plot(
     import matplotlib.pyplot as plt  # chooses a backend, which saving a result does not need
 
     width = None if width is None else _checks.number("width", width, 1, 100)
-    if is_trace(result):
+    if _dataset.is_trace(result):
         if ax is not None:
             raise InputError("a trace fills a figure of its own, so it takes no ax")
         return draw_trace(plt.figure(), result)
     for name, scale in (("xscale", xscale), ("yscale", yscale)):
         _checks.choice(name, "linear" if scale is None else scale, _SCALES)
-    keys, column = keys_of(result), _column(result, metric)
-    styles = AgentStyles.of(agents_of(result), labels, colors)
+    keys, column = _dataset.keys_of(result), _column(result, metric)
+    styles = AgentStyles.of(_dataset.agents_of(result), labels, colors)
     rows = _estimates(result, column, baseline, quantiles, truth)
     if lai_robbins:
         rows = with_rates(rows, result)
@@ -286,7 +274,7 @@ def plot(
     elif not keys:
         raise InputError("against names a swept key, and this result is not a sweep")
     else:
-        key = {key_of(name): name for name in keys}.get(against, against)
+        key = {_dataset.key_of(name): name for name in keys}.get(against, against)
         _checks.choice("swept key", key, keys)
         chart = _drawing.against(rows, metric, column, keys, key, bayesian)
     if quantiles is not None:
@@ -295,7 +283,7 @@ def plot(
         if isinstance(baseline, str):
             whose = f"of {styles.name(baseline)}"
         else:
-            whose = f"at {escaped(shortened(described(dict(baseline)), 60))}"
+            whose = f"at {escaped(shortened(_dataset.described(dict(baseline)), 60))}"
         chart = chart._replace(ylabel=f"{chart.ylabel}\nless that {whose}", is_difference=True)
 
     with house_style():
@@ -313,7 +301,7 @@ def plot(
 
 
 def _column(result: xr.Dataset, metric: str) -> Column:
-    entries = columns_in(result)
+    entries = _dataset.columns_in(result)
     columns = {column.name: column for column in entries.values()} | entries
     columns |= {PER_STEP: columns["regret"]} if "regret" in columns else {}
     return columns[_checks.choice("metric", metric, columns)]
@@ -353,7 +341,7 @@ def _between_quantiles(
         raise InputError(
             "the worst case has no runs of its own, and so no quantiles; choose a truth"
         )
-    frames, cell = [], [*keys_of(result), "agent", "truth", "t"]
+    frames, cell = [], [*_dataset.keys_of(result), "agent", "truth", "t"]
     for metric, own in rows.groupby("metric", sort=False):
         found = tails(result, str(metric), levels=levels).query("statistic == 'quantile'")
         ends = found.groupby(cell, sort=False)["value"].agg(low="min", high="max")

@@ -95,11 +95,9 @@ def _rare_outcomes(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
     width = np.nan_to_num(regret.high - regret.mean) + _rounding(last, details)
     missed = abs(apart.mean)[abs(apart.mean) > chance * apart.stderr + width]
     if len(missed) or rare.get("stake", 0) > width.max():
-        size = (
-            f"move a total by about {_about(missed.max(), 4)}"
-            if len(missed)
-            else "may move the totals"
-        )
+        size = "may move the totals"
+        if len(missed):
+            size = f"move a total by about {_about(missed.max(), 4)}"
         yield (
             f"outcomes of probability down to {rare['least']:.2g} are too rare for this study to "
             f"meet, yet they {size}. The intervals leave them out, and cannot be trusted"

@@ -12,28 +12,10 @@ from numpy.typing import NDArray
 from gril_jax._core import _checks
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError, shown
-from gril_jax._results._dataset import (
-    AXES,
-    Values,
-    at_each_point,
-    described,
-    details_of,
-    entry_of,
-    experiment_of,
-    keys_of,
-    metrics_of,
-    points_of,
-    variables_of,
-    with_keys,
-)
-from gril_jax._results._statistics._intervals import (
-    Estimate,
-    Flags,
-    PowerSums,
-    StudyFacts,
-    moments_of,
-    worst_of,
-)
+from gril_jax._results import _dataset
+from gril_jax._results._dataset import AXES, Values
+from gril_jax._results._statistics import _intervals
+from gril_jax._results._statistics._intervals import Estimate, Flags, PowerSums, StudyFacts
 
 _COLUMNS = ["agent", "truth", "metric", "t", "mean", "stderr", "low", "high", "runs", "doubtful"]
 _PAIRED_COLUMNS = ["agent", "baseline", *_COLUMNS[1:]]
@@ -50,16 +32,16 @@ def summarise(result: xr.Dataset) -> pd.DataFrame:
     turn, the regrets also have rows for the truth `worst`. A sweep adds a column for each swept
     key.
     """
-    return at_each_point(result, _summarise)
+    return _dataset.at_each_point(result, _summarise)
 
 
 def _summarise(result: xr.Dataset) -> pd.DataFrame:
     agents, truths = (result[axis].to_numpy().tolist() for axis in ("agent", "truth"))
-    has_worst = experiment_of(result)["truth"] == "each" and (
-        len(truths) > 1 or details_of(result)["class"]["members"] == 1
+    has_worst = _dataset.experiment_of(result)["truth"] == "each" and (
+        len(truths) > 1 or _dataset.details_of(result)["class"]["members"] == 1
     )
-    frames, variables, facts = [], variables_of(result), StudyFacts.of(result)
-    moments = {metric: moments_of(x.values) for metric, x in variables.items()}
+    frames, variables, facts = [], _dataset.variables_of(result), StudyFacts.of(result)
+    moments = {metric: _intervals.moments_of(x.values) for metric, x in variables.items()}
     for metric, (_, column, entries) in variables.items():
         each = moments[metric]
         slack = moments[column.slack].mean if column.slack in moments else 0
@@ -67,7 +49,9 @@ def _summarise(result: xr.Dataset) -> pd.DataFrame:
         frames.append(_tidy(result, found._replace(high=found.high + slack), entries, agent=agents))
         if has_worst and column.is_regret:
             widened = facts.estimate(each, column, [agents], 0.05 / len(truths))
-            worst = worst_of(each, widened._replace(high=widened.high + slack), found.doubtful)
+            worst = _intervals.worst_of(
+                each, widened._replace(high=widened.high + slack), found.doubtful
+            )
             frames.append(_tidy(result, worst, entries, agent=agents).assign(truth="worst"))
     return _joined(frames, _COLUMNS)
 
@@ -85,30 +69,29 @@ def compare(result: xr.Dataset, baseline: Baseline | None = None) -> pd.DataFram
             compared with itself at those values, over the runs and checkpoints that both have. A
             sweep of a lone agent is by default compared with its first point.
     """
-    points = list(points_of(result))
+    points = list(_dataset.points_of(result))
     agents = np.atleast_1d(result["agent"]).tolist()
     if baseline is None and len(agents) == 1 < len(points):
         baseline = points[0][0]
     if isinstance(baseline, Mapping):
-        _check_values(baseline, keys_of(result), points)
-        return with_keys(_across_points(points, dict(baseline)))
+        _check_values(baseline, _dataset.keys_of(result), points)
+        return _dataset.with_keys(_across_points(points, dict(baseline)))
     if baseline is not None:
         _checks.choice("baseline", baseline, agents)
-    return with_keys((values, _between_agents(point, baseline)) for values, point in points)
+    return _dataset.with_keys(
+        (values, _between_agents(point, baseline)) for values, point in points
+    )
 
 
 def _between_agents(result: xr.Dataset, baseline: str | None) -> pd.DataFrame:
     agents = result["agent"].to_numpy().tolist()
-    pairs = (
-        list(itertools.combinations(range(len(agents)), 2))
-        if baseline is None
-        else _pairs(agents, baseline)
-    )
+    every_pair = list(itertools.combinations(range(len(agents)), 2))
+    pairs = every_pair if baseline is None else _pairs(agents, baseline)
     bases, others = ([agents[pair[side]] for pair in pairs] for side in (0, 1))
     facts, frames = StudyFacts.of(result), []
-    for values, column, entries in variables_of(result).values():
+    for values, column, entries in _dataset.variables_of(result).values():
         if column.compared and pairs:
-            found = facts.estimate(moments_of(values, pairs), column, [bases, others])
+            found = facts.estimate(_intervals.moments_of(values, pairs), column, [bases, others])
             frames.append(_tidy(result, found, entries, agent=others, baseline=bases))
     return _joined(frames, _PAIRED_COLUMNS)
 
@@ -133,7 +116,9 @@ def _across_points(points: _Points, baseline: Values) -> Iterator[tuple[Values, 
     results = {tuple(values.values()): point for values, point in points}
     for values, point in points:
         base = results.get(tuple((values | baseline).values()), point)
-        frames = [] if base is point else list(_differences(point, base, described(baseline)))
+        frames = (
+            [] if base is point else list(_differences(point, base, _dataset.described(baseline)))
+        )
         yield values, _joined(frames, _PAIRED_COLUMNS)
 
 
@@ -144,13 +129,13 @@ def _differences(result: xr.Dataset, base: xr.Dataset, name: str) -> Iterator[pd
     if not all(result.sizes[axis] for axis in AXES):
         return
     agents, t = result["agent"].to_numpy().tolist(), result["t"].to_numpy()
-    variables, others = variables_of(result), variables_of(base)
+    variables, others = _dataset.variables_of(result), _dataset.variables_of(base)
     for metric, (values, column, entries) in variables.items():
         if column.compared and metric in others:
-            moments = moments_of(values, less=others[metric].values)
+            moments = _intervals.moments_of(values, less=others[metric].values)
             found, again = (x._replace(t=t).estimate(moments, column, [agents]) for x in both_facts)
             above, below = (
-                moments_of(x[column.slack].values).mean if column.slack in x else 0
+                _intervals.moments_of(x[column.slack].values).mean if column.slack in x else 0
                 for x in (variables, others)
             )
             found = found._replace(
@@ -173,12 +158,12 @@ def growth_exponent(
     Returns:
         The columns agent, truth, mean, stderr, low, high, runs and doubtful.
     """
-    return at_each_point(result, lambda point: _exponents(point, since, metric))
+    return _dataset.at_each_point(result, lambda point: _exponents(point, since, metric))
 
 
 @np.errstate(invalid="ignore")  # a metric may be infinite
 def _exponents(result: xr.Dataset, since: float | None, metric: str) -> pd.DataFrame:
-    values = entry_of(result, metric)
+    values = _dataset.entry_of(result, metric)
     since = float(result["t"].max()) / 10 if since is None else _checks.number("since", since, 0)
     values = values.sel(t=result["t"] >= since)
     if values.sizes["t"] < 2:
@@ -212,11 +197,11 @@ def tails(
     `high` are a 95% interval. A quantile's holds for any law, and is infinite at an end that the
     runs are too few to bound.
     """
-    return at_each_point(result, lambda point: _tails(point, metric, levels))
+    return _dataset.at_each_point(result, lambda point: _tails(point, metric, levels))
 
 
 def _tails(result: xr.Dataset, metric: str, levels: Sequence[float]) -> pd.DataFrame:
-    values = entry_of(result, metric)
+    values = _dataset.entry_of(result, metric)
     if metric == "expected_regret":
         raise InputError("one run's expected_regret means nothing; use realised_regret")
     shares = np.atleast_1d(_checks.array("levels", levels, "K", ""))
@@ -261,21 +246,26 @@ def for_stopping(result: xr.Dataset, metric: str, baseline: str | None) -> tuple
     A sample that has missed a tail gives a narrow interval, and a stopping rule would favour such
     samples. So here an interval is in doubt unless its variance rests on 30 effective runs, not 10.
     """
-    agents, (values, column, _) = result["agent"].to_numpy().tolist(), variables_of(result)[metric]
+    agents, (values, column, _) = (
+        result["agent"].to_numpy().tolist(),
+        _dataset.variables_of(result)[metric],
+    )
     pairs = _pairs(agents, baseline)
-    moments, facts = moments_of(values, pairs), StudyFacts.of(result)._replace(caution=3)
+    moments, facts = _intervals.moments_of(values, pairs), StudyFacts.of(result)._replace(caution=3)
     sides = np.array(agents)[np.transpose(pairs)] if pairs else [agents]
     return facts.estimate(moments, column, sides), facts.is_exact(column, sides)
 
 
 def only_metric(result: xr.Dataset, column: Column) -> xr.Dataset:
     """`result` without the metrics that a summary of `column` does not need."""
-    return result.drop_vars(set(metrics_of(result)) - {column.name, column.slack, column.finished})
+    return result.drop_vars(
+        set(_dataset.metrics_of(result)) - {column.name, column.slack, column.finished}
+    )
 
 
 def estimate(values: xr.DataArray, less: xr.DataArray | None = None) -> Estimate:
     """For one agent: the mean over runs of `values`, or of its difference from `less`."""
-    return Estimate(*(x[0, 0] for x in moments_of(values, less=less).estimate()))
+    return Estimate(*(x[0, 0] for x in _intervals.moments_of(values, less=less).estimate()))
 
 
 def _tidy(

@@ -26,38 +26,12 @@ import gril_jax
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._files import atomic, flush
-from gril_jax._results._dataset import (
-    OPAQUE,
-    Shard,
-    arrays_of,
-    checked,
-    columns_of,
-    cost_details,
-    details_of,
-    experiment_of,
-    figure_names,
-    is_sweep,
-    is_trace,
-    shards_of,
-    sources_of,
-)
+from gril_jax._results import _dataset
+from gril_jax._results._dataset import OPAQUE, Shard
 from gril_jax._results._statistics._summary import compare, summarise
-from gril_jax._results._storage import _sweeps
-from gril_jax._results._storage._netcdf import (
-    RESULT,
-    SWEEP,
-    open_result,
-    open_verified,
-    write_netcdf,
-    write_shards,
-)
+from gril_jax._results._storage import _netcdf, _sweeps, _text
+from gril_jax._results._storage._netcdf import RESULT, SWEEP
 from gril_jax._results._storage._sweeps import read_sweep
-from gril_jax._results._storage._text import (
-    write_csv,
-    write_experiment,
-    write_figures,
-    write_solution,
-)
 
 _MANIFEST = "gril.json"
 _WORK = "unfinished"  # the subfolder for shards, and for files that are still being written
@@ -71,7 +45,7 @@ OPAQUE_CAUSE = (
 
 def file_names(columns: Iterable[Column]) -> list[str]:
     """The files of a result folder whose metrics have these columns."""
-    return [*_NAMES, *(f"{name}.png" for name in figure_names(columns))]
+    return [*_NAMES, *(f"{name}.png" for name in _dataset.figure_names(columns))]
 
 
 def save(result: Any, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -82,14 +56,16 @@ def save(result: Any, out: str | os.PathLike[str], *, overwrite: bool = False) -
     """
     out = Path(out)
     if isinstance(result, tuple) and hasattr(result, "alphas"):  # importing Solution would load JAX
-        write_solution(result, out, overwrite)
-    elif is_trace(result):
+        _text.write_solution(result, out, overwrite)
+    elif _dataset.is_trace(result):
         commit_trace(out, result.attrs["digest"], lambda: result, overwrite=overwrite)
-    elif is_sweep(result):
+    elif _dataset.is_sweep(result):
         raise InputError("a sweep is stored by `gril run`; to keep a selection, use its to_netcdf")
     else:
-        result = checked(result)
-        commit_result(out, result, lambda path: write_netcdf(result, path), overwrite=overwrite)
+        result = _dataset.checked(result)
+        commit_result(
+            out, result, lambda path: _netcdf.write_netcdf(result, path), overwrite=overwrite
+        )
 
 
 def commit_result(
@@ -103,7 +79,7 @@ def commit_result(
     """Claim `out`, and publish there the result.nc that `write` makes. Returns its summary."""
     with claim(out, outline.attrs["digest"], overwrite=overwrite) as folder:
         if not overwrite and (out / RESULT).exists():
-            with open_result(out) as stored:
+            with _netcdf.open_result(out) as stored:
                 if any(size > outline.sizes.get(axis, 0) for axis, size in stored.sizes.items()):
                     raise occupied(out, "more of this experiment")
         return folder.publish(write, plots=plots)
@@ -144,7 +120,7 @@ def commit_trace(
     with claim(out, f"trace of {digest}", overwrite=overwrite) as folder:
         trace = compute()
         with folder.staged() as stage:
-            write_csv(tabulate(trace), stage / "trace.csv")
+            _text.write_csv(tabulate(trace), stage / "trace.csv")
             draw_trace(Figure(), trace).savefig(stage / "trace.png", dpi=150)
 
 
@@ -161,17 +137,21 @@ class Folder:
         with self.staged() as stage, ThreadPoolExecutor(1) as spare:
             write(stage / RESULT)
             flushing = spare.submit(flush, stage / RESULT)
-            with open_verified(stage / RESULT) as result:
+            with _netcdf.open_verified(stage / RESULT) as result:
                 summary = summarise(result)
-                write_csv(summary, stage / "summary.csv")
-                parts = experiment_of(result), arrays_of(result), sources_of(result)
-                write_experiment(stage / "experiment.toml", *parts)
+                _text.write_csv(summary, stage / "summary.csv")
+                parts = (
+                    _dataset.experiment_of(result),
+                    _dataset.arrays_of(result),
+                    _dataset.sources_of(result),
+                )
+                _text.write_experiment(stage / "experiment.toml", *parts)
                 if result.sizes["agent"] > 1:
-                    write_csv(compare(result), stage / "differences.csv")
+                    _text.write_csv(compare(result), stage / "differences.csv")
                 if plots:
                     from gril_jax._results._figures import _plots  # slow to import
 
-                    write_figures(_plots.standard_figures(result, summary), stage)
+                    _text.write_figures(_plots.standard_figures(result, summary), stage)
             flushing.result()
         return summary
 
@@ -327,10 +307,16 @@ def _recovered_manifest(path: Path, names: Sequence[str]) -> tuple[str | None, l
             identity = _sweeps.read_sweep(path).identity
             names += [file.name for file in path.glob("*_by_[0-9]*.png")]
         else:
-            with open_result(path) as result:
-                experiment, part = experiment_of(result), details_of(result).get("part")
+            with _netcdf.open_result(path) as result:
+                experiment, part = (
+                    _dataset.experiment_of(result),
+                    _dataset.details_of(result).get("part"),
+                )
                 identity = identity_of(result.attrs["digest"], part, experiment["runs"])
-                names += [*file_names(columns_of(result).values()), *sources_of(result)]
+                names += [
+                    *file_names(_dataset.columns_of(result).values()),
+                    *_dataset.sources_of(result),
+                ]
                 names += ["truths.npz"] * ("truths" in experiment)
     found = [name for name in dict.fromkeys(names) if (path / name).is_file()]
     return identity, [*found, _WORK]
@@ -363,17 +349,17 @@ def merge(parts: Sequence[Path], out: Path, *, overwrite: bool, plots: bool = Tr
 
 def _merge_results(parts: Sequence[Path], out: Path, overwrite: bool, plots: bool) -> pd.DataFrame:
     with ExitStack() as stack:
-        results = [stack.enter_context(open_result(path)) for path in parts]
-        details = list(map(details_of, results))
+        results = [stack.enter_context(_netcdf.open_result(path)) for path in parts]
+        details = list(map(_dataset.details_of, results))
         _check(parts, results, details)
-        results.sort(key=lambda result: details_of(result)["part"])
-        runs = experiment_of(results[0])["runs"]
+        results.sort(key=lambda result: _dataset.details_of(result)["part"])
+        runs = _dataset.experiment_of(results[0])["runs"]
         joint = {key: x for key, x in details[0].items() if key != "part"}
-        joint |= cost_details([], results)
+        joint |= _dataset.cost_details([], results)
         joint["device"] = "; ".join(sorted({x["device"] for x in details}))
         outline = results[0].drop_dims("run").assign_coords(run=np.arange(runs))
         outline = outline.assign_attrs(details=json.dumps(joint))
-        write = partial(write_shards, outline, chain.from_iterable(map(_read, results)))
+        write = partial(_netcdf.write_shards, outline, chain.from_iterable(map(_read, results)))
         return commit_result(out, outline, write, overwrite=overwrite, plots=plots)
 
 
@@ -381,7 +367,7 @@ def _check(parts: Sequence[Path], results: list[xr.Dataset], details: list[dict[
     def identity(i: int) -> dict[str, Any]:
         return {
             "experiments": results[i].attrs["digest"],
-            "numbers of runs": experiment_of(results[i])["runs"],
+            "numbers of runs": _dataset.experiment_of(results[i])["runs"],
             "numbers of parts": details[i]["part"][1],
             "versions of gril_jax": details[i]["versions"]["gril_jax"],
         }
@@ -404,7 +390,7 @@ def _check(parts: Sequence[Path], results: list[xr.Dataset], details: list[dict[
 
 def _read(result: xr.Dataset) -> Iterator[Shard]:
     try:
-        yield from shards_of(result)
+        yield from _dataset.shards_of(result)
     except OSError:
-        number, total = details_of(result)["part"]
+        number, total = _dataset.details_of(result)["part"]
         raise InputError(f"part {number}/{total} is damaged; run its command again") from None

@@ -20,19 +20,9 @@ import numpy as np
 import xarray as xr
 
 from gril_jax._core._errors import InputError, inside
-from gril_jax._results._dataset import (
-    AXES,
-    Notice,
-    Shard,
-    arrays_of,
-    axes_of,
-    checked,
-    columns_of,
-    metrics_of,
-    power_of_two,
-    read_ahead,
-    runs_of,
-)
+from gril_jax._core._limits import power_of_two
+from gril_jax._results import _dataset
+from gril_jax._results._dataset import AXES, Notice, Shard
 from gril_jax._results._statistics._findings import with_findings
 
 _SIGNATURE, _TAG = b"\x89HDF\r\n\x1a\n", b"gril-crc"
@@ -158,7 +148,7 @@ def open_verified(file: Path) -> xr.Dataset:
         opened = xr.open_dataset(file, engine="h5netcdf", cache=False)
     except Exception as error:  # HDF5 raises many types, for damage that no checksum has caught
         raise InputError(f"it is damaged, or not a result ({error})") from None
-    result = checked(opened)
+    result = _dataset.checked(opened)
     if result is not opened:
         result.set_close(opened.close)
     return result
@@ -170,8 +160,10 @@ def write_netcdf(result: xr.Dataset, path: Path) -> None:
 
 
 def _write_hdf5(result: xr.Dataset, path: Path) -> None:
-    packed = {f"environments_{key}": {"zlib": True, "complevel": 1} for key in arrays_of(result)}
-    summed = {name: {"fletcher32": True} for name in metrics_of(result)}
+    packed = {
+        f"environments_{key}": {"zlib": True, "complevel": 1} for key in _dataset.arrays_of(result)
+    }
+    summed = {name: {"fletcher32": True} for name in _dataset.metrics_of(result)}
     with deferring_errors(path, "w+") as file:
         result.drop_encoding().to_netcdf(file, engine="h5netcdf", encoding=packed | summed)
 
@@ -179,10 +171,10 @@ def _write_hdf5(result: xr.Dataset, path: Path) -> None:
 def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> list[Notice]:
     """Fill `outline` with shards that cover its runs. Returns the notices that they lead to."""
     _write_hdf5(outline, path)
-    runs = runs_of(outline)
-    axes = {name: axes_of(outline, name) for name in columns_of(outline)}
+    runs = _dataset.runs_of(outline)
+    axes = {name: _dataset.axes_of(outline, name) for name in _dataset.columns_of(outline)}
     with deferring_errors(path, "r+") as disk, h5netcdf.File(disk, "r+") as file:
-        for shard in read_ahead(shards):
+        for shard in _dataset.read_ahead(shards):
             disk.check()
             start, stop = max(shard.runs.start, runs.start), min(shard.runs.stop, runs.stop)
             kept, place = (slice(start - x.start, stop - x.start) for x in (shard.runs, runs))

@@ -20,16 +20,8 @@ from xarray.core import indexing
 
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError
-from gril_jax._results._dataset import (
-    FORMAT_VERSION,
-    POINT,
-    Values,
-    columns_in,
-    dimension_of,
-    metrics_of,
-    runs_of,
-    with_keys,
-)
+from gril_jax._results import _dataset
+from gril_jax._results._dataset import FORMAT_VERSION, POINT, Values
 from gril_jax._results._migration import migrated_sweep
 from gril_jax._results._storage._netcdf import RESULT, SWEEP, open_result, open_verified
 from gril_jax._results._storage._text import write_csv, write_figures
@@ -104,7 +96,7 @@ def write_sweep(
         columns = dict[str, Column]()
         for point in points:
             with open_verified(home / point.folder / RESULT) as result:
-                columns |= columns_in(result)
+                columns |= _dataset.columns_in(result)
         write_figures(sweep_figures(*joint_summary(points, summaries), columns.values()), stage)
 
 
@@ -112,9 +104,9 @@ def joint_summary(
     points: list[Point], summaries: list[pd.DataFrame]
 ) -> tuple[pd.DataFrame, list[str]]:
     """As `summarise` gives it for the sweep, and the columns of its swept keys."""
-    keys = list(map(dimension_of, points[0].values))
+    keys = list(map(_dataset.dimension_of, points[0].values))
     values = [dict(zip(keys, point.values.values(), strict=True)) for point in points]
-    return with_keys(zip(values, summaries, strict=True)), keys
+    return _dataset.with_keys(zip(values, summaries, strict=True)), keys
 
 
 def load(path: str | os.PathLike[str]) -> xr.Dataset:
@@ -137,7 +129,9 @@ def load(path: str | os.PathLike[str]) -> xr.Dataset:
 
 def join(points: Sequence[Values], results: Sequence[xr.Dataset]) -> xr.Dataset:
     """The `points` are every combination of the keys' values, with the last key changing first."""
-    variables = [{name: x[name].variable for name in [*metrics_of(x), "member"]} for x in results]
+    variables = [
+        {name: x[name].variable for name in [*_dataset.metrics_of(x), "member"]} for x in results
+    ]
     dims = {name: x.dims for own in variables for name, x in own.items()}
     axes = {str(axis): _union(results, axis) for axis in set().union(*dims.values())}
     keys = {}
@@ -145,7 +139,7 @@ def join(points: Sequence[Values], results: Sequence[xr.Dataset]) -> xr.Dataset:
         values = {json.dumps(point[key]): point[key] for point in points}.values()
         kinds = {float if type(value) is int else type(value) for value in values}
         dtype = None if kinds in ({float}, {bool}) else object
-        keys[dimension_of(key, {*axes, *dims})] = np.array(list(values), dtype)
+        keys[_dataset.dimension_of(key, {*axes, *dims})] = np.array(list(values), dtype)
     shape = tuple(map(len, keys.values()))
     if math.prod(shape) != len(points):
         raise InputError(f"{SWEEP} lacks some of its points; run the sweep again")
@@ -182,7 +176,7 @@ def _record(
         "attrs": attrs | {"format_version": int(result.attrs["format_version"])},
         "variables": variables,
         "lacks": {x: pd.Index(axes[x]).drop(result.indexes[x]).tolist() for x in labelled},
-        "runs": (runs_of(result).start, runs_of(result).stop),
+        "runs": (_dataset.runs_of(result).start, _dataset.runs_of(result).stop),
     }
 
 

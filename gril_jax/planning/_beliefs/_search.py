@@ -24,21 +24,8 @@ from gril_jax._core import _limits
 from gril_jax._core._compiling import sized_jit
 from gril_jax._core._records import Array, Index, Real
 from gril_jax._core._timing import timed
-from gril_jax.planning._beliefs._backups import (
-    BeliefGraph,
-    Bounds,
-    Interpolation,
-    Pomdp,
-    action_values,
-    backup_bounds,
-    choose,
-    connect,
-    each_member,
-    evaluate,
-    fast_informed,
-    informed_after,
-    lower_at,
-)
+from gril_jax.planning._beliefs import _backups
+from gril_jax.planning._beliefs._backups import BeliefGraph, Bounds, Interpolation, Pomdp
 
 IMPROVEMENTS = 4  # policy improvements in one round under a geometric discount
 
@@ -59,7 +46,7 @@ class _Loss(NamedTuple):
 
 
 @sized_jit
-@each_member
+@_backups.each_member
 def stationary_round(
     model: Pomdp, graph: BeliefGraph, bounds: Bounds, roots: Array, *, weight: Real, sweeps: Index
 ) -> Round:
@@ -70,10 +57,13 @@ def stationary_round(
 
     def improve(_: Index, carry: tuple[Bounds, Array]) -> tuple[Bounds, Array]:
         best = carry[0]
-        controller, lower = choose(model, graph, best.alphas, weight)
+        controller, lower = _backups.choose(model, graph, best.alphas, weight)
 
         def sweep(_: Index, carry: tuple[Array, Bounds]) -> tuple[Array, Bounds]:
-            alphas, best = evaluate(model, controller, carry[0], weight, 1 - weight), carry[1]
+            alphas, best = (
+                _backups.evaluate(model, controller, carry[0], weight, 1 - weight),
+                carry[1],
+            )
             better = jnp.sum(graph.beliefs * (alphas - best.alphas), axis=-1) >= 0
             return alphas, best._replace(
                 alphas=jnp.where(better[:, None], alphas, best.alphas),
@@ -85,13 +75,13 @@ def stationary_round(
     start = bounds, jnp.zeros(graph.after.shape[:-1])
     bounds, lower = lax.fori_loop(0, IMPROVEMENTS, improve, start)
     informed = lax.fori_loop(
-        0, 4 * sweeps, lambda _, q: fast_informed(model, q, weight), bounds.informed
+        0, 4 * sweeps, lambda _, q: _backups.fast_informed(model, q, weight), bounds.informed
     )
-    ceiling = informed_after(graph, informed)
+    ceiling = _backups.informed_after(graph, informed)
 
     def tighten(_: Index, upper: Array) -> Array:
         later = jnp.minimum(graph.interpolation.of(upper), ceiling)
-        return jnp.minimum(upper, action_values(model, graph, later, weight).max(axis=-1))
+        return jnp.minimum(upper, _backups.action_values(model, graph, later, weight).max(axis=-1))
 
     upper = lax.fori_loop(0, 2 * sweeps, tighten, bounds.upper)
     bounds = bounds._replace(upper=upper, informed=informed)
@@ -106,7 +96,7 @@ def stationary_round(
 
 
 @sized_jit
-@each_member
+@_backups.each_member
 def finite_round(
     model: Pomdp, graph: BeliefGraph, roots: Array, *, weights: Array, restarts: Array
 ) -> Round:
@@ -116,7 +106,7 @@ def finite_round(
     """
 
     def back(later: Bounds, weight: Real) -> tuple[Bounds, tuple[_Loss, Array, Array]]:
-        bounds, lower = backup_bounds(model, graph, later, weight)
+        bounds, lower = _backups.backup_bounds(model, graph, later, weight)
         found = _losses(model, graph, later, lower, weight)
         return bounds, (found, bounds.upper, _gap(graph, bounds))
 
@@ -143,16 +133,21 @@ def trivial_bounds(model: Pomdp, beliefs: Array) -> Bounds:
 
 
 def _gap(graph: BeliefGraph, bounds: Bounds) -> Float[Array, " N"]:
-    return bounds.upper - lower_at(graph.beliefs, bounds.alphas)
+    return bounds.upper - _backups.lower_at(graph.beliefs, bounds.alphas)
 
 
 def _losses(model: Pomdp, graph: BeliefGraph, later: Bounds, lower: Array, weight: Real) -> _Loss:
-    mixed, ceiling = graph.interpolation.of(later.upper), informed_after(graph, later.informed)
-    action = jnp.argmax(action_values(model, graph, jnp.minimum(mixed, ceiling), weight), axis=-1)
+    mixed, ceiling = (
+        graph.interpolation.of(later.upper),
+        _backups.informed_after(graph, later.informed),
+    )
+    action = jnp.argmax(
+        _backups.action_values(model, graph, jnp.minimum(mixed, ceiling), weight), axis=-1
+    )
     row = jnp.arange(len(action)), action
     interpolated = mixed[row] <= ceiling[row] + 1e-14
     taken = Interpolation(*(x[row] for x in graph.interpolation))
-    nodes = taken.of(lower_at(graph.beliefs, later.alphas))
+    nodes = taken.of(_backups.lower_at(graph.beliefs, later.alphas))
     loss = jnp.where(interpolated, nodes, ceiling[row]) - lower[row]
     return _Loss(action, jnp.maximum(loss, 0), interpolated.astype(jnp.float64))
 
@@ -315,7 +310,7 @@ class Search:
             # A small convex term makes interpolation prefer nearby beliefs where values are linear.
             estimates = self._estimates + self._convexity * np.sum(self.beliefs**2, axis=-1)
             with budget.spend(work(size)):
-                self.graph = connect(self.model, self.beliefs, estimates)
+                self.graph = _backups.connect(self.model, self.beliefs, estimates)
                 self.round = jax.tree.map(np.array, solve())
             self._estimates = self.round.estimates.copy()
             before, gap = gap, float(np.max(self.round.gap * (self.roots > 0)))

@@ -17,19 +17,12 @@ from jax import lax
 from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 
+from gril_jax import _tallies
 from gril_jax._core import _limits
 from gril_jax._core._compiling import sized_jit
 from gril_jax._core._records import NEVER, Array, Index, Real, pick
 from gril_jax._core._timelines import Series
-from gril_jax._tallies import (
-    AtCheckpoints,
-    KahanSum,
-    Memory,
-    OutcomeCounts,
-    Step,
-    Tally,
-    truth_slots,
-)
+from gril_jax._tallies import AtCheckpoints, KahanSum, Memory, OutcomeCounts, Step, Tally
 from gril_jax.envs._model import Model, World
 from gril_jax.envs._tabular import Mdps, Tabular
 from gril_jax.functional import one_step
@@ -44,7 +37,7 @@ class BiasedOptimum(Optimum):
     bias: Float[Array, "*C T P S"] = field(kw_only=True)
 
     def estimator(self, model: Model, truths: np.ndarray, checkpoints: np.ndarray) -> Tally:
-        slot = truth_slots(truths, model.members)
+        slot = _tallies.truth_slots(truths, model.members)
         return CountedRegret(cast(Tabular, model), slot, AtCheckpoints(checkpoints, self))
 
 
@@ -119,7 +112,7 @@ class EpisodicOptimum(Optimum):
     episode: Episode = field(kw_only=True)
 
     def estimator(self, model: Model, truths: np.ndarray, checkpoints: np.ndarray) -> Tally:
-        return EpisodicRegret(truth_slots(truths, model.members), self.episode)
+        return EpisodicRegret(_tallies.truth_slots(truths, model.members), self.episode)
 
 
 def episodic_optimum(form: Tabular, members: Array, checkpoints: Array) -> EpisodicOptimum:
