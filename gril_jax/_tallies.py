@@ -12,8 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Record, flat_index, size_of
-from gril_jax._core._timelines import Pieces, Series, Timeline
+from gril_jax._core._records import (
+    NEVER,
+    Array,
+    Flag,
+    Index,
+    Pieces,
+    Real,
+    Record,
+    Series,
+    Timeline,
+    flat_index,
+    size_of,
+)
 from gril_jax._core._vectors import count
 from gril_jax.envs._model import Percept, World, state_in
 from gril_jax.envs._tabular import Tabular

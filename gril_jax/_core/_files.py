@@ -42,11 +42,13 @@ def flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def read_text(path: Path, *, errors: str = "strict") -> str:
-    """A user's UTF-8 file, with or without a byte-order mark."""
+def read_text(path: Path, errors: str = "strict", if_large: str = "") -> str:
+    """A user's UTF-8 file, with or without a byte-order mark. `if_large` is advice."""
     try:
         if path.stat().st_size > _limits.FILE_BYTES:
-            raise InputError(f"it is over {_limits.FILE_BYTES:,} bytes, the limit")
+            raise InputError(f"it is over {_limits.FILE_BYTES:,} bytes, the limit{if_large}")
         return path.read_text(encoding="utf-8-sig", errors=errors)
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError('it is not UTF-8 text; save it as "UTF-8" or "CSV UTF-8"') from None

@@ -1,16 +1,19 @@
-"""Arrays, records of them, and look-ups in tables."""
+"""Arrays, look-ups in tables, and what kernels take: records, and timelines of them."""
 
 import dataclasses
 import functools
 import math
 import sys
-from typing import Any, Self, TypeAlias, dataclass_transform
+from abc import ABC, abstractmethod
+from typing import Any, Generic, Self, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
 
+from gril_jax._core import _limits
+from gril_jax._core._errors import InputError
 from gril_jax._core._settings import is_ours
 
 Array: TypeAlias = jax.Array | np.ndarray  # NumPy's on the host, and JAX's in a kernel
@@ -117,3 +120,126 @@ def size_of(tree: Any) -> int:
     """The bytes in a pytree of arrays, or of their shapes."""
     leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+
+
+T = TypeVar("T", covariant=True)
+Tree = TypeVar("Tree")
+
+
+class Timeline(ABC):
+    """It stands as a leaf in an actor or a tally, and offers the same methods as its windows.
+
+    Before each call of a kernel, the driver puts the present window in its place.
+    """
+
+    _stays_on_host = True
+
+    @abstractmethod
+    def window(self, t: int) -> tuple[Any, int]:
+        """A pytree that serves step `t`, and the first later step that it does not serve."""
+
+    @abstractmethod
+    def whole(self, last: int) -> Any:
+        """One window for all steps up to `last`."""
+
+    def _serving(self, t: Index) -> Any:
+        if isinstance(t, jax.core.Tracer):
+            raise InputError("a plan or a schedule must be a field of the actor that reads it")
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            return self.window(int(t))[0]
+
+
+def windows(tree: Tree, t: int) -> tuple[Tree, int]:
+    """`tree` with each timeline replaced by its window at `t`, and the step where one ends."""
+    leaves, structure = jax.tree.flatten(tree)
+    opened = [leaf.window(t) if isinstance(leaf, Timeline) else (leaf, NEVER) for leaf in leaves]
+    end = min((until for _, until in opened), default=NEVER)
+    return jax.tree.unflatten(structure, [window for window, _ in opened]), end
+
+
+def wholes(tree: Tree, last: int) -> Tree:
+    """`tree` with each timeline replaced by one window up to step `last`."""
+    return jax.tree.map(lambda x: x.whole(last) if isinstance(x, Timeline) else x, tree)
+
+
+class Series(ABC, Generic[T]):
+    """A value, which may be a pytree, for each step."""
+
+    @abstractmethod
+    def at(self, t: Index) -> T: ...
+
+
+class Fixed(Record, Series[T]):
+    value: T
+
+    def at(self, t: Index) -> T:
+        return self.value
+
+
+class Rows(Record, Series[T]):
+    """A row of `values` for each step from `first` on."""
+
+    first: Index
+    values: T
+
+    def at(self, t: Index) -> T:
+        return jax.tree.map(lambda column: pick(column, t - self.first), self.values)
+
+
+class Pieces(Record, Series[T]):
+    """A row of `values` for each stretch of steps."""
+
+    ends: Int[Array, " K"]
+    values: T
+
+    def at(self, t: Index) -> T:
+        return jax.tree.map(lambda column: pick(column, jnp.sum(self.ends[:-1] <= t)), self.values)
+
+
+class Formula(Timeline, Series[T]):
+    """A function of the step that the host evaluates."""
+
+    WIDTH = 2**14
+    _latest: Rows[T] | None = None
+
+    @abstractmethod
+    def evaluate(self, t: Int[np.ndarray, "..."]) -> T: ...
+
+    def at(self, t: Index) -> T:
+        return self._serving(t).at(t)
+
+    def window(self, t: int) -> tuple[Rows[T], int]:
+        first = t - (t - 1) % self.WIDTH
+        if self._latest is None or self._latest.first != first:
+            steps = np.arange(first, first + self.WIDTH)
+            self._latest = Rows(np.int32(first), self.evaluate(steps))
+        return self._latest, first + self.WIDTH
+
+    def whole(self, last: int) -> Rows[T]:
+        _limits.check_entries(
+            "a table over the steps", last, size_of(self.evaluate(np.ones(1, int)))
+        )
+        return Rows(np.int32(1), self.evaluate(np.arange(1, last + 1)))
+
+
+class Piecewise(Timeline, Series[T]):
+    """A value that the host works out, and that holds for a stretch of steps."""
+
+    @abstractmethod
+    def piece(self, t: int) -> tuple[T, int]:
+        """The value at step `t`, and the first later step that has another."""
+
+    def at(self, t: Index) -> T:
+        return self._serving(t).at(t)
+
+    def window(self, t: int) -> tuple[Series[T], int]:
+        value, end = self.piece(t)
+        return Fixed(value), end
+
+    def whole(self, last: int) -> Series[T]:
+        pieces = [self.piece(1)]
+        while pieces[-1][1] <= last:
+            _limits.check_entries("a table over the steps", len(pieces), size_of(pieces[0]))
+            pieces.append(self.piece(pieces[-1][1]))
+        values, ends = zip(*pieces, strict=True)
+        return Pieces(np.array(ends), jax.tree.map(lambda *x: np.stack(x), *values))

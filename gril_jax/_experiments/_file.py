@@ -6,8 +6,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from gril_jax._core import _limits
 from gril_jax._core._errors import InputError, shown, unknown
+from gril_jax._core._files import read_text
 
 _DEEPEST = 32
 _EXAMPLES = Path(str(resources.files("gril_jax._experiments") / "examples"))
@@ -26,15 +26,7 @@ def example_path(name: str) -> Path:
 def read_table(path: Path, changes: Sequence[str] = ()) -> dict[str, Any]:
     """The file's TOML after `changes`, each of the form KEY=VALUE."""
     try:
-        if path.stat().st_size > _limits.FILE_BYTES:
-            raise InputError(
-                f"it is over {_limits.FILE_BYTES:,} bytes; put large arrays in an .npz"
-            )
-        table = _parsed(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read it: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError("it is not UTF-8 text; save it with the encoding UTF-8") from None
+        table = _parsed(read_text(path, if_large="; put large arrays in an .npz"))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"it is not valid TOML: {error}") from None
     for change in changes:

@@ -26,7 +26,7 @@ from gril_jax._study._study import Study
 from gril_jax.agents import Thompson
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
-from gril_jax.metrics._posterior import Score
+from gril_jax.metrics._behaviour import Score
 from gril_jax.metrics._regret import Regret
 
 _STRETCHES = 12  # parts of a run. The regret in each is credited only to the draws before its end

@@ -37,7 +37,7 @@ class Counted(NamedTuple):
     plans: Index  # that have been made
 
 
-class OutcomeCounts(Belief):
+class SeenOutcomes(Belief):
     """How often each state and action had each outcome. ρ is those counts."""
 
     next_state: Int[Array, "S A B"]
@@ -74,7 +74,7 @@ class OutcomeCounts(Belief):
         return Pace(absorbs=True, scratch=8 * int(self.reward.size))
 
 
-def _planning(belief: OutcomeCounts, problem: Problem, epsilon: Any, **more: Any) -> Sampler:
+def _planning(belief: SeenOutcomes, problem: Problem, epsilon: Any, **more: Any) -> Sampler:
     schedule = InEpochs.of(problem, epsilon, length=problem.episode_length or None)
     return Sampler(belief, schedule, Replan.of(problem, schedule, belief.next_state, **more))
 
@@ -97,11 +97,11 @@ class Ucbvi(Choosing):
 
     def prepare(self, problem: Problem) -> Sampler:
         constant = None if self.constant is None else np.float64(self.constant)
-        belief = WithBonus(*OutcomeCounts.tables(problem), constant)
+        belief = WithBonus(*SeenOutcomes.tables(problem), constant)
         return _planning(belief, problem, self.epsilon, random_ties=self.random_ties, ceiling=1.0)
 
 
-class WithBonus(OutcomeCounts):
+class WithBonus(SeenOutcomes):
     constant: Real | None
 
     def draw(self, knowledge: Counted, key: Key) -> Outlook:
@@ -139,12 +139,10 @@ class Rlsvi(Agent):
     def prepare(self, problem: Problem) -> Sampler:
         noise = self.noise or 1.0
         settings = np.array([self.mean, (noise / self.scale) ** 2, noise, self.noise is None])
-        return _planning(
-            WithNoise(*OutcomeCounts.tables(problem), *settings), problem, self.epsilon
-        )
+        return _planning(WithNoise(*SeenOutcomes.tables(problem), *settings), problem, self.epsilon)
 
 
-class WithNoise(OutcomeCounts):
+class WithNoise(SeenOutcomes):
     mean: Real
     weight: Real  # how many visits the prior is worth
     noise: Real
@@ -179,7 +177,7 @@ class Ucrl2(Choosing):
         _limits.check_entries("a few hundred runs' transitions", 256, states, actions, states)
         _limits.check_entries("a few hundred runs' policies", 256, length, states)
         use = BestPlausible(np.float64(self.delta), problem.allowed, length, self.random_ties)
-        return Ucrl2Actor(OutcomeCounts(*OutcomeCounts.tables(problem)), Doubling.of(problem), use)
+        return Ucrl2Actor(SeenOutcomes(*SeenOutcomes.tables(problem)), Doubling.of(problem), use)
 
 
 class BestPlausible(Use):

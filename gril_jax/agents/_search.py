@@ -11,10 +11,9 @@ from jaxtyping import Float
 
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError
-from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Record, static
+from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Record, Series, static
 from gril_jax._core._settings import checked
 from gril_jax._core._streams import Key, uniform
-from gril_jax._core._timelines import Series
 from gril_jax.agents import _needs
 from gril_jax.agents._index import PosteriorMeans
 from gril_jax.agents._learner import Bayesian, Learner, Learnt

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError, inside, shown, unknown
-from gril_jax._core._records import NEVER, Array
+from gril_jax._core._records import NEVER, Array, Formula
 from gril_jax._core._settings import Settings, checked
-from gril_jax._core._timelines import Formula
 from gril_jax.discounts._discount import Discount, Reals
 
 Steps: TypeAlias = NDArray[np.int64]

@@ -20,7 +20,7 @@ from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array
 from gril_jax._core._streams import Purpose, key_for, split
 from gril_jax.envs import _class
-from gril_jax.envs._class import FamilyPrior, FiniteClass, RandomFamily
+from gril_jax.envs._class import FamilyPrior, FiniteClass, RandomFamily, finite_class, kind
 from gril_jax.envs._rates import read_rates
 from gril_jax.envs._tabular import Mdps, from_branches, stack_machines, stand_ins
 
@@ -160,7 +160,7 @@ def _from_sparse(transitions: Any) -> tuple[NDArray[Any], NDArray[Any]]:
     return probs.reshape(-1, states, actions, width), next_state.reshape(states, actions, -1)
 
 
-@_class.kind
+@kind
 def mdps(
     transitions: Any = None,
     rewards: Any = None,
@@ -223,10 +223,10 @@ def mdps(
     paid = _with_four_axes("rewards", rewards, layouts, table.shape, mask)
     form = from_branches(table, after, paid, _initial(start, table.shape[1]))
     form = form if mask is None or mask.all() else form.replace(allowed=mask)
-    return _class.finite_class(in_episodes(form, episode_length), prior, names)
+    return finite_class(in_episodes(form, episode_length), prior, names)
 
 
-@_class.kind
+@kind
 def bandits(
     means: ArrayLike | None = None,
     *,
@@ -256,7 +256,7 @@ def bandits(
         raise InputError("means is missing")
     table = np.atleast_2d(_checks.array("means", means, "M A", "A", low=0, high=1))
     form = from_branches(np.stack([1 - table, table], -1)[:, None], np.array(0), np.arange(2))
-    made = _class.finite_class(form, prior, names)
+    made = finite_class(form, prior, names)
     if arm_names is None:
         return made
     labels = _class.distinct_names("arm_names", arm_names, form.actions, "arm")
@@ -281,7 +281,7 @@ def _initial(start: ArrayLike, states: int) -> NDArray[np.float64]:
 MOST_PHASES = 64
 
 
-@_class.kind
+@kind
 def machines(
     percepts: ArrayLike,
     next_state: ArrayLike,
@@ -325,7 +325,7 @@ def machines(
         probs, moves, switches = probs[:, None], moves[:, None], np.zeros((members, 0), np.int32)
     else:
         switches = _switches(switch_at, members, probs.shape[1])
-    return _class.finite_class(stack_machines(probs, moves, paid, first, switches), prior, names)
+    return finite_class(stack_machines(probs, moves, paid, first, switches), prior, names)
 
 
 def _switches(switch_at: ArrayLike, members: int, phases: int) -> NDArray[np.int32]:
@@ -340,14 +340,14 @@ def _switches(switch_at: ArrayLike, members: int, phases: int) -> NDArray[np.int
     return np.minimum(steps, NEVER).astype(np.int32)
 
 
-@_class.kind
+@kind
 def random_bandits(arms: int, *, alpha: float = 1.0, beta: float = 1.0) -> FiniteClass:
     """Bernoulli bandits. Each run draws every arm's mean from Beta(`alpha`, `beta`)."""
     arms = _checks.integer("arms", arms, 1, 2**16)
     return _family(1, arms, 1.0, _checks.shape("alpha", alpha), _checks.shape("beta", beta), None)
 
 
-@_class.kind
+@kind
 def random_mdps(
     states: int,
     actions: int,

@@ -14,7 +14,7 @@ from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError, inside, needs_extra, shown
 from gril_jax.envs import _class
 from gril_jax.envs._arrays import machines, mdps
-from gril_jax.envs._class import EnvironmentClass, FiniteClass, Reach
+from gril_jax.envs._class import EnvironmentClass, FiniteClass, Reach, finite_class, kind
 from gril_jax.envs._tabular import stack_mdps
 
 StepOutcomes: TypeAlias = Iterable[Sequence[Any]]
@@ -360,7 +360,7 @@ class _Entry(NamedTuple):
     ends: bool
 
 
-@_class.kind
+@kind
 def gymnasium(
     id: str,
     members: Sequence[Mapping[str, Any]] = ({},),
@@ -402,9 +402,7 @@ def gymnasium(
     rows = np.array(_restarting(entries, initial) if restart else _absorbing(entries, initial))
     states = int(rows[:, 1].max()) + 1
     initial = np.pad(initial, (0, states - len(initial)))
-    return _class.finite_class(
-        stack_mdps(rows.T, (len(members), states, actions), initial), prior, names
-    )
+    return finite_class(stack_mdps(rows.T, (len(members), states, actions), initial), prior, names)
 
 
 def _made(id: str, keywords: Mapping[str, Any], seed: list[int]) -> Any:

@@ -19,7 +19,7 @@ from gril_jax._core._records import NEVER, Array, Real
 from gril_jax._core._streams import Key
 from gril_jax.envs import _class
 from gril_jax.envs._arrays import bandits, in_episodes, machines
-from gril_jax.envs._class import EnvironmentClass, FiniteClass, Reach
+from gril_jax.envs._class import EnvironmentClass, FiniteClass, Reach, finite_class, kind
 from gril_jax.envs._functions import MOST_MEMBERS, ExploredMembers, StepOutcomes
 from gril_jax.envs._parametric import parametric
 from gril_jax.envs._pomdps import pomdps
@@ -30,7 +30,7 @@ from gril_jax.functional import Mdp
 _LEAST_CURRENT, _MOST_CURRENT = np.array([0.02, 0.05]), np.array([0.47, 0.5])
 
 
-@_class.kind
+@kind
 def river_swim(
     *,
     members: int = 256,
@@ -52,10 +52,10 @@ def river_swim(
     probs = np.zeros((members, 1, 2, 3))
     probs[:, 0, 0, 0] = 1
     probs[:, 0, 1] = np.stack([down, 1 - down - up, up], axis=-1)
-    return _class.finite_class(from_branches(probs, *_river_branches(states)), prior, names)
+    return finite_class(from_branches(probs, *_river_branches(states)), prior, names)
 
 
-@_class.kind
+@kind
 def random_river_swim(*, states: int = 6, particles: int = 64, moves: int = 5) -> FiniteClass:
     """`river_swim` with a continuous current, which is uniform over the range of that one's grid.
 
@@ -92,7 +92,7 @@ class _Current:
         return jnp.where(within, 0, -jnp.inf)
 
 
-@_class.kind
+@kind
 def chain(
     *,
     members: int = 16,
@@ -112,10 +112,10 @@ def chain(
     next_state = onward[:, None, None] * [1, 0]
     reward = np.tile([0.0, 0.2], (states, 1, 1))
     reward[-1, 0, 0] = 1
-    return _class.finite_class(from_branches(probs, next_state, reward), prior, names)
+    return finite_class(from_branches(probs, next_state, reward), prior, names)
 
 
-@_class.kind
+@kind
 def needle(
     *,
     members: int = 10,
@@ -132,10 +132,10 @@ def needle(
     reward = np.eye(members, members + 1, 1)
     reward[:, 0] = safe
     form = from_branches(np.ones(1), np.array(0), reward[:, None, :, None])
-    return _class.finite_class(form, prior, names)
+    return finite_class(form, prior, names)
 
 
-@_class.kind
+@kind
 def trap(
     *, members: int = 2, prior: ArrayLike | None = None, names: Sequence[str] | None = None
 ) -> FiniteClass:
@@ -150,7 +150,7 @@ def trap(
     probs[:, 0, 1] = np.stack([lucky, 1 - lucky], axis=-1)
     next_state = np.array([[[0, 0], [1, 2]], [[1, 1], [1, 1]], [[2, 2], [2, 2]]])
     reward = np.array([[0.5, 0], [1, 1], [0, 0]])[..., None]
-    return _class.finite_class(from_branches(probs, next_state, reward), prior, names)
+    return finite_class(from_branches(probs, next_state, reward), prior, names)
 
 
 def _sizes(members: Any, states: Any, *, outcomes: int) -> tuple[int, int]:
@@ -165,7 +165,7 @@ def _evenly_spaced(low: float, high: float, number: int) -> Any:
     return np.linspace(low, high, number) if number > 1 else np.array([(low + high) / 2])
 
 
-@_class.kind
+@kind
 def standard_river_swim(*, episode_length: int | None = None) -> FiniteClass:
     """The six-state RiverSwim, as a class of one member. The run starts in state 0.
 
@@ -176,17 +176,17 @@ def standard_river_swim(*, episode_length: int | None = None) -> FiniteClass:
     swim = np.array([[0, 0.4, 0.6], *[[0.05, 0.6, 0.35]] * 4, [0.4, 0.6, 0]])
     probs = np.stack([np.tile([1, 0, 0], (6, 1)), swim], axis=1)[None]
     form = from_branches(probs, *_river_branches(6, drifting_pays=0.005))
-    return _class.finite_class(in_episodes(form, episode_length), None, None)
+    return finite_class(in_episodes(form, episode_length), None, None)
 
 
-@_class.kind
+@kind
 def one_best_arm(*, arms: int = 10, gap: float = 0.1, best: float = 0.5) -> FiniteClass:
     """Chapelle and Li's Bernoulli bandit: the last arm's mean is `best`, the others' `gap` less."""
     arms, best = _checks.integer("arms", arms, 2, 2**16), _checks.number("best", best, 0, 1)
     return bandits([best - _checks.number("gap", gap, 0, best)] * (arms - 1) + [best])
 
 
-@_class.kind
+@kind
 def deep_sea(
     *,
     size: int = 6,
@@ -202,9 +202,8 @@ def deep_sea(
     is set, so there can be 2^`size` members; by default there are that many, up to 64.
     """
     size = _checks.integer("size", size, 2, 30)
-    members = _checks.integer(
-        "members", min(2**size, 64) if members is None else members, 1, 2**size
-    )
+    members = min(2**size, 64) if members is None else members
+    members = _checks.integer("members", members, 1, 2**size)
     row, column = np.tril_indices(size)
     _limits.check_entries("with this size and these members, the class", members, len(row), 16)
     drawn = _streams.streams(_checks.integer("seed", seed, 0, 2**63 - 1), row, column)
@@ -215,10 +214,10 @@ def deep_sea(
     next_state = np.where(row[:, None] < size - 1, below, 0)[:, None]
     reward = np.outer((column == size - 1) - 0.01 / size, [0, 1])[:, None]
     form = from_branches(np.stack([~right, right], axis=-1).astype(float), next_state, reward)
-    return _class.finite_class(in_episodes(form, size), prior, names)
+    return finite_class(in_episodes(form, size), prior, names)
 
 
-@_class.kind
+@kind
 def echo(
     *,
     members: int = 6,
@@ -244,7 +243,7 @@ def echo(
     return ExploredMembers(step, lags, start=0, actions=2).machines(prior, names)
 
 
-@_class.kind
+@kind
 def unlocking() -> EnvironmentClass:
     """The paper's infinite class, in which Thompson sampling explores for ever.
 
@@ -282,7 +281,7 @@ class Unlocking(EnvironmentClass):
         )
 
 
-@_class.kind
+@kind
 def tiger(
     *,
     members: int = 4,
@@ -295,9 +294,8 @@ def tiger(
     Action 0 listens, costs 1, and names the tiger's door with the member's probability. Actions 1
     and 2 open a door, which pays 10, or −100 if the tiger is there. Then it hides afresh.
     """
-    hearing = _evenly_spaced(0.75, 0.95, _checks.integer("members", members, 1, 4096))[
-        :, None, None
-    ]
+    members = _checks.integer("members", members, 1, 4096)
+    hearing = _evenly_spaced(0.75, 0.95, members)[:, None, None]
     transitions = np.full((1, 2, 3, 2), 0.5)
     transitions[0, :, 0] = np.eye(2)
     observations = np.full((len(hearing), 3, 2, 2), 0.5)
@@ -310,7 +308,7 @@ def tiger(
     return dataclasses.replace(made, labels=labels)
 
 
-@_class.kind
+@kind
 def heaven_hell(
     *,
     members: int = 4,
@@ -356,7 +354,7 @@ _MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1), "stay
 _LARGEST = 50
 
 
-@_class.kind
+@kind
 def gridworld(
     *,
     map: str | Sequence[str] | None = None,
@@ -414,7 +412,7 @@ def gridworld(
         "places": places.tolist(),
     }
     labels = {"action": list(_MOVES), "state": named(cells), "observation": named(cells)}
-    made = _class.finite_class(form, prior, named(places) if names is None else names)
+    made = finite_class(form, prior, named(places) if names is None else names)
     return dataclasses.replace(made, labels=labels | {"maze": drawing})
 
 

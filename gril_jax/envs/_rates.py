@@ -109,9 +109,8 @@ class _Sheet:
     def _rounds_to(self, candidates: Sequence[float], first: int, i: int, slack: float = 1) -> bool:
         """Whether row `i`'s rate is one of the `candidates`, to the digits that the sheet shows."""
         digit = self.last_digit[first : i + 1].min()
-        return bool(
-            np.any(abs(np.array(candidates) - self.rates[i]) < 0.99 * slack * max(digit, 1e-12))
-        )
+        nearest = np.nanmin(abs(np.array(candidates) - self.rates[i]))
+        return bool(nearest < 0.99 * slack * max(digit, 1e-12))
 
 
 def _amount(cell: str) -> float:
@@ -132,7 +131,7 @@ def read_rates(path: Any, column: str) -> tuple[list[float], list[str] | None]:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path is {shown(path)}; it must name a CSV file")
     with inside(path):
-        header, place, rows = _table(_text(Path(path)), column)
+        header, place, rows = _table(read_text(Path(path)), column)
         rows = [(line, _padded(line, cells, header)) for line, cells in rows]
         if not rows:
             raise InputError(f"it has no row under the heading {header[place]!r}")
@@ -149,13 +148,6 @@ def read_rates(path: Any, column: str) -> tuple[list[float], list[str] | None]:
                 "all such rows; if it is an arm, give the rates as a list in means"
             )
         return list(map(float, rates)), _labels(rows, place)
-
-
-def _text(path: Path) -> str:
-    try:
-        return read_text(path)
-    except UnicodeDecodeError:
-        raise InputError('it is not UTF-8 text; save it as "CSV UTF-8"') from None
 
 
 def _key(cell: str) -> str:

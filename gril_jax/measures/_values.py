@@ -17,9 +17,8 @@ from scipy.special import betaincinv
 from gril_jax._core import _checks, _limits
 from gril_jax._core._compiling import afresh, jit, tuned_jit
 from gril_jax._core._errors import InputError, inside, shown
-from gril_jax._core._records import Array, Index, Real, is_built_in, pick
+from gril_jax._core._records import Array, Index, Real, is_built_in, pick, windows
 from gril_jax._core._streams import Purpose, fold, key_for, split
-from gril_jax._core._timelines import windows
 from gril_jax._engine._driver import Engine, fetch, layout
 from gril_jax._engine._reference import Run, Setup
 from gril_jax._results._statistics._summary import estimate
@@ -35,11 +34,10 @@ from gril_jax.discounts._epochs import StepWeights
 from gril_jax.envs import EnvironmentClass
 from gril_jax.envs._model import Form
 from gril_jax.envs._tabular import Tabular
-from gril_jax.metrics._posterior import PosteriorObserver
-from gril_jax.metrics._value_gap import DiscountedGap
+from gril_jax.metrics._behaviour import PosteriorObserver
+from gril_jax.metrics._regret import DiscountedGap
 from gril_jax.planning import Plan
-from gril_jax.planning._tabular._planner import TablePlan
-from gril_jax.planning._tabular._sweeps import Backups, best_of
+from gril_jax.planning._tabular._planner import Backups, TablePlan, best_of
 
 _BATCH_BYTES = 2**27
 _MOST_BRANCHES = 2**20

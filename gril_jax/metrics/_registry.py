@@ -9,11 +9,19 @@ from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError, inside, shown
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor
-from gril_jax.metrics._behaviour import Draws, LearningTime, OptimalActions, Pulls, StatesVisited
-from gril_jax.metrics._posterior import DrawGap, ParticleHealth, PosteriorMetrics, Refuted
+from gril_jax.metrics._behaviour import (
+    DrawGap,
+    Draws,
+    LearningTime,
+    OptimalActions,
+    ParticleHealth,
+    PosteriorMetrics,
+    Pulls,
+    Refuted,
+    StatesVisited,
+)
 from gril_jax.metrics._protocol import BuiltIn, Metric
-from gril_jax.metrics._regret import ExpectedRegret, Regret
-from gril_jax.metrics._value_gap import ValueGap
+from gril_jax.metrics._regret import ExpectedRegret, Regret, ValueGap
 
 REFUTED = Refuted()  # added to any study whose runs may refute the whole class
 BUILT_IN: tuple[BuiltIn, ...] = (

@@ -1,4 +1,4 @@
-"""Regret, as it is realised or expected.
+"""What an agent lost: regret, as it is realised or expected, and the mean value gap.
 
 Expected regret rests on an identity. For any function h of the state, a run's total reward is h(s₁)
 plus a term for each epoch: its rewards + h at its end − h at its start. The last ends with h = 0.
@@ -7,6 +7,9 @@ Given the history before an epoch, the mean of its term is an entry of a table o
 truth), averaged over the posteriors of the policy and of the truth. The estimate uses that mean
 (Rao–Blackwellisation). To cut the noise further, a *baseline* that depends on the truth alone is
 subtracted from the table, and its mean under the prior is added back.
+
+A run sums only from one checkpoint to the next, so a step adds to one number. The host joins those
+partial sums afterwards.
 """
 
 from collections.abc import Collection, Sequence
@@ -20,22 +23,21 @@ from jaxtyping import Float, Int
 from gril_jax import _tallies
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
-from gril_jax._core._records import NEVER, Array, Index, Real, pick, static
+from gril_jax._core._records import NEVER, Array, Formula, Index, Real, Series, pick, static
 from gril_jax._core._settings import unchanged
-from gril_jax._core._timelines import Series
 from gril_jax._core._vectors import computed_once, exponential, from_top
 from gril_jax._tallies import Absorbing, AtCheckpoints, CountedSteps, KahanSum, Step, Tally
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Memory
+from gril_jax.agents._protocol import Actor, Agent, Memory, largest_gap
 from gril_jax.agents._schedules import epochs_of
 from gril_jax.agents._thompson import InformedActor, followed_plan
-from gril_jax.discounts._discount import Cycle
+from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount
 from gril_jax.discounts._epochs import Epochs
 from gril_jax.envs._aligning import reader_for
 from gril_jax.envs._model import Model, World, is_bandit
 from gril_jax.envs._tabular import Mdps, plain_mdps
 from gril_jax.metrics._protocol import BuiltIn, summed
-from gril_jax.planning._plan import RewardUnits
+from gril_jax.planning._plan import Plan, RewardUnits
 from gril_jax.planning._tabular._comparator import Chains, own_totals
 
 
@@ -270,3 +272,96 @@ class _Averaging(Absorbing):
 def _weights(logs: Float[Array, " M"]) -> Float[Array, " M"]:
     """Unnormalised posterior weights whose largest is 1, in float32 as the sampler draws them."""
     return computed_once(exponential(computed_once(from_top(logs).astype(jnp.float32))))
+
+
+class ValueGap(BuiltIn):
+    COLUMNS = (
+        Column("value_gap", "mean value gap", slack="value_gap_bound"),
+        minor_column("value_gap_bound"),
+    )
+    looks_ahead = True
+
+    def notices(self, problem: Problem) -> list[str]:
+        mass = problem.discount.remaining(problem.steps, problem.last + 1 - problem.steps)
+        early = (
+            f"the value gap stops at step {problem.last:,}, where {mass:.2g} of the discount's "
+            "mass is left; see the metric value_gap_bound"
+        )
+        return [early] if mass > GAP_MASS else []
+
+    def prepare(self, problem: Problem, actor: Actor) -> Tally:
+        if unchanged(problem.truth_plan, Plan, "most_lost"):
+            _ = problem.form  # raises unless the model lists its outcomes, which the bound needs
+        return GapTally(problem.truth_plan, SinceCheckpoint(problem.discount, problem.checkpoints))
+
+    def finish(
+        self, problem: Problem, agent: Agent, found: dict[str, Any], end: dict[str, Any]
+    ) -> None:
+        """Join the partial sums backwards, and add the mass beyond the last step to the bound."""
+        gaps, t, remaining = found["value_gap"], problem.checkpoints, problem.discount.remaining
+        gaps[:] = np.column_stack([gaps[:, 1:], end["gap_open"]])
+        for c in reversed(range(len(t) - 1)):
+            gaps[:, c] += remaining(t[c], t[c + 1] - t[c]) * gaps[:, c + 1]
+        if (lost := end.get("most_lost")) is None:
+            lost = largest_gap(agent, problem, problem.last + 1)
+        found["value_gap_bound"] += np.reshape(lost, (-1, 1)) * remaining(t, problem.last + 1 - t)
+
+
+class SinceCheckpoint(Formula[tuple[Array, Array]]):
+    """For each step t: whether it is a checkpoint, and Γ_t / Γ_c for the latest checkpoint c."""
+
+    def __init__(self, discount: Discount, checkpoints: Array) -> None:
+        self.discount, self.starts = discount, np.union1d([1], checkpoints)
+
+    def evaluate(self, t: Array) -> tuple[Array, Array]:
+        start = self.starts[np.searchsorted(self.starts, t, side="right") - 1]
+        return t == start, self.discount.remaining(start, t - start)
+
+
+class _GapSums(NamedTuple):
+    closed: Real  # the sum between the last two checkpoints
+    open: Real  # the sum since the last checkpoint
+    world: World  # before the last step
+
+
+class GapTally(Tally):
+    plan: Plan
+    since_checkpoint: Series[tuple[Array, Array]]
+
+    def start(self, world: World) -> _GapSums:
+        return _GapSums(jnp.float64(0), jnp.float64(0), world)
+
+    def update(self, count: _GapSums, step: Step) -> _GapSums:
+        starts, mass = self.since_checkpoint.at(step.t)
+        gap = mass * self.plan.gap(step.truth, step.world, step.t, step.action)
+        closed = jnp.where(starts, count.open, count.closed)
+        return _GapSums(closed, jnp.where(starts, 0, count.open) + gap, step.world)
+
+    def read(self, count: _GapSums, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        """`value_gap` is still a partial sum here. `ValueGap.finish` adds the later ones."""
+        error = self.plan.error_bound(truth, count.world, t)
+        found = {"value_gap": count.closed, "gap_open": count.open, "value_gap_bound": error}
+        return found | {"most_lost": self.plan.most_lost(truth)}
+
+
+class _WeightedSum(NamedTuple):
+    mass: Real  # Γ_t / Γ_s
+    gap: Real
+
+
+class DiscountedGap(Tally):
+    """Σ_{t≥s} (Γ_t / Γ_s) (V*_t − Q*_t(a_t)), where s is the step at which the tally starts."""
+
+    plan: Plan
+    weights: Series[Array]
+
+    def start(self, world: World) -> _WeightedSum:
+        return _WeightedSum(jnp.float64(1), jnp.float64(0))
+
+    def update(self, count: _WeightedSum, step: Step) -> _WeightedSum:
+        gap = self.plan.gap(step.truth, step.world, step.t, step.action)
+        mass = count.mass * (1 - self.weights.at(step.t))
+        return _WeightedSum(mass, count.gap + count.mass * gap)
+
+    def read(self, count: _WeightedSum, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        return {"gap": count.gap}

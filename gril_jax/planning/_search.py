@@ -16,9 +16,20 @@ from gril_jax._core._checks import check_shape
 from gril_jax._core._compiling import jit
 from gril_jax._core._draws import one_of
 from gril_jax._core._errors import InputError
-from gril_jax._core._records import NEVER, Array, Index, Real, Record, pick, static
+from gril_jax._core._records import (
+    NEVER,
+    Array,
+    Fixed,
+    Formula,
+    Index,
+    Piecewise,
+    Real,
+    Record,
+    Series,
+    pick,
+    static,
+)
 from gril_jax._core._streams import Key
-from gril_jax._core._timelines import Fixed, Formula, Piecewise, Series
 from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.envs._model import Filter, Forecast, Form
 from gril_jax.envs._pomdps import Pomdps
@@ -27,8 +38,7 @@ from gril_jax.planning._beliefs._backups import Pomdp, argmax
 from gril_jax.planning._beliefs._planner import UnitModel
 from gril_jax.planning._plan import DEEPEST, Plan, Planner, RewardUnits
 from gril_jax.planning._tabular._comparator import under_policy
-from gril_jax.planning._tabular._planner import TablePlan
-from gril_jax.planning._tabular._sweeps import fixed_point
+from gril_jax.planning._tabular._planner import TablePlan, fixed_point
 
 Utility: TypeAlias = Callable[[Float[Array, " M"], Forecast], Real]
 Leaf: TypeAlias = Callable[[Float[Array, " M"], Filter], Real]

@@ -19,7 +19,7 @@ from gril_jax.envs._pomdps import Pomdps, stack_pomdps
 from gril_jax.envs._tabular import Machines, Mdps, Tabular, among, stand_ins
 from gril_jax.planning._beliefs._planner import unit_model
 from gril_jax.planning._beliefs._search import Budget, Search
-from gril_jax.planning._tabular._sweeps import fixed_point, in_units, states_met, sweep
+from gril_jax.planning._tabular._planner import fixed_point, in_units, states_met, sweep
 
 LONGEST_HORIZON = 10**4
 
@@ -69,6 +69,8 @@ def solve(
     began = time.monotonic()
     budget = Budget(seconds=_checks.number("timeout", timeout, 0, ends="(]"))
     if isinstance(problem, str | os.PathLike):
+        if member is not None:
+            raise InputError(f"{problem}: a file holds one problem, so it takes no member")
         source, (form, labels, in_file, costs) = f"{problem}: ", _of_file(Path(problem))
     else:
         source, form, in_file, costs = "", _member(problem, member), None, False

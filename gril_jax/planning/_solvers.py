@@ -13,8 +13,7 @@ from scipy.special import log_ndtr
 
 from gril_jax._core._compiling import jit
 from gril_jax._core._draws import one_of
-from gril_jax._core._records import Array, Flag, Index, Real, pick
-from gril_jax._core._timelines import Series
+from gril_jax._core._records import Array, Flag, Index, Real, Series, pick
 from gril_jax.discounts._discount import Discount
 from gril_jax.discounts._epochs import StepWeights
 from gril_jax.envs._class import Effort, FiniteClass

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gril_jax as gril
-from gril_jax._core._timelines import windows
+from gril_jax._core._records import windows
 from gril_jax._engine._driver import Engine, fetch
 from gril_jax._engine._reference import Setup
 from gril_jax._experiments._build import AGENTS

@@ -60,10 +60,8 @@ def stationary_round(
         controller, lower = _backups.choose(model, graph, best.alphas, weight)
 
         def sweep(_: Index, carry: tuple[Array, Bounds]) -> tuple[Array, Bounds]:
-            alphas, best = (
-                _backups.evaluate(model, controller, carry[0], weight, 1 - weight),
-                carry[1],
-            )
+            alphas, best = carry
+            alphas = _backups.evaluate(model, controller, alphas, weight, 1 - weight)
             better = jnp.sum(graph.beliefs * (alphas - best.alphas), axis=-1) >= 0
             return alphas, best._replace(
                 alphas=jnp.where(better[:, None], alphas, best.alphas),
@@ -137,13 +135,10 @@ def _gap(graph: BeliefGraph, bounds: Bounds) -> Float[Array, " N"]:
 
 
 def _losses(model: Pomdp, graph: BeliefGraph, later: Bounds, lower: Array, weight: Real) -> _Loss:
-    mixed, ceiling = (
-        graph.interpolation.of(later.upper),
-        _backups.informed_after(graph, later.informed),
-    )
-    action = jnp.argmax(
-        _backups.action_values(model, graph, jnp.minimum(mixed, ceiling), weight), axis=-1
-    )
+    mixed = graph.interpolation.of(later.upper)
+    ceiling = _backups.informed_after(graph, later.informed)
+    upper = _backups.action_values(model, graph, jnp.minimum(mixed, ceiling), weight)
+    action = jnp.argmax(upper, axis=-1)
     row = jnp.arange(len(action)), action
     interpolated = mixed[row] <= ceiling[row] + 1e-14
     taken = Interpolation(*(x[row] for x in graph.interpolation))
@@ -235,9 +230,8 @@ class Search:
         def solve() -> Round:
             # A sweep with fixed choices is about this many times cheaper than a full backup.
             cheaper = self.beliefs.shape[1] / self.beliefs.shape[2]
-            sweeps = np.int32(
-                min(4 / weight, max(2 * cheaper, 10, 10**9 / self.sweep_cost(len(self.roots[0]))))
-            )
+            affordable = max(2 * cheaper, 10, 10**9 / self.sweep_cost(len(self.roots[0])))
+            sweeps = np.int32(min(4 / weight, affordable))
             found = stationary_round(
                 self.model, self.graph, self._bounds, self.roots, weight=weight, sweeps=sweeps
             )
@@ -336,9 +330,8 @@ class Search:
             estimates, upper = (
                 np.sum(shares * x[member][nodes], -1) for x in (self._estimates, self._bounds.upper)
             )
-            self._add(
-                member, graph.after[row] / total, estimates, upper, min(counts[member] + more, most)
-            )
+            end = min(counts[member] + more, most)
+            self._add(member, graph.after[row] / total, estimates, upper, end)
         return bool(np.any(self.counts > counts))
 
     def _add(self, member: int, points: Array, estimates: Array, upper: Array, end: int) -> Array:

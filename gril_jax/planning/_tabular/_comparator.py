@@ -20,16 +20,14 @@ from scipy.sparse import csr_array
 from gril_jax import _tallies
 from gril_jax._core import _limits
 from gril_jax._core._compiling import sized_jit
-from gril_jax._core._records import NEVER, Array, Index, Real, pick
-from gril_jax._core._timelines import Series
+from gril_jax._core._records import NEVER, Array, Index, Real, Series, pick
 from gril_jax._tallies import AtCheckpoints, KahanSum, Memory, OutcomeCounts, Step, Tally
 from gril_jax.envs._model import Model, World
 from gril_jax.envs._tabular import Mdps, Tabular
 from gril_jax.functional import one_step
 from gril_jax.planning._plan import Optimum, regret_columns
 from gril_jax.planning._recursion import Backup, PartialSums, Recursion
-from gril_jax.planning._tabular._planner import TablePlanner, changes
-from gril_jax.planning._tabular._sweeps import in_units
+from gril_jax.planning._tabular._planner import TablePlanner, changes, in_units
 
 
 class BiasedOptimum(Optimum):

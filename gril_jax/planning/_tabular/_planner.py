@@ -1,20 +1,266 @@
-"""The plan for MDPs and machines, and its planners."""
+"""The plan for MDPs and machines, its planners, and their value iteration.
 
-from functools import cached_property
-from typing import Any, Self
+`functional.backward_induction` is the plain version, against which this is tested.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
+from jax import lax
 from jaxtyping import Bool, Float, Int, Integer, UInt8
+from scipy.sparse import csc_array, eye_array
+from scipy.sparse.linalg import splu
 
+from gril_jax._core._compiling import tuned_jit
 from gril_jax._core._records import NEVER, Array, Index, Indices, Real, flat_index, pick
+from gril_jax._core._vectors import across
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount
 from gril_jax.envs._model import Filter, Model, steps_as
-from gril_jax.envs._tabular import Machines, Tabular, among, plain_mdps
+from gril_jax.envs._tabular import Machines, MdpArrays, Tabular, among, plain_mdps
 from gril_jax.functional import one_step
 from gril_jax.planning._plan import EPS, Plan, Planner, RewardUnits, WindowInfo
-from gril_jax.planning._tabular._sweeps import fixed_point, in_units, states_met, sweep
+
+_GROUP_OUTCOMES = 2**19  # solved at once, which bounds the memory of the LU factors
+
+
+def iterate_policies(
+    form: MdpArrays, t: int, weight: float, value: Float[Array, "M S"]
+) -> tuple[Float[np.ndarray, "M S"], Float[np.ndarray, "M S"]]:
+    """V* under step `t`'s dynamics and a constant λ = `weight`, and its Bellman residual.
+
+    It starts from the policy that is greedy for `value`. Residuals are in extended precision, since
+    otherwise a horizon of 10⁵ steps would cost five digits.
+    """
+    phases, value = np.sum(np.asarray(form.switch_at) <= t, axis=-1), np.asarray(value)
+    tables, count = form.full_arrays(), min(form.probs.size // _GROUP_OUTCOMES + 1, form.members)
+    groups = np.array_split(np.arange(form.members), count)
+    found = [_iterate(weight, value[x], *(table[x, phases[x]] for table in tables)) for x in groups]
+    value, change = map(np.concatenate, zip(*found, strict=True))
+    return value, change
+
+
+def _iterate(
+    weight: float, value: np.ndarray, *tables: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    probs, after, reward = tables
+    members, states = np.ogrid[: len(value), : value.shape[1]]
+    after = after + states.size * members[..., None, None]  # among the states of all members
+    now, later = weight * np.sum(probs * reward, axis=-1), 1 - np.longdouble(weight)
+
+    def advantages(value: np.ndarray, rows: Any = ...) -> np.ndarray:
+        """Q − V, from differences of V, since rows of probabilities sum to 1 only to rounding."""
+        own = value[..., None] if rows is ... else value
+        rise = np.sum(probs[rows] * (value.ravel()[after[rows]] - own[..., None]), axis=-1)
+        return now[rows] - weight * own + later * rise
+
+    found = np.asarray(value)
+    for _ in range(4 * math.isqrt(states.size)):  # each sweep saves about one solve, and is cheaper
+        found = np.max(
+            now + (1 - weight) * np.einsum("msab,msab->msa", probs, found.ravel()[after]), -1
+        )
+    found = found.astype(np.longdouble)
+    policy = advantages(found).argmax(axis=-1)
+    for _ in range(20 + 2 * states.size):
+        taken = members, states, policy
+        solve = _linear_solver(float(later) * probs[taken], after[taken])
+        found = np.zeros_like(found)  # drops the rounding of an earlier policy's large penalties
+        for _ in range(3):
+            found += solve(advantages(found, taken).astype(float).ravel()).reshape(found.shape)
+        advantage = advantages(found)
+        better = advantage.max(axis=-1) > advantage[taken] + EPS / 2 * (1 + np.abs(found))
+        if not better.any():
+            break
+        policy = np.where(better, advantage.argmax(axis=-1), policy)
+    return found.astype(float), np.abs(advantage.max(axis=-1)).astype(float)
+
+
+def _linear_solver(
+    shares: Float[np.ndarray, "M S B"], after: Int[np.ndarray, "M S B"]
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A function that solves x = b + Σ shares × x[after] for x, given b.
+
+    It does not pivot, so a huge penalty adds no rounding to states that cannot reach it.
+    """
+    size, possible = math.prod(shares.shape[:2]), shares.ravel() > 0
+    rows = np.repeat(np.arange(size), shares.shape[-1])[possible]
+    moves = csc_array((shares.ravel()[possible], (rows, after.ravel()[possible])), (size, size))
+    options = {"SymmetricMode": True}
+    return splu(eye_array(size, format="csc") - moves, "MMD_AT_PLUS_A", 0, options=options).solve
+
+
+_COMPILE_SWEEPS = 1000  # compiling costs about as much as so many sweeps
+_MOST_PATIENCE = 4096  # the most sweeps before policy iteration takes over
+_SWEEPS_PER_CALL = 256  # so that Python regains control, and can handle Ctrl-C
+
+
+def in_units(form: Tabular) -> tuple[Tabular, RewardUnits]:
+    """`form` with its rewards in the planner's units, and those units."""
+    units = RewardUnits.of(form)
+    return form.replace(reward=units(form.reward)), units
+
+
+class Backups(NamedTuple):
+    """A class with its members last, so that a CPU backs up a whole vector of them at once."""
+
+    form: MdpArrays
+    probs: Float[Array, "P B A S M"]
+    next_state: Int[Array, "P B A S #M"]
+    reward: Float[Array, "1 B #A #S 1"]
+
+    @classmethod
+    def of(cls, form: MdpArrays) -> "Backups":
+        tables = (x.transpose(1, 4, 3, 2, 0) for x in (form.probs, form.next_state, form.reward))
+        return cls(form, *lax.optimization_barrier(tuple(tables)))
+
+    def q(self, onward: Float[Array, "M S"], t: Index, weight: Real) -> Float[Array, "A S M"]:
+        """Normalised Q_t from the values of the states arrived in, where `weight` is γ_t / Γ_t."""
+        members = jnp.arange(self.form.members, dtype=jnp.int32)
+        phases = jnp.reshape(self.form.phase(members, t), (1, 1, 1, 1, -1))
+        probs, next_state, reward = (
+            (x if len(x) == 1 else jnp.take_along_axis(x, phases, 0, mode="promise_in_bounds"))[0]
+            for x in self[1:]
+        )
+        values, shared = lax.optimization_barrier(onward.T), next_state.shape[-1] == 1
+        later = pick(values, next_state[..., 0]) if shared else pick(values, next_state, members)
+        terms = probs * (weight * reward + (1 - weight) * later)
+        return lax.optimization_barrier(across(jnp.add, terms, 0)[0])
+
+
+def best_of(q: Float[Array, "A S M"]) -> Float[Array, "M S"]:
+    return across(jnp.maximum, q, 0)[0].T
+
+
+@tuned_jit
+def sweep(
+    form: MdpArrays,
+    value: Float[Array, "M S"],
+    first: Index,
+    steps: Index,
+    weights: Array,
+    units: RewardUnits,
+) -> tuple[Float[Array, "M S"], tuple[Array, Array, Array]]:
+    """Back V up from step `first + steps` to `first`.
+
+    Also returns a `TablePlan`'s `onward`, `policy` and `ties` for the steps between.
+    """
+    backups, allowed = Backups.of(form), getattr(form, "allowed", None)
+
+    def back(done: Index, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        slot = steps - 1 - done
+        value = form.onward(carry[0], first + slot)
+        q = backups.q(value, first + slot, weights[slot])
+        good = q >= units.least_tied(best_of(q).T[None], weights[slot])
+        good = good if allowed is None else good & allowed.T[..., None]
+        write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
+        return best_of(q), jax.tree.map(write, carry[1], (value, _packed(good)))
+
+    shape, small = (len(weights), *value.shape), np.min_scalar_type(form.actions + 8)
+    firsts = np.arange(0, form.actions, 8, dtype=small)[None, None, None]  # of each byte's actions
+    empty = jnp.zeros(shape), jnp.zeros((*shape[:2], form.states * firsts.size), jnp.uint8)
+    start, (onward, best) = lax.fori_loop(0, steps, back, (value, empty))
+    best = best.reshape(*shape, -1)
+    lowest_bit = firsts + lax.population_count(~best & best - 1)
+    policy = across(jnp.minimum, jnp.where(best > 0, lowest_bit, form.actions - 1), 3)[..., 0]
+    return start, (onward, policy, best)
+
+
+def _packed(good: Bool[Array, "A S M"]) -> UInt8[Array, "M bytes"]:
+    """A bit for each state and action, in whole bytes for each state."""
+    if len(good) > 8:
+        return jnp.packbits(good, axis=0, bitorder="little").T.reshape(good.shape[2], -1)
+    bits = 2 ** np.arange(len(good), dtype=np.uint8)[:, None, None]  # several times faster
+    return across(jnp.add, jnp.where(good, bits, 0), 0)[0].T
+
+
+def fixed_point(
+    form: MdpArrays, first: int, weights: Float[Array, " W"], most: int
+) -> tuple[Float[Array, "M S"], Float[Array, "M S"]]:
+    """V at step `first` if `weights` repeat for ever, and a bound on its error in each state.
+
+    Value iteration takes at most `most` rounds, each one period. If a round changes V by d and
+    discounts by β, the remaining change lies between β / (1 − β) times the least and the largest d
+    that a policy meets (MacQueen's bounds). So V's error in a state is at most the largest bound
+    among the states that it leads to.
+    """
+    value: Array = np.zeros((form.members, form.states))
+    if not weights.any():
+        return value, value
+    with np.errstate(divide="ignore", over="ignore"):
+        factor = 1 / np.expm1(-np.log1p(-weights).sum())  # β / (1 − β)
+    precision = min(5e-13, 5e-11 * weights[weights > 0].min())
+    enough = max(precision / max(factor, 1), EPS * (1 + np.sqrt(form.probs.shape[-1]) / 2))
+    most = min(most, int(600 * (factor + 1)))  # by then βⁿ < e⁻⁶⁰⁰, which erases any reward
+    done, rounds = 0, max(1, _SWEEPS_PER_CALL // len(weights))
+    # Switch to policy iteration once sweeps have cost about as much as a dense solve would.
+    patience = form.states**2 / (form.actions * form.probs.shape[-1]) - _COMPILE_SWEEPS
+    solvable = len(weights) == 1 and form.episode_length == 0 and 1 < factor < 1e12
+    while True:
+        if solvable and done >= min(patience, _MOST_PATIENCE):
+            value, change = iterate_policies(form, first, float(weights[0]), value)
+            solvable = False
+            if np.all(change <= enough * (1 + np.abs(value))):
+                return value, (factor + 1) * (change + 2 * EPS * np.abs(value))
+        found = _rounds(form, value, np.int32(first), weights, rounds, enough)
+        (value, common, own), done = jax.device_get(found), done + rounds
+        settled = np.all(own <= enough * (1 + np.abs(value)), axis=-1, keepdims=True)
+        if settled.all() or done >= most:
+            own = np.where(settled, own, own.max(axis=-1, keepdims=True))
+            rounding = 2 * EPS * (factor + 1) * (np.abs(value) + np.abs(common))
+            return value + factor * common, factor * own + rounding
+
+
+@tuned_jit
+def _rounds(
+    form: MdpArrays, value: Array, first: Index, weights: Array, most: Index, enough: Real
+) -> tuple[Array, Array, Array]:
+    """Up to `most` rounds of value iteration.
+
+    Returns V; its last change in the state of least |V|, which has the least rounding; and each
+    state's distance from that change.
+    """
+    backups = Backups.of(form)
+
+    def parts(value: Array, change: Array) -> tuple[Array, Array, Array]:
+        smallest = jnp.abs(value) == jnp.min(jnp.abs(value), axis=-1, keepdims=True)
+        common = jnp.max(jnp.where(smallest, change, -jnp.inf), axis=-1, keepdims=True)
+        return value, common, jnp.abs(change - common)
+
+    def unsettled(carry: tuple[Index, Array, Array]) -> Array:
+        done, value, change = carry
+        moving = jnp.any(parts(value, change)[2] > enough * (1 + jnp.abs(value)))
+        return (done == 0) | (done < most) & moving
+
+    def one_round(carry: tuple[Index, Array, Array]) -> tuple[Index, Array, Array]:
+        def back(value: Array, slot: Index) -> tuple[Array, None]:
+            t = first + slot
+            return best_of(backups.q(form.onward(value, t), t, weights[slot])), None
+
+        done, before, _ = carry
+        value, _ = lax.scan(back, before, jnp.arange(len(weights)), reverse=True)
+        return done + 1, value, value - before
+
+    start: tuple[Index, Array, Array] = 0, value, value
+    return parts(*lax.while_loop(unsettled, one_round, start)[1:])
+
+
+def states_met(form: MdpArrays, taken: Bool[np.ndarray, "M S A"]) -> Bool[np.ndarray, "M S"]:
+    """The states that each member can reach from its start by the `taken` actions."""
+    size = form.members * form.states  # also the index of one more node, which leads to the starts
+    member, _, state, _, _ = edges = np.nonzero((form.probs > 0) & taken[:, None, ..., None])
+    after = np.broadcast_to(form.next_state, form.probs.shape)[edges]
+    starts = np.flatnonzero(np.broadcast_to(form.initial, taken.shape[:2]))
+    tails = np.append(member * form.states + state, np.full_like(starts, size))
+    heads = np.append(member * form.states + after, starts)
+    graph = scipy.sparse.csr_array((np.ones(len(heads)), (tails, heads)), shape=(size + 1,) * 2)
+    met = scipy.sparse.csgraph.breadth_first_order(graph, size, return_predecessors=False)
+    return np.isin(np.arange(size), met).reshape(taken.shape[:2])
+
 
 _WORK = 10**11  # the most outcomes that value iteration visits before it accepts an error bound
 
