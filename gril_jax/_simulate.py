@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from numpy.typing import ArrayLike
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import check_shape
 from gril_jax._core._compiling import afresh
-from gril_jax._core._errors import InputError, shown
+from gril_jax._core._errors import InputError, needs_extra, shown
 from gril_jax._core._progress import progress_line, tell
 from gril_jax._core._records import Index, is_built_in, wholes
 from gril_jax._core._streams import Key, halves
@@ -25,7 +26,7 @@ from gril_jax._engine import _reference
 from gril_jax._engine._driver import Engine, fetch
 from gril_jax._engine._reference import Run, Setup
 from gril_jax._study import _experiment
-from gril_jax._study._execute import Display, complete, open_pool, prepare
+from gril_jax._study._execute import Display, Pool, complete, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
 from gril_jax._tallies import Step
@@ -108,6 +109,23 @@ def simulate(
         _, wanted = store(study, Path(out), StoreOptions(pool, overwrite, display=display))
     result = open_verified(Path(out) / RESULT)
     return result if result.sizes["run"] == wanted else result.isel(run=slice(wanted))
+
+
+def open_pool(workers: Any, scheduler: Any) -> AbstractContextManager[Pool]:
+    """Call it before JAX starts, which by default takes most of the GPU that a worker needs.
+
+    No worker starts until the context is entered.
+    """
+    if workers is None and scheduler is None:
+        return nullcontext(Pool())
+    if workers is not None and scheduler is not None:
+        raise InputError("workers starts a cluster and scheduler joins one; give one of them")
+    with needs_extra("dask", "workers or a scheduler"):
+        from gril_jax._study import _dask
+    if workers is None:
+        return _dask.joined(_checks.label("scheduler", scheduler))
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    return _dask.local(_checks.integer("workers", workers, 1, 1024))
 
 
 def trace(

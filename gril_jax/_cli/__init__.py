@@ -11,8 +11,7 @@ from pathlib import Path
 
 import typer
 
-from gril_jax._cli._publish import merge, plot, report, table
-from gril_jax._cli._run import check, examples, paper, run, solve, trace, tune_prior
+from gril_jax._cli._commands import COMMANDS
 from gril_jax._cli._terminal import say
 from gril_jax._core._errors import InputError
 
@@ -23,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, examples, check, plot, table, report, merge, trace, solve, paper, tune_prior):
+for command in COMMANDS:
     app.command()(command)
 
 

@@ -4,6 +4,7 @@ Each turn of their loop has three stages: `resample` if an epoch starts; walk th
 only count each step's outcome; and `absorb` the counts.
 """
 
+import dataclasses
 from functools import partial
 from typing import ClassVar, NamedTuple, cast
 
@@ -43,11 +44,11 @@ class Walk(NamedTuple):
 
     def policy(self, t: Index) -> Int[Array, " S"]:
         """The action of step `t` in each state."""
-        return jnp.asarray(jax.vmap(self.action, (0, None))(self._states, t))
+        return jnp.asarray(jax.vmap(self.action, (0, None))(self.states, t))
 
     def choices(self, t: Index) -> Bool[Array, "S A"] | None:
         """In each state, the actions among which step `t` draws. None if it draws none."""
-        return jax.vmap(lambda state: self.actor.choices_in(self.memory, state, t))(self._states)
+        return jax.vmap(lambda state: self.actor.choices_in(self.memory, state, t))(self.states)
 
     def outcome(self, state: Index, t: Index) -> Index:
         """Of step `t`, as a flat index into [S, A, B]."""
@@ -63,7 +64,7 @@ class Walk(NamedTuple):
             action = self.actor.action_in(self.memory, state, t, key)
             return checked_action(action, self.form, state, fault)[1]
 
-        faults = jax.vmap(check)(self._states)
+        faults = jax.vmap(check)(self.states)
         return Fault(*(pick(x, jnp.argmax(faults.kind > 0)) for x in faults))
 
     def find(self, state: Index, first: Index, seen: Array, marked: Array) -> Index:
@@ -80,7 +81,7 @@ class Walk(NamedTuple):
         return jnp.where(occurs, t - 1, NEVER)
 
     @property
-    def _states(self) -> Int[Array, " S"]:
+    def states(self) -> Int[Array, " S"]:
         return jnp.arange(self.form.states, dtype=jnp.int32)
 
 
@@ -140,60 +141,47 @@ def _listed_policy(setup: Setup, t: Index, run: Run) -> _packing.Policy:
     return _packing.Policy.uniform_over(choices)
 
 
+@dataclasses.dataclass(frozen=True)
 class Lookups(Kernel):
-    """Each step looks its action and its outcome up."""
+    """Each step looks its action and its outcome up.
+
+    A GPU takes a `turn` of so many steps at once, of which those past the end do nothing.
+    """
+
+    turn: int = 0
 
     name = "lookups"
 
     def walk(
         self, setup: Setup, run: Run, first: Index, stop: Index, resampled: Flag
     ) -> tuple[Index, Run]:
-        end = jnp.minimum(setup.actor.epoch_end(first), stop)
-        walked = self.count(Walk.of(setup, run), run.world, first, end)
-        return end, absorb(setup, first, end, resampled, run, walked)
-
-    def count(self, walk: Walk, state: Index, first: Index, end: Index) -> Walked:
-        """The loop carries the last outcome and not the state, so XLA computes each step once.
-
-        With K outcomes, the outcome K + s stands for "was in state s".
-        """
-        form, outcomes = walk.form, walk.form.likelihood_row.size
-        leads_to = jnp.append(form.next_state, jnp.arange(form.states, dtype=jnp.int32))
+        walk, end = Walk.of(setup, run), jnp.minimum(setup.actor.epoch_end(first), stop)
+        # The loop carries the last outcome and not the state, so XLA computes each step once. With
+        # K outcomes, the outcome K + s stands for "was in state s".
+        outcomes = walk.form.likelihood_row.size
+        leads_to = jnp.append(walk.form.next_state, walk.states)
+        start = Walked(outcomes + run.world, jnp.zeros(outcomes, jnp.int32))
 
         def step(t: Index, sofar: Walked) -> Walked:
             outcome = walk.outcome(pick(leads_to, sofar.last), t)
             return Walked(outcome, count(sofar.counts, outcome, 1))
 
-        start = Walked(outcomes + state, jnp.zeros(outcomes, jnp.int32))
-        return lax.fori_loop(first, end, step, start)
-
-
-class UnrolledLookups(Lookups):
-    """For a GPU. A *turn* is a fixed number of steps, of which those past the end do nothing.
-
-    It lists its outcomes, and counts them at its end.
-    """
-
-    turn: ClassVar[int] = 96
-    unrolled: ClassVar[int] = 12
-
-    def count(self, walk: Walk, state: Index, first: Index, end: Index) -> Walked:
-        form, outcomes = walk.form, walk.form.likelihood_row.size
-        leads_to = jnp.append(form.next_state, jnp.arange(form.states, dtype=jnp.int32))
-
-        def step(last: Index, t: Index) -> tuple[Index, Index]:
+        def listed(last: Index, t: Index) -> tuple[Index, Index]:
             outcome = walk.outcome(pick(leads_to, last), jnp.minimum(t, end - 1))
             return (jnp.where(t < end, outcome, last),) * 2
 
-        def turn(carry: tuple[Index, Index, jax.Array]) -> tuple[Index, Index, jax.Array]:
-            t, last, seen = carry
-            steps = t + jnp.arange(self.turn, dtype=jnp.int32)
-            last, listed = lax.scan(step, last, steps, unroll=self.unrolled)
-            return t + self.turn, last, seen.at[listed].add(steps < end, mode="promise_in_bounds")
+        def turn(number: Index, sofar: Walked) -> Walked:
+            t = first + number * self.turn + jnp.arange(self.turn, dtype=jnp.int32)
+            last, seen = lax.scan(listed, sofar.last, t, unroll=12)
+            counts = jnp.asarray(sofar.counts).at[seen].add(t < end, mode="promise_in_bounds")
+            return Walked(last, counts)
 
-        start = first, outcomes + state, jnp.zeros(outcomes, jnp.int32)
         with jax.named_scope(f"turns_of_{self.turn}"):
-            return Walked(*lax.while_loop(lambda carry: carry[0] < end, turn, start)[1:])
+            if self.turn:
+                walked = lax.fori_loop(0, -((first - end) // self.turn), turn, start)
+            else:
+                walked = lax.fori_loop(first, end, step, start)
+        return end, absorb(setup, first, end, resampled, run, walked)
 
 
 class Composed(Kernel):

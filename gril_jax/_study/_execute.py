@@ -7,22 +7,21 @@ final number depends on the seed, and on no worker, clock or restart.
 import datetime
 import json
 import math
-import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 import xarray as xr
 
-from gril_jax._core import _checks, _limits
+from gril_jax._core import _limits
 from gril_jax._core._compiling import devices
-from gril_jax._core._errors import InputError, needs_extra
+from gril_jax._core._errors import InputError
 from gril_jax._core._records import Array
 from gril_jax._core._timing import alongside, timed
 from gril_jax._engine import _driver
@@ -369,20 +368,3 @@ def result_of(
 def notify(notices: Iterable[Notice]) -> None:
     for notice in notices:
         warnings.warn(str(notice), stacklevel=5)  # the caller of `simulate`
-
-
-def open_pool(workers: Any, scheduler: Any) -> AbstractContextManager[Pool]:
-    """Call it before JAX starts, which by default takes most of the GPU that a worker needs.
-
-    No worker starts until the context is entered.
-    """
-    if workers is None and scheduler is None:
-        return nullcontext(Pool())
-    if workers is not None and scheduler is not None:
-        raise InputError("workers starts a cluster and scheduler joins one; give one of them")
-    with needs_extra("dask", "workers or a scheduler"):
-        from gril_jax._study import _dask
-    if workers is None:
-        return _dask.joined(_checks.label("scheduler", scheduler))
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    return _dask.local(_checks.integer("workers", workers, 1, 1024))

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self, TypeAlias
 
+import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core._records import Array, Flag, Index, Record
@@ -231,6 +232,15 @@ class Belief(Record, ABC):
         return knowledge
 
 
+class OverMembers(Belief):
+    """A posterior over a finite class, however it is kept. ρ is a member's index."""
+
+    has_private_draws = False
+
+    def blank_draw(self) -> Index:
+        return jnp.int32(0)
+
+
 class Schedule(Record, ABC):
     """When a sampler draws. A subclass needs `due`, which must hold at step 1."""
 
@@ -276,13 +286,13 @@ class Schedule(Record, ABC):
 class Use(Record, ABC):
     """What a sampler does with a draw. Its methods get the sampler's memory as metrics do."""
 
-    @abstractmethod
     def start(self) -> Policy:
-        """Any policy of the right shape. The first draw replaces it."""
+        """Any policy of the right shape, by default one integer. The first draw replaces it."""
+        return jnp.int32(0)
 
-    @abstractmethod
     def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Policy:
-        """The policy for ρ, which was drawn before step `t`."""
+        """The policy for ρ, which was drawn before step `t`. By default it is ρ itself."""
+        return rho
 
     @abstractmethod
     def action(self, memory: Sample, t: Index, key: Key) -> Index:

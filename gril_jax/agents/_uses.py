@@ -35,9 +35,6 @@ class FollowPlan(Use):
     plan: Plan
     random_ties: bool = static(default=True)
 
-    def start(self) -> Index:
-        return jnp.int32(0)
-
     def adopt(self, memory: Sample, rho: Index, t: Index, key: Key) -> Index:
         return jnp.asarray(rho, jnp.int32)
 
@@ -116,9 +113,6 @@ class BestArm(Use):
 
     allowed: Bool[Array, "1 A"] | None = None
 
-    def start(self) -> Policy:
-        return jnp.int32(0)
-
     def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Policy:
         means = memory.belief.arm_means(rho, memory.place, t)
         return largest(
@@ -149,12 +143,6 @@ class AtRandom(Use):
 
     actions: int = static()
     allowed: Bool[Array, "S A"] | None
-
-    def start(self) -> None:
-        return None
-
-    def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> None:
-        return None
 
     def action(self, memory: Sample, t: Index, key: Key) -> Index:
         if self.allowed is None:

@@ -1,7 +1,6 @@
 """Classes of environments. Each `kind` of an experiment file is the function of that name."""
 
 from gril_jax.envs._arrays import bandits, machines, mdps, random_bandits, random_mdps
-from gril_jax.envs._cassandra import write_pomdp
 from gril_jax.envs._class import EnvironmentClass
 from gril_jax.envs._functions import countable, from_function, from_history, gymnasium
 from gril_jax.envs._gaussian import (
@@ -27,6 +26,7 @@ from gril_jax.envs._problems import (
     trap,
     unlocking,
 )
+from gril_jax.envs._writer import write_pomdp
 
 __all__ = [
     "EnvironmentClass",

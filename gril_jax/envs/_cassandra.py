@@ -1,10 +1,9 @@
-"""Read and write .pomdp and .mdp files."""
+"""Read .pomdp and .mdp files."""
 
 import glob
 import math
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,9 +17,7 @@ from numpy.typing import NDArray
 from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError, inside, shown, unknown
 from gril_jax._core._files import read_text
-from gril_jax.envs._class import RESERVED_NAMES, EnvironmentClass, RandomFamily
-from gril_jax.envs._pomdps import Pomdps
-from gril_jax.envs._tabular import Mdps
+from gril_jax.envs._class import RESERVED_NAMES
 
 
 @dataclass(frozen=True)
@@ -430,73 +427,3 @@ def _reordered(model: FileModel, first: FileModel) -> FileModel:
 def _taken(rewards: NDArray[np.float64], indices: Any, axis: int) -> NDArray[np.float64]:
     """As `np.take`, but an axis of size 1 stands for all indices, and stays as it is."""
     return rewards if rewards.shape[axis] == 1 else rewards.take(indices, axis)
-
-
-def write_pomdp(
-    environments: EnvironmentClass,
-    path: str | os.PathLike[str],
-    *,
-    member: int = 0,
-    discount: float = 0.95,
-) -> None:
-    """Write one member of a class of POMDPs or MDPs in Cassandra's format.
-
-    Reading the file gives the same tensors. The format has no place for `rewards_seen`.
-    """
-    form = None if isinstance(environments, RandomFamily) else getattr(environments, "model", None)
-    if not isinstance(form, Pomdps | Mdps) or (isinstance(form, Mdps) and form.episode_length):
-        raise InputError(
-            f"environments is {shown(environments)}; it must be a finite class of POMDPs, or of "
-            "MDPs without episodes"
-        )
-    member = _checks.integer("member", member, 0, form.members - 1)
-    if isinstance(form, Pomdps):
-        rewards = form.reward[member % len(form.reward)].swapaxes(0, 1)
-        tables = form.initial[member], form.transitions[member], form.observations[member], rewards
-    else:
-        tables = _of_mdp(form, member)
-    lines = _lines(_checks.number("discount", discount, 0, 1), *tables)
-    if isinstance(form, Mdps) and len(form.first_states) > 1:
-        warnings.warn(
-            "the start is random, so it is written as probabilities; gril_jax reads that, but "
-            "Cassandra's own parser takes only one state as the start of an MDP",
-            stacklevel=2,
-        )
-    Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
-
-
-def _of_mdp(form: Mdps, member: int) -> tuple[Any, ...]:
-    state, action, _ = where = np.nonzero(form.probs[member, 0])
-    cell = action, state, form.next_state[0, 0][where]
-    transitions, rewards = np.zeros((2, form.actions, form.states, form.states))
-    transitions[cell], rewards[cell] = form.probs[member, 0][where], form.reward[0, 0][where]
-    if np.count_nonzero(transitions) < len(state):
-        raise InputError("the format cannot hold a reward that is random given the next state")
-    return form.initial[0], transitions, None, rewards
-
-
-def _lines(
-    discount: float, start: Any, transitions: Any, observations: Any, rewards: Any
-) -> Iterator[str]:
-    """The tensors have the file's order of axes."""
-    actions, states, _ = transitions.shape
-    yield from (f"discount: {discount!r}", "values: reward")
-    yield from (f"states: {states}", f"actions: {actions}")
-    if observations is not None:
-        yield f"observations: {observations.shape[-1]}"
-    if observations is None and np.count_nonzero(start) == 1:  # an .mdp file starts in one state
-        yield f"start: {np.argmax(start)}"
-    else:
-        yield f"start: {_row(start)}"
-    for action in range(actions):
-        yield from (f"\nT: {action}", *map(_row, transitions[action]))
-        if observations is not None:
-            yield from (f"\nO: {action}", *map(_row, observations[action]))
-    yield ""
-    for index in np.argwhere(rewards):
-        places = ("*" if n == 1 else str(i) for i, n in zip(index, rewards.shape, strict=True))
-        yield f"R: {' : '.join(places)} {_row([rewards[tuple(index)]])}"
-
-
-def _row(values: Any) -> str:
-    return " ".join(repr(float(value)) for value in values)

@@ -22,8 +22,9 @@ from gril_jax._experiments._build import build
 from gril_jax._experiments._file import read_table
 from gril_jax._results._storage._folder import claim
 from gril_jax._results._storage._sweeps import point_of
+from gril_jax._simulate import open_pool
 from gril_jax._study import _dask, _execute, _study
-from gril_jax._study._execute import complete, open_pool, prepare
+from gril_jax._study._execute import complete, prepare
 from gril_jax._study._storing import ShardFiles, StoreOptions, store
 from gril_jax.planning._solvers import TableSolver
 
