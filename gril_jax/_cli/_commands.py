@@ -1,4 +1,4 @@
-"""The commands. Those that read results run no code of the user's."""
+"""The commands of `gril`. Those that read results run no code of the user's."""
 
 import dataclasses
 import json

@@ -1,7 +1,7 @@
 """Draws from tables of probabilities and from simple laws, one at a time or many from one key.
 
-The law is exact but for float32 rounding, and for events of probability below 2⁻³¹. One of those is
-that all of a draw's attempts fail, each with a chance below 0.049; it then gives its shape − 1/3.
+Gamma draws are by rejection, after Marsaglia and Tsang (2000). Their law is exact but for float32
+rounding and events of probability below 2⁻³¹: if all attempts fail, a draw is its shape − 1/3.
 """
 
 import functools

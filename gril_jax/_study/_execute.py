@@ -1,7 +1,7 @@
 """The one loop that runs a study: its shards, and how many runs it takes to reach a `Target`.
 
-The intervals are checked at a few numbers of runs, each chosen from the earlier runs alone. So the
-final number depends on the seed, and on no worker, clock or restart.
+A target's intervals are checked at a few numbers of runs, each chosen from the earlier runs alone.
+So the final number depends on the seed, and on no worker, clock or restart.
 """
 
 import datetime

@@ -41,7 +41,10 @@ def outline_of(
     planners = [x.planner for x in (study.problem, study.agents_problem) if x.planner]
     with jax.enable_x64(True):  # a bound may still have to be planned for
         bounds = {"planning": max(x.bound for x in planners)} if planners else {}
-        agents = {label: _with_bounds(use.notes) for label, use in study.preparations.items()}
+        agents = {
+            label: {key: x.bound if isinstance(x, Planner) else x for key, x in use.notes.items()}
+            for label, use in study.preparations.items()
+        }
         informed, deterministic = study.informed_totals, _deterministic(study)
     details = {
         "class": {
@@ -79,11 +82,6 @@ def outline_of(
     return outline(
         axes, study.digest, experiment.table, details, experiment.arrays, experiment.sources
     )
-
-
-def _with_bounds(notes: dict[str, Any]) -> dict[str, Any]:
-    """An agent's notes, with each planner replaced by its error bound."""
-    return {key: x.bound if isinstance(x, Planner) else x for key, x in notes.items()}
 
 
 def _number_of_truths(experiment: Experiment) -> int | None:

@@ -37,7 +37,6 @@ from gril_jax.envs._tabular import Machines, Tabular, among
 from gril_jax.metrics._protocol import Metric
 from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
 from gril_jax.metrics._regret import obstacle
-from gril_jax.planning._plan import Optimum, Plan
 from gril_jax.planning._solvers import TableSolver
 from gril_jax.planning._tabular._comparator import planned_totals
 from gril_jax.planning._tabular._planner import TablePlanner
@@ -93,24 +92,6 @@ _MOST_MEMBERS, _MOST_STATES = 256, 2**11  # `informed_totals` samples so many tr
 _FIRST_RUNS = 2**13  # it takes them from the truths of so many runs
 
 
-class _SharingProblem(Problem):
-    """Keeps its plan and its optimum in `answers`, which other studies may hold too."""
-
-    answers: dict[Any, Any]
-
-    @cached_property
-    def truth_plan(self) -> Plan:
-        if "plan" not in self.answers:
-            self.answers["plan"] = super().truth_plan
-        return self.answers["plan"]
-
-    @cached_property
-    def optimum(self) -> Optimum:
-        if (truths := self.truths.tobytes()) not in self.answers:
-            self.answers[truths] = super().optimum
-        return self.answers[truths]
-
-
 class Study:
     """Making one is quick, and finds any fault of the experiment. Plans are made when first used.
 
@@ -157,9 +138,9 @@ class Study:
 
     def _problem_of(
         self, environments: FiniteClass, truths: Int[np.ndarray, " T"] | None
-    ) -> _SharingProblem:
+    ) -> Problem:
         given, possible = self.experiment, np.count_nonzero(environments.prior)
-        problem = _SharingProblem(
+        return Problem(
             environments,
             given.discount,
             given.steps,
@@ -168,8 +149,6 @@ class Study:
             shares_members=given.truths is given.environments,
             under_prior=given.truth == "prior" and truths is not None and len(truths) == possible,
         )
-        problem.answers = {}
-        return problem
 
     def setup_of(self, label: str, truths: Model, actor: Actor, tallies: Iterable[Tally]) -> Setup:
         """What an engine runs for the agent `label`, whose actor for these `truths` is `actor`."""
@@ -275,7 +254,7 @@ class Study:
         setups = self._setups(*self._for_drawn(np.resize(streams, size)))
         return setups, np.arange(len(streams), dtype=np.int32)
 
-    def _for_drawn(self, streams: Array) -> tuple[_SharingProblem, dict[str, Actor]]:
+    def _for_drawn(self, streams: Array) -> tuple[Problem, dict[str, Actor]]:
         """The problem whose members a random family draws from `streams`, and the actors for it."""
         assert self.experiment.truths.is_random
         drawn = finite_class(self.experiment.truths.draw_truths(np.asarray(streams)), None, None)

@@ -68,6 +68,7 @@ class Problem:
         self.checkpoints = np.array([steps]) if checkpoints is None else checkpoints
         self.solver = solver_of(environments)
         self.shares_members, self.under_prior = shares_members, under_prior
+        self.answers: dict[Any, Any] = {}  # the solver's, which studies of one problem may share
         self._preparation = Preparation()
 
     @contextmanager
@@ -205,8 +206,9 @@ class Problem:
         """`plan`, also for the truths that a random family draws. For metrics, not learners."""
         if self.solver is None:
             raise InputError("it needs the members' optimal policies, and the class has no solver")
-        plan: object = self.solver.plan(self.discount, self.steps)
-        if not isinstance(plan, Plan):
+        if "plan" not in self.answers:
+            self.answers["plan"] = self.solver.plan(self.discount, self.steps)
+        if not isinstance(plan := self.answers["plan"], Plan):
             raise InputError(f"the solver's plan is {shown(plan)}; it must be a Plan")
         return plan
 
@@ -215,8 +217,9 @@ class Problem:
         """The regret's comparator, for `checkpoints` and `truths`."""
         if self.solver is None:
             raise InputError("it needs the largest possible totals, and the class has no solver")
-        found = self.solver.optimum(self.truths, self.checkpoints)
-        return checked_optimum(found, (len(self.checkpoints), len(self.truths)))
+        if (truths := self.truths.tobytes()) not in self.answers:
+            self.answers[truths] = self.solver.optimum(self.truths, self.checkpoints)
+        return checked_optimum(self.answers[truths], (len(self.checkpoints), len(self.truths)))
 
     def epochs(self, epsilon: Any = None, *, length: int | None = None) -> Epochs:
         """Algorithm 1's epochs, or those of a fixed `length`. Put them in a field of the actor.

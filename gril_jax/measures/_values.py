@@ -1,4 +1,4 @@
-"""Value gaps, Bayes values and recoverability, from futures branched off an agent's histories."""
+"""Futures branched off an agent's histories, its value gaps and values, and recoverability."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial

@@ -32,15 +32,9 @@ from gril_jax.envs._tabular import Machines, Mdps, Tabular, among, stand_ins
 from gril_jax.planning._beliefs._planner import BeliefPlanner, optimum_bounds, unit_model
 from gril_jax.planning._beliefs._search import Budget, Search
 from gril_jax.planning._plan import Optimum, Plan, Planner, Solver
+from gril_jax.planning._tabular import _planner
 from gril_jax.planning._tabular._comparator import episodic_optimum, optimum
-from gril_jax.planning._tabular._planner import (
-    LeadPlanner,
-    TablePlanner,
-    fixed_point,
-    in_units,
-    states_met,
-    sweep,
-)
+from gril_jax.planning._tabular._planner import LeadPlanner, TablePlanner
 
 
 class ArmPlan(Plan):
@@ -326,13 +320,15 @@ def _member(made: Any, member: int | str | None) -> Any:
 def _solve_mdp(
     given: Tabular, weights: NDArray[Any], horizon: int | None
 ) -> tuple[tuple[float, float], dict[str, Any]]:
-    form, units = in_units(given)
+    form, units = _planner.in_units(given)
     last, errors = np.zeros((1, form.states)), np.zeros((1, form.states))
     if horizon is None:
-        last, errors = map(np.asarray, fixed_point(form, 1, weights, 10**7))
-    first, (onward, policy, _) = jax.device_get(sweep(form, last, 1, len(weights), weights, units))
+        last, errors = map(np.asarray, _planner.fixed_point(form, 1, weights, 10**7))
+    first, (onward, policy, _) = jax.device_get(
+        _planner.sweep(form, last, 1, len(weights), weights, units)
+    )
     taken = np.any(policy[..., None] == np.arange(form.actions), axis=0)
-    error = units.size * errors[states_met(form, taken)].max()
+    error = units.size * errors[_planner.states_met(form, taken)].max()
     middle = units.origin + units.size * ((first if horizon else last)[0] @ form.initial[0])
 
     probs, after, means = form.probs[0, 0], form.next_state[0, 0], form.mean_of(form.reward)[0]

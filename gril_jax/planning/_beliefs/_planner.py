@@ -1,7 +1,7 @@
 """What the solver of POMDPs gives: a set of α-vectors for each step, and bounds on totals.
 
-The last 512 steps before a checkpoint get full backups of both bounds. For earlier steps the lower
-bound follows one fixed controller, and the upper bound keeps its interpolation fixed. Both are then
+For a total, the last 512 steps get full backups of both bounds. For earlier steps the lower bound
+follows one fixed controller, and the upper bound keeps its interpolation fixed. Both are then
 finite recursions, which `Recursion` extrapolates as it does an MDP's.
 """
 

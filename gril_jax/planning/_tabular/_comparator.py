@@ -1,7 +1,7 @@
 """Undiscounted totals in MDPs and machines: the largest, a given policy's, and regret.
 
-The distribution of the state is propagated on the host. Steps that share a policy are taken
-together, by squaring the transition matrix.
+For a given policy, the distribution of the state is propagated on the host. Steps that share a
+policy are taken together, by squaring the transition matrix.
 """
 
 import math

@@ -1,6 +1,6 @@
 """The plan for MDPs and machines, its planners, and their value iteration.
 
-`functional.backward_induction` is the plain version, against which this is tested.
+`functional.backward_induction` is the plain version of that iteration, and tests compare the two.
 """
 
 import math
