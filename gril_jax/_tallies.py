@@ -16,12 +16,11 @@ from gril_jax._core._records import (
     NEVER,
     Array,
     Flag,
+    HostSeries,
     Index,
     Pieces,
     Real,
     Record,
-    Series,
-    Timeline,
     flat_index,
     size_of,
 )
@@ -126,14 +125,11 @@ class OutcomeCounts(Absorbing):
         return counts + steps.counts.ravel()
 
 
-class AtCheckpoints(Timeline, Series[Any]):
+class AtCheckpoints(HostSeries[Any]):
     """Arrays with a row for each checkpoint. Step t reads the row of the first checkpoint ≥ t."""
 
     def __init__(self, checkpoints: Int[np.ndarray, " C"], rows: Any) -> None:
         self.checkpoints, self.rows = checkpoints, rows
-
-    def at(self, t: Index) -> Any:
-        return self._serving(t).at(t)
 
     def window(self, t: int) -> tuple[Pieces[Any], int]:
         """Up to 64 rows, padded to a fixed number so that other checkpoints need no recompiling."""

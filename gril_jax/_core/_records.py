@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._core import _limits
+from gril_jax._core._checks import is_ours
 from gril_jax._core._errors import InputError
-from gril_jax._core._settings import is_ours
 
 Array: TypeAlias = jax.Array | np.ndarray  # NumPy's on the host, and JAX's in a kernel
 Index: TypeAlias = Integer[Array, ""] | np.integer | int  # a step, member, state or action
@@ -196,7 +196,12 @@ class Pieces(Record, Series[T]):
         return jax.tree.map(lambda column: pick(column, jnp.sum(self.ends[:-1] <= t)), self.values)
 
 
-class Formula(Timeline, Series[T]):
+class HostSeries(Timeline, Series[T]):
+    def at(self, t: Index) -> T:
+        return self._serving(t).at(t)
+
+
+class Formula(HostSeries[T]):
     """A function of the step that the host evaluates."""
 
     WIDTH = 2**14
@@ -204,9 +209,6 @@ class Formula(Timeline, Series[T]):
 
     @abstractmethod
     def evaluate(self, t: Int[np.ndarray, "..."]) -> T: ...
-
-    def at(self, t: Index) -> T:
-        return self._serving(t).at(t)
 
     def window(self, t: int) -> tuple[Rows[T], int]:
         first = t - (t - 1) % self.WIDTH
@@ -222,15 +224,12 @@ class Formula(Timeline, Series[T]):
         return Rows(np.int32(1), self.evaluate(np.arange(1, last + 1)))
 
 
-class Piecewise(Timeline, Series[T]):
+class Piecewise(HostSeries[T]):
     """A value that the host works out, and that holds for a stretch of steps."""
 
     @abstractmethod
     def piece(self, t: int) -> tuple[T, int]:
         """The value at step `t`, and the first later step that has another."""
-
-    def at(self, t: Index) -> T:
-        return self._serving(t).at(t)
 
     def window(self, t: int) -> tuple[Series[T], int]:
         value, end = self.piece(t)

@@ -21,8 +21,8 @@ import numpy as np
 
 from gril_jax import agents, discounts, envs
 from gril_jax._core import _checks, _limits
+from gril_jax._core._checks import PYTHON_OBJECT
 from gril_jax._core._errors import InputError, inside, shown, unknown
-from gril_jax._core._settings import PYTHON_OBJECT
 from gril_jax._study._experiment import KEYS, Experiment, Factory
 from gril_jax.metrics._protocol import Metric
 

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gril_jax._core import _checks, _limits, _streams
+from gril_jax._core._checks import Settings, as_table, has_user_code, is_ours
 from gril_jax._core._errors import InputError, inside, shown, unknown
-from gril_jax._core._settings import Settings, as_table, has_user_code, is_ours
 from gril_jax._engine._loops import CHOICES
 from gril_jax._results._dataset import TRUTHS
 from gril_jax.agents import Agent

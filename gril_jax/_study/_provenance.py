@@ -185,7 +185,7 @@ def _missing_for_optimality(agent: Agent, experiment: Experiment, truths: Any) -
     if experiment.truths is not experiment.environments:
         return ["truths that are known to be in the class"]
     prior = experiment.truths.prior if agent.prior is None else np.array(agent.prior)
-    epsilon = as_tolerance(agent.epsilon)
+    epsilon = as_tolerance("epsilon", agent.epsilon)
     needs = {
         "an epsilon that is known to tend to 0": isinstance(epsilon, Epsilon)
         and epsilon.exponent > 0,

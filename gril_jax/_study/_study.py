@@ -13,12 +13,12 @@ import numpy as np
 from jaxtyping import Int
 
 from gril_jax._core import _checks, _limits
+from gril_jax._core._checks import has_user_code, is_ours
 from gril_jax._core._columns import Column
 from gril_jax._core._compiling import Program, afresh, devices
 from gril_jax._core._errors import InputError, inside
 from gril_jax._core._limits import power_of_two
 from gril_jax._core._records import Array, Index, is_built_in, size_of, windows
-from gril_jax._core._settings import has_user_code, is_ours
 from gril_jax._engine._driver import key_as_data
 from gril_jax._engine._reference import Kernel, Setup
 from gril_jax._results._dataset import OPAQUE, Notice

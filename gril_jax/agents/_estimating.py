@@ -14,9 +14,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._core import _checks, _limits
+from gril_jax._core._checks import checked
 from gril_jax._core._draws import normals
 from gril_jax._core._records import Array, Flag, Index, Real, flat_index, pick, static
-from gril_jax._core._settings import checked
 from gril_jax._core._streams import Key
 from gril_jax._core._vectors import count
 from gril_jax.agents import _needs
@@ -25,7 +25,7 @@ from gril_jax.agents._protocol import Agent, Choosing, Pace
 from gril_jax.agents._sampler import Belief, Evidence, Sample, Sampler, Use
 from gril_jax.agents._schedules import Doubling, InEpochs, seen_state
 from gril_jax.agents._uses import Replan
-from gril_jax.discounts._epochs import Tolerance, checked_tolerance
+from gril_jax.discounts._epochs import Tolerance, as_tolerance
 from gril_jax.envs._model import Percept
 from gril_jax.planning._tabular._sampled import Outlook, Plausible, tie_ranks
 
@@ -90,7 +90,7 @@ class Ucbvi(Choosing):
     """
 
     constant: float | None = checked(None, _checks.number, 0, 1e6)
-    epsilon: Tolerance | Mapping[str, float] | None = checked(None, checked_tolerance)
+    epsilon: Tolerance | Mapping[str, float] | None = checked(None, as_tolerance)
 
     kind = "ucbvi"
     needs = _NEEDS
@@ -131,7 +131,7 @@ class Rlsvi(Agent):
     mean: float = checked(0.0, _checks.location)
     scale: float = checked(1.0, _checks.spread)
     noise: float | None = checked(None, _checks.spread)
-    epsilon: Tolerance | Mapping[str, float] | None = checked(None, checked_tolerance)
+    epsilon: Tolerance | Mapping[str, float] | None = checked(None, as_tolerance)
 
     kind = "rlsvi"
     needs = _NEEDS

@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Bool, Float
 
 from gril_jax._core import _checks
+from gril_jax._core._checks import checked, covers
 from gril_jax._core._draws import below, cumulative, draw_outcome, one_of
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import Array, Index, Real, static
-from gril_jax._core._settings import checked, covers
 from gril_jax._core._streams import Key, split, uniform
 from gril_jax._core._vectors import log_prior
 from gril_jax.agents import _needs
@@ -85,7 +85,7 @@ class Learner(Actor):
         return memory
 
 
-_NEEDS = (_needs.members, _needs.likelihoods, _needs.policies)
+_TO_FOLLOW = (_needs.members, _needs.likelihoods, _needs.policies)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +100,7 @@ class Optimistic(Bayesian):
     threshold: float = checked(0.01, _checks.number, 0, 1, ends="(]")
 
     kind = "optimistic"
-    needs = _NEEDS
+    needs = _TO_FOLLOW
     maximises_reward = True
 
     def prepare(self, problem: Problem) -> Actor:
@@ -145,7 +145,7 @@ class Mdl(Bayesian):
     bursts: bool = checked(True, _checks.flag)
 
     kind = "mdl"
-    needs = _NEEDS
+    needs = _TO_FOLLOW
 
     @property
     def maximises_reward(self) -> bool:

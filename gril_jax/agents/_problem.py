@@ -11,9 +11,9 @@ from jaxtyping import Bool, Int
 from numpy.typing import NDArray
 
 from gril_jax._core import _checks, _limits
+from gril_jax._core._checks import is_ours
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._records import Array, Real
-from gril_jax._core._settings import is_ours
 from gril_jax.discounts._discount import GAP_MASS, Discount, Geometric, lookahead
 from gril_jax.discounts._epochs import Epochs, Horizons, as_tolerance
 from gril_jax.envs._class import FiniteClass, as_prior
@@ -228,11 +228,11 @@ class Problem:
         """
         if length is not None:
             return Epochs.fixed(_checks.integer("length", length, 1, _limits.STEPS))
-        return Epochs.of(self.discount, as_tolerance(epsilon), self.last)
+        return Epochs.of(self.discount, as_tolerance("epsilon", epsilon), self.last)
 
     def horizons(self, epsilon: Any = None) -> Horizons:
         """For a field of the actor. There `.at(t)` is ε_t and max(1, H_t(ε_t))."""
-        return Horizons(self.discount, as_tolerance(epsilon), self.last)
+        return Horizons(self.discount, as_tolerance("epsilon", epsilon), self.last)
 
     def note(self, **facts: Any) -> None:
         """Record plain numbers or text about the agent that is being prepared, in the result."""

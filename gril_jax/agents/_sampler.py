@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
+from gril_jax._core._checks import covers
 from gril_jax._core._records import Array, Flag, Index, Record
-from gril_jax._core._settings import covers
 from gril_jax._core._streams import Key, split
 from gril_jax._core._vectors import only_if
 from gril_jax.agents._posterior import Posterior

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
+from gril_jax._core._checks import unchanged
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Series, pick, static
-from gril_jax._core._settings import unchanged
 from gril_jax._core._vectors import count
 from gril_jax.agents import _needs
 from gril_jax.agents._problem import Problem

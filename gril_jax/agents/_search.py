@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Float
 
 from gril_jax._core import _checks
+from gril_jax._core._checks import checked
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Record, Series, static
-from gril_jax._core._settings import checked
 from gril_jax._core._streams import Key, uniform
 from gril_jax.agents import _needs
 from gril_jax.agents._index import PosteriorMeans
@@ -20,7 +20,7 @@ from gril_jax.agents._learner import Bayesian, Learner, Learnt
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Pace, tie_key
-from gril_jax.discounts._epochs import Tolerance, checked_tolerance
+from gril_jax.discounts._epochs import Tolerance, as_tolerance
 from gril_jax.envs._class import Effort
 from gril_jax.envs._model import Filter, Form, Model, is_bandit
 from gril_jax.planning import _search
@@ -28,7 +28,7 @@ from gril_jax.planning._beliefs._planner import BeliefPlanner
 from gril_jax.planning._plan import DEEPEST, MEMBER_SLACK, Planner, RewardUnits, first_best
 from gril_jax.planning._search import BayesPolicy, Certified, searched
 
-_NEEDS = (_needs.members, _needs.outcomes)
+_TO_SEARCH = (_needs.members, _needs.outcomes)
 _UTILITIES = {
     "information_gain": _search.information,
     "square": _search.square,
@@ -151,7 +151,7 @@ class Bayes(Bayesian):
     work: float = checked(1.0, _checks.number, 0, 1e6)
 
     kind = "bayes"
-    needs = _NEEDS
+    needs = _TO_SEARCH
     maximises_reward = True
 
     def prepare(self, problem: Problem) -> Actor:
@@ -201,11 +201,11 @@ class KnowledgeSeeking(Bayesian):
     """
 
     utility: str = checked("information_gain", _checks.choice, _UTILITIES)
-    epsilon: Tolerance | Mapping[str, float] | None = checked(None, checked_tolerance)
+    epsilon: Tolerance | Mapping[str, float] | None = checked(None, as_tolerance)
     depth: int | None = checked(None, _checks.integer, 1, DEEPEST)
 
     kind = "knowledge_seeking"
-    needs = _NEEDS
+    needs = _TO_SEARCH
     seeks_reward = False
 
     def prepare(self, problem: Problem) -> Actor:
@@ -240,11 +240,11 @@ class BayesExp(Bayesian):
         depth: of the search for information, and of the Bayes step if that is searched too.
     """
 
-    epsilon: Tolerance | Mapping[str, float] | None = checked(None, checked_tolerance)
+    epsilon: Tolerance | Mapping[str, float] | None = checked(None, as_tolerance)
     depth: int | None = checked(None, _checks.integer, 1, DEEPEST)
 
     kind = "bayes_exp"
-    needs = _NEEDS
+    needs = _TO_SEARCH
 
     def prepare(self, problem: Problem) -> Actor:
         return _exploring(self, problem, _InSpells.of(problem, self, "information_gain"))
@@ -284,7 +284,7 @@ class Inq(Bayesian):
     depth: int | None = checked(None, _checks.integer, 1, DEEPEST)
 
     kind = "inq"
-    needs = _NEEDS
+    needs = _TO_SEARCH
 
     def prepare(self, problem: Problem) -> Actor:
         longest = _search.choose_depth(problem.form, self.depth)

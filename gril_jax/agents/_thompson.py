@@ -11,9 +11,9 @@ from jax import lax
 from jaxtyping import Float
 
 from gril_jax._core import _checks, _limits
+from gril_jax._core._checks import checked, unchanged
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._records import Array, Index, pick, static
-from gril_jax._core._settings import checked, unchanged
 from gril_jax._core._streams import Key, split
 from gril_jax.agents import _needs
 from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
@@ -24,7 +24,7 @@ from gril_jax.agents._protocol import Actor, Agent, Choosing, Pace
 from gril_jax.agents._sampler import Belief, Draw, Knowledge, Place, Sample, Sampler, Schedule, Use
 from gril_jax.agents._schedules import BY_NAME, EveryStep, Known, Never, check_timing, schedule_for
 from gril_jax.agents._uses import AtRandom, BestArm, BestArmOfEachStep, FollowPlan, Replan
-from gril_jax.discounts._epochs import Tolerance, checked_tolerance
+from gril_jax.discounts._epochs import Tolerance, as_tolerance
 from gril_jax.envs._model import Percept
 from gril_jax.envs._tabular import Mdps
 from gril_jax.planning._plan import Plan, RewardUnits
@@ -52,7 +52,7 @@ class Thompson(Bayesian):
         ties: between actions, "random" or "first".
     """
 
-    epsilon: Tolerance | Mapping[str, float] | None = checked(None, checked_tolerance)
+    epsilon: Tolerance | Mapping[str, float] | None = checked(None, as_tolerance)
     epoch_length: int | None = checked(None, _checks.integer, 1, _limits.STEPS)
     schedule: str | None = checked(None, _checks.choice, BY_NAME)
 
@@ -214,7 +214,7 @@ class Psrl(Agent):
     concentration: float | None = checked(None, _checks.shape)
     reward_prior: str | None = checked(None, _checks.choice, _REWARD_PRIORS)
     reward_parameters: Sequence[float] | None = checked(None, _numbers)
-    epsilon: Tolerance | Mapping[str, float] | None = checked(None, checked_tolerance)
+    epsilon: Tolerance | Mapping[str, float] | None = checked(None, as_tolerance)
     schedule: str | None = checked(None, _checks.choice, BY_NAME)
 
     kind = "psrl"

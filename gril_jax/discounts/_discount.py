@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import poch
 
 from gril_jax._core import _checks, _limits
+from gril_jax._core._checks import Settings, checked
 from gril_jax._core._errors import InputError, shown
-from gril_jax._core._settings import Settings, checked
 
 Reals: TypeAlias = NDArray[np.float64]
 

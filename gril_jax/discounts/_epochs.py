@@ -9,9 +9,9 @@ from jaxtyping import Int
 from numpy.typing import NDArray
 
 from gril_jax._core import _checks
+from gril_jax._core._checks import Settings, checked
 from gril_jax._core._errors import InputError, inside, shown, unknown
 from gril_jax._core._records import NEVER, Array, Formula
-from gril_jax._core._settings import Settings, checked
 from gril_jax.discounts._discount import Discount, Reals
 
 Steps: TypeAlias = NDArray[np.int64]
@@ -29,23 +29,18 @@ class Epsilon(Settings):
         return self.scale / np.power(t, self.exponent)
 
 
-def checked_tolerance(name: str, epsilon: Any) -> Tolerance:
-    """`as_tolerance`, for a `checked` field."""
-    return as_tolerance(epsilon)
-
-
-def as_tolerance(epsilon: Any) -> Tolerance:
+def as_tolerance(name: str, epsilon: Any) -> Tolerance:
     """An agent's `epsilon` setting: None for the default, a table, or a function of t."""
     if epsilon is None:
         return Epsilon()
     if isinstance(epsilon, Mapping):
-        with inside("epsilon"):
+        with inside(name):
             for key in epsilon.keys() - {"scale", "exponent"}:
                 raise unknown("key", key, ["scale", "exponent"])
             return Epsilon(**epsilon)
     if not callable(epsilon):
         raise InputError(
-            f"epsilon is {shown(epsilon)}; it must be a table such as "
+            f"{name} is {shown(epsilon)}; it must be a table such as "
             "{ scale = 0.5, exponent = 0.5 }, or in Python a function of t"
         )
     return epsilon

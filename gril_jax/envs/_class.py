@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gril_jax._core import _checks
+from gril_jax._core._checks import is_ours
 from gril_jax._core._errors import InputError, shown
-from gril_jax._core._settings import is_ours
 from gril_jax.envs._model import Form, Model
 from gril_jax.envs._priors import Family
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from gril_jax._core._checks import unchanged
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import Array, Index, Real, Record
-from gril_jax._core._settings import unchanged
 from gril_jax._core._streams import Key
 
 World: TypeAlias = Any  # one truth's state, as a pytree; agents never see it

@@ -9,33 +9,23 @@ from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError, inside, shown
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor
-from gril_jax.metrics._behaviour import (
-    DrawGap,
-    Draws,
-    LearningTime,
-    OptimalActions,
-    ParticleHealth,
-    PosteriorMetrics,
-    Pulls,
-    Refuted,
-    StatesVisited,
-)
+from gril_jax.metrics import _behaviour
 from gril_jax.metrics._protocol import BuiltIn, Metric
 from gril_jax.metrics._regret import ExpectedRegret, Regret, ValueGap
 
-REFUTED = Refuted()  # added to any study whose runs may refute the whole class
+REFUTED = _behaviour.Refuted()  # added to any study whose runs may refute the whole class
 BUILT_IN: tuple[BuiltIn, ...] = (
     Regret(),
     ExpectedRegret(),
-    PosteriorMetrics(),
+    _behaviour.PosteriorMetrics(),
     ValueGap(),
-    StatesVisited(),
-    OptimalActions(),
-    Pulls(),
-    Draws(),
-    LearningTime(),
-    DrawGap(),
-    ParticleHealth(),
+    _behaviour.StatesVisited(),
+    _behaviour.OptimalActions(),
+    _behaviour.Pulls(),
+    _behaviour.Draws(),
+    _behaviour.LearningTime(),
+    _behaviour.DrawGap(),
+    _behaviour.ParticleHealth(),
     REFUTED,
 )
 STANDARD = tuple(metric for metric in BUILT_IN if metric.standard)

@@ -21,10 +21,10 @@ from jax.tree_util import Partial
 from jaxtyping import Float, Int
 
 from gril_jax import _tallies
+from gril_jax._core._checks import unchanged
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Formula, Index, Real, Series, pick, static
-from gril_jax._core._settings import unchanged
 from gril_jax._core._vectors import computed_once, exponential, from_top
 from gril_jax._tallies import Absorbing, AtCheckpoints, CountedSteps, KahanSum, Step, Tally
 from gril_jax.agents._problem import Problem

@@ -17,10 +17,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core import _checks, _limits
+from gril_jax._core._checks import covers, unchanged
 from gril_jax._core._draws import one_of
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Record, Series, Timeline, pick
-from gril_jax._core._settings import covers, unchanged
 from gril_jax._core._streams import Key
 from gril_jax._tallies import AtCheckpoints, KahanSum, Memory, Step, Tally, truth_slots
 from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount, lookahead, plan_lookahead
