@@ -1,5 +1,8 @@
 """A JAX simulator for Bayesian general reinforcement learning.
 
+The paper's Algorithm 1 is `agents._sampler.Sampler`, with the parts that `agents.Thompson` gives
+it. `_engine._reference.step` is one step of an agent in an environment.
+
 Names are imported on first use, so that the command line starts without JAX.
 """
 
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
     from gril_jax._simulate import simulate, trace
     from gril_jax._tuning._tune import tune_prior
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "InputError",
