@@ -1,7 +1,7 @@
 """A JAX simulator for Bayesian general reinforcement learning.
 
 The paper's Algorithm 1 is `agents._sampler.Sampler`, with the parts that `agents.Thompson` gives
-it. `_engine._reference.step` is one step of an agent in an environment.
+it. `_engine/__init__.py` says which code runs each of its lines.
 
 Names are imported on first use, so that the command line starts without JAX.
 """

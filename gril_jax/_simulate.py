@@ -81,6 +81,7 @@ def simulate(
         workers: start so many Dask workers on this machine,
         scheduler: or use those of the Dask scheduler at this address.
         kernel: "auto" for the fastest that serves each agent, or "reference" for the plain one.
+            The result's details name those that were used.
         progress: whether long work shows how far it is, in a terminal or a notebook.
         truths: the class that the truths come from, and that `truth` refers to, if it is not the
             agents' own.

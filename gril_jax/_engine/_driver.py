@@ -185,7 +185,7 @@ class Engine:
         self._current, self._stride = _Window(range(0), setup, [], {}), 1
         self.layout = layout(self._setup)
         self.run_bytes = size_of(self.layout)
-        counts = jax.tree.leaves(self.layout.counts)
+        counts = jax.tree.leaves(self.layout.tallied)
         untouched = sum(max(size_of(x) - _HOT_COUNTS, 0) for x in counts)
         busy = int((self.run_bytes - untouched) * self._kernel.busy_share) + untouched // 64
         busy += 2 * self._setup.actor.pace().scratch

@@ -62,7 +62,7 @@ class Run(NamedTuple):
     truth: Int[Array, "*runs"]
     world: World
     memory: Memory
-    counts: tuple[Count, ...]  # one for each tally
+    tallied: tuple[Count, ...]  # one for each tally
     fault: "Fault | None"  # None where no code of a user's could make one
     context: Any = None  # what the reader keeps
 
@@ -72,17 +72,18 @@ def start(setup: Setup, stream: UInt64[Array, ""], truth: Int[Array, ""]) -> Run
     context, percept = setup.reader.first(percept) if setup.reader else (None, percept)
     memory = setup.actor.start(percept, key_for(stream, Purpose.START, 0))
     memory = outliving_refutation(memory) if setup.refutable else memory
-    counts = tuple(tally.start(world) for tally in setup.tallies)
+    tallied = tuple(tally.start(world) for tally in setup.tallies)
     checked = not is_built_in(setup.actor) or (setup.reader and setup.reader.checks)
     fault = Fault(jnp.int32(0), jnp.zeros(()), jnp.int32(0)) if checked else None
-    return Run(stream, truth, world, setup.actor.given_truth(memory, truth), counts, fault, context)
+    memory = setup.actor.given_truth(memory, truth)
+    return Run(stream, truth, world, memory, tallied, fault, context)
 
 
 def resample(setup: Setup, run: Run, t: Index) -> Run:
     memory = setup.actor.resample(run.memory, t, key_for(run.stream, Purpose.RESAMPLE, t))
-    pairs, shown = zip(setup.tallies, run.counts, strict=True), setup.actor.shown(memory)
-    counts = tuple(tally.resampled(count, t, shown) for tally, count in pairs)
-    return run._replace(memory=memory, counts=counts)
+    pairs, shown = zip(setup.tallies, run.tallied, strict=True), setup.actor.shown(memory)
+    tallied = tuple(tally.resampled(count, t, shown) for tally, count in pairs)
+    return run._replace(memory=memory, tallied=tallied)
 
 
 def resample_if_due(setup: Setup, run: Run, t: Index) -> tuple[Run, Flag]:
@@ -93,7 +94,7 @@ def resample_if_due(setup: Setup, run: Run, t: Index) -> tuple[Run, Flag]:
 
 
 def step(setup: Setup, run: Run, t: Index, resampled: Flag) -> tuple[Run, Step]:
-    (stream, truth, world, memory, counts, fault, context), actor = run, setup.actor
+    (stream, truth, world, memory, tallied, fault, context), actor = run, setup.actor
     memory, action = actor.act(memory, t, key_for(stream, Purpose.ACT, t))
     if fault is not None:
         action, fault = checked_action(action, setup.truths, world, fault)
@@ -104,14 +105,14 @@ def step(setup: Setup, run: Run, t: Index, resampled: Flag) -> tuple[Run, Step]:
         fault = fault and fault.unless(known, STRANGE_PERCEPT, percept.reward)
     memory, reward = actor.observe(memory, t, action, received), setup.truths.paid(after, percept)
     seen = Step(t, truth, world, action, percept, reward, after, actor.shown(memory), resampled)
-    counts = tuple(x.update(count, seen) for x, count in zip(setup.tallies, counts, strict=True))
-    return Run(stream, truth, after, memory, counts, fault, context), seen
+    tallied = tuple(x.update(count, seen) for x, count in zip(setup.tallies, tallied, strict=True))
+    return Run(stream, truth, after, memory, tallied, fault, context), seen
 
 
 def read(setup: Setup, run: Run, t: Index) -> dict[str, Any]:
     found: dict[str, Any] = {}
     shown = setup.actor.shown(run.memory)
-    for tally, count in zip(setup.tallies, run.counts, strict=True):
+    for tally, count in zip(setup.tallies, run.tallied, strict=True):
         reading: object = tally.read(count, t, run.truth, shown)
         if not isinstance(reading, dict) or found.keys() & reading.keys():
             raise InputError(f"{type(tally).__name__}.read must give a dict of its own columns")

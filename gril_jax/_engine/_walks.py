@@ -5,27 +5,173 @@ only count each step's outcome; and `absorb` the counts.
 """
 
 import dataclasses
-from functools import partial
-from typing import ClassVar, NamedTuple, cast
+from collections.abc import Iterable
+from functools import partial, reduce
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Bool, Int, UInt64
+from jaxtyping import Bool, Int, UInt32, UInt64
 
-from gril_jax._core._records import NEVER, Array, Flag, Index, flat_index, pick
-from gril_jax._core._streams import Purpose, key_for, noise_for
-from gril_jax._core._vectors import count, move_axis
-from gril_jax._engine import _packing
-from gril_jax._engine._packing import Walked
+from gril_jax._core._draws import outcome_number
+from gril_jax._core._records import NEVER, Array, Flag, Index, Indices, flat_index, pick
+from gril_jax._core._streams import Hashed, Purpose, bits, key_for, noise_for
+from gril_jax._core._vectors import computed_once, count, move_axis, select
 from gril_jax._engine._reference import Fault, Kernel, Run, Setup, checked_action, resample
 from gril_jax._tallies import Absorbing, CountedSteps
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._tabular import Mdps
 from gril_jax.metrics._protocol import step_to
 
+_STATE_BITS, _COUNT_BITS = 4, 8  # of an entry, in tables that are packed into machine words
+_LONGEST = 2**_COUNT_BITS - 1  # the most steps of one `_packed_walk`
+_PIECES, _PIECE = 32, 8  # in a turn of `_composed_walk`, and the steps of each
+_TURN = _PIECES * _PIECE
 
-class Walk(NamedTuple):
+
+def fits(form: Mdps, choices: int, most: int) -> bool:
+    """Whether the states fit their bits, and so many `choices` give at `most` so many outcomes."""
+    states, _, branches = form.likelihood_row.shape
+    return states <= 2**_STATE_BITS and states * choices * branches <= most
+
+
+class Walked(NamedTuple):
+    """Some steps, by their outcomes. An outcome is a flat index into [S, A, B]."""
+
+    last: Indices
+    counts: Int[Array, "SAB ..."]
+
+
+class ActionTable(NamedTuple):
+    """In state s it takes `actions[s, k]`, where k of the `limits[s]` are below 32 random bits."""
+
+    actions: Int[Array, "S K ..."]
+    limits: UInt32[Array, "S others ..."] | None  # None if K is 1
+
+    @classmethod
+    def uniform_over(cls, choices: Bool[Array, "S A"]) -> "ActionTable":
+        """It draws as `one_of` does."""
+        ranks, k = jnp.cumsum(choices, axis=1, dtype=jnp.int32), np.arange(choices.shape[1])
+        actions = jnp.sum(ranks[:, None, :-1] <= k[None, :, None], axis=2, dtype=jnp.int32)
+        shares = jnp.minimum(k[None, 1:] / ranks[:, -1:], 1)
+        return cls(actions, (jnp.ceil(2.0**32 * shares) - 1).astype(jnp.uint32))
+
+
+class Packed(Kernel):
+    """For a CPU and a small MDP. The runs are the last axis, so one vector steps several runs."""
+
+    name = "packed"
+
+    def advance(self, setup: Setup, block: Run, t: Index, stop: Index) -> Run:
+        actor, truths = setup.actor, cast(Mdps, setup.truths)
+        for_each_run = partial(jax.vmap, in_axes=-1, out_axes=-1)
+
+        def epoch(carry: tuple[Index, Run]) -> tuple[Index, Run]:
+            """Draw ρ if that is due, list its actions, follow them, and learn from the outcomes."""
+            t, runs = carry
+            due = jax.vmap(actor.due, (-1, None), None)(runs.memory, t)
+            runs = lax.cond(due, for_each_run(partial(resample, setup, t=t)), lambda x: x, runs)
+            policy = for_each_run(partial(_action_table, setup, t))(runs)
+            end = _same_policy_until(actor, t, stop, _LONGEST)
+            walked = _packed_walk(truths, t, end, runs.stream, runs.truth, runs.world, policy)
+            return end, for_each_run(partial(absorb, setup, t, end, due))(runs, walked)
+
+        start = t, move_axis(block, 0, -1)
+        return move_axis(lax.while_loop(lambda carry: carry[0] < stop, epoch, start)[1], -1, 0)
+
+
+def _action_table(setup: Setup, t: Index, run: Run) -> ActionTable:
+    own = RunInEpoch.of(setup, run)
+    if (choices := own.choices(t)) is None:
+        return ActionTable(own.policy(t)[:, None], None)
+    return ActionTable.uniform_over(choices)
+
+
+def _packed_walk(
+    form: Mdps,
+    first: Index,
+    end: Index,
+    stream: UInt64[Array, " N"],
+    truth: Int[Array, " N"],
+    state: Int[Array, " N"],
+    policy: ActionTable,
+) -> Walked:
+    """Steps `first` to `end` − 1 of N runs, on a CPU.
+
+    They are the steps of `Mdps.step`, from the same random numbers, but by comparisons and shifts.
+    A step's *code* is a flat index into [S, K, B]: its state, choice of action, and branch. The
+    code S K B stands for "was in `state`". XLA gives a fused loop one output, so one loop takes as
+    many steps as have their codes fit a word, and a second counts those codes.
+    """
+    (states, choices, runs), (*_, actions, branches) = policy.actions.shape, form.probs.shape
+    rows, codes = states * choices, states * choices * branches
+    policy = computed_once(policy)
+    pairs = np.arange(states, dtype=np.int32)[:, None, None] * actions + policy.actions
+    outcomes = pairs.reshape(rows, 1, runs) * branches + np.arange(branches)[None, :, None]
+    cuts = pick(form.cuts.reshape(form.members, -1), truth, outcomes[:, :-1])
+    arrivals = pick(form.next_state.ravel(), outcomes).reshape(codes, runs)
+    cuts, leads_to = computed_once((cuts, _pack(jnp.vstack([arrivals, state]), _STATE_BITS)))
+    width = codes.bit_length()
+    fused = min(32 // width, 8)
+
+    def step(last: Array, number: Array, tie: Any) -> Array:
+        """The code of a step, from that of the `last` one and this step's random numbers."""
+        word, place = last >> 3, last & 7  # a word of `leads_to` holds 8 states
+        state = (select(leads_to, word) >> (place * _STATE_BITS)) & (2**_STATE_BITS - 1)
+        move = state  # the state and the action, as an index into [S, K]
+        if policy.limits is not None:  # the action is drawn among ties
+            limits = jnp.unstack(policy.limits, axis=1)
+            move = sum((tie > select(x, state) for x in limits), state * choices)
+        # The environment responds: the branch is the number of `cuts` that `number` reaches.
+        return sum((number >= select(x, move) for x in jnp.unstack(cuts, axis=1)), move * branches)
+
+    def numbers(t: Index, stream: Array) -> tuple[Any, Array | None]:
+        tie = None if policy.limits is None else bits(key_for(stream, Purpose.ACT, t))
+        return outcome_number(noise_for(stream, t), cuts), tie
+
+    def several(turn: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Take `fused` steps. `path` lists their codes, with the latest in its highest bits."""
+        (path, counts), t = carry, first + turn * fused + np.arange(fused, dtype=np.int32)
+        # The 64-bit hashes are stored first. In one loop with them, the rest is half as fast.
+        drawn = jax.vmap(jax.vmap(numbers, (None, 0)), (0, None))(t, stream)
+        live, (number, tie) = computed_once(((t < end).astype(jnp.uint32), drawn))
+        last, path = path >> width * (fused - 1), jnp.zeros_like(path)
+        for k in range(fused):
+            code = step(last, number[k], tie if tie is None else tie[k])
+            last = jnp.where(live[k] > 0, code, last)
+            path |= last << width * k
+        path, words = computed_once(path), 32 * np.arange(len(counts), dtype=np.uint32)[:, None]
+        for k in range(fused):  # count each outcome; a shift out of the word gives 0
+            counts += live[k] << (path[None] >> width * k & 2**width - 1) * _COUNT_BITS - words
+        return path, counts
+
+    none = _pack(jnp.zeros((codes, runs), jnp.int32), _COUNT_BITS)
+    start = jnp.full(runs, codes << width * (fused - 1), jnp.uint32), none
+    path, counts = lax.fori_loop(0, -((first - end) // fused), several, start)
+    row, branch = jnp.divmod((path >> width * (fused - 1)).astype(jnp.int32), branches)
+    counts = _unpack(counts, _COUNT_BITS)[:codes].reshape(states, choices, 1, branches, runs)
+    taken = policy.actions[:, :, None, None] == np.arange(actions)[None, None, :, None, None]
+    by_action = reduce(jnp.add, jnp.unstack(jnp.where(taken, counts, 0), axis=1))
+    last = select(pairs.reshape(rows, runs), row) * branches + branch
+    return Walked(last, computed_once(by_action.reshape(-1, runs)))
+
+
+def _pack(numbers: Int[Array, "K N"], width: int) -> UInt32[Array, "W N"]:
+    each = 32 // width
+    padded = jnp.pad(numbers.astype(jnp.uint32), ((0, -len(numbers) % each), (0, 0)))
+    padded = computed_once(padded).reshape(-1, each, padded.shape[1])
+    return reduce(jnp.add, (padded[:, i] << i * width for i in range(each)))
+
+
+def _unpack(words: UInt32[Array, "W N"], width: int) -> Int[Array, "K N"]:
+    shifts = np.arange(0, 32, width, dtype=np.uint32)[None, :, None]
+    fields = words[:, None] >> shifts & 2**width - 1
+    return computed_once(fields.astype(jnp.int32)).reshape(-1, words.shape[1])
+
+
+class RunInEpoch(NamedTuple):
     """What stays the same for one run within an epoch."""
 
     form: Mdps
@@ -35,7 +181,7 @@ class Walk(NamedTuple):
     memory: Memory
 
     @classmethod
-    def of(cls, setup: Setup, run: Run) -> "Walk":
+    def of(cls, setup: Setup, run: Run) -> "RunInEpoch":
         return cls(cast(Mdps, setup.truths), run.truth, run.stream, setup.actor, run.memory)
 
     def action(self, state: Index, t: Index) -> Index:
@@ -90,55 +236,26 @@ def absorb(setup: Setup, first: Index, end: Index, drew: Flag, run: Run, walked:
 
     `drew` says whether the actor resampled before the first.
     """
-    walk = Walk.of(setup, run)
-    last = step_to(walk.form, run.truth, end - 1, walked.last)
+    own = RunInEpoch.of(setup, run)
+    last = step_to(own.form, run.truth, end - 1, walked.last)
     steps = CountedSteps(
-        walked.counts.reshape(walk.form.likelihood_row.shape),
+        walked.counts.reshape(own.form.likelihood_row.shape),
         last._replace(resampled=drew & (first == end - 1)),
-        partial(walk.find, run.world, first, walked.counts),
+        partial(own.find, run.world, first, walked.counts),
     )
-    counts = tuple(
+    tallied = tuple(
         tally.absorb(count, steps) if isinstance(tally, Absorbing) else count
-        for tally, count in zip(setup.tallies, run.counts, strict=True)
+        for tally, count in zip(setup.tallies, run.tallied, strict=True)
     )
     memory = setup.actor.absorb(run.memory, steps.counts, last.after)
-    fault = run.fault and walk.checked(first, run.fault)
-    return run._replace(world=last.after, memory=memory, counts=counts, fault=fault)
+    fault = run.fault and own.checked(first, run.fault)
+    return run._replace(world=last.after, memory=memory, tallied=tallied, fault=fault)
 
 
 def _same_policy_until(actor: Actor, t: Index, stop: Index, longest: int) -> Index:
     """The end of the steps from `t` that are in one epoch, and follow one policy."""
     steps = jnp.minimum(cast(Index, actor.policy_holds(t)), longest)
     return t + jnp.minimum(jnp.minimum(actor.epoch_end(t), stop) - t, steps)
-
-
-class Packed(Kernel):
-    """For a CPU and a small MDP. The runs are the last axis, so one vector steps several runs."""
-
-    name = "packed"
-
-    def advance(self, setup: Setup, block: Run, t: Index, stop: Index) -> Run:
-        actor, for_each_run = setup.actor, partial(jax.vmap, in_axes=-1, out_axes=-1)
-
-        def epoch(carry: tuple[Index, Run]) -> tuple[Index, Run]:
-            t, runs = carry
-            due = jax.vmap(actor.due, (-1, None), None)(runs.memory, t)
-            runs = lax.cond(due, for_each_run(partial(resample, setup, t=t)), lambda x: x, runs)
-            end = _same_policy_until(actor, t, stop, _packing.LONGEST)
-            policy = for_each_run(partial(_listed_policy, setup, t))(runs)
-            truths = cast(Mdps, setup.truths)
-            walked = _packing.walk(truths, t, end, runs.stream, runs.truth, runs.world, policy)
-            return end, for_each_run(partial(absorb, setup, t, end, due))(runs, walked)
-
-        start = t, move_axis(block, 0, -1)
-        return move_axis(lax.while_loop(lambda carry: carry[0] < stop, epoch, start)[1], -1, 0)
-
-
-def _listed_policy(setup: Setup, t: Index, run: Run) -> _packing.Policy:
-    walk = Walk.of(setup, run)
-    if (choices := walk.choices(t)) is None:
-        return _packing.Policy(walk.policy(t)[:, None], None)
-    return _packing.Policy.uniform_over(choices)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,19 +272,19 @@ class Lookups(Kernel):
     def walk(
         self, setup: Setup, run: Run, first: Index, stop: Index, resampled: Flag
     ) -> tuple[Index, Run]:
-        walk, end = Walk.of(setup, run), jnp.minimum(setup.actor.epoch_end(first), stop)
+        own, end = RunInEpoch.of(setup, run), jnp.minimum(setup.actor.epoch_end(first), stop)
         # The loop carries the last outcome and not the state, so XLA computes each step once. With
         # K outcomes, the outcome K + s stands for "was in state s".
-        outcomes = walk.form.likelihood_row.size
-        leads_to = jnp.append(walk.form.next_state, walk.states)
+        outcomes = own.form.likelihood_row.size
+        leads_to = jnp.append(own.form.next_state, own.states)
         start = Walked(outcomes + run.world, jnp.zeros(outcomes, jnp.int32))
 
         def step(t: Index, sofar: Walked) -> Walked:
-            outcome = walk.outcome(pick(leads_to, sofar.last), t)
+            outcome = own.outcome(pick(leads_to, sofar.last), t)
             return Walked(outcome, count(sofar.counts, outcome, 1))
 
         def listed(last: Index, t: Index) -> tuple[Index, Index]:
-            outcome = walk.outcome(pick(leads_to, last), jnp.minimum(t, end - 1))
+            outcome = own.outcome(pick(leads_to, last), jnp.minimum(t, end - 1))
             return (jnp.where(t < end, outcome, last),) * 2
 
         def turn(number: Index, sofar: Walked) -> Walked:
@@ -185,15 +302,86 @@ class Lookups(Kernel):
 
 
 class Composed(Kernel):
-    """For a GPU, a small MDP, and a policy that draws no actions. See `_packing.composed`."""
+    """For a GPU, a small MDP, and a policy that draws no actions. See `_composed_walk`."""
 
     name = "composed"
-    turn: ClassVar[int] = _packing.TURN
+    turn: ClassVar[int] = _TURN
 
     def walk(
         self, setup: Setup, run: Run, first: Index, stop: Index, resampled: Flag
     ) -> tuple[Index, Run]:
-        walk, end = Walk.of(setup, run), _same_policy_until(setup.actor, first, stop, NEVER)
-        policy = walk.policy(first)
-        walked = _packing.composed(walk.form, first, end, run.stream, run.truth, run.world, policy)
+        own, end = RunInEpoch.of(setup, run), _same_policy_until(setup.actor, first, stop, NEVER)
+        policy = own.policy(first)
+        walked = _composed_walk(own.form, first, end, run.stream, run.truth, run.world, policy)
         return end, absorb(setup, first, end, resampled, run, walked)
+
+
+def _composed_walk(
+    form: Mdps,
+    first: Index,
+    end: Index,
+    stream: UInt64[Array, ""],
+    truth: Index,
+    state: Index,
+    policy: Int[Array, " S"],
+) -> Walked:
+    """Steps `first` to `end` − 1 of one run, on a GPU.
+
+    Under one policy a step is a random map of the states, and maps compose. So the pieces of a turn
+    are taken side by side: first from every state, which tells where each piece starts, and then
+    from there. That is S times the arithmetic, in a few launches.
+    """
+    every = jnp.arange(form.states, dtype=jnp.int32)
+    cuts = pick(form.cuts[..., :-1], truth, 0, every, policy)
+    arrivals = pick(form.next_state, 0, 0, every, policy)
+    (states, branches), pieces = arrivals.shape, np.arange(_PIECES, dtype=np.int32)
+    word: Any = np.uint32 if states <= 8 else np.uint64
+
+    def as_map(images: Iterable[Array]) -> Array:
+        return reduce(jnp.add, (x.astype(word) << 4 * s for s, x in enumerate(images)))
+
+    def image(map: Array, state: Array) -> Array:
+        return map >> 4 * state & 15
+
+    shifts = 4 * np.arange(states, dtype=word)[:, None]
+    first_branch = jnp.sum(arrivals[:, :1].astype(word) << shifts, dtype=word)
+    rises = jnp.diff(arrivals.astype(word)) << shifts, word(1) << shifts
+
+    def step(noise: Hashed) -> tuple[Array, Array]:
+        """The maps to the next state, and to the branch. Each passed cut adds to them."""
+        passed = outcome_number(noise, cuts) >= cuts
+        moves, taken = (jnp.sum(jnp.where(passed, rise, 0), dtype=word) for rise in rises)
+        return first_branch + moves, taken
+
+    def turn(carry: tuple[Index, Array, Array, Array]) -> tuple[Index, Array, Array, Array]:
+        t, state, _, counts = carry
+        times = t + np.arange(_TURN, dtype=np.int32).reshape(_PIECES, _PIECE).T
+        noise = jax.vmap(jax.vmap(partial(noise_for, stream)))(times)
+        both = jax.vmap(jax.vmap(step))(noise)
+        steps = list(zip(*both, strict=True))
+        whole = as_map(
+            reduce(lambda at, maps: image(maps[0], at), steps, word(s)) for s in range(states)
+        )
+        at: Array = jnp.full(_PIECES, state, word)
+        for piece in pieces[:-1]:
+            at = jnp.where(piece < pieces, image(whole[piece], at), at)
+        live = jnp.clip(end - t - _PIECE * pieces, 0, _PIECE).astype(jnp.uint64)
+        listed = ~np.uint64(0) << 8 * live  # a byte for each step's outcome, or 255
+        for k, (moves, taken) in enumerate(steps):
+            outcome = at * branches + image(taken, at)
+            listed, at = listed | outcome.astype(jnp.uint64) << 8 * k, image(moves, at)
+        place = np.arange(arrivals.size, dtype=np.uint64)[:, None]
+        seen = sum((listed[None] >> 8 * k & 255 == place).astype(jnp.int32) for k in range(_PIECE))
+        piece, byte = jnp.divmod(jnp.minimum(end - t, _TURN) - 1, _PIECE)
+        last = (pick(listed, piece) >> 8 * byte.astype(jnp.uint64) & 255).astype(jnp.int32)
+        counts += jnp.sum(seen, axis=1, dtype=jnp.int32)
+        return t + _TURN, pick(arrivals.ravel(), last), last, counts
+
+    none = jnp.zeros(arrivals.size, jnp.int32)
+    start: tuple[Index, Array, Array, Array] = first, jnp.asarray(state), jnp.asarray(state), none
+    with jax.named_scope(f"turns_of_{_TURN}"):
+        *_, last, counts = lax.while_loop(lambda carry: carry[0] < end, turn, start)
+    state, branch = jnp.divmod(last, branches)
+    outcome = flat_index(form.likelihood_row.shape, state, pick(policy, state), branch)
+    taken = policy[:, None, None] == np.arange(form.actions)[None, :, None]
+    return Walked(outcome, jnp.where(taken, counts.reshape(states, 1, branches), 0).ravel())

@@ -10,7 +10,8 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, TypeAlias
@@ -20,10 +21,9 @@ import numpy as np
 import xarray as xr
 
 from gril_jax._core import _limits
-from gril_jax._core._compiling import devices
+from gril_jax._core._compiling import devices, timed
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import Array
-from gril_jax._core._timing import alongside, timed
 from gril_jax._engine import _driver
 from gril_jax._engine._driver import Engine, State, compile_together, fetch
 from gril_jax._results._dataset import Notice, Shard, assemble, columns_of, cost_details
@@ -368,3 +368,23 @@ def result_of(
 def notify(notices: Iterable[Notice]) -> None:
     for notice in notices:
         warnings.warn(str(notice), stacklevel=5)  # the caller of `simulate`
+
+
+@contextmanager
+def alongside() -> Iterator[Callable[[Callable[[], None]], Future[None]]]:
+    """Yields a function that waits for the previous task, then starts a task in another thread.
+
+    A task's error is raised by the next call, or on leaving the context.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        latest: list[Future[None]] = []
+
+        def then(task: Callable[[], None]) -> Future[None]:
+            for earlier in latest:
+                earlier.result()
+            latest[:] = [thread.submit(task)]
+            return latest[0]
+
+        yield then
+        for last in latest:
+            last.result()

@@ -65,7 +65,7 @@ class Thompson(Bayesian):
         check_timing(schedule=self.schedule, epsilon=self.epsilon, epoch_length=self.epoch_length)
 
     def prepare(self, problem: Problem) -> Sampler:
-        belief = self.belief_in(problem)  # `Members`, on a finite class
+        belief = self.belief_in(problem)  # `Members`, which `specialised` may turn into `Counts`
         schedule = schedule_for(problem, self.schedule, self.epsilon, self.epoch_length)
         if problem.environments.is_random:
             return Sampler(belief, schedule, _acting_on(belief, schedule, problem, self))

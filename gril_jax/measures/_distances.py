@@ -200,7 +200,7 @@ def distances(
         tree = Tree(problem, discount, (chosen[0], chosen[1]), lookahead, branches)
 
         def measure(now: Snapshot) -> dict[str, Array]:
-            (posterior,), truths = now.runs.counts, now.runs.truth
+            (posterior,), truths = now.runs.tallied, now.runs.truth
             weights = np.stack([law(truths, posterior.log_weights) for law in laws], 1)
             roots = Nodes(np.arange(len(weights)), truths, weights, posterior.filter)
             return tree.compare(roots, now.t, now.runs.stream)
@@ -268,7 +268,7 @@ def posterior_shifts(
         brancher = Brancher(histories, histories.observer, branches)
 
         def shifts(now: Snapshot) -> dict[str, Array]:
-            before = softmax(now.runs.counts[0].log_weights, axis=-1)
+            before = softmax(now.runs.tallied[0].log_weights, axis=-1)
             later = brancher.futures(now, now.t + lookahead)["weights"]
             shift, noise = mean_and_noise(np.abs(later - before[:, None]).sum(axis=-1) / 2)
             return {"posterior_shift": shift, "noise": noise}

@@ -44,7 +44,7 @@ _MOST_BRANCHES = 2**20
 
 
 class Snapshot(NamedTuple):
-    """A batch of runs before the action of step `t`. `runs.counts[0]` is the class's posterior."""
+    """A batch of runs before the action of step `t`. `runs.tallied[0]` is the class's posterior."""
 
     t: int
     runs: Run
@@ -105,7 +105,7 @@ class Histories:
         for t in self.at.tolist():
             state = engine.advance(state, t)
             runs = fetch(state.blocks, state.runs)
-            if np.isneginf(runs.counts[0].log_weights).all(axis=-1).any():
+            if np.isneginf(runs.tallied[0].log_weights).all(axis=-1).any():
                 raise InputError(f"a run refuted every member by step {t:,}: its truth has prior 0")
             yield Snapshot(t, runs)
 
@@ -150,13 +150,13 @@ class Brancher:
 def _branch(past: Setup, tally: Tally, run: Run, t: Index, number: Index) -> Run:
     """Future `number` of `run` at step `t`, with a random stream of its own."""
     stream = fold(fold(run.stream, jnp.asarray(t) + np.int64(Purpose.BRANCH << 32)), number)
-    key, (posterior,) = key_for(stream, Purpose.BRANCH, t), run.counts
+    key, (posterior,) = key_for(stream, Purpose.BRANCH, t), run.tallied
     mixed = isinstance(tally, PosteriorObserver)
     truth = posterior.draw(split(key, 0))[1] if mixed else run.truth
     world = cast(Form, past.truths).world_of(posterior.filter, truth, split(key, 1))
     memory = past.actor.rebranch(run.memory, t, split(key, 2))
-    counts = (posterior if mixed else tally.start(world),)
-    return Run(stream, truth, world, memory, counts, run.fault)
+    tallied = (posterior if mixed else tally.start(world),)
+    return Run(stream, truth, world, memory, tallied, run.fault)
 
 
 def mean_and_noise(values: Array) -> tuple[Array, Array]:
@@ -333,7 +333,7 @@ def _optimal(problem: Problem, now: Snapshot) -> tuple[Array, Array]:
 @jit
 @partial(jax.vmap, in_axes=(None, 0, None))
 def _value_and_error(plan: Plan, run: Run, t: Index) -> tuple[Real, Real]:
-    values = plan.value(run.counts[0].filter, t)
+    values = plan.value(run.tallied[0].filter, t)
     return pick(values, run.truth), plan.error_bound(run.truth, run.world, t)
 
 

@@ -21,9 +21,8 @@ from jax import lax
 from jaxtyping import Float, Int
 
 from gril_jax._core import _limits
-from gril_jax._core._compiling import sized_jit
+from gril_jax._core._compiling import sized_jit, timed
 from gril_jax._core._records import Array, Index, Real
-from gril_jax._core._timing import timed
 from gril_jax.planning._beliefs import _backups
 from gril_jax.planning._beliefs._backups import BeliefGraph, Bounds, Interpolation, Pomdp
 
