@@ -102,7 +102,7 @@ def simulate(
     display = Display(partial(progress_line, quiet=not progress), partial(tell, quiet=not progress))
     with opening as pool:
         if out is None:
-            return complete(study, pool, display)
+            return complete(study, pool, display)  # whose `Runner` calls `Engine.advance`
         # Imported here, so that a study in memory needs neither h5netcdf nor tomli-w.
         from gril_jax._results._storage._netcdf import RESULT, open_verified
         from gril_jax._study._storing import StoreOptions, store

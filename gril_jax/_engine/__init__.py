@@ -1,12 +1,15 @@
-"""Advances many runs at once, by a kernel that `_loops.choose` picks and that each result names.
+"""Advances many runs at once. `Engine.advance` calls a kernel, which `_loops.choose` has picked.
 
-`_reference` is the plain kernel. Every other one takes the same steps with less work, and is tested
-for that. On a CPU, Thompson sampling on MDPs of a few states gets `_walks.Packed`:
+`_reference` is the plain kernel: its `step` acts, steps the truth, and updates `Members`, the
+posterior. Every other kernel takes the same steps with less work, and is tested for that.
 
-    The paper's Algorithm 1     With kernel="reference"       In `Packed.advance`
-    the epoch's length H_t(ε)   `InEpochs.due`                the same; see `Epochs.of`
-    draw ρ from the posterior   `Members.draw`                `Counts.draw`
-    act optimally for ρ         `FollowPlan.action`           the same, once for every state
-    the environment responds    `Mdps.step`                   `step`, in `_packed_walk`
-    update the posterior        `Members.learn`, each step    `Counts.absorb`, after the walk
+Take `Thompson()` on `river_swim`, on a CPU, with the standard metrics. As for any MDPs of a few
+states, the posterior is kept as `Counts`, and the kernel is `_walks.Packed`. In Algorithm 1:
+
+    the epoch's length    `discounts._discount.Epochs.of`, beforehand; read by `InEpochs.due`
+    ρ's optimal policy    `planning._tabular._planner.TablePlanner`, beforehand, for every member
+    draw ρ                `agents._members.Counts.draw`, which applies Bayes' rule to the counts
+    list ρ's actions      `agents._uses.FollowPlan.action` in each state, or `choices` among ties
+    act, and perceive     `_walks.Chain.step`, at each step
+    learn                 `agents._members.Counts.absorb` adds the outcomes to the counts
 """

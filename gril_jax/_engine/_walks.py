@@ -5,15 +5,16 @@ only count each step's outcome; and `absorb` the counts.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial, reduce
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Int, UInt32, UInt64
+from jaxtyping import Bool, Int, Shaped, UInt32, UInt64
 
 from gril_jax._core._draws import outcome_number
 from gril_jax._core._records import NEVER, Array, Flag, Index, Indices, flat_index, pick
@@ -31,10 +32,10 @@ _PIECES, _PIECE = 32, 8  # in a turn of `_composed_walk`, and the steps of each
 _TURN = _PIECES * _PIECE
 
 
-def fits(form: Mdps, choices: int, most: int) -> bool:
-    """Whether the states fit their bits, and so many `choices` give at `most` so many outcomes."""
+def fits(form: Mdps, listed: int, most: int) -> bool:
+    """Whether the states fit their bits, and with `listed` actions have at `most` so many outcomes."""
     states, _, branches = form.likelihood_row.shape
-    return states <= 2**_STATE_BITS and states * choices * branches <= most
+    return states <= 2**_STATE_BITS and states * listed * branches <= most
 
 
 class Walked(NamedTuple):
@@ -68,18 +69,18 @@ class Packed(Kernel):
         actor, truths = setup.actor, cast(Mdps, setup.truths)
         for_each_run = partial(jax.vmap, in_axes=-1, out_axes=-1)
 
-        def epoch(carry: tuple[Index, Run]) -> tuple[Index, Run]:
-            """Draw ρ if that is due, list its actions, follow them, and learn from the outcomes."""
+        def stretch(carry: tuple[Index, Run]) -> tuple[Index, Run]:
+            """Draw ρ if an epoch starts, list its actions, follow them for a while, and learn."""
             t, runs = carry
             due = jax.vmap(actor.due, (-1, None), None)(runs.memory, t)
             runs = lax.cond(due, for_each_run(partial(resample, setup, t=t)), lambda x: x, runs)
-            policy = for_each_run(partial(_action_table, setup, t))(runs)
-            end = _same_policy_until(actor, t, stop, _LONGEST)
-            walked = _packed_walk(truths, t, end, runs.stream, runs.truth, runs.world, policy)
+            table = for_each_run(partial(_action_table, setup, t))(runs)
+            end = _same_policy_until(actor, t, stop, _LONGEST)  # the epoch may go on after it
+            walked = _packed_walk(truths, t, end, runs, table)
             return end, for_each_run(partial(absorb, setup, t, end, due))(runs, walked)
 
         start = t, move_axis(block, 0, -1)
-        return move_axis(lax.while_loop(lambda carry: carry[0] < stop, epoch, start)[1], -1, 0)
+        return move_axis(lax.while_loop(lambda carry: carry[0] < stop, stretch, start)[1], -1, 0)
 
 
 def _action_table(setup: Setup, t: Index, run: Run) -> ActionTable:
@@ -89,73 +90,79 @@ def _action_table(setup: Setup, t: Index, run: Run) -> ActionTable:
     return ActionTable.uniform_over(choices)
 
 
-def _packed_walk(
-    form: Mdps,
-    first: Index,
-    end: Index,
-    stream: UInt64[Array, " N"],
-    truth: Int[Array, " N"],
-    state: Int[Array, " N"],
-    policy: ActionTable,
-) -> Walked:
-    """Steps `first` to `end` − 1 of N runs, on a CPU.
+class Chain(NamedTuple):
+    """For each of N runs, the rows of its truth for the actions in its table, and no others.
 
-    They are the steps of `Mdps.step`, from the same random numbers, but by comparisons and shifts.
-    A step's *code* is a flat index into [S, K, B]: its state, choice of action, and branch. The
-    code S K B stands for "was in `state`". XLA gives a fused loop one output, so one loop takes as
-    many steps as have their codes fit a word, and a second counts those codes.
+    A *move* is a state and one of its K listed actions, as a flat index into [S, K]. A *code* is a
+    move and its branch, as one into [S, K, B]. The code S K B stands for "has yet to move".
     """
-    (states, choices, runs), (*_, actions, branches) = policy.actions.shape, form.probs.shape
-    rows, codes = states * choices, states * choices * branches
-    policy = computed_once(policy)
-    pairs = np.arange(states, dtype=np.int32)[:, None, None] * actions + policy.actions
-    outcomes = pairs.reshape(rows, 1, runs) * branches + np.arange(branches)[None, :, None]
-    cuts = pick(form.cuts.reshape(form.members, -1), truth, outcomes[:, :-1])
-    arrivals = pick(form.next_state.ravel(), outcomes).reshape(codes, runs)
-    cuts, leads_to = computed_once((cuts, _pack(jnp.vstack([arrivals, state]), _STATE_BITS)))
+
+    limits: UInt32[Array, "S others N"] | None  # as in `ActionTable`
+    cuts: Shaped[Array, "SK cuts N"]  # each move's cumulative probabilities of branches, but the 1
+    leads_to: UInt32[Array, "W N"]  # the state after each code, 8 to a word
+
+    def step(self, last: Array, tie: Any, noise: Array) -> Array:
+        """The code of the step after the `last`: `Tabular.step`, by comparisons and shifts."""
+        word, place = last >> 3, last & 7
+        state = (select(self.leads_to, word) >> (place * _STATE_BITS)) & (2**_STATE_BITS - 1)
+        # The agent acts: with one listed action its move is its state, and otherwise `tie` chooses.
+        move = state if self.limits is None else _drawn(self.limits, state, lambda x: tie > x)
+        # The truth responds: `noise` chooses the branch, which is the percept.
+        return _drawn(self.cuts, move, lambda cut: noise >= cut)
+
+
+def _drawn(thresholds: Array, row: Array, passes: Callable[[Array], Array]) -> Array:
+    """A flat index into [rows, options]: the `row`, and how many of its `thresholds` are passed."""
+    passed = (passes(select(column, row)) for column in jnp.unstack(thresholds, axis=1))
+    return sum(passed, row * (thresholds.shape[1] + 1))
+
+
+def _packed_walk(form: Mdps, first: Index, end: Index, runs: Run, table: ActionTable) -> Walked:
+    """Steps `first` to `end` − 1 of N runs. `Chain.step` takes each; the rest counts their codes.
+
+    XLA gives a fused loop one output. So one loop takes as many steps as have their codes fit in a
+    word, the `path`, and a second counts those codes.
+    """
+    (states, listed, size), (*_, actions, branches) = table.actions.shape, form.probs.shape
+    moves, codes, table = states * listed, states * listed * branches, computed_once(table)
+    pairs = np.arange(states, dtype=np.int32)[:, None, None] * actions + table.actions
+    outcomes = pairs.reshape(moves, 1, size) * branches + np.arange(branches)[None, :, None]
+    cuts = pick(form.cuts.reshape(form.members, -1), runs.truth, outcomes[:, :-1])
+    arrivals = jnp.vstack([pick(form.next_state.ravel(), outcomes).reshape(-1, size), runs.world])
+    chain = Chain(table.limits, *computed_once((cuts, _pack(arrivals, _STATE_BITS))))
     width = codes.bit_length()
     fused = min(32 // width, 8)
 
-    def step(last: Array, number: Array, tie: Any) -> Array:
-        """The code of a step, from that of the `last` one and this step's random numbers."""
-        word, place = last >> 3, last & 7  # a word of `leads_to` holds 8 states
-        state = (select(leads_to, word) >> (place * _STATE_BITS)) & (2**_STATE_BITS - 1)
-        move = state  # the state and the action, as an index into [S, K]
-        if policy.limits is not None:  # the action is drawn among ties
-            limits = jnp.unstack(policy.limits, axis=1)
-            move = sum((tie > select(x, state) for x in limits), state * choices)
-        # The environment responds: the branch is the number of `cuts` that `number` reaches.
-        return sum((number >= select(x, move) for x in jnp.unstack(cuts, axis=1)), move * branches)
-
-    def numbers(t: Index, stream: Array) -> tuple[Any, Array | None]:
-        tie = None if policy.limits is None else bits(key_for(stream, Purpose.ACT, t))
-        return outcome_number(noise_for(stream, t), cuts), tie
+    def numbers(t: Index, stream: Array) -> tuple[Array | None, Any]:
+        tie = None if table.limits is None else bits(key_for(stream, Purpose.ACT, t))
+        return tie, outcome_number(noise_for(stream, t), cuts)
 
     def several(turn: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Take `fused` steps. `path` lists their codes, with the latest in its highest bits."""
         (path, counts), t = carry, first + turn * fused + np.arange(fused, dtype=np.int32)
         # The 64-bit hashes are stored first. In one loop with them, the rest is half as fast.
-        drawn = jax.vmap(jax.vmap(numbers, (None, 0)), (0, None))(t, stream)
-        live, (number, tie) = computed_once(((t < end).astype(jnp.uint32), drawn))
-        last, path = path >> width * (fused - 1), jnp.zeros_like(path)
+        drawn = jax.vmap(jax.vmap(numbers, (None, 0)), (0, None))(t, runs.stream)
+        live, drawn = computed_once(((t < end).astype(jnp.uint32), drawn))
+        last, path = path >> (width * (fused - 1)), jnp.zeros_like(path)
         for k in range(fused):
-            code = step(last, number[k], tie if tie is None else tie[k])
+            code = chain.step(last, *jax.tree.map(itemgetter(k), drawn))
             last = jnp.where(live[k] > 0, code, last)
-            path |= last << width * k
+            path |= last << (width * k)
         path, words = computed_once(path), 32 * np.arange(len(counts), dtype=np.uint32)[:, None]
-        for k in range(fused):  # count each outcome; a shift out of the word gives 0
-            counts += live[k] << (path[None] >> width * k & 2**width - 1) * _COUNT_BITS - words
+        for k in range(fused):
+            code = (path[None] >> (width * k)) & (2**width - 1)
+            counts += live[k] << (code * _COUNT_BITS - words)  # 0 in all words but the code's own
         return path, counts
 
-    none = _pack(jnp.zeros((codes, runs), jnp.int32), _COUNT_BITS)
-    start = jnp.full(runs, codes << width * (fused - 1), jnp.uint32), none
+    none = _pack(jnp.zeros((codes, size), jnp.int32), _COUNT_BITS)
+    start = jnp.full(size, codes << (width * (fused - 1)), jnp.uint32), none
     path, counts = lax.fori_loop(0, -((first - end) // fused), several, start)
-    row, branch = jnp.divmod((path >> width * (fused - 1)).astype(jnp.int32), branches)
-    counts = _unpack(counts, _COUNT_BITS)[:codes].reshape(states, choices, 1, branches, runs)
-    taken = policy.actions[:, :, None, None] == np.arange(actions)[None, None, :, None, None]
+    # From codes back to outcomes, which index [S, A, B].
+    move, branch = jnp.divmod((path >> (width * (fused - 1))).astype(jnp.int32), branches)
+    counts = _unpack(counts, _COUNT_BITS)[:codes].reshape(states, listed, 1, branches, size)
+    taken = table.actions[:, :, None, None] == np.arange(actions)[None, None, :, None, None]
     by_action = reduce(jnp.add, jnp.unstack(jnp.where(taken, counts, 0), axis=1))
-    last = select(pairs.reshape(rows, runs), row) * branches + branch
-    return Walked(last, computed_once(by_action.reshape(-1, runs)))
+    last = select(pairs.reshape(moves, size), move) * branches + branch
+    return Walked(last, computed_once(by_action.reshape(-1, size)))
 
 
 def _pack(numbers: Int[Array, "K N"], width: int) -> UInt32[Array, "W N"]:

@@ -32,7 +32,7 @@ from gril_jax.planning._tabular._sampled import (
 class FollowPlan(Use):
     """ρ is a member of the class, whose optimal policy is in `plan`. Its index is the `Policy`."""
 
-    plan: Plan  # a `Planner` on the host; a kernel gets its present window, such as a `TablePlan`
+    plan: Plan  # a `Planner`, for which `windows` gives a kernel the present steps' `TablePlan`
     random_ties: bool = static(default=True)
 
     def adopt(self, memory: Sample, rho: Index, t: Index, key: Key) -> Index:
