@@ -3,7 +3,7 @@
 `_reference` is the plain kernel: its `step` acts, steps the truth, and updates `Members`, the
 posterior. Every other kernel takes the same steps with less work, and is tested for that.
 
-Take `Thompson()` on `river_swim`, on a CPU, with the standard metrics. As for any MDPs of a few
+Take `Thompson()` on `river_swim`, on a CPU, with the standard metrics. As for most MDPs of a few
 states, the posterior is kept as `Counts`, and the kernel is `_walks.Packed`. In Algorithm 1:
 
     the epoch's length    `discounts._discount.Epochs.of`, beforehand; read by `InEpochs.due`

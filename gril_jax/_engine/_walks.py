@@ -33,7 +33,7 @@ _TURN = _PIECES * _PIECE
 
 
 def fits(form: Mdps, listed: int, most: int) -> bool:
-    """Whether the states fit their bits, and with `listed` actions have at `most` so many outcomes."""
+    """Whether the states fit their bits, and `listed` actions give at `most` so many outcomes."""
     states, _, branches = form.likelihood_row.shape
     return states <= 2**_STATE_BITS and states * listed * branches <= most
 

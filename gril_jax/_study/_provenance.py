@@ -21,7 +21,7 @@ from gril_jax._study._study import Study
 from gril_jax.agents import Agent, Informed, Thompson
 from gril_jax.agents._protocol import Actor
 from gril_jax.discounts import Epsilon
-from gril_jax.discounts._epochs import as_tolerance
+from gril_jax.discounts._discount import as_tolerance
 from gril_jax.envs._gaussian import Arms, FixedArms
 from gril_jax.envs._model import Form, Model, Percept, is_bandit
 from gril_jax.envs._pomdps import Pomdps

@@ -25,7 +25,7 @@ from gril_jax.agents._protocol import Agent, Choosing, Pace
 from gril_jax.agents._sampler import Belief, Evidence, Sample, Sampler, Use
 from gril_jax.agents._schedules import Doubling, InEpochs, seen_state
 from gril_jax.agents._uses import Replan
-from gril_jax.discounts._epochs import Tolerance, as_tolerance
+from gril_jax.discounts._discount import Tolerance, as_tolerance
 from gril_jax.envs._model import Percept
 from gril_jax.planning._tabular._sampled import Outlook, Plausible, tie_ranks
 

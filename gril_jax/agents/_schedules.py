@@ -13,7 +13,7 @@ from gril_jax._core._vectors import count
 from gril_jax.agents import _needs
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._sampler import Schedule
-from gril_jax.discounts._epochs import Epoch, Epochs
+from gril_jax.discounts._discount import Epoch, Epochs
 from gril_jax.envs._model import Percept
 
 

@@ -2,6 +2,7 @@
 
 from gril_jax.discounts._discount import (
     Discount,
+    Epsilon,
     ExpSqrt,
     Finite,
     Geometric,
@@ -9,6 +10,5 @@ from gril_jax.discounts._discount import (
     Power,
     Table,
 )
-from gril_jax.discounts._epochs import Epsilon
 
 __all__ = ["Discount", "Epsilon", "ExpSqrt", "Finite", "Geometric", "Periodic", "Power", "Table"]

@@ -29,8 +29,7 @@ from gril_jax._tallies import Tally
 from gril_jax.agents import Agent, Informed, Problem
 from gril_jax.agents._protocol import largest_gap
 from gril_jax.discounts import Discount
-from gril_jax.discounts._discount import GAP_MASS, lookahead
-from gril_jax.discounts._epochs import StepWeights
+from gril_jax.discounts._discount import GAP_MASS, StepWeights, lookahead
 from gril_jax.envs import EnvironmentClass
 from gril_jax.envs._model import Form
 from gril_jax.envs._tabular import Tabular

@@ -31,8 +31,7 @@ from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, Memory, largest_gap
 from gril_jax.agents._schedules import epochs_of
 from gril_jax.agents._thompson import InformedActor, followed_plan
-from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount
-from gril_jax.discounts._epochs import Epochs
+from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount, Epochs
 from gril_jax.envs._aligning import reader_for
 from gril_jax.envs._model import Model, World, is_bandit
 from gril_jax.envs._tabular import Mdps, plain_mdps

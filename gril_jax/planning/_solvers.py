@@ -21,8 +21,7 @@ from gril_jax._core._compiling import jit
 from gril_jax._core._draws import one_of
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._records import Array, Flag, Index, Real, Series, pick
-from gril_jax.discounts._discount import Discount
-from gril_jax.discounts._epochs import StepWeights
+from gril_jax.discounts._discount import Discount, StepWeights
 from gril_jax.envs._arrays import mdps
 from gril_jax.envs._class import Effort, EnvironmentClass, FiniteClass
 from gril_jax.envs._gaussian import Arms, FixedArms, FreshArms
