@@ -1,7 +1,6 @@
 """A JAX simulator for Bayesian general reinforcement learning.
 
-The paper's Algorithm 1 is `agents._sampler.Sampler`, with the parts that `agents.Thompson` gives
-it. `_engine/__init__.py` says which code runs each of its lines.
+To follow the paper's Algorithm 1 through the source, start at `_engine/__init__.py`.
 
 Names are imported on first use, so that the command line starts without JAX.
 """

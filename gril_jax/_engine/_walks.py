@@ -27,7 +27,7 @@ from gril_jax.envs._tabular import Mdps
 from gril_jax.metrics._protocol import step_to
 
 _STATE_BITS, _COUNT_BITS = 4, 8  # of an entry, in tables that are packed into machine words
-_LONGEST = 2**_COUNT_BITS - 1  # the most steps of one `_packed_walk`
+_LONGEST = 2**_COUNT_BITS - 1  # the most steps of one `Chain.walk`
 _PIECES, _PIECE = 32, 8  # in a turn of `_composed_walk`, and the steps of each
 _TURN = _PIECES * _PIECE
 
@@ -59,6 +59,21 @@ class ActionTable(NamedTuple):
         shares = jnp.minimum(k[None, 1:] / ranks[:, -1:], 1)
         return cls(actions, (jnp.ceil(2.0**32 * shares) - 1).astype(jnp.uint32))
 
+    def outcomes(self, form: Mdps) -> Int[Array, "SK B N"]:
+        """For N runs: the outcome that each of `Chain`'s codes stands for."""
+        states, branches = (np.arange(n, dtype=np.int32) for n in (form.states, form.outcomes))
+        pairs = states[:, None, None] * form.actions + self.actions
+        return pairs.reshape(-1, 1, pairs.shape[-1]) * form.outcomes + branches[None, :, None]
+
+    def by_outcome(self, form: Mdps, last: Array, counts: Int[Array, "SKB N"]) -> Walked:
+        """What `Chain.walk` gave, with outcomes in place of codes."""
+        move, branch = jnp.divmod(last, form.outcomes)
+        counts = counts.reshape(form.states, -1, 1, form.outcomes, len(last))
+        taken = self.actions[:, :, None, None] == np.arange(form.actions)[None, None, :, None, None]
+        by_action = reduce(jnp.add, jnp.unstack(jnp.where(taken, counts, 0), axis=1))
+        last = select(self.outcomes(form)[:, 0], move) + branch
+        return Walked(last, computed_once(by_action.reshape(-1, len(last))))
+
 
 class Packed(Kernel):
     """For a CPU and a small MDP. The runs are the last axis, so one vector steps several runs."""
@@ -74,9 +89,10 @@ class Packed(Kernel):
             t, runs = carry
             due = jax.vmap(actor.due, (-1, None), None)(runs.memory, t)
             runs = lax.cond(due, for_each_run(partial(resample, setup, t=t)), lambda x: x, runs)
-            table = for_each_run(partial(_action_table, setup, t))(runs)
+            table = computed_once(for_each_run(partial(_action_table, setup, t))(runs))
             end = _same_policy_until(actor, t, stop, _LONGEST)  # the epoch may go on after it
-            walked = _packed_walk(truths, t, end, runs, table)
+            last, counts = Chain.of(truths, runs, table).walk(runs.stream, t, end)
+            walked = table.by_outcome(truths, last, counts)
             return end, for_each_run(partial(absorb, setup, t, end, due))(runs, walked)
 
         start = t, move_axis(block, 0, -1)
@@ -91,78 +107,75 @@ def _action_table(setup: Setup, t: Index, run: Run) -> ActionTable:
 
 
 class Chain(NamedTuple):
-    """For each of N runs, the rows of its truth for the actions in its table, and no others.
+    """The Markov chain that a table of actions makes of the truth, for each of N runs.
 
-    A *move* is a state and one of its K listed actions, as a flat index into [S, K]. A *code* is a
-    move and its branch, as one into [S, K, B]. The code S K B stands for "has yet to move".
+    A *move* is a state and one of its K listed actions, as a flat index into [S, K]. Without ties K
+    is 1, so a move is just a state. A *code* is a move and its branch, as an index into [S, K, B].
     """
 
     limits: UInt32[Array, "S others N"] | None  # as in `ActionTable`
     cuts: Shaped[Array, "SK cuts N"]  # each move's cumulative probabilities of branches, but the 1
-    leads_to: UInt32[Array, "W N"]  # the state after each code, 8 to a word
+    leads_to: UInt32[Array, "W N"]  # the state after each code, 8 to a word; last, the present one
+
+    @classmethod
+    def of(cls, form: Mdps, runs: Run, table: ActionTable) -> "Chain":
+        """The policy is applied here: of the truth's rows, only those of its actions are kept."""
+        outcomes = table.outcomes(form)
+        cuts = pick(form.cuts.reshape(form.members, -1), runs.truth, outcomes[:, :-1])
+        arrivals = pick(form.next_state.ravel(), outcomes).reshape(-1, len(runs.truth))
+        leads_to = _pack(jnp.vstack([arrivals, runs.world]), _STATE_BITS)
+        return cls(table.limits, *computed_once((cuts, leads_to)))
 
     def step(self, last: Array, tie: Any, noise: Array) -> Array:
         """The code of the step after the `last`: `Tabular.step`, by comparisons and shifts."""
         word, place = last >> 3, last & 7
         state = (select(self.leads_to, word) >> (place * _STATE_BITS)) & (2**_STATE_BITS - 1)
-        # The agent acts: with one listed action its move is its state, and otherwise `tie` chooses.
-        move = state if self.limits is None else _drawn(self.limits, state, lambda x: tie > x)
+        # The agent takes its listed action. If there are several, `tie` chooses.
+        move = state if self.limits is None else _option(self.limits, state, lambda x: tie > x)
         # The truth responds: `noise` chooses the branch, which is the percept.
-        return _drawn(self.cuts, move, lambda cut: noise >= cut)
+        return _option(self.cuts, move, lambda cut: noise >= cut)
+
+    def walk(self, streams: Array, first: Index, end: Index) -> tuple[Array, Int[Array, "SKB N"]]:
+        """`step` from `first` to `end` − 1. Returns the last code, and how often each occurred.
+
+        The rest is for speed. XLA gives a fused loop one output, so one loop takes as many steps as
+        have their codes fit in a word, and a second counts those codes.
+        """
+        unmoved = len(self.cuts) * (self.cuts.shape[1] + 1)  # the code after all the real ones
+        code_bits = unmoved.bit_length()
+        per_word = min(32 // code_bits, 8)
+        latest = code_bits * (per_word - 1)  # where in a word its last code starts
+
+        def numbers(t: Index, stream: Array) -> tuple[Array | None, Any]:
+            tie = None if self.limits is None else bits(key_for(stream, Purpose.ACT, t))
+            return tie, outcome_number(noise_for(stream, t), self.cuts)
+
+        def fill_word(turn: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            (word, counts), t = carry, first + turn * per_word + np.arange(per_word, dtype=np.int32)
+            # The 64-bit hashes are stored first. In one loop with them, the rest is half as fast.
+            random = jax.vmap(jax.vmap(numbers, (None, 0)), (0, None))(t, streams)
+            live, random = computed_once(((t < end).astype(jnp.uint32), random))
+            code, word = word >> latest, jnp.zeros_like(word)
+            for k in range(per_word):
+                taken = self.step(code, *jax.tree.map(itemgetter(k), random))
+                code = jnp.where(live[k] > 0, taken, code)
+                word |= code << (code_bits * k)
+            word, starts = computed_once(word), 32 * np.arange(len(counts), dtype=np.uint32)
+            for k in range(per_word):  # a shift gives 0 in each word of `counts` but the code's own
+                code = (word[None] >> (code_bits * k)) & (2**code_bits - 1)
+                counts += live[k] << (code * _COUNT_BITS - starts[:, None])
+            return word, counts
+
+        none = _pack(jnp.zeros((unmoved, len(streams)), jnp.int32), _COUNT_BITS)
+        start = jnp.full(len(streams), unmoved << latest, jnp.uint32), none
+        word, counts = lax.fori_loop(0, -((first - end) // per_word), fill_word, start)
+        return (word >> latest).astype(jnp.int32), _unpack(counts, _COUNT_BITS)[:unmoved]
 
 
-def _drawn(thresholds: Array, row: Array, passes: Callable[[Array], Array]) -> Array:
+def _option(thresholds: Array, row: Array, passes: Callable[[Array], Array]) -> Array:
     """A flat index into [rows, options]: the `row`, and how many of its `thresholds` are passed."""
     passed = (passes(select(column, row)) for column in jnp.unstack(thresholds, axis=1))
     return sum(passed, row * (thresholds.shape[1] + 1))
-
-
-def _packed_walk(form: Mdps, first: Index, end: Index, runs: Run, table: ActionTable) -> Walked:
-    """Steps `first` to `end` − 1 of N runs. `Chain.step` takes each; the rest counts their codes.
-
-    XLA gives a fused loop one output. So one loop takes as many steps as have their codes fit in a
-    word, the `path`, and a second counts those codes.
-    """
-    (states, listed, size), (*_, actions, branches) = table.actions.shape, form.probs.shape
-    moves, codes, table = states * listed, states * listed * branches, computed_once(table)
-    pairs = np.arange(states, dtype=np.int32)[:, None, None] * actions + table.actions
-    outcomes = pairs.reshape(moves, 1, size) * branches + np.arange(branches)[None, :, None]
-    cuts = pick(form.cuts.reshape(form.members, -1), runs.truth, outcomes[:, :-1])
-    arrivals = jnp.vstack([pick(form.next_state.ravel(), outcomes).reshape(-1, size), runs.world])
-    chain = Chain(table.limits, *computed_once((cuts, _pack(arrivals, _STATE_BITS))))
-    width = codes.bit_length()
-    fused = min(32 // width, 8)
-
-    def numbers(t: Index, stream: Array) -> tuple[Array | None, Any]:
-        tie = None if table.limits is None else bits(key_for(stream, Purpose.ACT, t))
-        return tie, outcome_number(noise_for(stream, t), cuts)
-
-    def several(turn: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        (path, counts), t = carry, first + turn * fused + np.arange(fused, dtype=np.int32)
-        # The 64-bit hashes are stored first. In one loop with them, the rest is half as fast.
-        drawn = jax.vmap(jax.vmap(numbers, (None, 0)), (0, None))(t, runs.stream)
-        live, drawn = computed_once(((t < end).astype(jnp.uint32), drawn))
-        last, path = path >> (width * (fused - 1)), jnp.zeros_like(path)
-        for k in range(fused):
-            code = chain.step(last, *jax.tree.map(itemgetter(k), drawn))
-            last = jnp.where(live[k] > 0, code, last)
-            path |= last << (width * k)
-        path, words = computed_once(path), 32 * np.arange(len(counts), dtype=np.uint32)[:, None]
-        for k in range(fused):
-            code = (path[None] >> (width * k)) & (2**width - 1)
-            counts += live[k] << (code * _COUNT_BITS - words)  # 0 in all words but the code's own
-        return path, counts
-
-    none = _pack(jnp.zeros((codes, size), jnp.int32), _COUNT_BITS)
-    start = jnp.full(size, codes << (width * (fused - 1)), jnp.uint32), none
-    path, counts = lax.fori_loop(0, -((first - end) // fused), several, start)
-    # From codes back to outcomes, which index [S, A, B].
-    move, branch = jnp.divmod((path >> (width * (fused - 1))).astype(jnp.int32), branches)
-    counts = _unpack(counts, _COUNT_BITS)[:codes].reshape(states, listed, 1, branches, size)
-    taken = table.actions[:, :, None, None] == np.arange(actions)[None, None, :, None, None]
-    by_action = reduce(jnp.add, jnp.unstack(jnp.where(taken, counts, 0), axis=1))
-    last = select(pairs.reshape(moves, size), move) * branches + branch
-    return Walked(last, computed_once(by_action.reshape(-1, size)))
 
 
 def _pack(numbers: Int[Array, "K N"], width: int) -> UInt32[Array, "W N"]:

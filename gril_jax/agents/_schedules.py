@@ -20,7 +20,7 @@ from gril_jax.envs._model import Percept
 class InEpochs(Schedule):
     """Algorithm 1's epochs, or those of a fixed length."""
 
-    epochs: Series[Epoch]  # `Epochs` on the host; a kernel gets a table for the present steps
+    epochs: Series[Epoch]  # `Epochs`, for which `windows` gives a kernel a table
     steps_per_draw: Real  # on average
 
     @classmethod
