@@ -20,8 +20,8 @@ from gril_jax._core._checks import check_shape
 from gril_jax._core._compiling import afresh
 from gril_jax._core._errors import InputError, needs_extra, shown
 from gril_jax._core._progress import progress_line, tell
+from gril_jax._core._random import Key, halves
 from gril_jax._core._records import Index, is_built_in, wholes
-from gril_jax._core._streams import Key, halves
 from gril_jax._engine import _reference
 from gril_jax._engine._driver import Engine, fetch
 from gril_jax._engine._reference import Run, Setup

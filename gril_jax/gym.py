@@ -16,8 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 from gril_jax._core import _checks
 from gril_jax._core._compiling import jit, timed
 from gril_jax._core._errors import InputError, needs_extra, shown
+from gril_jax._core._random import Key, Purpose, key_for
 from gril_jax._core._records import Array, Index, pick
-from gril_jax._core._streams import Key, Purpose, key_for
 from gril_jax._engine._driver import Engine, fetch
 from gril_jax._results._dataset import Shard
 from gril_jax._study import _experiment

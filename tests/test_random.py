@@ -4,24 +4,24 @@ import pytest
 from scipy import stats
 
 import gril_jax as gril
-from gril_jax._core import _draws, _streams
+from gril_jax._core import _random
 
 pytestmark = pytest.mark.usefixtures("x64")
 
 
 def keys(number, t=1):
-    streams = _streams.streams(0, np.array([0]), np.arange(number))
-    return jax.vmap(lambda stream: _streams.key_for(stream, _streams.Purpose.ACT, t))(streams)
+    streams = _random.streams(0, np.array([0]), np.arange(number))
+    return jax.vmap(lambda stream: _random.key_for(stream, _random.Purpose.ACT, t))(streams)
 
 
 def test_mix_gives_splitmix64():
     # The first outputs of SplitMix64 from the seed 0, as Java's SplittableRandom gives them.
-    words = _streams.mix(np.arange(1, 3, dtype=np.uint64) * _streams._GOLDEN)
+    words = _random.mix(np.arange(1, 3, dtype=np.uint64) * _random._GOLDEN)
     assert words.tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
 
 
 def test_neighbouring_steps_and_runs_are_independent():
-    first, second = (np.asarray(jax.vmap(_streams.bits)(keys(200_000, t))) >> 28 for t in (1, 2))
+    first, second = (np.asarray(jax.vmap(_random.bits)(keys(200_000, t))) >> 28 for t in (1, 2))
     for pairs in (16 * first + second, 16 * first[::2] + first[1::2]):
         assert stats.chisquare(np.bincount(pairs, minlength=256)).pvalue > 1e-3
 
@@ -33,8 +33,8 @@ def test_draws_follow_their_law_and_skip_zeros(size):
     probs /= probs.sum()
     logs = np.log(probs / probs.max(), out=np.full(size, -np.inf), where=probs > 0)
     draws = (
-        lambda key: _draws.draw_outcome(key, _draws.thresholds(probs)),
-        lambda key: _draws.draw_member(key, jax.numpy.asarray(logs)),
+        lambda key: _random.draw_outcome(key, _random.thresholds(probs)),
+        lambda key: _random.draw_member(key, jax.numpy.asarray(logs)),
     )
     for draw in draws:
         counts = np.bincount(jax.jit(jax.vmap(draw))(keys(40_000)), minlength=size)
@@ -51,24 +51,24 @@ def test_a_draw_from_counts_is_the_draw_from_their_log_weights(size, rows, optim
     prior = np.where(np.arange(size) % 3 == 1, -np.inf, rng.normal(size=size))
     counts = rng.integers(10**8, size=(500, rows), dtype=np.int32)
     logs = prior + counts @ table
-    plain = jax.jit(jax.vmap(_draws.draw_member))(keys(500), logs - logs.max(1, keepdims=True))
-    draw = jax.jit(jax.vmap(_draws.draw_given_counts, (0, None, 0, None)))
+    plain = jax.jit(jax.vmap(_random.draw_member))(keys(500), logs - logs.max(1, keepdims=True))
+    draw = jax.jit(jax.vmap(_random.draw_given_counts, (0, None, 0, None)))
     np.testing.assert_array_equal(draw(keys(500), prior, counts, table), plain)
 
 
 @pytest.mark.parametrize(("word", "outcome"), [(0, 1), (2**64 - 1, 3)])
 def test_extreme_bits_never_draw_an_impossible_outcome(word, outcome):
-    probs, key = np.array([0, 0.1, 0, 0.9, 0, 0]), _streams.Hashed(jax.numpy.uint64(word))
-    assert _draws.draw_outcome(key, _draws.thresholds(probs)) == outcome
-    assert _draws.draw_outcome(key, _draws.cumulative(probs)) == outcome
-    assert _draws.draw_member(key, jax.numpy.log(probs / 0.9)) == outcome
+    probs, key = np.array([0, 0.1, 0, 0.9, 0, 0]), _random.Hashed(jax.numpy.uint64(word))
+    assert _random.draw_outcome(key, _random.thresholds(probs)) == outcome
+    assert _random.draw_outcome(key, _random.cumulative(probs)) == outcome
+    assert _random.draw_member(key, jax.numpy.log(probs / 0.9)) == outcome
 
 
 @pytest.mark.parametrize("rare", [1e-10, 1e-14])
 def test_a_rare_outcome_has_its_own_share_of_the_numbers(rare):
     form = gril.envs.bandits([[rare, 0.5]]).form
     for share, reward in ((0.8 * rare, 1), (1.2 * rare, 0)):
-        key = _streams.Hashed(jax.numpy.uint64(2**64 - int(share * 2**64)))
+        key = _random.Hashed(jax.numpy.uint64(2**64 - int(share * 2**64)))
         assert form.step(0, 0, 1, 0, key)[1].reward == reward
     assert gril.envs.bandits([[1e-3, 0.5]]).form.cuts.dtype == np.uint32  # which is quicker
 

@@ -12,8 +12,8 @@ from jaxtyping import Float, Int, UInt64
 
 from gril_jax._core._checks import is_ours
 from gril_jax._core._errors import InputError
+from gril_jax._core._random import Key, Purpose, key_for, noise_for
 from gril_jax._core._records import Array, Flag, Index, Record, is_built_in, pick, static
-from gril_jax._core._streams import Key, Purpose, key_for, noise_for
 from gril_jax._tallies import Count, Step, Tally
 from gril_jax.agents._posterior import outliving_refutation
 from gril_jax.agents._protocol import Actor, Memory

@@ -16,9 +16,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Int, Shaped, UInt32, UInt64
 
-from gril_jax._core._draws import outcome_number
+from gril_jax._core._random import Hashed, Purpose, bits, key_for, noise_for, outcome_number
 from gril_jax._core._records import NEVER, Array, Flag, Index, Indices, flat_index, pick
-from gril_jax._core._streams import Hashed, Purpose, bits, key_for, noise_for
 from gril_jax._core._vectors import computed_once, count, move_axis, select
 from gril_jax._engine._reference import Fault, Kernel, Run, Setup, checked_action, resample
 from gril_jax._tallies import Absorbing, CountedSteps

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gril_jax._core import _checks, _limits, _streams
+from gril_jax._core import _checks, _limits, _random
 from gril_jax._core._checks import Settings, as_table, has_user_code, is_ours
 from gril_jax._core._errors import InputError, inside, shown, unknown
 from gril_jax._engine._loops import CHOICES
@@ -264,10 +264,10 @@ def assign(experiment: Experiment, runs: Any) -> tuple[NDArray[np.uint64], NDArr
     fixed = fixed_truths(experiment)
     rows = np.array([_DRAWN]) if fixed is None else fixed
     numbers = np.asarray(runs)
-    streams = _streams.streams(experiment.seed, rows[:, None], numbers[None, :])
+    streams = _random.streams(experiment.seed, rows[:, None], numbers[None, :])
     if fixed is not None:
         return streams, np.repeat(fixed[:, None], len(runs), axis=1).astype(np.int32)
-    word = _streams.fold(streams, np.array([_streams.Purpose.TRUTH << 32]))
+    word = _random.fold(streams, np.array([_random.Purpose.TRUTH << 32]))
     cdf = experiment.truths.prior.cumsum()
     uniform = (word >> np.uint64(11)) * 2.0**-53
     return streams, np.searchsorted(cdf / cdf[-1], uniform, side="right").astype(np.int32)

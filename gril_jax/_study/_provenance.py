@@ -12,8 +12,8 @@ from scipy.sparse.csgraph import breadth_first_order
 from scipy.special import rel_entr
 
 import gril_jax
+from gril_jax._core._random import Key
 from gril_jax._core._records import Index, windows
-from gril_jax._core._streams import Key
 from gril_jax._results._dataset import Notice, notice_details, outline
 from gril_jax._results._statistics._intervals import FAR_LESS_LIKELY
 from gril_jax._study._experiment import Experiment, fixed_truths, possible_truths

@@ -12,10 +12,21 @@ import numpy as np
 from jaxtyping import Float, Int, UInt64
 
 from gril_jax._core import _limits
-from gril_jax._core._draws import dirichlet, gammas, log_gammas, normal, normals
 from gril_jax._core._errors import InputError
+from gril_jax._core._random import (
+    Hashed,
+    Key,
+    dirichlet,
+    fold,
+    gammas,
+    log_gammas,
+    normal,
+    normals,
+    split,
+    uniform,
+    word_of,
+)
 from gril_jax._core._records import Array, Index, Real, static
-from gril_jax._core._streams import Hashed, Key, fold, split, uniform, word_of
 from gril_jax._core._vectors import (
     MOST_ARMS,
     MOST_FEATURES,

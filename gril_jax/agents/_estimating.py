@@ -15,9 +15,8 @@ from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import checked
-from gril_jax._core._draws import normals
+from gril_jax._core._random import Key, normals
 from gril_jax._core._records import Array, Flag, Index, Real, flat_index, pick, static
-from gril_jax._core._streams import Key
 from gril_jax._core._vectors import count
 from gril_jax.agents import _needs
 from gril_jax.agents._problem import Problem

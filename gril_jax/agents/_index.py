@@ -13,9 +13,8 @@ from jaxtyping import Bool, Float
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import checked
-from gril_jax._core._draws import gammas, normals, one_of
+from gril_jax._core._random import Key, gammas, normals, one_of, split, uniform
 from gril_jax._core._records import NEVER, Array, Index, Real, pick, static
-from gril_jax._core._streams import Key, split, uniform
 from gril_jax._core._vectors import across, computed_once, count, largest
 from gril_jax.agents import _needs
 from gril_jax.agents._conjugate import (

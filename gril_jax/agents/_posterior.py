@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._core._draws import draw_member
 from gril_jax._core._errors import InputError
+from gril_jax._core._random import Key, draw_member
 from gril_jax._core._records import NEVER, Array, Flag, Index, Record
-from gril_jax._core._streams import Key
 from gril_jax._core._vectors import from_top, log_prior
 from gril_jax.envs._model import Filter, Model, Percept
 

@@ -12,8 +12,8 @@ from jaxtyping import Bool, Float, Int
 from gril_jax._core import _checks
 from gril_jax._core._checks import Settings, checked, is_ours, unchanged
 from gril_jax._core._errors import InputError
+from gril_jax._core._random import Key, split
 from gril_jax._core._records import NEVER, Array, Flag, Index, Record
-from gril_jax._core._streams import Key, split
 from gril_jax.agents._needs import Need
 from gril_jax.agents._problem import Preparation, Problem
 from gril_jax.envs._model import Model, Percept

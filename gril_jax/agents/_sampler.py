@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core._checks import covers
+from gril_jax._core._random import Key, split
 from gril_jax._core._records import Array, Flag, Index, Record
-from gril_jax._core._streams import Key, split
 from gril_jax._core._vectors import only_if
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._protocol import Actor, Conditions, Pace

@@ -15,10 +15,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._compiling import jit
-from gril_jax._core._draws import dirichlet
 from gril_jax._core._errors import InputError
+from gril_jax._core._random import Purpose, dirichlet, key_for, split
 from gril_jax._core._records import NEVER, Array
-from gril_jax._core._streams import Purpose, key_for, split
 from gril_jax.envs import _class
 from gril_jax.envs._class import FamilyPrior, FiniteClass, RandomFamily, finite_class, kind
 from gril_jax.envs._rates import read_rates

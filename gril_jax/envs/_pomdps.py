@@ -13,10 +13,9 @@ from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
 
 from gril_jax._core import _checks, _limits
-from gril_jax._core._draws import cumulative, draw_outcome, thresholds
 from gril_jax._core._errors import InputError
+from gril_jax._core._random import Key, cumulative, draw_outcome, thresholds
 from gril_jax._core._records import Array, Index, Real, pick, size_along, static
-from gril_jax._core._streams import Key
 from gril_jax._core._vectors import belief_times, computed_once, logarithm
 from gril_jax.envs._arrays import mdps
 from gril_jax.envs._class import Effort, FiniteClass, finite_class, with_recipe

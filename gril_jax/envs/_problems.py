@@ -13,10 +13,10 @@ import scipy
 from jaxtyping import Float
 from numpy.typing import ArrayLike, NDArray
 
-from gril_jax._core import _checks, _limits, _streams
+from gril_jax._core import _checks, _limits, _random
 from gril_jax._core._errors import InputError, shown
+from gril_jax._core._random import Key
 from gril_jax._core._records import NEVER, Array, Real
-from gril_jax._core._streams import Key
 from gril_jax.envs import _class
 from gril_jax.envs._arrays import bandits, in_episodes, machines
 from gril_jax.envs._class import EnvironmentClass, FiniteClass, Reach, finite_class, kind
@@ -206,7 +206,7 @@ def deep_sea(
     members = _checks.integer("members", members, 1, 2**size)
     row, column = np.tril_indices(size)
     _limits.check_entries("with this size and these members, the class", members, len(row), 16)
-    drawn = _streams.streams(_checks.integer("seed", seed, 0, 2**63 - 1), row, column)
+    drawn = _random.streams(_checks.integer("seed", seed, 0, 2**63 - 1), row, column)
     right = ((drawn % 2).astype(int) ^ np.arange(members)[:, None] >> row & 1)[..., None] == [0, 1]
 
     sideways = np.stack([np.maximum(column - 1, 0), column + 1], axis=-1)
@@ -440,7 +440,7 @@ def _random_maze(size: Any, seed: Any, walls: Any, traps: Any) -> NDArray[np.str
     solid = round(_checks.number("walls", walls, 0, 0.35) * size**2)
     traps = _checks.integer("traps", traps, 0, size**2 // 10)
     for attempt in range(1000):
-        words = _streams.streams(seed, np.array([attempt]), np.arange(1, size**2))
+        words = _random.streams(seed, np.array([attempt]), np.arange(1, size**2))
         order, cells = 1 + np.argsort(words), np.full(size**2, ".")
         cells[order[:solid]], cells[order[solid : solid + traps]] = "#", "T"
         maze = cells.reshape(size, size)

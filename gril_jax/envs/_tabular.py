@@ -11,9 +11,8 @@ from jax.scipy.special import entr
 from jaxtyping import Bool, Float, Int, Shaped, UInt
 
 from gril_jax._core import _limits
-from gril_jax._core._draws import cumulative, draw_outcome, thresholds
+from gril_jax._core._random import Key, cumulative, draw_outcome, split, thresholds
 from gril_jax._core._records import NEVER, Array, Index, Indices, Record, pick, size_along, static
-from gril_jax._core._streams import Key, split
 from gril_jax.envs._model import Filter, Forecast, Form, Model, Percept, Percepts, steps_as
 from gril_jax.functional import Mdp
 

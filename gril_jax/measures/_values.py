@@ -17,8 +17,8 @@ from scipy.special import betaincinv
 from gril_jax._core import _checks, _limits
 from gril_jax._core._compiling import afresh, jit, tuned_jit
 from gril_jax._core._errors import InputError, inside, shown
+from gril_jax._core._random import Purpose, fold, key_for, split
 from gril_jax._core._records import Array, Index, Real, is_built_in, pick, windows
-from gril_jax._core._streams import Purpose, fold, key_for, split
 from gril_jax._engine._driver import Engine, fetch, layout
 from gril_jax._engine._reference import Run, Setup
 from gril_jax._results._statistics._summary import estimate

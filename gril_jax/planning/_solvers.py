@@ -18,8 +18,8 @@ from scipy.special import log_ndtr
 
 from gril_jax._core import _checks
 from gril_jax._core._compiling import jit
-from gril_jax._core._draws import one_of
 from gril_jax._core._errors import InputError, shown
+from gril_jax._core._random import one_of
 from gril_jax._core._records import Array, Flag, Index, Real, Series, pick
 from gril_jax.discounts._discount import Discount, StepWeights
 from gril_jax.envs._arrays import mdps
