@@ -7,7 +7,6 @@ only count each step's outcome; and `absorb` the counts.
 import dataclasses
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
-from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
@@ -19,14 +18,14 @@ from jaxtyping import Bool, Int, Shaped, UInt32, UInt64
 from gril_jax._core._random import Hashed, Purpose, bits, key_for, noise_for, outcome_number
 from gril_jax._core._records import NEVER, Array, Flag, Index, Indices, flat_index, pick
 from gril_jax._core._vectors import computed_once, count, move_axis, select
+from gril_jax._engine._counting import MOST_STEPS, count_steps, pack, packed_entry
 from gril_jax._engine._reference import Fault, Kernel, Run, Setup, checked_action, resample
 from gril_jax._tallies import Absorbing, CountedSteps
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._tabular import Mdps
 from gril_jax.metrics._protocol import step_to
 
-_STATE_BITS, _COUNT_BITS = 4, 8  # of an entry, in tables that are packed into machine words
-_LONGEST = 2**_COUNT_BITS - 1  # the most steps of one `Chain.walk`
+_STATE_BITS = 4  # in a table of states that is packed into machine words
 _PIECES, _PIECE = 32, 8  # in a turn of `_composed_walk`, and the steps of each
 _TURN = _PIECES * _PIECE
 
@@ -38,7 +37,7 @@ def fits(form: Mdps, listed: int, most: int) -> bool:
 
 
 class Walked(NamedTuple):
-    """Some steps, by their outcomes. An outcome is a flat index into [S, A, B]."""
+    """Some steps, by their outcomes. An outcome is a flat index into [state, action, branch]."""
 
     last: Indices
     counts: Int[Array, "SAB ..."]
@@ -60,17 +59,18 @@ class ActionTable(NamedTuple):
 
     def outcomes(self, form: Mdps) -> Int[Array, "SK B N"]:
         """For N runs: the outcome that each of `Chain`'s codes stands for."""
-        states, branches = (np.arange(n, dtype=np.int32) for n in (form.states, form.outcomes))
-        pairs = states[:, None, None] * form.actions + self.actions
-        return pairs.reshape(-1, 1, pairs.shape[-1]) * form.outcomes + branches[None, :, None]
+        states, actions, branches = form.likelihood_row.shape
+        pairs = np.arange(states, dtype=np.int32)[:, None, None] * actions + self.actions
+        pairs = pairs.reshape(-1, 1, pairs.shape[-1])
+        return pairs * branches + np.arange(branches, dtype=np.int32)[None, :, None]
 
     def by_outcome(self, form: Mdps, last: Array, counts: Int[Array, "SKB N"]) -> Walked:
         """What `Chain.walk` gave, with outcomes in place of codes."""
-        move, branch = jnp.divmod(last, form.outcomes)
-        counts = counts.reshape(form.states, -1, 1, form.outcomes, len(last))
-        taken = self.actions[:, :, None, None] == np.arange(form.actions)[None, None, :, None, None]
+        states, actions, branches = form.likelihood_row.shape
+        counts = counts.reshape(states, -1, 1, branches, len(last))
+        taken = self.actions[:, :, None, None] == np.arange(actions)[None, None, :, None, None]
         by_action = reduce(jnp.add, jnp.unstack(jnp.where(taken, counts, 0), axis=1))
-        last = select(self.outcomes(form)[:, 0], move) + branch
+        last = select(self.outcomes(form)[:, 0], last // branches) + last % branches
         return Walked(last, computed_once(by_action.reshape(-1, len(last))))
 
 
@@ -86,10 +86,10 @@ class Packed(Kernel):
         def stretch(carry: tuple[Index, Run]) -> tuple[Index, Run]:
             """Draw ρ if an epoch starts, list its actions, follow them for a while, and learn."""
             t, runs = carry
-            due = jax.vmap(actor.due, (-1, None), None)(runs.memory, t)
+            due = jax.vmap(actor.due, (-1, None), None)(runs.memory, t)  # the same for all runs
             runs = lax.cond(due, for_each_run(partial(resample, setup, t=t)), lambda x: x, runs)
             table = computed_once(for_each_run(partial(_action_table, setup, t))(runs))
-            end = _same_policy_until(actor, t, stop, _LONGEST)  # the epoch may go on after it
+            end = _same_policy_until(actor, t, stop, MOST_STEPS)  # an epoch may take several turns
             last, counts = Chain.of(truths, runs, table).walk(runs.stream, t, end)
             walked = table.by_outcome(truths, last, counts)
             return end, for_each_run(partial(absorb, setup, t, end, due))(runs, walked)
@@ -99,6 +99,7 @@ class Packed(Kernel):
 
 
 def _action_table(setup: Setup, t: Index, run: Run) -> ActionTable:
+    """The actor's action in every state, or its tied ones. For `Thompson`, `TablePlan.action`."""
     own = RunInEpoch.of(setup, run)
     if (choices := own.choices(t)) is None:
         return ActionTable(own.policy(t)[:, None], None)
@@ -106,15 +107,16 @@ def _action_table(setup: Setup, t: Index, run: Run) -> ActionTable:
 
 
 class Chain(NamedTuple):
-    """The Markov chain that a table of actions makes of the truth, for each of N runs.
+    """Under a table of actions, the truth is a Markov chain. This holds one for each of N runs.
 
-    A *move* is a state and one of its K listed actions, as a flat index into [S, K]. Without ties K
-    is 1, so a move is just a state. A *code* is a move and its branch, as an index into [S, K, B].
+    It has a row for each state and listed action: K for each state, and 1 if there are no ties. A
+    row has B branches, and a step's *code* is row × B + branch. In a river, that is 3 × state +
+    branch.
     """
 
     limits: UInt32[Array, "S others N"] | None  # as in `ActionTable`
-    cuts: Shaped[Array, "SK cuts N"]  # each move's cumulative probabilities of branches, but the 1
-    leads_to: UInt32[Array, "W N"]  # the state after each code, 8 to a word; last, the present one
+    cuts: Shaped[Array, "SK cuts N"]  # each row's cumulative probabilities of branches, but the 1
+    leads_to: UInt32[Array, "W N"]  # the state after each code, packed
 
     @classmethod
     def of(cls, form: Mdps, runs: Run, table: ActionTable) -> "Chain":
@@ -122,72 +124,32 @@ class Chain(NamedTuple):
         outcomes = table.outcomes(form)
         cuts = pick(form.cuts.reshape(form.members, -1), runs.truth, outcomes[:, :-1])
         arrivals = pick(form.next_state.ravel(), outcomes).reshape(-1, len(runs.truth))
-        leads_to = _pack(jnp.vstack([arrivals, runs.world]), _STATE_BITS)
+        # One more code stands for "no step yet", and leads to the present state.
+        leads_to = pack(jnp.vstack([arrivals, runs.world]), _STATE_BITS)
         return cls(table.limits, *computed_once((cuts, leads_to)))
 
     def step(self, last: Array, tie: Any, noise: Array) -> Array:
-        """The code of the step after the `last`: `Tabular.step`, by comparisons and shifts."""
-        word, place = last >> 3, last & 7
-        state = (select(self.leads_to, word) >> (place * _STATE_BITS)) & (2**_STATE_BITS - 1)
-        # The agent takes its listed action. If there are several, `tie` chooses.
-        move = state if self.limits is None else _option(self.limits, state, lambda x: tie > x)
-        # The truth responds: `noise` chooses the branch, which is the percept.
-        return _option(self.cuts, move, lambda cut: noise >= cut)
+        """The code of the step after the `last`. It draws as `Tabular.step` does."""
+        state = packed_entry(self.leads_to, last, _STATE_BITS)
+        # A state's one row is that of its action. If actions tie, `tie` draws one of their rows.
+        row = state if self.limits is None else _option(self.limits, state, lambda x: tie > x)
+        return _option(self.cuts, row, lambda cut: noise >= cut)  # the truth draws a branch
 
     def walk(self, streams: Array, first: Index, end: Index) -> tuple[Array, Int[Array, "SKB N"]]:
-        """`step` from `first` to `end` − 1. Returns the last code, and how often each occurred.
-
-        The rest is for speed. XLA gives a fused loop one output, so one loop takes as many steps as
-        have their codes fit in a word, and a second counts those codes.
-        """
-        unmoved = len(self.cuts) * (self.cuts.shape[1] + 1)  # the code after all the real ones
-        code_bits = unmoved.bit_length()
-        per_word = min(32 // code_bits, 8)
-        latest = code_bits * (per_word - 1)  # where in a word its last code starts
+        """`step` from `first` to `end` − 1. Returns the last code, and how often each occurred."""
 
         def numbers(t: Index, stream: Array) -> tuple[Array | None, Any]:
             tie = None if self.limits is None else bits(key_for(stream, Purpose.ACT, t))
             return tie, outcome_number(noise_for(stream, t), self.cuts)
 
-        def fill_word(turn: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            (word, counts), t = carry, first + turn * per_word + np.arange(per_word, dtype=np.int32)
-            # The 64-bit hashes are stored first. In one loop with them, the rest is half as fast.
-            random = jax.vmap(jax.vmap(numbers, (None, 0)), (0, None))(t, streams)
-            live, random = computed_once(((t < end).astype(jnp.uint32), random))
-            code, word = word >> latest, jnp.zeros_like(word)
-            for k in range(per_word):
-                taken = self.step(code, *jax.tree.map(itemgetter(k), random))
-                code = jnp.where(live[k] > 0, taken, code)
-                word |= code << (code_bits * k)
-            word, starts = computed_once(word), 32 * np.arange(len(counts), dtype=np.uint32)
-            for k in range(per_word):  # a shift gives 0 in each word of `counts` but the code's own
-                code = (word[None] >> (code_bits * k)) & (2**code_bits - 1)
-                counts += live[k] << (code * _COUNT_BITS - starts[:, None])
-            return word, counts
-
-        none = _pack(jnp.zeros((unmoved, len(streams)), jnp.int32), _COUNT_BITS)
-        start = jnp.full(len(streams), unmoved << latest, jnp.uint32), none
-        word, counts = lax.fori_loop(0, -((first - end) // per_word), fill_word, start)
-        return (word >> latest).astype(jnp.int32), _unpack(counts, _COUNT_BITS)[:unmoved]
+        codes = len(self.cuts) * (self.cuts.shape[1] + 1)
+        return count_steps(self.step, numbers, streams, codes, first, end)
 
 
 def _option(thresholds: Array, row: Array, passes: Callable[[Array], Array]) -> Array:
-    """A flat index into [rows, options]: the `row`, and how many of its `thresholds` are passed."""
+    """`row` × its number of options + the one drawn, which is how many thresholds are passed."""
     passed = (passes(select(column, row)) for column in jnp.unstack(thresholds, axis=1))
     return sum(passed, row * (thresholds.shape[1] + 1))
-
-
-def _pack(numbers: Int[Array, "K N"], width: int) -> UInt32[Array, "W N"]:
-    each = 32 // width
-    padded = jnp.pad(numbers.astype(jnp.uint32), ((0, -len(numbers) % each), (0, 0)))
-    padded = computed_once(padded).reshape(-1, each, padded.shape[1])
-    return reduce(jnp.add, (padded[:, i] << i * width for i in range(each)))
-
-
-def _unpack(words: UInt32[Array, "W N"], width: int) -> Int[Array, "K N"]:
-    shifts = np.arange(0, 32, width, dtype=np.uint32)[None, :, None]
-    fields = words[:, None] >> shifts & 2**width - 1
-    return computed_once(fields.astype(jnp.int32)).reshape(-1, words.shape[1])
 
 
 class RunInEpoch(NamedTuple):
@@ -262,11 +224,11 @@ def absorb(setup: Setup, first: Index, end: Index, drew: Flag, run: Run, walked:
         last._replace(resampled=drew & (first == end - 1)),
         partial(own.find, run.world, first, walked.counts),
     )
+    memory = setup.actor.absorb(run.memory, steps.counts, last.after)  # the agent learns
     tallied = tuple(
         tally.absorb(count, steps) if isinstance(tally, Absorbing) else count
         for tally, count in zip(setup.tallies, run.tallied, strict=True)
     )
-    memory = setup.actor.absorb(run.memory, steps.counts, last.after)
     fault = run.fault and own.checked(first, run.fault)
     return run._replace(world=last.after, memory=memory, tallied=tallied, fault=fault)
 

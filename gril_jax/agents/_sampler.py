@@ -45,8 +45,8 @@ class Sample(Record):
 class Sampler(Actor):
     """Algorithm 1. When the schedule says: draw ρ from the belief. Between draws: act on ρ.
 
-    The plain kernel calls `act` and `observe` at each step. On MDPs, those of `_engine._walks` read
-    the actions from `action_in` or `choices_in`, count the outcomes, and `absorb` them afterwards.
+    The plain kernel calls `act` and `observe` at each step. On MDPs, those of `_engine._walks` call
+    `act` by way of `action_in`, count the steps' outcomes, and `absorb` them afterwards.
     """
 
     belief: "Belief"
