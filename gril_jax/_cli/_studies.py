@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 import gril_jax
-from gril_jax._cli._terminal import listed, print_table, printable, say
+from gril_jax._cli._terminal import print_table, printable, say
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import inside
 from gril_jax._core._limits import format_bytes
@@ -30,7 +30,7 @@ from gril_jax._study._storing import StoreOptions, store
 from gril_jax._study._study import Study
 from gril_jax.discounts._discount import plan_lookahead
 from gril_jax.envs._tabular import Tabular
-from gril_jax.planning._plan import RewardUnits
+from gril_jax.planning._plan import Planner, RewardUnits
 
 _ASSUMPTIONS = ("(a) positive", "(b) decreasing", "(c) sublinear horizon")
 _WORK = 2 * 10**8  # outcomes × steps, for the recoverability gap
@@ -185,3 +185,12 @@ def _recoverability(study: Study) -> Iterator[tuple[str, str]]:
     worst = np.where(worst > 1e-12 * RewardUnits.of(form).size, worst, 0)
     shown = ", ".join(f"{gap:.3g} at t = {t:,}" for t, gap in zip(steps, worst, strict=True))
     yield "recoverability gap", f"{shown} (the largest among the truths)"
+
+
+def listed(facts: dict[str, object]) -> str:
+    def text(fact: object) -> object:
+        if isinstance(fact, Planner):
+            return "certified when it runs"
+        return f"{fact:.3g}" if isinstance(fact, float) else fact
+
+    return "; ".join(f"{key.replace('_', ' ')}: {text(fact)}" for key, fact in facts.items())

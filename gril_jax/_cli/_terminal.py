@@ -73,14 +73,3 @@ def print_table(rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
         print(
             "  ".join(cell + gap if i < left else gap + cell for i, (cell, gap) in pairs).rstrip()
         )
-
-
-def listed(facts: dict[str, object]) -> str:
-    from gril_jax.planning._plan import Planner
-
-    def text(fact: object) -> object:
-        if isinstance(fact, Planner):
-            return "certified when it runs"
-        return f"{fact:.3g}" if isinstance(fact, float) else fact
-
-    return "; ".join(f"{key.replace('_', ' ')}: {text(fact)}" for key, fact in facts.items())

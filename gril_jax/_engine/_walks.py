@@ -15,10 +15,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Int, Shaped, UInt32, UInt64
 
+from gril_jax._core import _vectors
 from gril_jax._core._random import Hashed, Purpose, bits, key_for, noise_for, outcome_number
 from gril_jax._core._records import NEVER, Array, Flag, Index, Indices, flat_index, pick
-from gril_jax._core._vectors import computed_once, count, move_axis, select
-from gril_jax._engine._counting import MOST_STEPS, count_steps, pack, packed_entry
+from gril_jax._core._vectors import computed_once, count, move_axis, pack, packed_entry, select
 from gril_jax._engine._reference import Fault, Kernel, Run, Setup, checked_action, resample
 from gril_jax._tallies import Absorbing, CountedSteps
 from gril_jax.agents._protocol import Actor, Memory
@@ -89,7 +89,7 @@ class Packed(Kernel):
             due = jax.vmap(actor.due, (-1, None), None)(runs.memory, t)  # the same for all runs
             runs = lax.cond(due, for_each_run(partial(resample, setup, t=t)), lambda x: x, runs)
             table = computed_once(for_each_run(partial(_action_table, setup, t))(runs))
-            end = _same_policy_until(actor, t, stop, MOST_STEPS)  # an epoch may take several turns
+            end = _same_policy_until(actor, t, stop, _vectors.MOST_STEPS)  # the epoch may go on
             last, counts = Chain.of(truths, runs, table).walk(runs.stream, t, end)
             walked = table.by_outcome(truths, last, counts)
             return end, for_each_run(partial(absorb, setup, t, end, due))(runs, walked)
@@ -143,7 +143,7 @@ class Chain(NamedTuple):
             return tie, outcome_number(noise_for(stream, t), self.cuts)
 
         codes = len(self.cuts) * (self.cuts.shape[1] + 1)
-        return count_steps(self.step, numbers, streams, codes, first, end)
+        return _vectors.count_steps(self.step, numbers, streams, codes, first, end)
 
 
 def _option(thresholds: Array, row: Array, passes: Callable[[Array], Array]) -> Array:
