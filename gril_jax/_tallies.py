@@ -12,18 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._core._records import (
-    NEVER,
-    Array,
-    Flag,
-    HostSeries,
-    Index,
-    Pieces,
-    Real,
-    Record,
-    flat_index,
-    size_of,
-)
+from gril_jax._core import _records
+from gril_jax._core._records import NEVER, Array, Flag, HostSeries, Index, Pieces, Real, Record
 from gril_jax._core._vectors import count
 from gril_jax.envs._model import Percept, World, state_in
 from gril_jax.envs._tabular import Tabular
@@ -119,7 +109,7 @@ class OutcomeCounts(Absorbing):
     def update(self, counts: Int[Array, " PSAB"], step: Step) -> Int[Array, " PSAB"]:
         phase = self.form.phase(step.truth, step.t)
         outcome = (phase, step.world, step.action, step.percept.outcome)
-        return count(counts, flat_index(self.form.probs.shape[1:], *outcome), 1)
+        return count(counts, _records.flat_index(self.form.probs.shape[1:], *outcome), 1)
 
     def absorb(self, counts: Int[Array, " PSAB"], steps: CountedSteps) -> Int[Array, " PSAB"]:
         return counts + steps.counts.ravel()
@@ -133,7 +123,8 @@ class AtCheckpoints(HostSeries[Any]):
 
     def window(self, t: int) -> tuple[Pieces[Any], int]:
         """Up to 64 rows, padded to a fixed number so that other checkpoints need no recompiling."""
-        width = int(np.clip(_WINDOW_BYTES * len(self.checkpoints) // size_of(self.rows), 1, 64))
+        row_bytes = _records.size_of(self.rows) / len(self.checkpoints)
+        width = int(np.clip(_WINDOW_BYTES // row_bytes, 1, 64))
         first = int(np.searchsorted(self.checkpoints[:-1], t))
         places = np.minimum(first + np.arange(width), len(self.checkpoints) - 1)
         ends = np.append(self.checkpoints[:-1] + 1, NEVER)[places]

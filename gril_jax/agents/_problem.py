@@ -14,15 +14,8 @@ from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import is_ours
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._records import Array, Real
-from gril_jax.discounts._discount import (
-    GAP_MASS,
-    Discount,
-    Epochs,
-    Geometric,
-    Horizons,
-    as_tolerance,
-    lookahead,
-)
+from gril_jax.discounts import Discount, Geometric
+from gril_jax.discounts._discount import GAP_MASS, Epochs, Horizons, as_tolerance, lookahead
 from gril_jax.envs._class import FiniteClass, as_prior
 from gril_jax.envs._model import Form, Model, is_bandit
 from gril_jax.envs._tabular import Mdps
