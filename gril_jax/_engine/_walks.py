@@ -19,7 +19,8 @@ from gril_jax._core import _vectors
 from gril_jax._core._random import Hashed, Purpose, bits, key_for, noise_for, outcome_number
 from gril_jax._core._records import NEVER, Array, Flag, Index, Indices, flat_index, pick
 from gril_jax._core._vectors import computed_once, count, move_axis, pack, packed_entry, select
-from gril_jax._engine._reference import Fault, Kernel, Run, Setup, checked_action, resample
+from gril_jax._engine import _reference
+from gril_jax._engine._reference import Fault, Kernel, Run, Setup, checked_action
 from gril_jax._tallies import Absorbing, CountedSteps
 from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._tabular import Mdps
@@ -83,15 +84,18 @@ class Packed(Kernel):
         actor, truths = setup.actor, cast(Mdps, setup.truths)
         for_each_run = partial(jax.vmap, in_axes=-1, out_axes=-1)
 
+        def draw(t: Index, runs: Run) -> Run:
+            return for_each_run(partial(_reference.resample, setup, t=t))(runs)
+
         def stretch(carry: tuple[Index, Run]) -> tuple[Index, Run]:
             """Draw ρ if an epoch starts, list its actions, follow them for a while, and learn."""
             t, runs = carry
             due = jax.vmap(actor.due, (-1, None), None)(runs.memory, t)  # the same for all runs
-            runs = lax.cond(due, for_each_run(partial(resample, setup, t=t)), lambda x: x, runs)
+            runs = lax.cond(due, partial(draw, t), lambda same: same, runs)
             table = computed_once(for_each_run(partial(_action_table, setup, t))(runs))
             end = _same_policy_until(actor, t, stop, _vectors.MOST_STEPS)  # the epoch may go on
             last, counts = Chain.of(truths, runs, table).walk(runs.stream, t, end)
-            walked = table.by_outcome(truths, last, counts)
+            walked = table.by_outcome(truths, last, counts)  # which has the actions again
             return end, for_each_run(partial(absorb, setup, t, end, due))(runs, walked)
 
         start = t, move_axis(block, 0, -1)
@@ -110,8 +114,8 @@ class Chain(NamedTuple):
     """Under a table of actions, the truth is a Markov chain. This holds one for each of N runs.
 
     It has a row for each state and listed action: K for each state, and 1 if there are no ties. A
-    row has B branches, and a step's *code* is row × B + branch. In a river, that is 3 × state +
-    branch.
+    row has B branches, and a step's *code* is row × B + branch. In a river, a swimmer in state 2
+    may draw its branch 2, upstream: the code is 2 × 3 + 2 = 8, and entry 8 of `leads_to` is 3.
     """
 
     limits: UInt32[Array, "S others N"] | None  # as in `ActionTable`

@@ -20,7 +20,7 @@ from gril_jax.envs._model import Percept
 class InEpochs(Schedule):
     """Algorithm 1's epochs, or those of a fixed length."""
 
-    epochs: Series[Epoch]  # `Epochs`, for which `windows` gives a kernel a table
+    epochs: Series[Epoch]  # `Epochs`; `_records.windows` swaps in its table for a kernel
     steps_per_draw: Real  # on average
 
     @classmethod

@@ -31,15 +31,15 @@ from gril_jax.planning._tabular._sampled import (
 class FollowPlan(Use):
     """ρ is a member of the class, whose optimal policy is in `plan`. Its index is the `Policy`."""
 
-    plan: Plan  # a `Planner`, for which `windows` gives a kernel the present steps' `TablePlan`
+    plan: Plan  # a `Planner`; `_records.windows` swaps in its `TablePlan` for a kernel
     random_ties: bool = static(default=True)
 
     def adopt(self, memory: Sample, rho: Index, t: Index, key: Key) -> Index:
         return jnp.asarray(rho, jnp.int32)
 
     def action(self, memory: Sample, t: Index, key: Key) -> Index:
-        filter = memory.belief.filter(memory.place)
-        return self.plan.choose(memory.policy, filter, t, key if self.random_ties else None)
+        rho, filter = memory.policy, memory.belief.filter(memory.place)
+        return self.plan.choose(rho, filter, t, key if self.random_ties else None)
 
     def member(self, policy: Index) -> Index:
         return policy
