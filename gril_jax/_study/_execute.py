@@ -268,9 +268,6 @@ class Display(NamedTuple):
     tell: Callable[[str], None] = lambda _: None  # is given each forecast of `until`
 
 
-SILENT = Display()
-
-
 class Sink:
     """Keeps a study's shards in memory. `_storing.ShardFiles` keeps them in a folder."""
 
@@ -347,7 +344,7 @@ def _fill(study: Study, runs: range, sink: Sink, pool: Pool, display: Display) -
     return sorted(done.values(), key=lambda shard: shard.runs.start)
 
 
-def complete(study: Study, pool: Pool, display: Display = SILENT) -> xr.Dataset:
+def complete(study: Study, pool: Pool, display: Display = Display()) -> xr.Dataset:
     """The study's result, in memory."""
     sink = Sink(study)
     _, done, notices = compute(study, range(study.experiment.runs), sink, pool, display)

@@ -22,7 +22,7 @@ from gril_jax._results import _dataset
 from gril_jax._results._dataset import Shard, details_of, metrics_of
 from gril_jax._results._storage._folder import Folder, claim, file_names, identity_of
 from gril_jax._results._storage._netcdf import RESULT, open_result, open_verified, write_shards
-from gril_jax._study._execute import SILENT, Display, Pool, Sink, compute, notify
+from gril_jax._study._execute import Display, Pool, Sink, compute, notify
 from gril_jax._study._provenance import outline_of
 from gril_jax._study._study import Study
 
@@ -51,7 +51,7 @@ class StoreOptions(NamedTuple):
     overwrite: bool = False
     plots: bool = True
     part: Part | None = None
-    display: Display = SILENT
+    display: Display = Display()
 
 
 def store(study: Study, out: Path, options: StoreOptions) -> tuple[pd.DataFrame, int]:

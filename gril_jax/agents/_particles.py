@@ -175,7 +175,8 @@ def moved(
 
 def _share(logs: Float[Array, " N"], left: Real, is_last: Flag) -> tuple[Real, Real]:
     """The most of what is `left` that keeps half of the effective particles, and their number."""
-    weights = exponential((left * _SHARES[:, None] * from_top(logs)[None]).astype(jnp.float32))
+    tempered = (left * _SHARES[:, None] * from_top(logs)[None]).astype(jnp.float32)
+    weights = jnp.exp(jnp.maximum(tempered, -40))  # so that no square underflows, which is slow
     sizes = jnp.sum(weights, axis=1) ** 2 / jnp.sum(weights**2, axis=1)
     too_few = jnp.sum(sizes[:-1] < len(logs) / 2)
     choice = jnp.where(is_last, 0, too_few)

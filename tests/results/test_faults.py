@@ -23,7 +23,7 @@ def study(**changes):
 
 def write(result, out, overwrite=False):
     with _folder.claim(out, result.attrs["digest"], overwrite=overwrite) as folder:
-        folder.publish(lambda path: _folder.write_netcdf(result, path), plots=False)
+        folder.publish(lambda path: _netcdf.write_netcdf(result, path), plots=False)
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, SystemExit])  # the second stands for a kill

@@ -206,7 +206,13 @@ def test_expected_regret_of_other_agents_and_classes():
 
 def test_a_first_look_computes_no_more_than_its_own_runs(monkeypatch):
     blocks, start = [], Engine.start
-    monkeypatch.setattr(Engine, "start", lambda x, *y: blocks.append(x.block) or start(x, *y))
+
+    def counted(engine, streams, truths):
+        turn = engine._shape[1]  # a block's unused turns are skipped
+        blocks.append(-(-len(streams) // turn) * turn)
+        return start(engine, streams, truths)
+
+    monkeypatch.setattr(Engine, "start", counted)
     arms, agent = gril.envs.bandits([0.6, 0.4]), gril.agents.Random()
     result = gril.simulate(arms, agent, steps=10, runs=1e6, until={"relative": 0.5})
     assert blocks == [result.sizes["run"]] == [256]

@@ -10,7 +10,7 @@ from scipy import stats
 import gril_jax as gril
 from gril_jax import InputError
 from gril_jax._results._statistics import _intervals
-from gril_jax._results._storage import _folder
+from gril_jax._results._storage import _netcdf, _text
 
 AWKWARD = "_=$x^{<b>"
 
@@ -85,7 +85,7 @@ def test_folders_lose_nothing(result, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="holds more"):
         gril.save(result.isel(run=slice(5)), tmp_path)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(_folder, "write_csv", lambda *_: 1 / 0)
+        patch.setattr(_text, "write_csv", lambda *_: 1 / 0)
         gril.save(bandits(seed=1), tmp_path, overwrite=True)
     with gril.load(tmp_path) as kept:
         assert kept.attrs["digest"] == result.attrs["digest"]
@@ -107,7 +107,7 @@ def test_load_refuses_what_it_cannot_read(result, tmp_path):
     (tmp_path / "result.nc").write_bytes(b"half")
     with pytest.raises(InputError, match="damaged"):
         gril.load(tmp_path)
-    _folder.write_netcdf(result.assign_attrs(format_version=99), tmp_path / "result.nc")
+    _netcdf.write_netcdf(result.assign_attrs(format_version=99), tmp_path / "result.nc")
     with pytest.raises(InputError, match="format version 99"):
         gril.load(tmp_path)
 
