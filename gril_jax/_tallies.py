@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 
 from gril_jax._core import _records
 from gril_jax._core._records import NEVER, Array, Flag, HostSeries, Index, Pieces, Real, Record
-from gril_jax._core._vectors import count
+from gril_jax._core._vectors import count, count_arm
 from gril_jax.envs._model import Percept, World, state_in
 from gril_jax.envs._tabular import Tabular
 
@@ -109,7 +109,8 @@ class OutcomeCounts(Absorbing):
     def update(self, counts: Int[Array, " PSAB"], step: Step) -> Int[Array, " PSAB"]:
         phase = self.form.phase(step.truth, step.t)
         outcome = (phase, step.world, step.action, step.percept.outcome)
-        return count(counts, _records.flat_index(self.form.probs.shape[1:], *outcome), 1)
+        add = count_arm if self.form.states == 1 else count
+        return add(counts, _records.flat_index(self.form.probs.shape[1:], *outcome), 1)
 
     def absorb(self, counts: Int[Array, " PSAB"], steps: CountedSteps) -> Int[Array, " PSAB"]:
         return counts + steps.counts.ravel()

@@ -167,7 +167,8 @@ def one_of(marked: Bool[Array, "*rows K"], key: Key = None) -> Int[Array, "*rows
     if len(ones) > MOST_ARMS:
         ranks = jnp.cumsum(ones)
         return jnp.sum(ranks <= below(key, ranks[-1]), dtype=jnp.int32)
-    *before, total = itertools.accumulate(ones)  # written out, it fuses
+    # Written out, it fuses. The total is summed the other way, or XLA would store each part of it.
+    before, total = itertools.accumulate(ones[:-1]), sum(list(ones)[::-1], jnp.int32(0))
     skipped = computed_once(below(key, computed_once(total)))
     return computed_once(sum(((x <= skipped).astype(jnp.int32) for x in before), jnp.int32(0)))
 
