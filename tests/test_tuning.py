@@ -24,8 +24,8 @@ def exact_regrets(means, prior, steps, length):
 
 @pytest.mark.parametrize("by_counts", [False, True])
 def test_the_gradient_matches_finite_differences(by_counts, x64, monkeypatch):
-    def specialised(self, *_):
-        return Counts.of(self.model, self.prior, refutable=False) if by_counts else self
+    def specialised(self, sampler, conditions):
+        return Counts.of(self.model, self.prior, conditions) if by_counts else self
 
     monkeypatch.setattr(Members, "specialised", specialised)
     means, logits, runs = [[0.8, 0.3], [0.1, 0.6], [0.5, 0.4]], np.array([0.3, -0.5, 0]), 20_000

@@ -216,7 +216,7 @@ def draw_weighted(key: Key, weights: Float[Array, " M"]) -> Int[Array, ""]:
 
 
 def _draw(key: Key, members: Array, weigh: Callable[[Array], Array], none: float) -> Array:
-    """Draw in proportion to `weigh(members)`, which is never stored. `weigh(none)` is 0.
+    """Draw in proportion to `weigh(members)`, which a CPU never stores. `weigh(none)` is 0.
 
     It draws a group of about √M members and then one of the group, since one cumulative sum over
     all M costs more than the rest of the work together. Member m is in group m mod `groups`.
@@ -225,10 +225,10 @@ def _draw(key: Key, members: Array, weigh: Callable[[Array], Array], none: float
     if groups == size:
         return _invert(first, weigh(members))
     grid = jnp.pad(members, (0, -size % groups), constant_values=none).reshape(-1, groups)
-    if on_cpu() and len(grid) <= 16:
-        sums = functools.reduce(jnp.add, map(weigh, grid))
-    else:
-        sums = weigh(grid).sum(axis=0)
+    if not on_cpu():  # a GPU stores the weights, which saves a launch
+        group = _invert(first, (grid := weigh(grid)).sum(axis=0))
+        return _invert(second, grid[:, group]) * groups + group
+    sums = functools.reduce(jnp.add, map(weigh, grid)) if len(grid) <= 16 else weigh(grid).sum(0)
     group = _invert(first, computed_once(sums))
     column = computed_once(pick(grid, jnp.arange(len(grid)), group))
     return _invert(second, weigh(column)) * groups + group

@@ -7,9 +7,12 @@ from hypothesis import strategies as st
 import gril_jax as gril
 from gril_jax.agents import Posterior, Thompson
 from gril_jax.agents._members import Counts
+from gril_jax.agents._protocol import Conditions
 from gril_jax.discounts import Geometric
 from gril_jax.envs import Percept
 from tests.support import random_mdps
+
+ON_A_CPU = Conditions(None, on_cpu=True, refutable=False, well_specified=True, watched=False)
 
 
 @given(st.integers(0, 10**6))
@@ -35,7 +38,7 @@ def test_steps_and_counts_both_follow_bayes_rule(seed):
             exact = exact * transitions[:, state, action, after] * paid
             counts[state, action, percept.outcome] += 1
             state = after
-        belief = Counts.of(form, environments.prior, refutable=False)
+        belief = Counts.of(form, environments.prior, ON_A_CPU)
         at_once = belief.posterior(belief.absorb(belief.start(None), counts), state)
         for found in (posterior, at_once):
             np.testing.assert_allclose(found.weights, exact / exact.sum(), rtol=1e-12, atol=0)
@@ -43,7 +46,7 @@ def test_steps_and_counts_both_follow_bayes_rule(seed):
 
 def test_a_member_far_behind_comes_back(x64):
     form = gril.envs.bandits([[0.01], [0.99]]).form
-    belief, losses = Counts.of(form, np.ones(2), refutable=False), np.array([[[3000, 0]]])
+    belief, losses = Counts.of(form, np.ones(2), ON_A_CPU), np.array([[[3000, 0]]])
     seen = belief.absorb(belief.start(None), losses)
     posterior, member = belief.posterior(seen, 0).draw(jax.random.key(0))
     assert member == 0
