@@ -19,6 +19,7 @@ import platformdirs
 PLUGIN = platformdirs.user_cache_path("gril_jax_cuda") / version("jaxlib")
 RUNS = (4096, 262_144)
 DRAWS = 100  # that are counted for an agent whose history decides when it draws
+SWEEPS = 100  # that are counted for each of ucrl2's plans
 # The most launches and waits in a step. After the first two, half of the launches of a plain
 # loop: 3 on MDPs, 6 on machines, 17 on POMDPs, 10 and 9 with conjugate priors, and 21 with a draw
 # at every step.
@@ -123,6 +124,7 @@ def turns(kernel, actor, steps: int) -> Counter:
     lengths = np.diff(starts, append=steps + 1)
     found = Counter(epochs=len(lengths), steps=steps)
     found["stages"] = 4 * len(lengths)  # of particles; late draws take one, and the first few more
+    found["sweeps"] = SWEEPS * len(lengths)
     if turn := getattr(kernel, "turn", None):
         found[f"turns_of_{turn}"] = np.ceil(lengths / turn).sum()
     if pace.period:
