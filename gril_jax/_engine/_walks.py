@@ -94,8 +94,8 @@ class Packed(Kernel):
             runs = lax.cond(due, partial(draw, t), lambda same: same, runs)
             table = computed_once(for_each_run(partial(_action_table, setup, t))(runs))
             end = _same_policy_until(actor, t, stop, _vectors.MOST_STEPS)  # the epoch may go on
-            last, counts = Chain.of(truths, runs, table).walk(runs.stream, t, end)
-            walked = table.by_outcome(truths, last, counts)  # which has the actions again
+            last_code, code_counts = Chain.of(truths, runs, table).walk(runs.stream, t, end)
+            walked = table.by_outcome(truths, last_code, code_counts)  # which has the actions again
             return end, for_each_run(partial(absorb, setup, t, end, due))(runs, walked)
 
         start = t, move_axis(block, 0, -1)

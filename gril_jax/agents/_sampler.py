@@ -31,7 +31,7 @@ class Sample(Record):
     knowledge: Knowledge
     place: Place
     clock: Clock
-    policy: Policy
+    policy: Policy  # for `FollowPlan`, just the index of ρ
     rho: Draw  # None unless the belief has a `blank_draw`
     belief: Any = None  # given to uses and metrics, and never carried through a loop
 
