@@ -226,8 +226,8 @@ def _draw(key: Key, members: Array, weigh: Callable[[Array], Array], none: float
         return _invert(first, weigh(members))
     grid = jnp.pad(members, (0, -size % groups), constant_values=none).reshape(-1, groups)
     if not on_cpu():  # a GPU stores the weights, which saves a launch
-        group = _invert(first, (grid := weigh(grid)).sum(axis=0))
-        return _invert(second, grid[:, group]) * groups + group
+        group = _invert(first, (weights := weigh(grid)).sum(axis=0))
+        return _invert(second, weights[:, group]) * groups + group
     sums = functools.reduce(jnp.add, map(weigh, grid)) if len(grid) <= 16 else weigh(grid).sum(0)
     group = _invert(first, computed_once(sums))
     column = computed_once(pick(grid, jnp.arange(len(grid)), group))
