@@ -90,9 +90,8 @@ def compiled(kernel: Kernel, on: tuple[Any, ...], tiny: bool) -> Compiled:
         places = {"on": on, "in_shardings": (shared, split, shared), "out_shardings": split}
         return _compiling.jit(spread, tuning, **places, **options)
 
-    tuned = _compiling.cpu_options(
-        threads=len(on) == 1, barriers=not tiny
-    )  # else each core has its own work
+    # Several devices already give each core its own work.
+    tuned = _compiling.cpu_options(threads=len(on) == 1, barriers=not tiny)
     functions = {
         "advance": over_runs(kernel.advance, 2, tuned, donate_argnums=1),
         "read": over_runs(kernel.read, 1, tuned),

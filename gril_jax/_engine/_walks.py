@@ -323,12 +323,12 @@ def _composed_walk(
     word: Any = np.uint32 if states <= 8 else np.uint64
 
     def as_map(images: Iterable[Array]) -> Array:
-        return reduce(jnp.add, (x.astype(word) << 4 * s for s, x in enumerate(images)))
+        return reduce(jnp.add, (x.astype(word) << _STATE_BITS * s for s, x in enumerate(images)))
 
     def image(map: Array, state: Array) -> Array:
-        return map >> 4 * state & 15
+        return map >> _STATE_BITS * state & 2**_STATE_BITS - 1
 
-    shifts = 4 * np.arange(states, dtype=word)[:, None]
+    shifts = _STATE_BITS * np.arange(states, dtype=word)[:, None]
     first_branch = jnp.sum(arrivals[:, :1].astype(word) << shifts, dtype=word)
     rises = jnp.diff(arrivals.astype(word)) << shifts, word(1) << shifts
 
