@@ -92,6 +92,11 @@ class KahanSum(NamedTuple):
     value: Float[Array, "..."]
     excess: Float[Array, "..."]
 
+    @classmethod
+    def zeros(cls, number: int) -> tuple["KahanSum", ...]:
+        """So many empty sums. Apart, they are faster than one sum of short vectors."""
+        return (cls(jnp.zeros(()), jnp.zeros(())),) * number
+
     def add(self, term: Array | float) -> "KahanSum":
         term = term - self.excess
         value = self.value + term

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.scipy.special import entr
 from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
@@ -16,7 +17,7 @@ from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError
 from gril_jax._core._random import Key, cumulative, draw_outcome, thresholds
 from gril_jax._core._records import Array, Index, Real, pick, size_along, static
-from gril_jax._core._vectors import belief_times, computed_once, logarithm
+from gril_jax._core._vectors import across, belief_times, computed_once, logarithm
 from gril_jax.envs._arrays import mdps
 from gril_jax.envs._class import Effort, FiniteClass, finite_class, with_recipe
 from gril_jax.envs._model import Forecast, Form, Percept, Percepts
@@ -68,19 +69,22 @@ class Pomdps(Form):
         self, member: Index, world: HiddenState, t: Index, action: Index, key: Key
     ) -> tuple[HiddenState, Percept]:
         drawn = draw_outcome(key, self.cuts, member, action, world.state)
-        outcome, state = jnp.divmod(drawn, self.states)
+        outcome, state = (
+            lax.div(drawn, np.int32(self.states)),
+            lax.rem(drawn, np.int32(self.states)),
+        )
         observation = pick(self.observation, action, outcome)
         reward = pick(self.reward, member, world.state, action, state, observation)
         belief = belief_times(world.belief, pick(self.joint, member, action, outcome))
         seen = reward if self.rewards_seen else jnp.full((), np.nan)
-        after = HiddenState(state, belief / jnp.sum(belief), reward)
+        after = HiddenState(state, belief / across(jnp.add, belief, 0), reward)
         return after, Percept(outcome, observation, seen)
 
     def paid(self, world: HiddenState, percept: Percept) -> Real:
         return world.reward
 
     def expected_reward(self, member: Index, world: HiddenState, t: Index, action: Index) -> Real:
-        return jnp.sum(world.belief * pick(self.mean_reward, member, action))
+        return across(jnp.add, world.belief * pick(self.mean_reward, member, action), 0)[0]
 
     def start(self, percept: Percept) -> Float[Array, "M S"]:
         return jnp.asarray(self.initial)

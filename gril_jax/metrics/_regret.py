@@ -78,7 +78,7 @@ class GapRegret(Tally):
     model: Model
 
     def start(self, world: World) -> tuple[KahanSum, ...]:
-        return (KahanSum(jnp.zeros(()), jnp.zeros(())),) * 3
+        return KahanSum.zeros(3)
 
     def update(self, totals: tuple[KahanSum, ...], step: Step) -> tuple[KahanSum, ...]:
         place = step.truth, step.world, step.t, step.action

@@ -419,13 +419,14 @@ class SummedRegret(Tally):
     slot: Int[Array, " M"]  # each member's index among the truths
     optimum: Series[Optimum]
 
-    def start(self, world: World) -> KahanSum:
-        return KahanSum(jnp.zeros(2), jnp.zeros(2))
+    def start(self, world: World) -> tuple[KahanSum, ...]:
+        return KahanSum.zeros(2)
 
-    def update(self, total: KahanSum, step: Step) -> KahanSum:
+    def update(self, totals: tuple[KahanSum, ...], step: Step) -> tuple[KahanSum, ...]:
         mean = self.model.expected_reward(step.truth, step.world, step.t, step.action)
-        return total.add(jnp.array([step.reward, step.reward if mean is None else mean], float))
+        return totals[0].add(step.reward), totals[1].add(step.reward if mean is None else mean)
 
-    def read(self, total: KahanSum, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+    def read(self, totals: Any, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         best = jax.tree.map(lambda x: pick(x, pick(self.slot, truth)), self.optimum.at(t))
-        return regret_columns(best.total, *total.value) | {"optimum_gap": best.upper - best.total}
+        found = regret_columns(best.total, *(total.value for total in totals))
+        return found | {"optimum_gap": best.upper - best.total}

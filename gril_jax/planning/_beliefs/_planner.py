@@ -63,7 +63,7 @@ class BeliefPlan(Plan):
 
     def action(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Index:
         alphas, actions = (pick(x, self._slot(t), member) for x in self.now[:2])
-        values = jnp.sum(alphas * pick(filter, member)[None], axis=-1)
+        values = across(jnp.add, alphas * pick(filter, member)[None], 1)[:, 0]
         good = values >= self._least_tied(values, t)
         return jnp.min(jnp.where(good, actions, self.model.reward.shape[1] - 1))
 
@@ -426,11 +426,11 @@ class BeliefRegret(SummedRegret):
         return super().start(world), jnp.zeros(())
 
     def update(self, count: Any, step: Step) -> Any:
-        (total, pending), slot = count, pick(self.slot, step.truth)
+        ((received, smoothed), pending), slot = count, pick(self.slot, step.truth)
         mean = self.model.expected_reward(step.truth, step.world, step.t, step.action)
         expected = _largest_at(step.world.belief, pick(self.onward, slot, step.action))
         innovation = _largest_at(step.after.belief, pick(self.bias, slot)[None]) - expected
-        return total.add(jnp.array([step.reward, mean - pending], float)), innovation
+        return (received.add(step.reward), smoothed.add(mean - pending)), innovation
 
     def read(self, count: Any, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         return super().read(count[0], t, truth, memory)
