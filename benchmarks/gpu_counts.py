@@ -86,8 +86,8 @@ def count(job, runs: int, device, wanted: str) -> dict:
 
     from gril_jax._core._records import windows
     from gril_jax._engine import _driver
+    from gril_jax._engine._choice import choose
     from gril_jax._engine._driver import layout
-    from gril_jax._engine._loops import choose
     from gril_jax._study._experiment import assign
 
     with jax.enable_x64(True):

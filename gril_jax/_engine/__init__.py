@@ -1,15 +1,15 @@
-"""Advances many runs at once. `Engine.advance` calls a kernel, which `_loops.choose` has picked.
+"""Advances many runs at once. `Engine.advance` calls a kernel, which `_choice.choose` has picked.
 
-Read `agents._sampler.Sampler` and `_reference` first: they are Algorithm 1 as it is written, and
-`kernel="reference"` runs just those. Every other kernel takes the same steps with less work.
+`_reference.step` is one step as the paper has it, and every other kernel takes the same steps with
+less work. For `Thompson` on a small MDP such as `river_swim`, a CPU runs `_packed.Packed.advance`.
+That loop is Algorithm 1, and it calls the methods of `agents._sampler.Sampler`:
 
-On a CPU, `river_swim` gets `_walks.Packed.advance`, with the posterior kept as `Counts`. That takes
-a small MDP, epochs of over 4 steps, and metrics that work from counts; see `_loops._for_cpu`.
+    Algorithm 1             the sampler's   which asks its part
+    for H_t(ε_t) steps      `due`           the schedule, `_schedules.InEpochs`
+    sample ρ ~ w(· | æ)     `resample`      the belief, `_members.Counts.draw`
+    follow π*_ρ             `act`           the use, `_uses.FollowPlan.action`
+    update w(· | æ)         `absorb`        the belief, `_members.Counts.absorb`
 
-    the epoch's length     `discounts._discount.Epochs.of`, beforehand; read by `InEpochs`
-    ρ's optimal policy     `planning._tabular._planner.TablePlanner`, beforehand, for every member
-    draw ρ                 `agents._members.Counts.draw`, which applies Bayes' rule to the counts
-    act as ρ would         `FollowPlan.action` gives each state's action, and `Chain.of` applies it
-    the truth responds     `_walks.Chain.step`, at each step
-    update the counts      `agents._members.Counts.absorb`, in place of `Sampler.observe`
+The horizons (`discounts._discount.Epochs.of`) and every member's π* (`planning._tabular._planner`)
+are worked out before any run.
 """

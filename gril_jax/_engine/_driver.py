@@ -20,7 +20,7 @@ from gril_jax._core._compiling import QUICK, Jitted, Options, Program
 from gril_jax._core._errors import InputError, inside
 from gril_jax._core._limits import cores, power_of_two
 from gril_jax._core._records import Array, Index, is_built_in, size_of, windows
-from gril_jax._engine._loops import choose
+from gril_jax._engine._choice import choose
 from gril_jax._engine._reference import Fault, Kernel, Run, Setup, explained, start
 
 _CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2 cache

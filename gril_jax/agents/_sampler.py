@@ -45,8 +45,8 @@ class Sample(Record):
 class Sampler(Actor):
     """Algorithm 1. When the schedule says: draw ρ from the belief. Between draws: act on ρ.
 
-    The plain kernel calls `act` and `observe` at each step. On MDPs, those of `_engine._walks` call
-    `act` by way of `action_in`, count the steps' outcomes, and `absorb` them afterwards.
+    On MDPs a kernel may take a whole epoch at once. It asks `act` for the action in every state,
+    and in place of `observe` at each step, it has the belief `absorb` the steps' counts.
     """
 
     belief: "Belief"

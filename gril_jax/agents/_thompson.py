@@ -69,9 +69,8 @@ class Thompson(Bayesian):
         schedule = schedule_for(problem, self.schedule, self.epsilon, self.epoch_length)
         if problem.environments.is_random:
             return Sampler(belief, schedule, _acting_on(belief, schedule, problem, self))
-        if type(self).prepare is Thompson.prepare and (
-            cut := problem.environments.facts.get("cut")
-        ):
+        cut = problem.environments.facts.get("cut")  # if these are the first of infinitely many
+        if cut and unchanged(self, Thompson, "prepare"):
             problem.note(cut_bound=cut["bound"])
         return Sampler(belief, schedule, FollowPlan(problem.plan, self.random_ties))
 

@@ -13,7 +13,7 @@ import pytest
 
 import gril_jax as gril
 from gril_jax._core import _limits
-from gril_jax._engine import _driver, _loops
+from gril_jax._engine import _choice, _driver
 from gril_jax._engine._driver import Engine, fetch
 from gril_jax._study import _execute
 from gril_jax._study._execute import complete, prepare
@@ -286,7 +286,7 @@ def test_conformance(case, optimised):
 def test_the_cases_cover_each_way_of_keeping_the_posterior(case, belief, x64):
     make, agent, discount, *_ = CASES[case]
     (given,) = prepare(Experiment.of(make(), agent, discount=discount, steps=700)).setups.values()
-    assert type(_loops.choose(given, "cpu", 40)[2].actor.belief) is belief
+    assert type(_choice.choose(given, "cpu", 40)[2].actor.belief) is belief
 
 
 @pytest.mark.parametrize("states", [5, 23])
@@ -326,7 +326,7 @@ def test_runs_that_another_kernel_saved_start_again(monkeypatch):
     (whole,) = _execute.Pool().run(study, [range(8)], lambda _: None)
     begun = _execute.Runner(study).compute(range(8), lambda _: None, save_after=0)
     assert begun.pending
-    monkeypatch.setattr(_loops, "fits", lambda *_: False)
+    monkeypatch.setattr(_choice, "_edges", lambda _: np.inf)
     ended = _execute.Runner(study).compute(begun, lambda _: None)
     assert [name for _, name in ended.kernels] == ["cpu-packed", "cpu-lookups"]
     np.testing.assert_array_equal(ended.metrics["total_reward"], whole.metrics["total_reward"])
@@ -386,8 +386,8 @@ def test_stopping_changes_no_bit_of_a_lagging_or_weighing_run(case, x64):
 def test_what_a_gpu_gets_has_no_barrier(case, runs, name, x64):
     make, agent, discount, *_ = CASES[case]
     (given,) = prepare(Experiment.of(make(), agent, discount=discount, steps=700)).setups.values()
-    assert _loops.choose(given, "gpu", runs)[0] == name
-    assert _loops.choose(given, "gpu", runs, "reference")[0] == "reference"
+    assert _choice.choose(given, "gpu", runs)[0] == name
+    assert _choice.choose(given, "gpu", runs, "reference")[0] == "reference"
     with pretending_a_gpu():
         program = next(Engine(given, "a", 2, name).programs())
     assert "optimization_barrier" not in program.lowered.as_text()

@@ -1,0 +1,191 @@
+"""What the kernels for MDPs share, when an actor keeps to a table and learns from counts.
+
+They take an epoch in three stages: `resample`; walk, and only count each step's move; and `absorb`
+the counts. A *move* is a flat index into [state, action, outcome]. `Lookups` is the plainest.
+"""
+
+import dataclasses
+from functools import partial, reduce
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Int, UInt32, UInt64
+
+from gril_jax._core._random import Purpose, key_for, noise_for
+from gril_jax._core._records import NEVER, Array, Flag, Index, Indices, flat_index, pick
+from gril_jax._core._vectors import computed_once, count, select
+from gril_jax._engine._reference import Fault, Kernel, Run, Setup, checked_action
+from gril_jax._tallies import Absorbing, CountedSteps
+from gril_jax.agents._protocol import Actor, Memory
+from gril_jax.envs._tabular import Mdps
+from gril_jax.metrics._protocol import step_to
+
+STATE_BITS = 4  # in a table of states that is packed into machine words
+
+
+class Walked(NamedTuple):
+    """Some steps: the last one's move, and how often each move occurred."""
+
+    last: Indices
+    counts: Int[Array, "SAB ..."]
+
+
+class Policy(NamedTuple):
+    """An actor's actions until its next draw: K *choices* in each state, and 1 if none tie.
+
+    A step takes choice k, where k of the state's `limits` are below 32 random bits.
+    """
+
+    actions: Int[Array, "S K ..."]
+    limits: UInt32[Array, "S others ..."]
+
+    @classmethod
+    def of(cls, setup: Setup, t: Index, run: Run) -> "Policy":
+        """Ask the actor what it would do in each state. Ties are drawn as `one_of` draws them."""
+        actor, key = setup.actor, key_for(run.stream, Purpose.ACT, t)
+        states = jnp.arange(cast(Mdps, setup.truths).states, dtype=jnp.int32)
+        tied = jax.vmap(lambda state: actor.choices_in(run.memory, state, t))(states)
+        if tied is None:
+            actions = jax.vmap(lambda state: actor.action_in(run.memory, state, t, key))(states)
+            return cls(jnp.int32(actions)[:, None], jnp.zeros((len(states), 0), jnp.uint32))
+        ranks, k = jnp.cumsum(tied, axis=1, dtype=jnp.int32), np.arange(tied.shape[1])
+        actions = jnp.sum(ranks[:, None, :-1] <= k[None, :, None], axis=2, dtype=jnp.int32)
+        shares = jnp.minimum(k[None, 1:] / ranks[:, -1:], 1)
+        return cls(actions, (jnp.ceil(2.0**32 * shares) - 1).astype(jnp.uint32))
+
+    def moves(self, shape: tuple[int, ...]) -> Int[Array, "SK B N"]:
+        """For N runs: the move of each state, choice and outcome."""
+        states, actions, outcomes = shape
+        pairs = np.arange(states, dtype=np.int32)[:, None, None] * actions + self.actions
+        pairs = pairs.reshape(-1, 1, pairs.shape[-1])
+        return pairs * outcomes + np.arange(outcomes, dtype=np.int32)[None, :, None]
+
+    def walked(self, shape: tuple[int, ...], last: Array, counts: Int[Array, "SKB N"]) -> Walked:
+        """For N runs: steps that are indexed by [state, choice, outcome], as moves."""
+        states, actions, outcomes = shape
+        counts = counts.reshape(states, -1, 1, outcomes, len(last))
+        taken = self.actions[:, :, None, None] == np.arange(actions)[None, None, :, None, None]
+        by_action = reduce(jnp.add, jnp.unstack(jnp.where(taken, counts, 0), axis=1))
+        last = select(self.moves(shape)[:, 0], last // outcomes) + last % outcomes
+        return Walked(last, computed_once(by_action.reshape(-1, len(last))))
+
+
+class RunInEpoch(NamedTuple):
+    """What stays the same for one run within an epoch."""
+
+    form: Mdps
+    truth: Index
+    stream: UInt64[Array, ""]
+    actor: Actor
+    memory: Memory
+
+    @classmethod
+    def of(cls, setup: Setup, run: Run) -> "RunInEpoch":
+        return cls(cast(Mdps, setup.truths), run.truth, run.stream, setup.actor, run.memory)
+
+    def move(self, state: Index, t: Index) -> Index:
+        """Step `t`: the agent acts, and the truth responds."""
+        action = self.actor.action_in(self.memory, state, t, key_for(self.stream, Purpose.ACT, t))
+        _, percept = self.form.step(self.truth, state, t, action, noise_for(self.stream, t))
+        return flat_index(self.form.likelihood_row.shape, state, action, percept.outcome)
+
+    def checked(self, t: Index, fault: Fault) -> Fault:
+        """`fault`, or else the first impossible action in the table."""
+        key = key_for(self.stream, Purpose.ACT, t)
+
+        def check(state: Index) -> Fault:
+            action = self.actor.action_in(self.memory, state, t, key)
+            return checked_action(action, self.form, state, fault)[1]
+
+        faults = jax.vmap(check)(self.states)
+        return Fault(*(pick(x, jnp.argmax(faults.kind > 0)) for x in faults))
+
+    def find(self, state: Index, first: Index, seen: Array, marked: Array) -> Index:
+        """The first step with a `marked` move. Only if one was `seen` are steps taken again."""
+
+        def step(carry: tuple[Index, Index, Flag]) -> tuple[Index, Index, Flag]:
+            move = self.move(carry[1], carry[0])
+            after = pick(self.form.next_state.ravel(), move)
+            return carry[0] + 1, after, ~pick(marked.ravel(), move)
+
+        occurs = jnp.any(marked.ravel() & (seen > 0))
+        start: tuple[Index, Index, Flag] = first, state, occurs
+        t, _, _ = lax.while_loop(lambda carry: carry[2], step, start)
+        return jnp.where(occurs, t - 1, NEVER)
+
+    @property
+    def states(self) -> Int[Array, " S"]:
+        return jnp.arange(self.form.states, dtype=jnp.int32)
+
+
+def absorb(setup: Setup, first: Index, end: Index, drew: Flag, run: Run, walked: Walked) -> Run:
+    """`run` after steps `first` to `end` − 1, as if `_reference.step` had taken each of them.
+
+    `drew` says whether the actor resampled before the first.
+    """
+    own = RunInEpoch.of(setup, run)
+    last = step_to(own.form, run.truth, end - 1, walked.last)
+    steps = CountedSteps(
+        walked.counts.reshape(own.form.likelihood_row.shape),
+        last._replace(resampled=drew & (first == end - 1)),
+        partial(own.find, run.world, first, walked.counts),
+    )
+    memory = setup.actor.absorb(run.memory, steps.counts, last.after)  # the agent learns
+    tallied = tuple(
+        tally.absorb(count, steps) if isinstance(tally, Absorbing) else count
+        for tally, count in zip(setup.tallies, run.tallied, strict=True)
+    )
+    fault = run.fault and own.checked(first, run.fault)
+    return run._replace(world=last.after, memory=memory, tallied=tallied, fault=fault)
+
+
+def same_policy_until(actor: Actor, t: Index, stop: Index, longest: int) -> Index:
+    """The end of the steps from `t` that are in one epoch, and follow one policy."""
+    steps = jnp.minimum(cast(Index, actor.policy_holds(t)), longest)
+    return t + jnp.minimum(jnp.minimum(actor.epoch_end(t), stop) - t, steps)
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookups(Kernel):
+    """Each step looks its action and its outcome up.
+
+    A GPU takes a `turn` of so many steps at once, of which those past the end do nothing.
+    """
+
+    turn: int = 0
+
+    name = "lookups"
+
+    def walk(
+        self, setup: Setup, run: Run, first: Index, stop: Index, resampled: Flag
+    ) -> tuple[Index, Run]:
+        own, end = RunInEpoch.of(setup, run), jnp.minimum(setup.actor.epoch_end(first), stop)
+        # The loop carries the last move and not the state, so XLA computes each step once. With
+        # K moves, the move K + s stands for "was in state s".
+        moves = own.form.likelihood_row.size
+        leads_to = jnp.append(own.form.next_state, own.states)
+        start = Walked(moves + run.world, jnp.zeros(moves, jnp.int32))
+
+        def step(t: Index, sofar: Walked) -> Walked:
+            move = own.move(pick(leads_to, sofar.last), t)
+            return Walked(move, count(sofar.counts, move, 1))
+
+        def listed(last: Index, t: Index) -> tuple[Index, Index]:
+            move = own.move(pick(leads_to, last), jnp.minimum(t, end - 1))
+            return (jnp.where(t < end, move, last),) * 2
+
+        def turn(number: Index, sofar: Walked) -> Walked:
+            t = first + number * self.turn + jnp.arange(self.turn, dtype=jnp.int32)
+            last, seen = lax.scan(listed, sofar.last, t, unroll=12)
+            counts = jnp.asarray(sofar.counts).at[seen].add(t < end, mode="promise_in_bounds")
+            return Walked(last, counts)
+
+        with jax.named_scope(f"turns_of_{self.turn}"):
+            if self.turn:
+                walked = lax.fori_loop(0, -((first - end) // self.turn), turn, start)
+            else:
+                walked = lax.fori_loop(first, end, step, start)
+        return end, absorb(setup, first, end, resampled, run, walked)
