@@ -253,7 +253,14 @@ def draw_given_counts(
 
 
 def _given_counts(log_prior: Array, table: Array, counts: Array, units: Array) -> Int[Array, " N"]:
-    """For N runs, which are the last axis. No loop mixes float64 with float32, which is slow."""
+    """The same on a CPU, in `_draw`'s two stages, for N runs that are the last axis:
+
+        weights = exp(log_prior + counts @ table − its maximum), as a grid of [members, groups]
+        group = invert(units[0], weights.sum(axis=0))
+        member = invert(units[1], weights[:, group]) × groups + group
+
+    No loop mixes float64 with float32, which is slow.
+    """
     (size,), runs, groups = log_prior.shape, counts.shape[1], _groups(len(log_prior))
     log_prior = jnp.pad(log_prior, (0, -size % groups), constant_values=-jnp.inf)
     table = jnp.pad(table, ((0, 0), (0, -size % groups)))

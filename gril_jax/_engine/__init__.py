@@ -1,15 +1,15 @@
 """Advances many runs at once. `Engine.advance` calls a kernel, which `_choice.choose` has picked.
 
 `_reference.step` is one step as the paper has it, and every other kernel takes the same steps with
-less work. For `Thompson` on a small MDP such as `river_swim`, a CPU runs `_packed.Packed.advance`.
-That loop is Algorithm 1, and it calls the methods of `agents._sampler.Sampler`:
+less work. A CPU runs `_packed.Packed.advance` for `Thompson` on MDPs of up to 16 states, such as
+`river_swim`, unless a metric or a trace must see each step. That loop is Algorithm 1:
 
-    Algorithm 1             the sampler's   which asks its part
-    for H_t(ε_t) steps      `due`           the schedule, `_schedules.InEpochs`
-    sample ρ ~ w(· | æ)     `resample`      the belief, `_members.Counts.draw`
-    follow π*_ρ             `act`           the use, `_uses.FollowPlan.action`
-    update w(· | æ)         `absorb`        the belief, `_members.Counts.absorb`
+    for H_t(ε_t) steps    `Sampler.due`       asks the schedule, `InEpochs.due`
+    sample ρ ~ w(· | æ)   `Sampler.resample`  asks the belief, `Counts.draw`
+    follow π*_ρ           `Sampler.act`       asks the use, once for each state: `FollowPlan.action`
+    the truth responds    `_packed._follow`   at each step
+    update w(· | æ)       `Sampler.absorb`    tells the belief, `Counts.absorb`
 
-The horizons (`discounts._discount.Epochs.of`) and every member's π* (`planning._tabular._planner`)
-are worked out before any run.
+Before any run, the host works out the horizons (`Epochs.of`), and every member's π* as the table
+that `TablePlan.action` reads. On an MDP a run's *world*, *place* and *filter* are all its state.
 """

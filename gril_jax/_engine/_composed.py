@@ -18,8 +18,9 @@ from jaxtyping import Int
 from gril_jax._core._random import Hashed, noise_for, outcome_number
 from gril_jax._core._records import NEVER, Array, Flag, Index, pick
 from gril_jax._core._vectors import runs_last
-from gril_jax._engine._counting import STATE_BITS, Policy, absorb, same_policy_until
+from gril_jax._engine._counting import ActionTable, absorb, same_policy_until
 from gril_jax._engine._reference import Kernel, Run, Setup
+from gril_jax._engine._words import STATE_BITS
 from gril_jax.envs._tabular import Mdps
 
 _PIECES, _PIECE = 32, 8  # in a turn, and the steps of each
@@ -34,7 +35,7 @@ class Composed(Kernel):
         self, setup: Setup, run: Run, first: Index, stop: Index, resampled: Flag
     ) -> tuple[Index, Run]:
         form, end = cast(Mdps, setup.truths), same_policy_until(setup.actor, first, stop, NEVER)
-        policy = Policy.of(setup, first, run)
+        policy = ActionTable.of(setup, first, run)
         last, counts = _walk(form, first, end, run, policy.actions[:, 0])
         walked = runs_last(lambda own, *found: own.walked(form.likelihood_row.shape, *found))
         return end, absorb(setup, first, end, resampled, run, walked(policy, last, counts))

@@ -23,8 +23,6 @@ from gril_jax.agents._protocol import Actor, Memory
 from gril_jax.envs._tabular import Mdps
 from gril_jax.metrics._protocol import step_to
 
-STATE_BITS = 4  # in a table of states that is packed into machine words
-
 
 class Walked(NamedTuple):
     """Some steps: the last one's move, and how often each move occurred."""
@@ -33,38 +31,38 @@ class Walked(NamedTuple):
     counts: Int[Array, "SAB ..."]
 
 
-class Policy(NamedTuple):
-    """An actor's actions until its next draw: K *choices* in each state, and 1 if none tie.
+class ActionTable(NamedTuple):
+    """The policy until the next draw: π(s) is `actions[s, 0]`, and K is 1 unless actions tie.
 
-    A step takes choice k, where k of the state's `limits` are below 32 random bits.
+    If they do, a step takes `actions[s, k]`, where k of the `limits[s]` are below 32 random bits.
     """
 
     actions: Int[Array, "S K ..."]
-    limits: UInt32[Array, "S others ..."]
+    limits: UInt32[Array, "S others ..."] | None
 
     @classmethod
-    def of(cls, setup: Setup, t: Index, run: Run) -> "Policy":
+    def of(cls, setup: Setup, t: Index, run: Run) -> "ActionTable":
         """Ask the actor what it would do in each state. Ties are drawn as `one_of` draws them."""
         actor, key = setup.actor, key_for(run.stream, Purpose.ACT, t)
         states = jnp.arange(cast(Mdps, setup.truths).states, dtype=jnp.int32)
         tied = jax.vmap(lambda state: actor.choices_in(run.memory, state, t))(states)
         if tied is None:
             actions = jax.vmap(lambda state: actor.action_in(run.memory, state, t, key))(states)
-            return cls(jnp.int32(actions)[:, None], jnp.zeros((len(states), 0), jnp.uint32))
+            return cls(jnp.int32(actions)[:, None], None)
         ranks, k = jnp.cumsum(tied, axis=1, dtype=jnp.int32), np.arange(tied.shape[1])
         actions = jnp.sum(ranks[:, None, :-1] <= k[None, :, None], axis=2, dtype=jnp.int32)
         shares = jnp.minimum(k[None, 1:] / ranks[:, -1:], 1)
         return cls(actions, (jnp.ceil(2.0**32 * shares) - 1).astype(jnp.uint32))
 
     def moves(self, shape: tuple[int, ...]) -> Int[Array, "SK B N"]:
-        """For N runs: the move of each state, choice and outcome."""
+        """For N runs: the move of each of the `actions` and each outcome."""
         states, actions, outcomes = shape
         pairs = np.arange(states, dtype=np.int32)[:, None, None] * actions + self.actions
         pairs = pairs.reshape(-1, 1, pairs.shape[-1])
         return pairs * outcomes + np.arange(outcomes, dtype=np.int32)[None, :, None]
 
     def walked(self, shape: tuple[int, ...], last: Array, counts: Int[Array, "SKB N"]) -> Walked:
-        """For N runs: steps that are indexed by [state, choice, outcome], as moves."""
+        """For N runs: the same steps as moves, from their places in `self.moves`."""
         states, actions, outcomes = shape
         counts = counts.reshape(states, -1, 1, outcomes, len(last))
         taken = self.actions[:, :, None, None] == np.arange(actions)[None, None, :, None, None]

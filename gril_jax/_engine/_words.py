@@ -1,0 +1,81 @@
+"""A plain loop over the steps of N Markov chains, made fast by packing numbers into words."""
+
+from collections.abc import Callable
+from functools import reduce
+from operator import itemgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Int, UInt32
+
+from gril_jax._core._records import Array, Index
+from gril_jax._core._vectors import computed_once, select
+
+STATE_BITS, _COUNT_BITS = 4, 8
+MOST_STEPS = 2**_COUNT_BITS - 1  # of one walk, so that no count overflows
+
+
+def count_edges(
+    step: Callable[..., Array],
+    numbers: Callable[[Index], Any],
+    leads_to: Int[Array, "E N"],
+    state: Int[Array, " N"],
+    first: Index,
+    end: Index,
+) -> tuple[Int[Array, " N"], Int[Array, "E N"]]:
+    """For each run, the last `edge` and the `counts` of this loop:
+
+        for t in range(first, end):
+            edge = step(state, *numbers(t))
+            counts[edge] += 1
+            state = leads_to[edge]
+
+    XLA gives a fused loop one output. So one loop takes as many steps as have their edges fit in a
+    word, and a second counts those edges.
+    """
+    edges, runs = leads_to.shape
+    edge_bits = edges.bit_length()
+    per_word = min(32 // edge_bits, 8)
+    latest = edge_bits * (per_word - 1)  # where in a word its last edge starts
+    # The walk starts from one more edge, which leads to the first state.
+    arrivals = computed_once(_pack(jnp.vstack([leads_to, state]), STATE_BITS))
+
+    def fill_word(turn: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (word, counts), t = carry, first + turn * per_word + np.arange(per_word, dtype=np.int32)
+        # The 64-bit hashes are stored first. In one loop with them, the rest is half as fast.
+        live, random = computed_once(((t < end).astype(jnp.uint32), jax.vmap(numbers)(t)))
+        edge, word = word >> latest, jnp.zeros_like(word)
+        for k in range(per_word):
+            taken = step(_entry(arrivals, edge, STATE_BITS), *jax.tree.map(itemgetter(k), random))
+            edge = jnp.where(live[k] > 0, taken, edge)
+            word |= edge << (edge_bits * k)
+        word, starts = computed_once(word), 32 * np.arange(len(counts), dtype=np.uint32)
+        for k in range(per_word):  # a shift gives 0 in each word of `counts` but the edge's own
+            edge = (word[None] >> (edge_bits * k)) & (2**edge_bits - 1)
+            counts += live[k] << (edge * _COUNT_BITS - starts[:, None])
+        return word, counts
+
+    none = _pack(jnp.zeros_like(leads_to), _COUNT_BITS)
+    start = jnp.full(runs, edges << latest, jnp.uint32), none
+    word, counts = lax.fori_loop(0, -((first - end) // per_word), fill_word, start)
+    shifts = np.arange(0, 32, _COUNT_BITS, dtype=np.uint32)[None, :, None]
+    counts = computed_once(((counts[:, None] >> shifts) & MOST_STEPS).astype(jnp.int32))
+    return (word >> latest).astype(jnp.int32), counts.reshape(-1, runs)[:edges]
+
+
+def _pack(numbers: Int[Array, "K N"], bits: int) -> UInt32[Array, "W N"]:
+    """Small numbers side by side in words. A CPU shifts a vector of runs at once."""
+    each = 32 // bits
+    padded = jnp.pad(numbers.astype(jnp.uint32), ((0, -len(numbers) % each), (0, 0)))
+    padded = computed_once(padded).reshape(-1, each, padded.shape[1])
+    return reduce(jnp.add, (padded[:, i] << i * bits for i in range(each)))
+
+
+def _entry(words: UInt32[Array, "W N"], k: UInt32[Array, " N"], bits: int) -> Array:
+    """Each run's `numbers[k]`, where `words` is `_pack(numbers, bits)`."""
+    each = 32 // bits
+    word, place = k >> (each.bit_length() - 1), k & (each - 1)
+    return (select(words, word) >> (place * bits)) & (2**bits - 1)
