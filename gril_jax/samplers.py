@@ -5,9 +5,10 @@ from jaxtyping import Float, Int
 
 from gril_jax._core import _random
 from gril_jax._core._checks import check_shape
-from gril_jax._core._random import Key, draw_member
+from gril_jax._core._random import Key
 from gril_jax._core._records import Array
 from gril_jax._core._vectors import from_top
+from gril_jax._core._weighted import draw_member
 
 __all__ = ["categorical", "dirichlet", "gamma"]
 

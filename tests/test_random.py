@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import gril_jax as gril
-from gril_jax._core import _random
+from gril_jax._core import _random, _weighted
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -34,7 +34,7 @@ def test_draws_follow_their_law_and_skip_zeros(size):
     logs = np.log(probs / probs.max(), out=np.full(size, -np.inf), where=probs > 0)
     draws = (
         lambda key: _random.draw_outcome(key, _random.thresholds(probs)),
-        lambda key: _random.draw_member(key, jax.numpy.asarray(logs)),
+        lambda key: _weighted.draw_member(key, jax.numpy.asarray(logs)),
     )
     for draw in draws:
         counts = np.bincount(jax.jit(jax.vmap(draw))(keys(40_000)), minlength=size)
@@ -51,8 +51,8 @@ def test_a_draw_from_counts_is_the_draw_from_their_log_weights(size, rows, optim
     prior = np.where(np.arange(size) % 3 == 1, -np.inf, rng.normal(size=size))
     counts = rng.integers(10**8, size=(500, rows), dtype=np.int32)
     logs = prior + counts @ table
-    plain = jax.jit(jax.vmap(_random.draw_member))(keys(500), logs - logs.max(1, keepdims=True))
-    draw = jax.jit(jax.vmap(_random.draw_given_counts, (0, None, 0, None)))
+    plain = jax.jit(jax.vmap(_weighted.draw_member))(keys(500), logs - logs.max(1, keepdims=True))
+    draw = jax.jit(jax.vmap(_weighted.draw_given_counts, (0, None, 0, None)))
     np.testing.assert_array_equal(draw(keys(500), prior, counts, table), plain)
 
 
@@ -61,7 +61,7 @@ def test_extreme_bits_never_draw_an_impossible_outcome(word, outcome):
     probs, key = np.array([0, 0.1, 0, 0.9, 0, 0]), _random.Hashed(jax.numpy.uint64(word))
     assert _random.draw_outcome(key, _random.thresholds(probs)) == outcome
     assert _random.draw_outcome(key, _random.cumulative(probs)) == outcome
-    assert _random.draw_member(key, jax.numpy.log(probs / 0.9)) == outcome
+    assert _weighted.draw_member(key, jax.numpy.log(probs / 0.9)) == outcome
 
 
 @pytest.mark.parametrize("rare", [1e-10, 1e-14])

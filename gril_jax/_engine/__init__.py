@@ -1,15 +1,16 @@
 """Advances many runs at once. `Engine.advance` calls a kernel, which `_choice.choose` has picked.
 
 `_reference.step` is one step as the paper has it, and every other kernel takes the same steps with
-less work. A CPU runs `_packed.Packed.advance` for `Thompson` on MDPs of up to 16 states, such as
-`river_swim`, unless a metric or a trace must see each step. That loop is Algorithm 1:
+less work. A CPU runs `_packed.Packed.advance` for `Thompson` on small MDPs such as `river_swim`,
+unless a trace or a metric must see each step. That loop is Algorithm 1:
 
     for H_t(ε_t) steps    `Sampler.due`       asks the schedule, `InEpochs.due`
     sample ρ ~ w(· | æ)   `Sampler.resample`  asks the belief, `Counts.draw`
-    follow π*_ρ           `Sampler.act`       asks the use, once for each state: `FollowPlan.action`
+    follow π*_ρ           `Sampler.act`       asks the use, `FollowPlan.action`, in each state
     the truth responds    `_packed._follow`   at each step
     update w(· | æ)       `Sampler.absorb`    tells the belief, `Counts.absorb`
 
-Before any run, the host works out the horizons (`Epochs.of`), and every member's π* as the table
-that `TablePlan.action` reads. On an MDP a run's *world*, *place* and *filter* are all its state.
+The host works out the horizons (`Epochs.of`) and every member's π* beforehand, and `windows` hands
+them to the kernel as tables: π* is read by `TablePlan.action`, or `TablePlan.tied` if actions tie.
+On an MDP, a run's *world*, *place* and *filter* are all its state.
 """

@@ -37,7 +37,7 @@ class Composed(Kernel):
         form, end = cast(Mdps, setup.truths), same_policy_until(setup.actor, first, stop, NEVER)
         policy = ActionTable.of(setup, first, run)
         last, counts = _walk(form, first, end, run, policy.actions[:, 0])
-        walked = runs_last(lambda own, *found: own.walked(form.likelihood_row.shape, *found))
+        walked = runs_last(lambda own, *found: own.walked(form.kinds.shape, *found))
         return end, absorb(setup, first, end, resampled, run, walked(policy, last, counts))
 
 

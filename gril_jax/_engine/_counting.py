@@ -88,7 +88,7 @@ class RunInEpoch(NamedTuple):
         """Step `t`: the agent acts, and the truth responds."""
         action = self.actor.action_in(self.memory, state, t, key_for(self.stream, Purpose.ACT, t))
         _, percept = self.form.step(self.truth, state, t, action, noise_for(self.stream, t))
-        return flat_index(self.form.likelihood_row.shape, state, action, percept.outcome)
+        return flat_index(self.form.kinds.shape, state, action, percept.outcome)
 
     def checked(self, t: Index, fault: Fault) -> Fault:
         """`fault`, or else the first impossible action in the table."""
@@ -127,7 +127,7 @@ def absorb(setup: Setup, first: Index, end: Index, drew: Flag, run: Run, walked:
     own = RunInEpoch.of(setup, run)
     last = step_to(own.form, run.truth, end - 1, walked.last)
     steps = CountedSteps(
-        walked.counts.reshape(own.form.likelihood_row.shape),
+        walked.counts.reshape(own.form.kinds.shape),
         last._replace(resampled=drew & (first == end - 1)),
         partial(own.find, run.world, first, walked.counts),
     )
@@ -163,7 +163,7 @@ class Lookups(Kernel):
         own, end = RunInEpoch.of(setup, run), jnp.minimum(setup.actor.epoch_end(first), stop)
         # The loop carries the last move and not the state, so XLA computes each step once. With
         # K moves, the move K + s stands for "was in state s".
-        moves = own.form.likelihood_row.size
+        moves = own.form.kinds.size
         leads_to = jnp.append(own.form.next_state, own.states)
         start = Walked(moves + run.world, jnp.zeros(moves, jnp.int32))
 

@@ -23,6 +23,11 @@ from gril_jax.envs._tabular import Mdps
 
 
 class Packed(Kernel):
+    """For a chain of up to 16 states and 128 edges, and epochs of over 4 steps on average.
+
+    The standard metrics all work from counts. `river_swim` has 6 states, no ties, and 18 edges.
+    """
+
     name = "packed"
 
     def advance(self, setup: Setup, block: Run, t: Index, stop: Index) -> Run:
@@ -52,7 +57,7 @@ def _follow(policy: ActionTable, truths: Mdps, runs: Run, first: Index, end: Ind
     The chain keeps only those rows of the truth's tables: one for each state, or several where
     actions tie. An *edge* of the chain is a row and an outcome, as the number row × B + outcome.
     """
-    shape = _, _, outcomes = truths.likelihood_row.shape
+    shape = _, _, outcomes = truths.kinds.shape
     moves = policy.moves(shape)  # of each row and outcome
     cuts = computed_once(pick(truths.cuts.reshape(truths.members, -1), runs.truth, moves[:, :-1]))
     leads_to = pick(truths.next_state.ravel(), moves).reshape(-1, len(runs.truth))

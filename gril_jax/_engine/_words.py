@@ -43,24 +43,33 @@ def count_edges(
     # The walk starts from one more edge, which leads to the first state.
     arrivals = computed_once(_pack(jnp.vstack([leads_to, state]), STATE_BITS))
 
-    def fill_word(turn: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        (word, counts), t = carry, first + turn * per_word + np.arange(per_word, dtype=np.int32)
+    def walk(word: Array, live: Array, random: Any) -> Array:
+        """The edges of the next steps, the first in the lowest bits. `word` has those before."""
+        edge, taken = word >> latest, jnp.zeros_like(word)
+        for k in range(per_word):
+            after = step(_entry(arrivals, edge, STATE_BITS), *jax.tree.map(itemgetter(k), random))
+            edge = jnp.where(live[k] > 0, after, edge)
+            taken |= edge << (edge_bits * k)
+        return computed_once(taken)
+
+    def count(counts: Array, word: Array, live: Array) -> Array:
+        """Add 1 to each edge's byte. For the other words of `counts`, the shift gives 0."""
+        starts = 32 * np.arange(len(counts), dtype=np.uint32)[:, None]
+        for k in range(per_word):
+            edge = (word[None] >> (edge_bits * k)) & (2**edge_bits - 1)
+            counts += live[k] << (edge * _COUNT_BITS - starts)
+        return counts
+
+    def turn(number: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        t = first + number * per_word + np.arange(per_word, dtype=np.int32)
         # The 64-bit hashes are stored first. In one loop with them, the rest is half as fast.
         live, random = computed_once(((t < end).astype(jnp.uint32), jax.vmap(numbers)(t)))
-        edge, word = word >> latest, jnp.zeros_like(word)
-        for k in range(per_word):
-            taken = step(_entry(arrivals, edge, STATE_BITS), *jax.tree.map(itemgetter(k), random))
-            edge = jnp.where(live[k] > 0, taken, edge)
-            word |= edge << (edge_bits * k)
-        word, starts = computed_once(word), 32 * np.arange(len(counts), dtype=np.uint32)
-        for k in range(per_word):  # a shift gives 0 in each word of `counts` but the edge's own
-            edge = (word[None] >> (edge_bits * k)) & (2**edge_bits - 1)
-            counts += live[k] << (edge * _COUNT_BITS - starts[:, None])
-        return word, counts
+        word = walk(carry[0], live, random)
+        return word, count(carry[1], word, live)
 
     none = _pack(jnp.zeros_like(leads_to), _COUNT_BITS)
     start = jnp.full(runs, edges << latest, jnp.uint32), none
-    word, counts = lax.fori_loop(0, -((first - end) // per_word), fill_word, start)
+    word, counts = lax.fori_loop(0, -((first - end) // per_word), turn, start)
     shifts = np.arange(0, 32, _COUNT_BITS, dtype=np.uint32)[None, :, None]
     counts = computed_once(((counts[:, None] >> shifts) & MOST_STEPS).astype(jnp.int32))
     return (word >> latest).astype(jnp.int32), counts.reshape(-1, runs)[:edges]

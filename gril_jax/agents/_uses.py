@@ -9,9 +9,10 @@ from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._core import _limits
 from gril_jax._core._checks import unchanged
-from gril_jax._core._random import Key, below, draw_member, one_of
+from gril_jax._core._random import Key, below, one_of
 from gril_jax._core._records import NEVER, Array, Fixed, Index, Series, pick, static
 from gril_jax._core._vectors import from_top, largest
+from gril_jax._core._weighted import draw_member
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Conditions
 from gril_jax.agents._sampler import Draw, Policy, Sample, Sampler, Schedule, Use

@@ -109,13 +109,13 @@ class Tabular(MdpArrays, Form):
 class Mdps(Tabular):
     """An outcome is a (next state, reward) that some member allows. They are sorted that way.
 
-    Outcomes whose probabilities agree in every member share one of the C rows of `log_probs`. A
+    Outcomes whose probabilities agree in every member are of one *kind*, of which there are C. A
     forbidden action is stored as a copy of its state's first allowed one, so it changes no value.
     """
 
     initial_cuts: Shaped[Array, " S"]
     first_states: Int[Array, " F"]  # those of positive probability
-    likelihood_row: Int[Array, "S A B"]  # the row of `log_probs`
+    kinds: Int[Array, "S A B"]  # of each outcome
     log_probs: Float[Array, "C weighed"]  # by member; not updated by `with_members`
     allowed: Bool[Array, "S A"] | None = None
     name = "mdps"
@@ -164,8 +164,8 @@ class Mdps(Tabular):
     def update(
         self, filter: Index, t: Index, action: Index, percept: Percept
     ) -> tuple[Index, Float[Array, " M"]]:
-        row = pick(self.likelihood_row, filter, action, percept.outcome)
-        return percept.state, pick(self.log_probs, row)
+        kind = pick(self.kinds, filter, action, percept.outcome)
+        return percept.state, pick(self.log_probs, kind)
 
     def state_of(self, filter: Index, member: Index) -> Index:
         return filter
@@ -228,7 +228,7 @@ class Layout(NamedTuple):
 
     def form(self, probs: Float[np.ndarray, "M K"], initial: Array) -> Mdps:
         """The MDPs with these probabilities of the K = S × A × B outcomes."""
-        rows, log_probs = _likelihood_rows(probs.T)
+        kinds, log_probs = _kinds_of_outcome(probs.T)
         shape = (-1, 1, *self.reward.shape)
         return Mdps(
             probs=probs.reshape(shape),
@@ -240,7 +240,7 @@ class Layout(NamedTuple):
             episode_length=0,
             initial_cuts=thresholds(initial),
             first_states=np.flatnonzero(initial).astype(np.int32),
-            likelihood_row=rows.reshape(self.reward.shape),
+            kinds=kinds.reshape(self.reward.shape),
             log_probs=log_probs,
         )
 
@@ -268,7 +268,7 @@ def stack_mdps(
     return layout.form(probs.reshape(-1, size), initial)
 
 
-def _likelihood_rows(probs: Float[Array, "K M"]) -> tuple[Int[Array, " K"], Float[Array, "C M"]]:
+def _kinds_of_outcome(probs: Float[Array, "K M"]) -> tuple[Int[Array, " K"], Float[Array, "C M"]]:
     """Each outcome's row among the distinct rows of log-probabilities, and those rows.
 
     A tiny class keeps equal rows apart, so that other numbers in it need no other program.

@@ -266,7 +266,7 @@ def own_totals(
     """What each truth's own policy earns in it: the optimum of an MDP with no other action."""
     own = under_policy(policies, *(x[:, 0] for x in form.full_arrays()))
     probs, after, reward = (x[:, None, :, None] for x in own)
-    unused: Any = {"cuts": probs, "likelihood_row": np.zeros(probs.shape[2:], int), "allowed": None}
+    unused: Any = {"cuts": probs, "kinds": np.zeros(probs.shape[2:], int), "allowed": None}
     chains = form.replace(probs=probs, next_state=after, reward=reward, **unused)
     return optimum(chains, truths, steps)
 

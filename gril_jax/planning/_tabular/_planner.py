@@ -346,7 +346,7 @@ class TablePlanner(Planner[TablePlan]):
     def bound(self) -> float:
         """The largest error at states that the policies reach, so penalties they avoid add none."""
         value, error = self._start_of_sweep
-        _ = self._stored, self.cycle and self._repeating  # sweeping fills in `_optimal`
+        self._sweep_all()
         met = states_met(self.form, self._optimal)
         # V* lies between the least and the largest of the states' best mean rewards.
         if error is None:
@@ -359,14 +359,17 @@ class TablePlanner(Planner[TablePlan]):
 
     @cached_property
     def _overall(self) -> dict[str, Any]:
-        bound = self.bound  # which sweeps every window once, and so finds the ties
-        return {"bound": bound} if len(self._ties) else {"bound": bound, "ties": None}
+        return {"bound": self.bound} | ({} if len(self._sweep_all()) else {"ties": None})
+
+    def _sweep_all(self) -> Int[np.ndarray, "N 3"]:
+        """Sweep every window once, which fills in `_optimal` and `_ties`. Returns the latter."""
+        _ = self._stored, self.cycle and self._repeating
+        return self._ties
 
     def ties_matter(self, truths: Model) -> bool:
         """False if all tied actions have identical outcomes in every member and truth."""
-        _ = self.bound
-        forms = [plain_mdps(x) for x in (self.form, truths)]
-        return len(self._ties) > 0 and not all(x and x.identical(*self._ties.T) for x in forms)
+        ties, forms = self._sweep_all(), [plain_mdps(x) for x in (self.form, truths)]
+        return len(ties) > 0 and not all(x and x.identical(*ties.T) for x in forms)
 
     @property
     def _terminal(self) -> Array:
