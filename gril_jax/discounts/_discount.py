@@ -14,7 +14,7 @@ from scipy.special import poch
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import Settings, checked
-from gril_jax._core._errors import InputError, inside, shown, unknown
+from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._core._records import NEVER, Array, Formula
 
 Reals: TypeAlias = NDArray[np.float64]
@@ -399,8 +399,8 @@ def as_tolerance(name: str, epsilon: Any) -> Tolerance:
         return Epsilon()
     if isinstance(epsilon, Mapping):
         with inside(name):
-            for key in epsilon.keys() - {"scale", "exponent"}:
-                raise unknown("key", key, ["scale", "exponent"])
+            for key in epsilon:
+                _checks.choice("key", key, ["scale", "exponent"])
             return Epsilon(**epsilon)
     if not callable(epsilon):
         raise InputError(
