@@ -57,7 +57,7 @@ def _probabilities(name: str, given: NDArray[Any], allowed: Mask) -> NDArray[np.
     """Checked probabilities as [M, S, A, B]."""
     if allowed is not None and allowed.shape != given.shape[-3:-1]:
         raise _checks.wrong_shape("allowed", allowed, "S A", given.shape[-3:-1])
-    rows = _fill_forbidden(given, given.ndim - 3, allowed)
+    rows = fill_forbidden(given, given.ndim - 3, allowed)
     for *_, state, action in np.argwhere(~rows.any(axis=-1))[:1]:
         raise InputError(
             f"{name} sums to 0 in state {state} under action {action}. If that action does not "
@@ -74,7 +74,7 @@ def _with_four_axes(
     layout = layouts[given.ndim - len(layouts[0].split())]
     first = 0 if layout.startswith("M") else 1
     _checks.broadcast(name, given, layout, shape[first : first + given.ndim])
-    rows = _fill_forbidden(given, 1 - first, allowed)
+    rows = fill_forbidden(given, 1 - first, allowed)
     if name == "rewards":
         found: NDArray[Any] = _checks.rewards(name, rows, layout)
     else:
@@ -82,12 +82,12 @@ def _with_four_axes(
     return found.reshape((1,) * first + found.shape + (1,) * (4 - first - found.ndim))
 
 
-def _fill_forbidden(given: NDArray[Any], state_axis: int, allowed: Mask) -> NDArray[Any]:
+def fill_forbidden(given: NDArray[Any], state_axis: int, allowed: Array | None) -> NDArray[Any]:
     """`given` with each forbidden action's entries copied from its state's first allowed one."""
     if allowed is None:
         return given
     states, actions = given.shape[state_axis : state_axis + 2]
-    rows = np.arange(len(allowed))[:, None] % states, stand_ins(allowed) % actions
+    rows = np.arange(len(allowed))[:, None] % states, stand_ins(np.asarray(allowed)) % actions
     return given[*[slice(None)] * state_axis, *rows]
 
 

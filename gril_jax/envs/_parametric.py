@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -17,11 +18,11 @@ from gril_jax._core._compiling import QUICK, Retraced, afresh, jit
 from gril_jax._core._errors import InputError, inside, shown, tracing
 from gril_jax._core._random import Purpose, key_for
 from gril_jax._core._records import Array, is_built_in
-from gril_jax.envs._arrays import mdps
+from gril_jax.envs._arrays import fill_forbidden, mdps
 from gril_jax.envs._class import FiniteClass, RandomFamily, finite_class, with_recipe
 from gril_jax.envs._model import Model, Percept
 from gril_jax.envs._priors import Drawn, Family, Law, Theta
-from gril_jax.envs._tabular import Layout, Mdps, stand_ins
+from gril_jax.envs._tabular import Layout, Mdps
 from gril_jax.functional import Mdp
 
 
@@ -70,12 +71,10 @@ def _shape_of(model: Callable[[Any], Mdp], row: Any) -> tuple[int, ...]:
     if not isinstance(found, Mdp):
         raise InputError(f"the model gave {shown(found)}; it must give a gril.functional.Mdp")
     shapes = [x.shape for x in found]
-    fit = all(len(x) == 3 for x in shapes) and all(
-        len({*x} - {1}) < 2 for x in zip(*shapes, strict=True)
-    )
-    if not fit:
-        raise InputError(f"the model's arrays have the shapes {shapes}; each must be [S, A, B]")
-    return tuple(np.broadcast_shapes(*shapes))
+    if all(len(x) == 3 for x in shapes):
+        with suppress(ValueError):  # they do not broadcast
+            return np.broadcast_shapes(*shapes)
+    raise InputError(f"the model's arrays have the shapes {shapes}; each must be [S, A, B]")
 
 
 _PROBES = 256  # draws of θ that are checked up front. Each run's θ is checked when drawn
@@ -153,16 +152,14 @@ def _laid_out(probes: Drawn, start: ArrayLike, allowed: ArrayLike | None) -> tup
     even = np.full(after.shape, 1 / after.shape[-1])
     made = mdps(rewards=paid, probs=even, next_state=after, start=start, allowed=allowed)
     layout = cast(Mdps, made.model)
-    source = np.arange(even.size, dtype=np.int32).reshape(even.shape)  # each branch's flat index
-    if layout.allowed is not None:
-        source = source[np.arange(len(source))[:, None], stand_ins(np.asarray(layout.allowed))]
-    rows = np.arange(even.size) // even.shape[-1]
+    index = np.arange(even.size)  # each branch's flat index
+    source = fill_forbidden(index.reshape(even.shape), 0, layout.allowed).ravel()
     shape = (1, layout.states, layout.actions)
-    _, places = Layout.of(shape, rows, *(x.ravel()[source.ravel()] for x in (after, paid)))
+    _, places = Layout.of(shape, index // even.shape[-1], after.take(source), paid.take(source))
     order = np.argsort(places, kind="stable")
-    rank = np.arange(even.size) - np.searchsorted(places[order], places[order])  # j, of up to J
+    rank = index - np.searchsorted(places[order], places[order])  # j, of up to J
     branches = np.full((rank.max() + 1, layout.probs.size), even.size, np.int32)
-    branches[rank, places[order]] = source.ravel()[order]
+    branches[rank, places[order]] = source[order]
     return layout, branches.reshape(-1, *layout.probs.shape[2:])
 
 

@@ -100,6 +100,10 @@ def test_a_function_that_knows_only_its_members_own_states_gives_machines():
     assert envs.from_function(step, [1, 2], start=0, actions=1).form.name == "machines"
 
 
+def unequal_states(rate):
+    return Mdp(jnp.ones((2, 1, 1)), jnp.zeros((3, 1, 1), int), jnp.zeros((1, 1, 1)))
+
+
 def many_rewards(rate, state, action):
     return [(1, None, float(rate + state // 2), (state + 1) % 1000)]
 
@@ -132,6 +136,8 @@ def many_rewards(rate, state, action):
         (lambda: envs.mdps(DENSE, REWARDS, allowed=[[1, 1]]), r"allowed has shape \[1, 2\]"),
         (lambda: envs.from_model(lambda rate: rate, RATES), "must give a gril.functional.Mdp"),
         (lambda: envs.from_model(float, RATES), "use jax.numpy"),
+        (lambda: envs.from_model(lambda x: Mdp(x, x, x), RATES), r"each must be \[S, A, B\]"),
+        (lambda: envs.from_model(unequal_states, RATES), r"each must be \[S, A, B\]"),
         (lambda: envs.from_model(lambda x: branches(3 * x, jnp), RATES), r"the model: probs\[1, "),
         (
             lambda: envs.from_function(many_rewards, np.arange(32) / 32, start=0, actions=1),
