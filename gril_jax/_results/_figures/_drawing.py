@@ -330,12 +330,9 @@ def _are_few_and_apart(values: Any) -> bool:
 def legend(owner: Axes | Figure, entries: Mapping[str, Artist], **options: Any) -> None:
     if not entries:
         return
-    # Matplotlib leaves out a label that starts with "_", so the real ones are set afterwards.
-    made = owner.legend(list(entries.values()), ["?"] * len(entries), **options)
+    made = owner.legend(list(entries.values()), list(entries), **options)
     for text, label in zip(made.get_texts(), entries, strict=True):
-        if text.get_usetex() or _has_maths(label):
-            text.set_text(label)
-        else:
+        if not (text.get_usetex() or _has_maths(label)):
             text.set(text=label.replace(r"\$", "$"), parse_math=False)
 
 
