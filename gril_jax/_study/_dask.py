@@ -13,7 +13,6 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import cloudpickle
 import distributed
@@ -95,19 +94,18 @@ class Cluster(_execute.Pool):
         """A task returns its state after `SAVE_SECONDS`, so a lost worker costs no more."""
         study.plan_ahead()
         name, waiting = f"gril-{uuid.uuid4().hex}", iter(jobs)
-        done: dict[Any, int] = {}
+        sent: dict[Any, tuple[str | None, int]] = {}  # by future: its worker, and the steps before
         self.client.register_plugin(_StudyPlugin(cloudpickle.dumps(study)), name=name)
-        sent: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
         running = distributed.as_completed(loop=self.client.loop)
 
         def submit(job: Job) -> None:
             task = (_compute, name, gril_jax.__version__, _BoxedJob(job), _execute.SAVE_SECONDS)
             # Dask would give a worker a task for each of its threads, while another had none.
-            load = Counter(sent[future] for future in done)
+            load = Counter(worker for worker, _ in sent.values())
             worker = min(self.client.nthreads(), key=load.__getitem__, default=None)
             place = {"workers": [worker], "allow_other_workers": True} if worker else {}
             future = self.client.submit(*task, pure=False, **place)
-            done[future], sent[future] = steps_done(study, job), worker
+            sent[future] = worker, steps_done(study, job)
             running.add(future)
 
         try:
@@ -116,11 +114,11 @@ class Cluster(_execute.Pool):
             for future in running:
                 shard, device = future.result()
                 self._devices.add(device)
-                progress(steps_done(study, shard) - done.pop(future))
+                progress(steps_done(study, shard) - sent.pop(future)[1])
                 yield shard
                 if shard.pending:
                     submit(shard)
-                for job in islice(waiting, max(2 * self._slots() - len(done), 0)):
+                for job in islice(waiting, max(2 * self._slots() - len(sent), 0)):
                     submit(job)
         except distributed.KilledWorker:
             raise OSError("one shard killed several workers; they may need more memory") from None
@@ -128,7 +126,7 @@ class Cluster(_execute.Pool):
             raise OSError("the Dask scheduler was lost; run the same command to resume") from None
         finally:
             if self.client.status == "running":
-                self.client.cancel(list(done))
+                self.client.cancel(list(sent))
                 self.client.unregister_worker_plugin(name)
 
     def _slots(self) -> int:
