@@ -181,7 +181,8 @@ class MdlActor(Learner):
         member = one_of(self._leaders(posterior), tie_key(key, self.random_ties, 1))
         action = self.plan.choose(member, posterior.filter, t, tie_key(key, self.random_ties))
         starts = self.bursts & (left == 0) & (uniform(split(key, 0)) * t < 1)
-        left, permitted = jnp.where(starts, _burst_length(t), left), self._permitted(posterior)
+        left = jnp.where(starts, _burst_length(t), left)
+        permitted = self.model.permitted(posterior.filter)
         at_random = below(key, self.model.actions) if permitted is None else one_of(permitted, key)
         action = jnp.where(left > 0, at_random, action)
         law = None if law is None else self._law_after(law, posterior, t, action)
@@ -203,9 +204,6 @@ class MdlActor(Learner):
     def _leaders(self, posterior: Posterior) -> Bool[Array, " M"]:
         return posterior.log_weights >= jnp.max(posterior.log_weights) - MEMBER_SLACK
 
-    def _permitted(self, posterior: Posterior) -> Bool[Array, " A"] | None:
-        return self.model.permitted(posterior.filter)
-
     def _law_after(self, law: Array, posterior: Posterior, t: Index, action: Index) -> Array:
         """Bayes' rule for the steps left in a burst, given that step `t` took `action`."""
         members, leaders = jnp.arange(self.model.members), self._leaders(posterior)
@@ -213,7 +211,7 @@ class MdlActor(Learner):
         each = jax.vmap(lambda m: self.plan.action_law(m, posterior.filter, t, self.random_ties))
         calm = law[0] * (1 - 1 / t) * jnp.mean(each(members)[:, action], where=leaders)
         bursting = jnp.append(law[1:], 0).at[_burst_length(t) - 1].add(law[0] / t)
-        permitted = self._permitted(posterior)
+        permitted = self.model.permitted(posterior.filter)
         choices = self.model.actions if permitted is None else jnp.sum(permitted)
         after = (bursting / choices).at[0].add(calm)
         return after / jnp.sum(after)
