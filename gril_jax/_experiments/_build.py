@@ -22,7 +22,7 @@ import numpy as np
 from gril_jax import agents, discounts, envs
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import PYTHON_OBJECT
-from gril_jax._core._errors import InputError, inside, shown, unknown
+from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._study._experiment import KEYS, Experiment, Factory
 from gril_jax.metrics._protocol import Metric
 
@@ -46,9 +46,7 @@ def _from_python(
     try:
         names = vars(_module(source, path))
         usable = [x for x in names if callable(names[x]) or isinstance(names[x], base)]
-        if name not in usable:
-            raise unknown(f"name in {file}", name, usable)
-        made = names[name]
+        made = names[_checks.choice(f"name in {file}", name, usable)]
         if settings or not isinstance(made, base):
             inspect.signature(made).bind(**settings)
             made = made(**settings)
@@ -159,8 +157,8 @@ def _discount(table: Any) -> Any:
     return _make(DISCOUNTS, table)
 
 
-def _environments(table: Any, folder: Path) -> Any:
-    table = dict(_table(table))
+def _environments(table: dict[str, Any], folder: Path) -> Any:
+    table = dict(table)
     if isinstance(files := table.get("files"), str | list):
         patterns = [files] if isinstance(files, str) else files
         table["files"] = [_pattern(folder, x) if isinstance(x, str) else x for x in patterns]

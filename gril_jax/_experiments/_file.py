@@ -2,7 +2,6 @@
 
 import tomllib
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from gril_jax._core._errors import InputError, shown, unknown
 from gril_jax._core._files import read_text
 
 _DEEPEST = 32
-_EXAMPLES = Path(str(resources.files("gril_jax._experiments") / "examples"))
+_EXAMPLES = Path(__file__).with_name("examples")
 
 
 def example_names() -> list[str]:
@@ -39,14 +38,11 @@ def read_table(path: Path, changes: Sequence[str] = ()) -> dict[str, Any]:
 
 def assign(table: dict[str, Any], key: str, value: Any) -> None:
     """Set the dotted `key`, making any tables on the way."""
-    not_dotted = f"{shown(key)} is not a dotted key, such as discount.gamma"
     try:
         nested = _parsed(f"{key} = 0")
     except tomllib.TOMLDecodeError:
-        raise InputError(not_dotted) from None
-    while True:
-        if len(nested) != 1:
-            raise InputError(not_dotted)
+        nested = {}
+    while len(nested) == 1:
         ((part, nested),) = nested.items()
         if not isinstance(nested, dict):
             table[part] = value
@@ -54,6 +50,7 @@ def assign(table: dict[str, Any], key: str, value: Any) -> None:
         table = table.setdefault(part, {})
         if not isinstance(table, dict):
             raise InputError(f"cannot set {shown(key)}: {part} is {shown(table)}, not a table")
+    raise InputError(f"{shown(key)} is not a dotted key, such as discount.gamma")
 
 
 def _parsed(text: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gril_jax._core import _checks, _limits, _random
 from gril_jax._core._checks import Settings, as_table, has_user_code, is_ours
-from gril_jax._core._errors import InputError, inside, shown, unknown
+from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._engine._choice import CHOICES
 from gril_jax._results._dataset import TRUTHS
 from gril_jax.agents import Agent
@@ -237,8 +237,7 @@ def _truth(truth: Any, environments: FiniteClass) -> int | str:
         return _checks.integer("truth", truth, 0, len(environments) - 1)
     if truth in ("prior", "each"):
         return truth
-    if truth not in environments.names:
-        raise unknown("truth", truth, ["prior", "each", *environments.names])
+    _checks.choice("truth", truth, ["prior", "each", *environments.names])
     return environments.names.index(truth)
 
 
