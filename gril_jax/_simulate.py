@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -19,7 +20,7 @@ from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import check_shape
 from gril_jax._core._compiling import afresh
 from gril_jax._core._errors import InputError, needs_extra, shown
-from gril_jax._core._progress import progress_line, tell
+from gril_jax._core._progress import is_watched, progress_bar
 from gril_jax._core._random import Key, halves
 from gril_jax._core._records import Index, is_built_in, wholes
 from gril_jax._engine import _reference
@@ -99,7 +100,9 @@ def simulate(
     opening = open_pool(workers, scheduler)
     experiment = Experiment.of(**{key: arguments[key] for key in _experiment.KEYS})
     study = prepare(experiment)
-    display = Display(partial(progress_line, quiet=not progress), partial(tell, quiet=not progress))
+    display = Display()
+    if progress and is_watched():
+        display = Display(partial(progress_bar, stays=False), partial(print, file=sys.stderr))
     with opening as pool:
         if out is None:
             return complete(study, pool, display)  # whose `Runner` calls `Engine.advance`

@@ -17,6 +17,6 @@ def test_progress_shows_on_long_work_in_a_terminal(watched, wanted, long, monkey
     arms = gril.envs.bandits([[0.2, 0.5]])
     gril.simulate(arms, gril.agents.Random(), steps=10, runs=100, progress=wanted)
     if watched and wanted and not long:
-        assert "100% of 1 k steps" in stream.getvalue()
+        assert "% of 1.00k steps" in stream.getvalue()
     else:
         assert not stream.getvalue()

@@ -2,15 +2,14 @@
 
 `_reference.step` is one step as the paper has it, and every other kernel takes the same steps with
 less work. A CPU runs `_packed.Packed.advance` for `Thompson` on small MDPs such as `river_swim`,
-unless a trace or a metric must see each step. That loop is Algorithm 1:
+unless a trace or a metric must see each step. Each turn of that loop is Algorithm 1:
 
-    for H_t(ε_t) steps    `Sampler.due`       asks the schedule, `InEpochs.due`
+    is a draw due?        `Sampler.due`       asks the schedule, `InEpochs.due`
     sample ρ ~ w(· | æ)   `Sampler.resample`  asks the belief, `Counts.draw`
     follow π*_ρ           `Sampler.act`       asks the use, `FollowPlan.action`, in each state
     the truth responds    `_packed._follow`   at each step
-    update w(· | æ)       `Sampler.absorb`    tells the belief, `Counts.absorb`
+    then update w(· | æ)  `Sampler.absorb`    tells the belief, `Counts.absorb`
 
-The host works out the horizons (`Epochs.of`) and every member's π* beforehand, and `windows` hands
-them to the kernel as tables: π* is read by `TablePlan.action`, or `TablePlan.tied` if actions tie.
-On an MDP, a run's *world*, *place* and *filter* are all its state.
+Before any run, `Epochs.of` works out each H_t(ε_t), and `TablePlanner` every member's π*. A kernel
+gets both as tables, by `windows`. On an MDP, a run's *world*, *place* and *filter* are its state.
 """

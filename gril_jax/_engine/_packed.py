@@ -56,6 +56,8 @@ def _follow(policy: ActionTable, truths: Mdps, runs: Run, first: Index, end: Ind
 
     The chain keeps only those rows of the truth's tables: one for each state, or several where
     actions tie. An *edge* of the chain is a row and an outcome, as the number row × B + outcome.
+    A river has A = 2 and B = 3. A swimmer in state 2 who takes action 1 and gets outcome 2 has
+    taken the edge 2 × 3 + 2, and has made the move (2 × 2 + 1) × 3 + 2.
     """
     shape = _, _, outcomes = truths.kinds.shape
     moves = policy.moves(shape)  # of each row and outcome
@@ -67,7 +69,7 @@ def _follow(policy: ActionTable, truths: Mdps, runs: Run, first: Index, end: Ind
         truth = jax.vmap(lambda stream: jnp.asarray(outcome_number(noise_for(stream, t), cuts)))
         return agent(runs.stream), truth(runs.stream)
 
-    def step(state: Array, agents_number: Array, truths_number: Array) -> Array:
+    def next_edge(state: Array, agents_number: Array, truths_number: Array) -> Array:
         row = state  # the row of the action π(state),
         if policy.limits is not None:  # or of one that the agent draws from several that tie
             choice = _count(agents_number > limit for limit in _at(policy.limits, state))
@@ -76,7 +78,7 @@ def _follow(policy: ActionTable, truths: Mdps, runs: Run, first: Index, end: Ind
         outcome = _count(truths_number >= cut for cut in _at(cuts, row))
         return row * outcomes + outcome
 
-    return policy.walked(shape, *count_edges(step, numbers, leads_to, runs.world, first, end))
+    return policy.walked(shape, *count_edges(next_edge, numbers, leads_to, runs.world, first, end))
 
 
 def _at(table: Shaped[Array, "R C N"], row: UInt32[Array, " N"]) -> Iterable[Array]:

@@ -53,7 +53,7 @@ def count_edges(
         return computed_once(taken)
 
     def count(counts: Array, word: Array, live: Array) -> Array:
-        """Add 1 to each edge's byte. For the other words of `counts`, the shift gives 0."""
+        """Add 1 to each edge's byte. Elsewhere the shift is out of range, which gives 0."""
         starts = 32 * np.arange(len(counts), dtype=np.uint32)[:, None]
         for k in range(per_word):
             edge = (word[None] >> (edge_bits * k)) & (2**edge_bits - 1)
