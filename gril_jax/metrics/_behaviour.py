@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
-from gril_jax._core._vectors import computed_once, count, exponential, from_top, total_of
+from gril_jax._core._vectors import computed_once, count, exponential, folded, top_of
 from gril_jax._tallies import Absorbing, CountedSteps, Step, Tally, truth_slots
 from gril_jax.agents._particles import ParticleBelief
 from gril_jax.agents._posterior import Posterior
@@ -246,13 +247,17 @@ class PosteriorTally(Absorbing):
         log_weights = self.actor.log_posterior(memory)
         if log_weights is None:
             return {}
-        logs = from_top(log_weights)
-        weights = computed_once(exponential(logs))
-        total = total_of(weights)
-        surprise = -total_of(weights * jnp.maximum(logs, -1000))  # the floor avoids 0 × ∞
-        found = {"posterior_entropy": jnp.log(total) + surprise / total}
+        top = top_of(log_weights := computed_once(log_weights))
+
+        def terms(logs: Array) -> Array:
+            """w and w log w as one complex number, so that one loop gives both of their sums."""
+            logs = jnp.where(logs - top < -1000, -1000, logs - top)  # the floor avoids 0 × ∞
+            return lax.complex(weights := exponential(logs), weights * logs)
+
+        sums = jnp.sum(folded(jnp.add, log_weights, terms))
+        found = {"posterior_entropy": jnp.log(sums.real) - sums.imag / sums.real}
         if self.has_truth:
-            found["posterior_truth"] = pick(weights, truth) / total
+            found["posterior_truth"] = terms(pick(log_weights, truth)).real / sums.real
         return found
 
 

@@ -256,8 +256,8 @@ def test_conformance(case, optimised):
     made, (chosen, *others) = make(), names.split()
     found = {chosen: gril.simulate(made, agent, **run)}
     for name in [*others, "reference"]:
-        # Optimising a GPU's unrolled steps takes minutes, so it is done only where rounding shows.
-        quick = name.startswith("gpu") and not (made.model.stated_noise() or made.family)
+        # Optimising is slow, so beyond a CPU's own kernels it is done only where rounding shows.
+        quick = not name.startswith("cpu") and not (made.model.stated_noise() or made.family)
         jax.config.update("jax_disable_most_optimizations", quick)
         experiment = dataclasses.replace(Experiment.of(made, agent, **run), kernel=name)
         with pretending_a_gpu() if name.startswith("gpu") else nullcontext():
