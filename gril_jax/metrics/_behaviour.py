@@ -248,16 +248,16 @@ class PosteriorTally(Absorbing):
         if log_weights is None:
             return {}
         top = top_of(log_weights := computed_once(log_weights))
+        weights = computed_once(exponential(log_weights - top))
 
-        def terms(logs: Array) -> Array:
-            """w and w log w as one complex number, so that one loop gives both of their sums."""
-            logs = jnp.where(logs - top < -1000, -1000, logs - top)  # the floor avoids 0 × ∞
-            return lax.complex(weights := exponential(logs), weights * logs)
+        def terms(weights: Array, logs: Array) -> Array:
+            """w and w log w, as a complex number, so that one loop sums both."""
+            return lax.complex(weights, weights * jnp.maximum(logs - top, -1000))  # not 0 × −∞
 
-        sums = jnp.sum(folded(jnp.add, log_weights, terms))
+        sums = jnp.sum(folded(jnp.add, terms, weights, log_weights))
         found = {"posterior_entropy": jnp.log(sums.real) - sums.imag / sums.real}
         if self.has_truth:
-            found["posterior_truth"] = terms(pick(log_weights, truth)).real / sums.real
+            found["posterior_truth"] = pick(weights, truth) / sums.real
         return found
 
 

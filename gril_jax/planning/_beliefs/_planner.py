@@ -254,8 +254,7 @@ class BeliefPlanner(Planner[BeliefPlan]):
             return self._sweep(bounds, info, self.cycle.period)[1]
         now = jax.tree.map(lambda x: np.asarray(x)[None], _distinct(bounds))
         tables = self._graph.beliefs, self._graph.after, self.model.reward, now.alphas[0]
-        for member in zip(*tables, strict=True):
-            beliefs, after, reward, alphas = map(np.asarray, member)
+        for beliefs, after, reward, alphas in zip(*map(np.asarray, tables), strict=True):
             later = np.array([(rows @ alphas.T).max(axis=-1).sum(axis=-1) for rows in after])
             q = info.weights * (beliefs @ reward.T) + (1 - info.weights) * later
             self._has_ties |= bool(self._in_use(info, 1)[0] and any_tie(q, info.weights[0]))
