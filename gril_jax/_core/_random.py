@@ -25,16 +25,9 @@ from jax import lax
 from jaxtyping import Bool, Float, Int, UInt32, UInt64
 from numpy.typing import NDArray
 
+from gril_jax._core import _vectors
 from gril_jax._core._records import Array, Index, Indices, Real, pick
-from gril_jax._core._vectors import (
-    MOST_ARMS,
-    across,
-    computed_once,
-    exponential,
-    on_cpu,
-    polynomial,
-    runs_last,
-)
+from gril_jax._core._vectors import across, computed_once, polynomial, runs_last
 
 
 class Hashed(NamedTuple):
@@ -160,7 +153,7 @@ def one_of(marked: Bool[Array, "*rows K"], key: Key = None) -> Int[Array, "*rows
     if key is None:
         return jnp.argmax(marked, axis=-1).astype(jnp.int32)
     ones = jnp.asarray(marked, jnp.int32)
-    if len(ones) > MOST_ARMS:
+    if len(ones) > _vectors.MOST_ARMS:
         ranks = jnp.cumsum(ones)
         return jnp.sum(ranks <= below(key, ranks[-1]), dtype=jnp.int32)
     # Written out, it fuses. The total is summed the other way, or XLA would store each part of it.
@@ -292,7 +285,7 @@ def dirichlet(key: Key, concentration: Float[Array, "*rows K"]) -> Float[Array, 
 def _dirichlet(key: Halves, rows: Float[Array, "R K N"]) -> Float[Array, "R K N"]:
     draws, shrink = (x.reshape(rows.shape) for x in _boosted(key, rows.reshape(-1, rows.shape[-1])))
     top = computed_once(across(jnp.maximum, shrink, 1))
-    weights = computed_once(draws * exponential(shrink - top)).astype(float)
+    weights = computed_once(draws * _vectors.exponential(shrink - top)).astype(float)
     return weights * computed_once(1 / across(jnp.add, weights, 1))
 
 
@@ -315,7 +308,7 @@ def by_all_attempts(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K 
 
 def accepted(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
     """The same draws. A CPU takes them in rounds, and cuts a long row into groups."""
-    if not on_cpu():  # a GPU would wait for the host at each round
+    if not _vectors.on_cpu():  # a GPU would wait for the host at each round
         return by_all_attempts(key, shape)
     size, runs = shape.shape
     if size <= _MOST_TOGETHER:

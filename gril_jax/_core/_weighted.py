@@ -9,17 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
+from gril_jax._core import _vectors
 from gril_jax._core._random import Key, halves
 from gril_jax._core._records import Array, Real, pick
-from gril_jax._core._vectors import (
-    computed_once,
-    exponential,
-    from_top,
-    larger,
-    on_cpu,
-    runs_last,
-    times_table,
-)
+from gril_jax._core._vectors import computed_once, exponential, larger, on_cpu, runs_last
 
 
 def draw_member(key: Key, log_weights: Float[Array, " M"]) -> Int[Array, ""]:
@@ -66,7 +59,7 @@ def draw_given_counts(
     """The member that `draw_member` gives for the log-weights `log_prior` + `counts` @ `table`."""
     if on_cpu() and len(counts) <= 16 and len(log_prior) <= 1024:
         return runs_last(_given_counts, shared=2)(log_prior, table, counts, _two_units(key))
-    return draw_member(key, from_top(log_prior + times_table(counts, table)))
+    return draw_member(key, _vectors.from_top(log_prior + _vectors.times_table(counts, table)))
 
 
 def _given_counts(log_prior: Array, table: Array, counts: Array, units: Array) -> Int[Array, " N"]:

@@ -209,7 +209,8 @@ class Gittins(Choosing):
     needs = (_needs.arms, _needs.unit_rewards)
 
     def prepare(self, problem: Problem) -> Actor:
-        belief, _ = BetaArms.of(problem, self.alpha, self.beta), problem.discount
+        _ = problem.discount  # an index needs one, even on a class with episodes
+        belief = BetaArms.of(problem, self.alpha, self.beta)
         beta, alpha = belief.prior[[0, -1]].tolist()
         table, *errors = gittins_indices(alpha, beta, problem.gamma, self.depth)
         problem.note(depth=self.depth, index_error=errors[0], index_error_past_depth=errors[1])

@@ -25,7 +25,6 @@ from gril_jax.agents._sampler import Belief, Draw, Knowledge, Place, Sample, Sam
 from gril_jax.agents._schedules import BY_NAME, EveryStep, Known, Never, check_timing, schedule_for
 from gril_jax.agents._uses import AtRandom, BestArm, BestArmOfEachStep, FollowPlan, Replan
 from gril_jax.discounts._discount import Tolerance, as_tolerance
-from gril_jax.envs._model import Percept
 from gril_jax.envs._tabular import Mdps
 from gril_jax.planning._plan import Plan, RewardUnits
 from gril_jax.planning._tabular._sampled import Outlook
@@ -144,26 +143,19 @@ class _MemberMdps(Members):
         return Pace(scratch=int(self.model.probs[0].size))
 
 
+def _of_inner(name: str) -> Any:
+    """A method that passes each call on to the belief `inner`."""
+    return lambda self, *args: getattr(self.inner, name)(*args)
+
+
 class Merger(Belief):
     """ρ is several draws from `inner`, among which each step may choose."""
 
     inner: Belief
     samples: int = static()
 
-    def start(self, key: Key) -> Knowledge:
-        return self.inner.start(key)
-
-    def locate(self, percept: Percept) -> Place:
-        return self.inner.locate(percept)
-
-    def track(self, place: Place, t: Index, action: Index, percept: Percept) -> tuple[Place, Any]:
-        return self.inner.track(place, t, action, percept)
-
-    def learn(self, knowledge: Knowledge, evidence: Any) -> Knowledge:
-        return self.inner.learn(knowledge, evidence)
-
-    def before_draw(self, knowledge: Knowledge, key: Key) -> Knowledge:
-        return self.inner.before_draw(knowledge, key)
+    start, locate, track, learn = map(_of_inner, ("start", "locate", "track", "learn"))
+    before_draw, posterior = map(_of_inner, ("before_draw", "posterior"))
 
     def draw(self, knowledge: Knowledge, key: Key) -> Draw:
         numbers = jnp.arange(self.samples)
@@ -177,9 +169,6 @@ class Merger(Belief):
         """Each action comes in one copy for each draw."""
         each = jax.vmap(self.inner.outlook, out_axes=2)(rho)
         return jax.tree.map(lambda x: x.reshape(len(x), -1, *x.shape[3:]), each)
-
-    def posterior(self, knowledge: Knowledge, place: Place) -> Any:
-        return self.inner.posterior(knowledge, place)
 
     def pace(self) -> Pace:
         return Pace(scratch=self.samples * self.inner.pace().scratch)
