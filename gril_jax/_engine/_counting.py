@@ -98,7 +98,7 @@ class RunInEpoch(NamedTuple):
             action = self.actor.action_in(self.memory, state, t, key)
             return checked_action(action, self.form, state, fault)[1]
 
-        faults = jax.vmap(check)(self.states)
+        faults = jax.vmap(check)(jnp.arange(self.form.states, dtype=jnp.int32))
         return Fault(*(pick(x, jnp.argmax(faults.kind > 0)) for x in faults))
 
     def find(self, state: Index, first: Index, seen: Array, marked: Array) -> Index:
@@ -113,10 +113,6 @@ class RunInEpoch(NamedTuple):
         start: tuple[Index, Index, Flag] = first, state, occurs
         t, _, _ = lax.while_loop(lambda carry: carry[2], step, start)
         return jnp.where(occurs, t - 1, NEVER)
-
-    @property
-    def states(self) -> Int[Array, " S"]:
-        return jnp.arange(self.form.states, dtype=jnp.int32)
 
 
 def absorb(setup: Setup, first: Index, end: Index, drew: Flag, run: Run, walked: Walked) -> Run:
@@ -164,7 +160,7 @@ class Lookups(Kernel):
         # The loop carries the last move and not the state, so XLA computes each step once. With
         # K moves, the move K + s stands for "was in state s".
         moves = own.form.kinds.size
-        leads_to = jnp.append(own.form.next_state, own.states)
+        leads_to = jnp.append(own.form.next_state, jnp.arange(own.form.states, dtype=jnp.int32))
         start = Walked(moves + run.world, jnp.zeros(moves, jnp.int32))
 
         def step(t: Index, sofar: Walked) -> Walked:

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from dataclasses import field
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from gril_jax._core._checks import covers
 from gril_jax._core._random import Key, split
-from gril_jax._core._records import Array, Flag, Index, Record
+from gril_jax._core._records import Array, Flag, Index, Record, is_built_in
 from gril_jax._core._vectors import only_if
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._protocol import Actor, Conditions, Pace
@@ -52,11 +53,13 @@ class Sampler(Actor):
     belief: "Belief"
     schedule: "Schedule"
     use: "Use"
+    keeps_draw: bool = field(default=True, kw_only=True, metadata={"static": True})  # as `rho`
 
     def start(self, percept: Percept, key: Key) -> Sample:
         knowledge, place = self.belief.start(key), self.belief.locate(percept)
         clock, policy = self.schedule.start(percept), self.use.start()
-        return Sample(knowledge, place, clock, policy, self.belief.blank_draw())
+        rho = self.belief.blank_draw() if self.keeps_draw else None
+        return Sample(knowledge, place, clock, policy, rho)
 
     def due(self, memory: Sample, t: Index) -> Flag:
         return self.schedule.due(memory.clock, t)
@@ -107,7 +110,8 @@ class Sampler(Actor):
             use = use.specialised(conditions._replace(watched=watched))
         if covers(belief, "specialised", "start", "track", "learn", "before_draw", "draw"):
             belief = belief.specialised(self, conditions)
-        return self.replace(belief=belief, use=use)
+        may_be_read = conditions.watched or not is_built_in(self)
+        return self.replace(belief=belief, use=use, keeps_draw=may_be_read)
 
     def pace(self) -> Pace:
         pace, schedule = self.belief.pace(), self.schedule
