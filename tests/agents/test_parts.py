@@ -93,6 +93,16 @@ def test_no_shortcut_skips_an_override_of_a_part():
         gril.simulate(made, like_thompson(use=Wild), runs=8, **run)
 
 
+def test_a_users_use_may_read_the_draw():
+    class ByDraw(ag.FollowPlan):
+        def action(self, memory, t, key):
+            return super().action(memory.replace(policy=memory.rho), t, key)
+
+    agents = {"mine": like_thompson(use=ByDraw), "thompson": ag.Thompson()}
+    result = gril.simulate(envs.bandits([[0.9, 0.2], [0.3, 0.6]]), agents, discount=USUAL, steps=30)
+    assert_same_runs(*(result.sel(agent=x) for x in agents))
+
+
 def test_a_users_actor_that_says_so_gets_the_fast_walk():
     class Swimmer(ag.Actor):
         def start(self, percept, key):

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import entr
 
 import gril_jax as gril
 from gril_jax.agents import Posterior, Thompson
@@ -84,3 +85,22 @@ def test_steps_with_plain_keys_are_random(x64):
     """The test of Bayes' rule above relies on that."""
     form = gril.envs.mdps(np.full((1, 3, 1, 3), 1 / 3), np.zeros((3, 1))).form
     assert {int(form.step(0, 0, 1, 0, jax.random.key(i))[0]) for i in range(60)} == {0, 1, 2}
+
+
+@pytest.mark.parametrize("members", [48, 50, 320])
+def test_the_posteriors_metrics_at_any_number_of_members(members):
+    """One arm always pays in the truth. After t steps, Bayes' rule weighs a member by meanᵗ."""
+    means, steps = np.linspace(0, 1, members), np.array([1, 900])
+    made = gril.envs.mdps(
+        probs=np.stack([1 - means, means], -1)[:, None, None],
+        next_state=np.zeros((1, 1, 1), int),
+        rewards=[[[0, 1]]],
+    )
+    run = {"steps": 900, "checkpoints": steps, "runs": 2, "truth": members - 1}
+    with pytest.warns(UserWarning, match="one arm"):
+        found = (
+            gril.simulate(made, Thompson(), discount=Geometric(0.9), **run).isel(run=0).squeeze()
+        )
+    weights = means ** steps[:, None] / np.sum(means ** steps[:, None], axis=1, keepdims=True)
+    np.testing.assert_allclose(found["posterior_truth"], weights[:, -1], rtol=1e-11)
+    np.testing.assert_allclose(found["posterior_entropy"], entr(weights).sum(axis=1), atol=1e-11)

@@ -393,6 +393,20 @@ def test_what_a_gpu_gets_has_no_barrier(case, runs, name, x64):
     assert "optimization_barrier" not in program.lowered.as_text()
 
 
+@pytest.mark.parametrize(
+    ("agent", "metrics", "copies"),
+    [
+        (Thompson(epoch_length=1), [], True),
+        (Thompson(epoch_length=1), ["expected_regret"], False),
+        (gril.agents.Greedy(), [], False),
+    ],
+)
+def test_on_a_gpu_t_stays_shared_where_it_may_select_a_table(agent, metrics, copies, x64):
+    run = {"discount": USUAL, "steps": 20, "metrics": metrics}
+    (given,) = prepare(Experiment.of(river_swim(members=4), agent, **run)).setups.values()
+    assert _choice.choose(given, "gpu", 4096)[1].own_time == copies
+
+
 @pytest.mark.parametrize(("stats", "width"), [(None, 2**11), ({"bytes_limit": 80 * 2**30}, 2**15)])
 def test_a_gpus_block_shrinks_until_its_program_fits(stats, width):
     device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
