@@ -171,15 +171,15 @@ class Lookups(Kernel):
             move = own.move(pick(leads_to, last), jnp.minimum(t, end - 1))
             return (jnp.where(t < end, move, last),) * 2
 
-        def turn(number: Index, sofar: Walked) -> Walked:
-            t = first + number * self.turn + jnp.arange(self.turn, dtype=jnp.int32)
+        def turn(carry: tuple[Index, Walked]) -> tuple[Index, Walked]:
+            t, sofar = carry[0] + jnp.arange(self.turn, dtype=jnp.int32), carry[1]
             last, seen = lax.scan(listed, sofar.last, t, unroll=12)
             counts = jnp.asarray(sofar.counts).at[seen].add(t < end, mode="promise_in_bounds")
-            return Walked(last, counts)
+            return carry[0] + self.turn, Walked(last, counts)
 
         with jax.named_scope(f"turns_of_{self.turn}"):
             if self.turn:
-                walked = lax.fori_loop(0, -((first - end) // self.turn), turn, start)
+                walked = lax.while_loop(lambda carry: carry[0] < end, turn, (first, start))[1]
             else:
                 walked = lax.fori_loop(first, end, step, start)
         return end, absorb(setup, first, end, resampled, run, walked)
