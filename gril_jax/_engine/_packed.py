@@ -56,8 +56,8 @@ def _follow(policy: ActionTable, truths: Mdps, runs: Run, first: Index, end: Ind
 
     The chain keeps only those rows of the truth's tables: one for each state, or several where
     actions tie. An *edge* of the chain is a row and an outcome, as the number row × B + outcome.
-    A river has A = 2 and B = 3. A swimmer in state 2 who takes action 1 and gets outcome 2 has
-    taken the edge 2 × 3 + 2, and has made the move (2 × 2 + 1) × 3 + 2.
+    A river has A = 2 and B = 3. A swimmer in state 4 who takes action 1 and gets outcome 0 has
+    taken the edge 4 × B + 0, and made the move (4 × A + 1) × B + 0. See also `RunInEpoch.move`.
     """
     shape = _, _, outcomes = truths.kinds.shape
     moves = policy.moves(shape)  # of each row and outcome

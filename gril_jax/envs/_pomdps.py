@@ -69,10 +69,8 @@ class Pomdps(Form):
         self, member: Index, world: HiddenState, t: Index, action: Index, key: Key
     ) -> tuple[HiddenState, Percept]:
         drawn = draw_outcome(key, self.cuts, member, action, world.state)
-        outcome, state = (
-            lax.div(drawn, np.int32(self.states)),
-            lax.rem(drawn, np.int32(self.states)),
-        )
+        states = np.int32(self.states)
+        outcome, state = lax.div(drawn, states), lax.rem(drawn, states)  # divmod would check signs
         observation = pick(self.observation, action, outcome)
         reward = pick(self.reward, member, world.state, action, state, observation)
         belief = belief_times(world.belief, pick(self.joint, member, action, outcome))
