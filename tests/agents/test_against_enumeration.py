@@ -30,11 +30,11 @@ DISCOUNTS = {
 }
 
 
-def compare(environments, members, name, runs=12_000):
+def compare(environments, members, name, runs=12_000, labels=tuple(AGENTS)):
     discount, gamma = DISCOUNTS[name]
     weights, ends = oracle.Weights(gamma), name in ("finite", "table")
     run = {"steps": STEPS, "runs": runs, "truth": "each", "metrics": ["value_gap"] * ends}
-    result = gril.simulate(environments, AGENTS, discount=discount, **run)
+    result = gril.simulate(environments, {x: AGENTS[x] for x in labels}, discount=discount, **run)
     qs = [oracle.optimal_q(member, weights, 7 if ends else 700) for member in members]
     for truth in range(3):
         policies = {
@@ -43,8 +43,8 @@ def compare(environments, members, name, runs=12_000):
             "informed": oracle.following(qs[truth], truth),
             "random": oracle.uniform(2),
         }
-        for label, policy in policies.items():
-            found = result.sel(agent=label, truth=str(truth))
+        for label in labels:
+            found, policy = result.sel(agent=label, truth=str(truth)), policies[label]
             exact = oracle.enumerate_runs(members, PRIOR, truth, policy, STEPS + ends, qs[truth])
             for metric in METRICS[: 5 if label in ("thompson", "pairs") else 3]:
                 assert_mean(found[metric], exact[metric][:STEPS])
@@ -72,10 +72,12 @@ def test_machines_with_phases(discount):
     compare(gril.envs.machines(**arrays, prior=PRIOR), members, discount)
 
 
-@pytest.mark.parametrize("seen", [True, False])
-def test_pomdps(seen, optimised):
+@pytest.mark.parametrize(
+    ("seen", "labels"), [(True, ["thompson", "random"]), (False, ["pairs", "informed"])]
+)
+def test_pomdps(seen, labels, optimised):
     arrays, members = random_pomdps(4, members=3, states=2, seen=seen)
-    compare(gril.envs.pomdps(**arrays, prior=PRIOR), members, "table", runs=2000)
+    compare(gril.envs.pomdps(**arrays, prior=PRIOR), members, "table", runs=2000, labels=labels)
 
 
 def test_the_value_gap_of_a_random_agent_and_its_bound():

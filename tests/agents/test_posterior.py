@@ -29,7 +29,7 @@ def test_steps_and_counts_both_follow_bayes_rule(seed):
         state, percept = form.reset(0, jax.random.key(0))
         posterior, counts = (
             Posterior.start(form, exact, percept),
-            np.zeros(form.likelihood_row.shape, int),
+            np.zeros(form.kinds.shape, int),
         )
         for t in range(1, 9):
             action = rng.integers(2)

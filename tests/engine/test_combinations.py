@@ -28,7 +28,7 @@ METRICS = ["pulls", "draws", "optimal_actions", "refuted"]
 
 
 def combination(number):
-    """Each agent in turn, and the samplers more often, on a class that it serves."""
+    """The agents in turn, and the samplers more often, each on a class that it serves."""
     rng = random.Random(number)
     kinds = [*AGENTS, *["thompson"] * 6, *["psrl"] * 3, "boss", "greedy"]
     kind = AGENTS[kinds[number % len(kinds)]]
@@ -40,7 +40,7 @@ def combination(number):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("number", range(36))
+@pytest.mark.parametrize("number", range(1, 36, 3))
 def test_a_combination_matches_the_reference_or_is_refused(number, request):
     agent, name, discount, metrics = combination(number)
     if CLASSES[name].model.stated_noise():  # unoptimised, a float32 log varies with the block

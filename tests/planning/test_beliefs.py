@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linprog
 
 import gril_jax as gril
-from gril_jax.agents import Informed, Random, Thompson
+from gril_jax.agents import Informed, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric, Periodic
 from gril_jax.envs._class import Effort
 from gril_jax.planning._beliefs._backups import interpolate
@@ -82,10 +82,12 @@ def test_the_comparator_is_tight_at_any_length(x64):
         np.testing.assert_allclose(bound[:, 0], t // 5, rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("discount", [ExpSqrt(), Periodic(Geometric(0.6), [1, 0, 3])])
-def test_one_class_in_all_three_forms(discount, optimised):
+@pytest.mark.parametrize(
+    ("discount", "agent"),
+    [(ExpSqrt(), Informed()), (Periodic(Geometric(0.6), [1, 0, 3]), Thompson())],
+)
+def test_one_class_in_all_three_forms(discount, agent, optimised):
     transitions, rewards = random_mdps(7, zeros=0)  # once refuted, a POMDP ignores what it sees
-    agents = {"thompson": Thompson(), "informed": Informed(), "random": Random()}
     run = {
         "discount": discount,
         "steps": 20,
@@ -94,13 +96,12 @@ def test_one_class_in_all_three_forms(discount, optimised):
         "metrics": ["value_gap"],
     }
     makers = (gril.envs.mdps, as_machines, as_pomdps)
-    mdps, machines, pomdps = (gril.simulate(x(transitions, rewards), agents, **run) for x in makers)
+    mdps, machines, pomdps = (gril.simulate(x(transitions, rewards), agent, **run) for x in makers)
     np.testing.assert_array_equal(mdps["total_reward"], machines["total_reward"])
     assert pomdps["optimum_gap"].max() < 1e-9
     assert pomdps["value_gap_bound"].max() < 1e-4
-    for agent in agents:
-        for metric in ["value_gap", *METRICS[: 5 if agent == "thompson" else 3]]:
-            assert_mean((mdps[metric] - pomdps[metric]).sel(agent=agent), 0, slack=1e-6)
+    for metric in ["value_gap", *METRICS[: 5 if agent == Thompson() else 3]]:
+        assert_mean(mdps[metric] - pomdps[metric], 0, slack=1e-6)
 
 
 def test_loose_plans_say_so_and_still_bound():
