@@ -375,7 +375,9 @@ def test_stopping_changes_no_bit_of_a_lagging_or_weighing_run(case, x64):
     ("case", "runs", "name"),
     [
         ("rivers", 2**18, "gpu-composed"),
+        ("sixteen states", 2**12, "gpu-composed"),
         ("sixteen states", 2**18, "gpu-lookups"),
+        ("too large to pack", 2**12, "gpu-lookups"),
         ("every step", 2**12, "gpu-lockstep"),
         ("small machines", 2**12, "gpu-epochs"),
         ("psrl", 2**12, "gpu-epochs"),
