@@ -10,6 +10,7 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._core import _limits
@@ -101,9 +102,11 @@ def pick(table: Array, *index: Indices) -> jax.Array:
     rows = jnp.asarray(table).reshape(math.prod(axes), *rest)
     if len(rows) == 1:
         found = rows[0]
-    else:
-        flat = flat_index(axes, *index)
-        found = rows.at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    else:  # `rows[flat]` would also compute an index for each of the other axes
+        flat = flat_index(axes, *index)[..., None]
+        kept = tuple(range(flat.ndim - 1, flat.ndim - 1 + len(rest)))
+        layout = lax.GatherDimensionNumbers(kept, (0,), (0,))
+        found = lax.gather(rows, flat, layout, (1, *rest), mode="promise_in_bounds")
     return jnp.broadcast_to(found, np.broadcast_shapes(*map(np.shape, index)) + rest)
 
 
