@@ -36,7 +36,7 @@ class BiasedOptimum(Optimum):
 
     def estimator(self, model: Model, truths: np.ndarray, checkpoints: np.ndarray) -> Tally:
         slot = _tallies.truth_slots(truths, model.members)
-        return CountedRegret(cast(Tabular, model), slot, AtCheckpoints(checkpoints, self))
+        return CountedRegret(cast(Tabular, model), truths, slot, AtCheckpoints(checkpoints, self))
 
 
 class _OptimalBackup(Backup):
@@ -143,11 +143,13 @@ class CountedRegret(OutcomeCounts):
     optimal bias. Only counts are carried, so each checkpoint can use its own h.
     """
 
-    slot: Int[Array, " M"]
+    truths: Int[Array, " T"]
+    slot: Int[Array, " M"]  # each member's index among those
     optimum: Series[BiasedOptimum]
 
     def read(self, count: Array, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         slot, optimum = pick(self.slot, truth), self.optimum.at(t)
+        truth = pick(self.truths, slot)  # the same; but with one truth, runs share what follows
         received = smoothed = jnp.float64(0)
         for phase, counts in enumerate(count.reshape(self.form.probs.shape[1:])):
             mdp, bias = self.form.mdp(truth, phase), pick(optimum.bias, slot, phase)
