@@ -27,7 +27,7 @@ _CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2
 _CPU_WIDTH, _GPU_WIDTH = 1024, 2**19  # the most runs that a device takes at a time
 _UNKNOWN_MEMORY = 2**32  # bytes, taken for a device that does not tell
 _USUAL_WIDTH, _SHORT_STUDY = 256, 2**24  # a width, and the steps of all runs
-_CPU_TURNS = 16  # the most such turns in one call, which spread the cost of Python
+_CPU_TURNS, _CPU_CALL = 32, 2**13  # the most such turns, and runs, of a device in one call
 
 
 class Compiled(NamedTuple):
@@ -123,7 +123,8 @@ def block_size(
     width = widest
     while width > 1 and share < 3 / 4 * width and not short:
         width = max(width // 4, 1)
-    turns = min(_CPU_TURNS if width == widest else 3, 16 * _CACHE_BYTES // (width * run_bytes))
+    turns = min(_CPU_TURNS, _CPU_CALL // width) if width == widest else 3
+    turns = min(turns, 40 * _CACHE_BYTES // (width * run_bytes))
     return width, max(turns, 1)
 
 
@@ -280,10 +281,9 @@ class Engine:
         """Call one of the kernel's methods on each block, with the setup for step `t`."""
         window, (turns, each) = self._window(t), self._shape
         program, left = self._program(name, window), math.ceil(state.runs / each)
-        used = [min(left - i * turns, turns) for i in range(len(state.blocks))]
-        numbers = {n: np.array([n, t, stop], np.int32) for n in used}
-        numbers = jax.device_put(numbers, self._kernels.shared)
-        return [program(window.arrays, state.blocks[i], numbers[n]) for i, n in enumerate(used)]
+        used = (min(left - first, turns) for first in range(0, left, turns))
+        numbers = (np.array([n, t, stop], np.int32) for n in used)
+        return [program(window.arrays, *x) for x in zip(state.blocks, numbers, strict=True)]
 
     def _program(self, name: str, window: "_Window") -> Program:
         if name not in window.programs:
@@ -336,11 +336,12 @@ def layout(setup: Setup) -> Run:
     return jax.eval_shape(function, first, np.uint64(0), np.int32(0))
 
 
-def fetch(blocks: list[Any], runs: int) -> Any:
-    """One pytree of NumPy arrays, with the first `runs` runs of `blocks`."""
+def fetch(blocks: list[Any], runs: int | Array) -> Any:
+    """One pytree of NumPy arrays, with the first `runs` of `blocks`, or those at these places."""
+    chosen = slice(runs) if isinstance(runs, int) else runs
 
     def join(*parts: Array) -> Array:
-        return np.concatenate([turn for part in parts for turn in part])[:runs]
+        return np.concatenate([turn for part in parts for turn in part])[chosen]
 
     return jax.tree.map(join, *jax.device_get(blocks))
 

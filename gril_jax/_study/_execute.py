@@ -98,20 +98,22 @@ class Runner:
                 max(_study.SHARD_BYTES // (engine.run_bytes * engine.block), 1) * engine.block
             )
             while first < len(streams):
-                part = slice(first, first + together)
-                state = (
-                    engine.thaw(saved, t) if saved else engine.start(streams[part], truths[part])
-                )
-                part, saved = slice(first, first + state.runs), []
+                part = slice(first, first + (len(saved[0]) if saved else together))
+                # Runs of one truth go together, since they find the same members hopeless.
+                order = np.argsort(truths[part], kind="stable")
+                origins = streams[part][order], truths[part][order]
+                state, saved = engine.thaw(saved, t) if saved else engine.start(*origins), []
                 found = {
                     k: x[row].reshape(len(streams), *x.shape[3:])[part]
                     for k, x in shard.metrics.items()
                 }
-                state = self._run(label, state, found, members[part], should_pause)
+                state = self._run(
+                    label, state, found, np.argsort(order), members[part], should_pause
+                )
                 if state.t <= study.last:
                     place = np.array([row, first, state.t])
                     return shard._replace(pending=(place, *engine.freeze(state)))
-                first = part.stop
+                first += state.runs
             first = 0
         return shard._replace(pending=())
 
@@ -120,17 +122,21 @@ class Runner:
         label: str,
         state: State,
         found: dict[str, Array],
+        places: Array,
         members: Array,
         should_pause: Callable[[int], bool],
     ) -> State:
-        """Fill in `found`, the metrics by (run, checkpoint), until the runs end or pause."""
+        """Fill in `found`, the metrics by (run, checkpoint), until the runs end or pause.
+
+        `places` says where in `state` each of those runs is.
+        """
         study, engine = self.study, self._engines[label]
         checkpoints = study.experiment.checkpoints
 
-        def collect(c: int, read: list[dict[str, Array]], runs: int) -> None:
-            column = fetch(read, runs)
+        def collect(c: int, read: list[dict[str, Array]]) -> None:
+            column = fetch(read, places)
             for name, shape in ((x.name, x.shape) for x in study.user_columns[label]):
-                if np.shape(column.get(name, ())) != (runs, *shape):
+                if np.shape(column.get(name, ())) != (len(places), *shape):
                     raise InputError(f"metrics: a tally must read {name}, of shape {list(shape)}")
             for name, own in found.items():
                 own[:, c] = column.get(name, column.get(study.columns[name].stand_in, np.nan))
@@ -146,13 +152,13 @@ class Runner:
                 state = engine.advance(state, int(checkpoints[c]) + 1, should_pause)
                 if state.t <= checkpoints[c]:
                     return state
-                then(partial(collect, c, engine.read(state), state.runs))
+                then(partial(collect, c, engine.read(state)))
                 if state.t <= study.last and should_pause(0):
                     return state
         ahead = [metric for metric in study.built_in if metric.looks_ahead]
         state = engine.advance(state, study.last + 1, should_pause)
         for metric in ahead if state.t > study.last else ():
-            end = fetch(engine.read(state), state.runs)
+            end = fetch(engine.read(state), places)
             metric.finish(study.problem, study.experiment.agents[label], found, end)
         return state
 
