@@ -68,7 +68,7 @@ class Pomdps(Form):
     def step(
         self, member: Index, world: HiddenState, t: Index, action: Index, key: Key
     ) -> tuple[HiddenState, Percept]:
-        drawn = draw_outcome(key, self.cuts, member, action, world.state)
+        drawn = computed_once(draw_outcome(key, self.cuts, member, action, world.state))
         states = np.int32(self.states)
         outcome, state = lax.div(drawn, states), lax.rem(drawn, states)  # divmod would check signs
         observation = pick(self.observation, action, outcome)

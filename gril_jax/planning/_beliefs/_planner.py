@@ -7,7 +7,7 @@ finite recursions, which `Recursion` extrapolates as it does an MDP's.
 
 import math
 from dataclasses import field
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -18,7 +18,7 @@ from jaxtyping import Bool, Float
 
 from gril_jax._core._compiling import sized_jit
 from gril_jax._core._records import Array, Index, Real, pick, static
-from gril_jax._core._vectors import across
+from gril_jax._core._vectors import across, belief_times, computed_once, larger
 from gril_jax._tallies import AtCheckpoints, Memory, Step, Tally, truth_slots
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
 from gril_jax.envs._class import Effort
@@ -64,7 +64,7 @@ class BeliefPlan(Plan):
     def action(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Index:
         alphas, actions = (pick(x, self._slot(t), member) for x in self.now[:2])
         values = across(jnp.add, alphas * pick(filter, member)[None], 1)[:, 0]
-        good = values >= self._least_tied(values, t)
+        good = values >= computed_once(self._least_tied(values, t))
         return jnp.min(jnp.where(good, actions, self.model.reward.shape[1] - 1))
 
     def tied(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Bool[Array, " A"]:
@@ -339,9 +339,11 @@ class BeliefOptimum(Optimum):
 
     def estimator(self, model: Model, truths: np.ndarray, checkpoints: np.ndarray) -> Tally:
         joint = cast(Pomdps, model).joint[truths]
-        onward = np.einsum("maest,mkt->maeks", joint, self.bias, optimize=True)
+        onward = np.einsum("maest,mkt->maske", joint, self.bias, optimize=True).copy()
         bounds = AtCheckpoints(checkpoints, Optimum(self.total, self.upper))
-        return BeliefRegret(model, truth_slots(truths, model.members), bounds, self.bias, onward)
+        return BeliefRegret(
+            model, truth_slots(truths, model.members), bounds, self.bias.mT.copy(), onward
+        )
 
 
 def optimum_bounds(form: Pomdps, members: Array, checkpoints: Array, effort: Effort) -> Optimum:
@@ -418,8 +420,8 @@ class BeliefRegret(SummedRegret):
     reward follows for it to cancel.
     """
 
-    bias: Float[Array, "T K S"]
-    onward: Float[Array, "T A E K S"]  # `bias` after each percept, times that percept's probability
+    bias: Float[Array, "T S K"]
+    onward: Float[Array, "T A S K E"]  # `bias` after each percept, times that percept's probability
 
     def start(self, world: World) -> Any:
         return super().start(world), jnp.zeros(())
@@ -428,14 +430,14 @@ class BeliefRegret(SummedRegret):
         ((received, smoothed), pending), slot = count, pick(self.slot, step.truth)
         mean = self.model.expected_reward(step.truth, step.world, step.t, step.action)
         expected = _largest_at(step.world.belief, pick(self.onward, slot, step.action))
-        innovation = _largest_at(step.after.belief, pick(self.bias, slot)[None]) - expected
+        innovation = _largest_at(step.after.belief, pick(self.bias, slot)[..., None]) - expected
         return (received.add(step.reward), smoothed.add(mean - pending)), innovation
 
     def read(self, count: Any, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         return super().read(count[0], t, truth, memory)
 
 
-def _largest_at(belief: Float[Array, " S"], vectors: Float[Array, "E K S"]) -> Real:
-    """Σ_e max_k `vectors[e, k]` · `belief`."""
-    values = across(jnp.add, vectors * belief[None, None], 2)
-    return across(jnp.add, across(jnp.maximum, values, 1), 0).squeeze()
+def _largest_at(belief: Float[Array, " S"], vectors: Float[Array, "S K E"]) -> Real:
+    """Σ_e max_k `belief` · `vectors[:, k, e]`."""
+    values = belief_times(belief, vectors.reshape(len(belief), -1)).reshape(vectors.shape[1:])
+    return across(jnp.add, computed_once(reduce(larger, values)), 0)[0]
