@@ -5,6 +5,7 @@ from scipy import stats
 
 import gril_jax as gril
 from gril_jax._core import _random, _weighted
+from gril_jax._core._counted import GroupedLogs
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -43,32 +44,77 @@ def test_draws_follow_their_law_and_skip_zeros(size):
             assert stats.chisquare(counts[probs > 0], 40_000 * probs[probs > 0]).pvalue > 1e-3
 
 
-@pytest.mark.parametrize(("size", "rows"), [(1, 1), (5, 3), (37, 16), (300, 2), (1024, 4)])
-def test_a_draw_from_counts_is_the_draw_from_their_log_weights(size, rows, optimised):
-    """The counts are in the hundreds of millions, where float32 would be tens of nats out."""
+def test_two_runs_at_two_steps_are_independent():
+    """The four keys XOR to 0, so this fails if the hash is too nearly linear."""
+    first, second = (np.asarray(jax.vmap(_random.bits)(keys(400_000, t))) for t in (1, 2))
+    four = (first ^ second).reshape(2, -1)
+    for shift in (0, 12, 24):
+        counts = np.bincount((four[0] ^ four[1]) >> shift & 255, minlength=256)
+        assert stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_a_bare_key_draws_what_its_jax_key_draws():
+    stream, purpose = jax.numpy.uint64(0xFEDCBA9876543210), _random.Purpose.ENVIRONMENT
+    for draw in (_random.bits, _random.uniform):
+        expected = draw(_random.key_for(stream, purpose, 7))
+        assert draw(_random.noise_for(stream, 7)) == expected
+        assert draw(_random.BareKey.of(stream).at(purpose, 7)) == expected
+
+
+def counted(size, rows, spread):
+    """The counts are in the hundreds of millions, where float32 would be tens of nats out.
+
+    With a large `spread`, most members are hopeless, and other ones in other runs.
+    """
     rng = np.random.default_rng(size)
-    table = np.log(rng.random((rows, 1))) + 1e-8 * rng.normal(size=(rows, size))
+    table = np.log(rng.random((rows, 1))) + spread * rng.normal(size=(rows, size))
     prior = np.where(np.arange(size) % 3 == 1, -np.inf, rng.normal(size=size))
     counts = rng.integers(10**8, size=(500, rows), dtype=np.int32)
     logs = prior + counts @ table
-    plain = jax.jit(jax.vmap(_weighted.draw_member))(keys(500), logs - logs.max(1, keepdims=True))
-    draw = jax.jit(jax.vmap(_weighted.draw_given_counts, (0, None, 0, None)))
-    np.testing.assert_array_equal(draw(keys(500), prior, counts, table), plain)
+    return GroupedLogs.if_small(prior, table), counts, logs - logs.max(1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    "case", [(1, 1, 1e-8), (5, 3, 1e-8), (37, 16, 1e-8), (300, 2, 1e-6), (1024, 4, 1e-8)]
+)
+def test_a_draw_from_counts_is_the_draw_from_their_log_weights(case, optimised):
+    grouped, counts, logs = counted(*case)
+    plain = jax.jit(jax.vmap(_weighted.draw_member))(keys(500), logs)
+    draw = jax.jit(jax.vmap(GroupedLogs.draw, (None, 0, 0)))
+    np.testing.assert_array_equal(draw(grouped, counts, keys(500)), plain)
+
+
+def test_the_entropy_from_counts_does_not_depend_on_the_other_runs():
+    grouped, counts, logs = counted(300, 2, 1e-6)
+    entropy = jax.jit(jax.vmap(lambda own: grouped.weight_sums(own).entropy))
+    together = entropy(counts)
+    # Log-weights near 10⁸ are rounded by 10⁻⁸.
+    np.testing.assert_allclose(together, stats.entropy(np.exp(logs), axis=1), atol=1e-6)
+    assert together.max() > 0.5
+    for run in range(20):
+        assert entropy(counts[[run] * 500])[run] == together[run]
+
+
+def key_with(word, monkeypatch):
+    """A key whose random bits are these."""
+    monkeypatch.setattr(_random, "word_of", lambda key: jax.numpy.uint64(word))
+    monkeypatch.setattr(_random, "bits", lambda key: jax.numpy.uint32(word >> 32))
+    return jax.random.key(0)
 
 
 @pytest.mark.parametrize(("word", "outcome"), [(0, 1), (2**64 - 1, 3)])
-def test_extreme_bits_never_draw_an_impossible_outcome(word, outcome):
-    probs, key = np.array([0, 0.1, 0, 0.9, 0, 0]), _random.Hashed(jax.numpy.uint64(word))
+def test_extreme_bits_never_draw_an_impossible_outcome(word, outcome, monkeypatch):
+    probs, key = np.array([0, 0.1, 0, 0.9, 0, 0]), key_with(word, monkeypatch)
     assert _random.draw_outcome(key, _random.thresholds(probs)) == outcome
     assert _random.draw_outcome(key, _random.cumulative(probs)) == outcome
     assert _weighted.draw_member(key, jax.numpy.log(probs / 0.9)) == outcome
 
 
 @pytest.mark.parametrize("rare", [1e-10, 1e-14])
-def test_a_rare_outcome_has_its_own_share_of_the_numbers(rare):
+def test_a_rare_outcome_has_its_own_share_of_the_numbers(rare, monkeypatch):
     form = gril.envs.bandits([[rare, 0.5]]).form
     for share, reward in ((0.8 * rare, 1), (1.2 * rare, 0)):
-        key = _random.Hashed(jax.numpy.uint64(2**64 - int(share * 2**64)))
+        key = key_with(2**64 - int(share * 2**64), monkeypatch)
         assert form.step(0, 0, 1, 0, key)[1].reward == reward
     assert gril.envs.bandits([[1e-3, 0.5]]).form.cuts.dtype == np.uint32  # which is quicker
 

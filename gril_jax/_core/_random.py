@@ -1,12 +1,11 @@
 """Random numbers: streams in which any number can be reached directly, and draws from them.
 
-A run's stream is a 64-bit word hashed from (seed, truth, run). Its random word for a purpose and a
-step is mix(stream + mix(counter)), where `mix` is the output function of SplitMix64 (Steele, Lea
-and Flood, 2014). Nothing depends on which runs share a block, and the inner `mix` is computed once
-for the whole block.
+A run's stream is a 64-bit word hashed from (seed, truth, run). Its key for a purpose and a step is
+the stream XOR the word that SplitMix64 (Steele, Lea and Flood, 2014) has at that counter. Nothing
+depends on which runs share a block, and that word is computed once for the whole block.
 
-The outer `mix` is left to whoever draws: a key stands for a place in SplitMix64's sequence. So the
-draws are right for any JAX key, `jax.random.key(0)` included.
+Whoever draws hashes the key, by `bits` or `word_of`. So the draws are right for any JAX key,
+`jax.random.key(0)` included.
 
 Gamma draws are by rejection, after Marsaglia and Tsang (2000). Their law is exact but for float32
 rounding and events of probability below 2⁻³¹: if all attempts fail, a draw is its shape − 1/3.
@@ -26,22 +25,13 @@ from jaxtyping import Bool, Float, Int, UInt32, UInt64
 from numpy.typing import NDArray
 
 from gril_jax._core import _vectors
-from gril_jax._core._records import Array, Index, Indices, Real, pick
+from gril_jax._core._records import Array, Index, Indices, pick
 from gril_jax._core._vectors import across, computed_once, polynomial, runs_last
 
-
-class Hashed(NamedTuple):
-    """A key whose outer `mix` is done, which a tight loop takes more quickly than a JAX key."""
-
-    word: UInt64[Array, ""]
-
-
-Key: TypeAlias = Any  # any key that `jax.random` accepts; our own draws also take a `Hashed`
+Key: TypeAlias = Any  # any key that `jax.random` accepts; our own draws also take a `BareKey`
 Words: TypeAlias = UInt64[Array, "..."]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-# Undoes `word_of`'s multiplication, so that a `Hashed` and the JAX key for it give the same draws.
-_INVERSE_GOLDEN = np.uint64(pow(int(_GOLDEN), -1, 2**64))
 
 
 class Purpose(IntEnum):
@@ -53,6 +43,22 @@ class Purpose(IntEnum):
     RESAMPLE = 3
     ACT = 4
     BRANCH = 5
+
+
+class BareKey(NamedTuple):
+    """A key's two halves. A tight loop takes them more quickly than a JAX key."""
+
+    high: UInt32[Array, "..."]
+    low: UInt32[Array, "..."]
+
+    @classmethod
+    def of(cls, word: Words) -> "BareKey":
+        return cls((word >> np.uint64(32)).astype(np.uint32), word.astype(np.uint32))
+
+    def at(self, purpose: Purpose, t: Index) -> "BareKey":
+        """If this is a run's stream: the same key as `key_for` gives."""
+        high, low = BareKey.of(_word_at(purpose, t))
+        return BareKey(self.high ^ high, self.low ^ low)
 
 
 def mix(word: Words) -> Words:
@@ -77,19 +83,23 @@ def streams(seed: int, truth: NDArray[Any], run: NDArray[Any]) -> NDArray[np.uin
 
 
 def key_for(stream: UInt64[Array, ""], purpose: Purpose, t: Index) -> Key:
-    return _folded(stream, jnp.asarray(t, jnp.uint64) + np.uint64(purpose << 32))
+    return _as_key(stream ^ _word_at(purpose, t))
 
 
-def noise_for(stream: UInt64[Array, ""], t: Index) -> Hashed:
+def noise_for(stream: UInt64[Array, ""], t: Index) -> BareKey:
     """The environment's key of step `t`."""
-    return Hashed(fold(stream, jnp.asarray(t, jnp.uint64) + np.uint64(Purpose.ENVIRONMENT << 32)))
+    return BareKey.of(stream ^ _word_at(Purpose.ENVIRONMENT, t))
+
+
+def _word_at(purpose: Purpose, t: Index) -> Words:
+    return _splitmix(jnp.asarray(t, jnp.uint64) + np.uint64(purpose << 32))
 
 
 def split(key: Key, number: Index) -> Key:
     """A fresh key for each `number`, much cheaper than `jax.random.fold_in`."""
     if not is_word(key):
         return jax.random.fold_in(key, number)
-    return _folded(word_of(key), jnp.asarray(number))
+    return _as_key(word_of(key) ^ _splitmix(jnp.asarray(number)))
 
 
 def halves(key: Key) -> UInt32[jax.Array, " 2"]:
@@ -97,35 +107,44 @@ def halves(key: Key) -> UInt32[jax.Array, " 2"]:
     return _split_word(word_of(key)) if is_word(key) else jax.random.bits(key, (2,), jnp.uint32)
 
 
-def bits(key: Key) -> UInt32[Array, ""]:
-    return (word_of(key) >> np.uint64(32)).astype(jnp.uint32) if is_word(key) else halves(key)[0]
+def bits(key: Key) -> UInt32[Array, "..."]:
+    """32 random bits, with no 64-bit arithmetic, which is slow in vectors.
+
+    The multipliers are from the hash-prospector project. `benchmarks/bits.py` tests the result.
+    """
+    if not is_word(key):
+        return halves(key)[0]
+    high, low = _bare(key)
+    word = (low ^ np.uint32(0x9E3779B9)) * np.uint32(0x21F0AAAD)
+    word = ((word ^ word >> 15) + high) * np.uint32(0x735A2D97)
+    return word ^ word >> 15
 
 
-def uniform(key: Key) -> Real:
-    """A float64 in (0, 1), from 52 of the key's bits."""
+def uniform(key: Key) -> Float[Array, "..."]:
+    """A float64 in (0, 1). Its first 32 bits of 52 are `bits`, so the two draw the same outcome."""
     if not is_word(key):
         return jax.random.uniform(key)
-    return ((word_of(key) >> np.uint64(12)).astype(jnp.float64) + 0.5) * 2.0**-52
+    rest = word_of(key) >> np.uint64(12) & np.uint64(2**20 - 1)
+    return (bits(key).astype(float) * 2.0**20 + rest.astype(float) + 0.5) * 2.0**-52
 
 
 def is_word(key: Key) -> bool:
     """Whether the key is one 64-bit word, and JAX may now compute with those."""
-    if isinstance(key, Hashed):
-        return True
-    return bool(jax.enable_x64.value) and jax.random.key_data(key).shape == (2,)
+    return bool(jax.enable_x64.value) and len(_bare(key)) == 2
 
 
-def word_of(key: Key) -> UInt64[Array, ""]:
-    if isinstance(key, Hashed):
-        return key.word
-    high, low = jax.random.key_data(key)
-    return _splitmix(high.astype(jnp.uint64) << np.uint64(32) | low.astype(jnp.uint64))
+def word_of(key: Key) -> Words:
+    """64 random bits: the first output of SplitMix64, with the key as its seed."""
+    high, low = _bare(key)
+    return mix((high.astype(jnp.uint64) << np.uint64(32) | low.astype(jnp.uint64)) + _GOLDEN)
 
 
-def _folded(word: UInt64[Array, ""], number: Indices) -> Key:
-    """The key whose `word_of` is `fold(word, number)`."""
-    place = (word + _splitmix(number)) * _INVERSE_GOLDEN - np.uint64(1)
-    return jax.random.wrap_key_data(_split_word(place), impl="threefry2x32")
+def _bare(key: Key) -> BareKey | Array:
+    return key if isinstance(key, BareKey) else jax.random.key_data(key)
+
+
+def _as_key(word: UInt64[Array, ""]) -> Key:
+    return jax.random.wrap_key_data(_split_word(word), impl="threefry2x32")
 
 
 def _split_word(word: UInt64[Array, ""]) -> UInt32[jax.Array, " 2"]:
@@ -184,9 +203,11 @@ def draw_outcome(key: Key, table: Array, *row: Indices) -> Int[Array, ""]:
     """Invert the CDF in `table[*row]` by bisection."""
     number = outcome_number(key, table)
     size = table.shape[-1]
-    if size <= 4:
-        passed = [number >= pick(table, *row, i) for i in range(size - 1)]
-        return sum((flag.astype(jnp.int32) for flag in passed), jnp.int32(0))
+    if size <= 16:
+        cuts = (
+            [pick(table, *row, i) for i in range(size - 1)] if size <= 4 else pick(table, *row)[:-1]
+        )
+        return sum(((number >= cut).astype(jnp.int32) for cut in cuts), jnp.int32(0))
     outcome = jnp.int32(0)
     for level in reversed(range((size - 1).bit_length())):
         probe = jnp.minimum(outcome + (2**level - 1), size - 1)
@@ -226,7 +247,7 @@ def uniforms(key: Key, *shape: int) -> Float[Array, "..."]:
 
 
 def _halves_once(key: Key) -> Array:
-    return halves(Hashed(computed_once(word_of(key))) if is_word(key) else key)
+    return _split_word(computed_once(word_of(key))) if is_word(key) else halves(key)
 
 
 def box_muller(units: Iterator[Array], precision: Array | float) -> Array:

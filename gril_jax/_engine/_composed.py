@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Int
 
-from gril_jax._core._random import Hashed, noise_for, outcome_number
+from gril_jax._core._random import BareKey, noise_for, outcome_number
 from gril_jax._core._records import NEVER, Array, Flag, Index, pick
 from gril_jax._core._vectors import runs_last
 from gril_jax._engine._counting import ActionTable, absorb, same_policy_until
@@ -61,7 +61,7 @@ def _walk(
     first_outcome = jnp.sum(arrivals[:, :1].astype(word) << shifts, dtype=word)
     rises = jnp.diff(arrivals.astype(word)) << shifts, word(1) << shifts
 
-    def step(noise: Hashed) -> tuple[Array, Array]:
+    def step(noise: BareKey) -> tuple[Array, Array]:
         """The maps to the next state, and to the outcome. Each passed cut adds to them."""
         passed = outcome_number(noise, cuts) >= cuts
         onward, taken = (jnp.sum(jnp.where(passed, rise, 0), dtype=word) for rise in rises)

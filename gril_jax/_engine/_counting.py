@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Int, UInt32, UInt64
+from jaxtyping import Int, Shaped, UInt32, UInt64
 
 from gril_jax._core._random import Purpose, key_for, noise_for
 from gril_jax._core._records import NEVER, Array, Flag, Index, Indices, flat_index, pick
@@ -54,21 +54,26 @@ class ActionTable(NamedTuple):
         shares = jnp.minimum(k[None, 1:] / ranks[:, -1:], 1)
         return cls(actions, (jnp.ceil(2.0**32 * shares) - 1).astype(jnp.uint32))
 
-    def moves(self, shape: tuple[int, ...]) -> Int[Array, "SK B N"]:
-        """For N runs: the move of each of the `actions` and each outcome."""
-        states, actions, outcomes = shape
-        pairs = np.arange(states, dtype=np.int32)[:, None, None] * actions + self.actions
-        pairs = pairs.reshape(-1, 1, pairs.shape[-1])
-        return pairs * outcomes + np.arange(outcomes, dtype=np.int32)[None, :, None]
+    def rows(self, table: Shaped[Array, "S A X #N"]) -> Shaped[Array, "SK X N"]:
+        """For N runs: `table[s, a]` for each state s and each of its `actions` a."""
+        table, actions = table[:, None], self.actions[:, :, None, None]
+        if table.shape[2] > 4:
+            found: Array = jnp.take_along_axis(table, actions, 2, mode="promise_in_bounds")
+        else:
+            actions, *options = jnp.broadcast_arrays(actions, *jnp.split(table, table.shape[2], 2))
+            found = select(options, actions)
+        return found.reshape(self.actions[..., 0].size, *found.shape[3:])
 
     def walked(self, shape: tuple[int, ...], last: Array, counts: Int[Array, "SKB N"]) -> Walked:
-        """For N runs: the same steps as moves, from their places in `self.moves`."""
+        """For N runs: the same steps as moves, from their edges, which index [S, K, B]."""
         states, actions, outcomes = shape
         counts = counts.reshape(states, -1, 1, outcomes, len(last))
         taken = self.actions[:, :, None, None] == np.arange(actions)[None, None, :, None, None]
         by_action = reduce(jnp.add, jnp.unstack(jnp.where(taken, counts, 0), axis=1))
-        last = select(self.moves(shape)[:, 0], last // outcomes) + last % outcomes
-        return Walked(last, computed_once(by_action.reshape(-1, len(last))))
+        row, outcome = jnp.divmod(last, outcomes)
+        action = select(self.actions.reshape(-1, len(last)), row)
+        last = (row // self.actions.shape[1] * actions + action) * outcomes + outcome
+        return computed_once(Walked(last, by_action.reshape(-1, len(last))))
 
 
 class RunInEpoch(NamedTuple):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Shaped, UInt32
 
-from gril_jax._core._random import Purpose, bits, key_for, noise_for, outcome_number
+from gril_jax._core._random import BareKey, Purpose, bits, outcome_number
 from gril_jax._core._records import Array, Index, pick
 from gril_jax._core._vectors import computed_once, move_axis, select
 from gril_jax._engine._counting import ActionTable, Walked, absorb, same_policy_until
@@ -60,25 +60,26 @@ def _follow(policy: ActionTable, truths: Mdps, runs: Run, first: Index, end: Ind
     taken the edge 4 × B + 0, and made the move (4 × A + 1) × B + 0. See also `RunInEpoch.move`.
     """
     shape = _, _, outcomes = truths.kinds.shape
-    moves = policy.moves(shape)  # of each row and outcome
-    cuts = computed_once(pick(truths.cuts.reshape(truths.members, -1), runs.truth, moves[:, :-1]))
-    leads_to = pick(truths.next_state.ravel(), moves).reshape(-1, len(runs.truth))
+    of_truth = move_axis(pick(truths.cuts[:, 0, ..., :-1], runs.truth), 0, -1)
+    cuts = computed_once(policy.rows(of_truth))
+    leads_to = policy.rows(truths.next_state[0, 0, ..., None]).reshape(-1, len(runs.truth))
+    streams = computed_once(BareKey.of(runs.stream))
 
-    def numbers(t: Index) -> tuple[Array, Array]:
-        agent = jax.vmap(lambda stream: bits(key_for(stream, Purpose.ACT, t)))
-        truth = jax.vmap(lambda stream: jnp.asarray(outcome_number(noise_for(stream, t), cuts)))
-        return agent(runs.stream), truth(runs.stream)
-
-    def next_edge(state: Array, agents_number: Array, truths_number: Array) -> Array:
-        row = state  # the row of the action π(state),
-        if policy.limits is not None:  # or of one that the agent draws from several that tie
-            choice = _count(agents_number > limit for limit in _at(policy.limits, state))
-            row = state * policy.actions.shape[1] + choice
+    def next_edge(state: UInt32[Array, " N"], t: Index) -> UInt32[Array, " N"]:
+        row = _row_taken(policy, state, streams.at(Purpose.ACT, t))
         # The truth draws the outcome from the row's cumulative probabilities, as `Mdps.step` does.
-        outcome = _count(truths_number >= cut for cut in _at(cuts, row))
-        return row * outcomes + outcome
+        chance = outcome_number(streams.at(Purpose.ENVIRONMENT, t), cuts)
+        return row * outcomes + _count(chance >= cut for cut in _at(cuts, row))
 
-    return policy.walked(shape, *count_edges(next_edge, numbers, leads_to, runs.world, first, end))
+    return policy.walked(shape, *count_edges(next_edge, leads_to, runs.world, first, end))
+
+
+def _row_taken(policy: ActionTable, state: Array, key: BareKey) -> Array:
+    """The row of π(`state`): the state's own, unless the agent draws among actions that tie."""
+    if policy.limits is None:
+        return state
+    choice = _count(bits(key) > limit for limit in _at(policy.limits, state))
+    return state * policy.actions.shape[1] + choice
 
 
 def _at(table: Shaped[Array, "R C N"], row: UInt32[Array, " N"]) -> Iterable[Array]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from functools import reduce
-from operator import itemgetter
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +17,7 @@ MOST_STEPS = 2**_COUNT_BITS - 1  # of one walk, so that no count overflows
 
 
 def count_edges(
-    step: Callable[..., Array],
-    numbers: Callable[[Index], Any],
+    step: Callable[[Array, Index], Array],
     leads_to: Int[Array, "E N"],
     state: Int[Array, " N"],
     first: Index,
@@ -29,7 +26,7 @@ def count_edges(
     """For each run, the last `edge` and the `counts` of this loop:
 
         for t in range(first, end):
-            edge = step(state, *numbers(t))
+            edge = step(state, t)
             counts[edge] += 1
             state = leads_to[edge]
 
@@ -37,17 +34,18 @@ def count_edges(
     word, and a second counts those edges.
     """
     edges, runs = leads_to.shape
+    step = jax.jit(step)  # noqa: TID251  # so that it is traced once
     edge_bits = edges.bit_length()
     per_word = min(32 // edge_bits, 8)
     latest = edge_bits * (per_word - 1)  # where in a word its last edge starts
     # The walk starts from one more edge, which leads to the first state.
     arrivals = computed_once(_pack(jnp.vstack([leads_to, state]), STATE_BITS))
 
-    def walk(word: Array, live: Array, random: Any) -> Array:
+    def walk(word: Array, live: Array, t: Array) -> Array:
         """The edges of the next steps, the first in the lowest bits. `word` has those before."""
         edge, taken = word >> latest, jnp.zeros_like(word)
         for k in range(per_word):
-            after = step(_entry(arrivals, edge, STATE_BITS), *jax.tree.map(itemgetter(k), random))
+            after = step(_entry(arrivals, edge, STATE_BITS), t[k])
             edge = jnp.where(live[k] > 0, after, edge)
             taken |= edge << (edge_bits * k)
         return computed_once(taken)
@@ -62,9 +60,8 @@ def count_edges(
 
     def turn(number: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         t = first + number * per_word + np.arange(per_word, dtype=np.int32)
-        # The 64-bit hashes are stored first. In one loop with them, the rest is half as fast.
-        live, random = computed_once(((t < end).astype(jnp.uint32), jax.vmap(numbers)(t)))
-        word = walk(carry[0], live, random)
+        live = computed_once((t < end).astype(jnp.uint32))
+        word = walk(carry[0], live, t)
         return word, count(carry[1], word, live)
 
     none = _pack(jnp.zeros_like(leads_to), _COUNT_BITS)

@@ -14,12 +14,11 @@ from jaxtyping import Float, Int, UInt64
 from gril_jax._core import _limits
 from gril_jax._core._errors import InputError
 from gril_jax._core._random import (
-    Hashed,
     Key,
     dirichlet,
-    fold,
     gammas,
     log_gammas,
+    noise_for,
     normal,
     normals,
     split,
@@ -63,7 +62,7 @@ def _needs_coins(problem: Problem) -> bool:
 
 def _wins(coins: UInt64[Array, ""] | None, evidence: Evidence) -> Array:
     """A reward r counts as a coin flip that wins with chance r."""
-    bar = 0.5 if coins is None else uniform(Hashed(fold(coins, jnp.asarray(evidence.t))))
+    bar = 0.5 if coins is None else uniform(noise_for(coins, evidence.t))
     return jnp.asarray(evidence.percept.reward > bar)
 
 

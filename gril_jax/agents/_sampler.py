@@ -12,6 +12,7 @@ from gril_jax._core._checks import covers
 from gril_jax._core._random import Key, split
 from gril_jax._core._records import Array, Flag, Index, Record, is_built_in
 from gril_jax._core._vectors import only_if
+from gril_jax._core._weighted import WeightSums
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._protocol import Actor, Conditions, Pace
 from gril_jax.envs._model import Percept
@@ -221,6 +222,9 @@ class Belief(Record, ABC):
 
     def absorb(self, knowledge: Knowledge, counts: Int[Array, "S A B"]) -> Knowledge:
         raise NotImplementedError
+
+    def weight_sums(self, knowledge: Knowledge) -> WeightSums | None:
+        return None  # unless it has a quick way to those of its posterior
 
     def follow(self, knowledge: Knowledge, place: Place, rho: Draw) -> Place:
         """The place after a draw, if it is ρ's alone."""

@@ -6,20 +6,21 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float, Int
 
+from gril_jax._core._checks import unchanged
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
-from gril_jax._core._vectors import computed_once, count, exponential, folded, top_of
+from gril_jax._core._vectors import count
+from gril_jax._core._weighted import WeightSums
 from gril_jax._tallies import Absorbing, CountedSteps, Step, Tally, truth_slots
 from gril_jax.agents._particles import ParticleBelief
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
-from gril_jax.agents._sampler import Sample
+from gril_jax.agents._sampler import Sample, Sampler
 from gril_jax.agents._thompson import followed_plan
 from gril_jax.discounts._discount import Cycle
 from gril_jax.envs._model import Form, Model, Percept, World, is_bandit, state_in
@@ -247,17 +248,12 @@ class PosteriorTally(Absorbing):
         log_weights = self.actor.log_posterior(memory)
         if log_weights is None:
             return {}
-        top = top_of(log_weights := computed_once(log_weights))
-        weights = computed_once(exponential(log_weights - top))
-
-        def terms(weights: Array, logs: Array) -> Array:
-            """w and w log w, as a complex number, so that one loop sums both."""
-            return lax.complex(weights, weights * jnp.maximum(logs - top, -1000))  # not 0 × −∞
-
-        sums = jnp.sum(folded(jnp.add, terms, weights, log_weights))
-        found = {"posterior_entropy": jnp.log(sums.real) - sums.imag / sums.real}
+        of_belief = isinstance(memory, Sample) and unchanged(self.actor, Sampler, "log_posterior")
+        quick = memory.belief.weight_sums(memory.knowledge) if of_belief else None
+        sums = quick or WeightSums.of(log_weights)
+        found = {"posterior_entropy": sums.entropy}
         if self.has_truth:
-            found["posterior_truth"] = pick(weights, truth) / sums.real
+            found["posterior_truth"] = sums.probability(pick(log_weights, truth))
         return found
 
 

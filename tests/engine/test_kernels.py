@@ -96,6 +96,13 @@ CASES = {
         [],
         "cpu-packed gpu-composed",
     ),
+    "five actions": (
+        lambda: bandits(0.3 + 0.3 * np.eye(5)),
+        Thompson(),
+        USUAL,
+        ["pulls"],
+        "cpu-packed",
+    ),
     "a rare outcome": (lambda: bandits([[1e-12, 0.5], [0.6, 0.5]]), LONG, USUAL, [], "cpu-packed"),
     "changing policies": (
         lambda: river_swim(members=4),
