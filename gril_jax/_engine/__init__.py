@@ -1,15 +1,17 @@
 """Advances many runs at once. `Engine.advance` calls a kernel, which `_choice.choose` has picked.
 
-`_reference.step` is one step as the paper has it, and every other kernel takes the same steps with
-less work. A CPU runs `_packed.Packed.advance` for `Thompson` on small MDPs such as `river_swim`,
-unless a trace or a metric must see each step. Each turn of that loop is Algorithm 1:
+`Thompson.prepare` makes a `Sampler` of three parts, and Algorithm 1 is these calls. The first
+column is `kernel="reference"`: `_reference.resample_if_due`, then `_reference.step`. The second is
+a CPU's default on small MDPs such as `river_swim`: `Packed.advance`, in which the counts of
+outcomes stand in for the weights. Tests check both columns, and that their runs are the same.
 
-    is a draw due?        `Sampler.due`       asks the schedule, `InEpochs.due`
-    sample ρ ~ w(· | æ)   `Sampler.resample`  asks the belief, `Counts.draw`: Bayes' rule is there
-    follow π*_ρ           `Sampler.act`       asks the use, `FollowPlan.action`, in each state
-    the truth responds    `_packed._follow`   at each step
-    then update w(· | æ)  `Sampler.absorb`    adds to the belief's counts, `Counts.absorb`
+                                            a step at a time      an epoch at a time
+    is a draw due?      `Sampler.due`       `InEpochs.due`        the same
+    sample ρ ~ w(· | æ) `Sampler.resample`  `Members.draw`        `Counts.draw`
+    follow π*_ρ         `Sampler.act`       `FollowPlan.action`   the same, once for each state
+    the truth responds                      `Mdps.step`           `_packed._follow`
+    update w(· | æ)                         `Members.learn`       `Counts.absorb`
 
-Before any run, `Epochs.of` works out each H_t(ε_t), and `TablePlanner` every member's π*. A kernel
-gets both as tables, by `windows`. On an MDP, a run's *world*, *place* and *filter* are its state.
+Before any run, `Epochs.of` works out each H_t(ε_t), and `_planner.fixed_point` every member's V*,
+so `TablePlan.action` looks π* up. On an MDP, a run's *world*, *place* and *filter* are its state.
 """

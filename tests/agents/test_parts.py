@@ -1,5 +1,6 @@
 """Agents, classes and truths combine, and so do the parts of a sampler."""
 
+import cProfile
 import dataclasses
 import json
 import re
@@ -10,8 +11,8 @@ import numpy as np
 import pytest
 
 import gril_jax as gril
+from gril_jax import _engine, envs
 from gril_jax import agents as ag
-from gril_jax import envs
 from gril_jax._experiments._build import AGENTS
 from gril_jax._study._execute import prepare
 from gril_jax._study._experiment import Experiment
@@ -62,6 +63,22 @@ def like_thompson(belief=ag.Members, use=ag.FollowPlan):
         return ag.Sampler(members, ag.InEpochs.of(problem), use(problem.plan))
 
     return Given(make)
+
+
+def test_the_engines_map_names_the_code_that_runs():
+    def run(kernel):
+        """The names that are not called. No other test has traced this number of members."""
+        rivers, agent = envs.river_swim(members=253), ag.Thompson()
+        with cProfile.Profile() as profile:
+            gril.simulate(rivers, agent, discount=Geometric(0.9), steps=99, runs=99, kernel=kernel)
+        codes = [x.code for x in profile.getstats() if not isinstance(x.code, str)]
+        called = {x.co_qualname for x in codes}
+        called |= {f"{Path(x.co_filename).stem}.{x.co_name}" for x in codes}
+        return set(re.findall(r"`(\w+\.\w+)`", _engine.__doc__)) - called
+
+    plain = {"Members.draw", "Members.learn", "Mdps.step"}
+    assert run("auto") == plain | {"_reference.resample_if_due", "_reference.step"}
+    assert run("reference") == {"Packed.advance", "Counts.draw", "Counts.absorb", "_packed._follow"}
 
 
 def test_a_users_sampler_of_the_same_parts_gets_the_fast_walk():
