@@ -75,7 +75,8 @@ def counted(size, rows, spread):
 
 
 @pytest.mark.parametrize(
-    "case", [(1, 1, 1e-8), (5, 3, 1e-8), (37, 16, 1e-8), (300, 2, 1e-6), (1024, 4, 1e-8)]
+    "case",
+    [(1, 1, 1e-8), (5, 3, 1e-8), (37, 16, 1e-8), (300, 2, 1e-8), (300, 2, 1e-6), (1024, 4, 1e-8)],
 )
 def test_a_draw_from_counts_is_the_draw_from_their_log_weights(case, optimised):
     grouped, counts, logs = counted(*case)

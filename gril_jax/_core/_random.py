@@ -200,7 +200,7 @@ def outcome_number(key: Key, table: Array) -> Array | float:
 
 
 def draw_outcome(key: Key, table: Array, *row: Indices) -> Int[Array, ""]:
-    """Invert the CDF in `table[*row]` by bisection."""
+    """Invert the CDF in `table[*row]`: by counting in a short row, or else by bisection."""
     number = outcome_number(key, table)
     size = table.shape[-1]
     if size <= 16:

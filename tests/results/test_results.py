@@ -117,8 +117,7 @@ def test_plots_show_the_summary_and_labels_as_typed(result):
     figure.canvas.draw()
     (ax,) = figure.axes
     assert ax.get_ylabel() == "Worst-case regret per step"
-    doubts = gril.summarise(result).query("truth == 'worst' and metric == 'regret'")["doubtful"]
-    legend = ["thompson", AWKWARD] + ["interval in doubt"] * bool(doubts.any())
+    legend = ["thompson", AWKWARD, "interval in doubt"]
     assert [text.get_text() for text in ax.get_legend().get_texts()] == legend
     worst = result["regret"].sel(agent="thompson").mean("run").max("truth") / result["t"]
     np.testing.assert_allclose(ax.lines[0].get_ydata(), worst)
