@@ -18,7 +18,11 @@ from gril_jax._core._vectors import computed_once, exponential, on_cpu, runs_las
 
 
 def draw_member(key: Key, log_weights: Float[Array, " M"]) -> Int[Array, ""]:
-    """A categorical draw, in proportion to exp(`log_weights`) as float32. Their maximum is 0."""
+    """Member m, with a probability in proportion to exp(`log_weights[m]`). The largest is 0.
+
+    Its law is that of `jax.random.categorical(key, log_weights)`, with the weights in float32.
+    The functions below only make that quick.
+    """
     return _draw(key, computed_once(log_weights.astype(jnp.float32)), exponential, -math.inf)
 
 
