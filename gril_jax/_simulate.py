@@ -63,6 +63,7 @@ def simulate(
     progress: bool = True,
     truths: EnvironmentClass | None = None,
     until: Mapping[str, float | str] | None = None,
+    feedback: Mapping[str, int] | None = None,
 ) -> xr.Dataset:
     """Run agents on a class of environments. All of them meet the same truths and noise.
 
@@ -89,6 +90,8 @@ def simulate(
         until: stop before `runs`, once the 95% intervals at the last checkpoint are narrow enough.
             Its keys are `half_width` or `relative`, `metric` ("regret"), and `baseline`, an agent
             from which the paired differences are then meant.
+        feedback: makes every agent learn late. Percepts reach it after every `batch` (1) steps,
+            once they are `delay` (0) steps old. It always knows where it is.
 
     Returns:
         A variable for each metric, by (agent, truth, run, t).
@@ -143,6 +146,7 @@ def trace(
     run: int = 0,
     until: int | None = None,
     truths: EnvironmentClass | None = None,
+    feedback: Mapping[str, int] | None = None,
 ) -> xr.Dataset:
     """The very steps that `simulate` counts as run `run`, given the same other arguments.
 
@@ -153,9 +157,8 @@ def trace(
         `reward`, whether the agent `resampled` before it, and the index of the member that it had
         `drawn`, or −1. By (agent, t, member): the `posterior` after it, or NaN.
     """
-    experiment = Experiment.of(
-        environments, agents, steps=steps, discount=discount, seed=seed, truth=truth, truths=truths
-    )
+    given: Any = {"seed": seed, "truth": truth, "truths": truths, "feedback": feedback}
+    experiment = Experiment.of(environments, agents, steps=steps, discount=discount, **given)
     return trace_run(experiment, run, until)
 
 
@@ -176,10 +179,8 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
         study = Study(experiment)
         actors = study.actors
         if experiment.truths.is_random:
-            study.shard_runs, truth = 1, "drawn for this run"
-            setups, _ = study.setups_for(streams, members)
-            actors = {label: setup.actor for label, setup in setups.items()}
-            form = experiment.truths.draw_truths(streams)
+            drawn, actors = study.for_drawn(streams)
+            form, truth = drawn.model, "drawn for this run"
         traces = []
         for label, actor in actors.items():
             recorder = Recorder(actor, len(names), _PAGE)

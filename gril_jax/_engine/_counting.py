@@ -132,7 +132,7 @@ def absorb(setup: Setup, first: Index, end: Index, drew: Flag, run: Run, walked:
         last._replace(resampled=drew & (first == end - 1)),
         partial(own.find, run.world, first, walked.counts),
     )
-    memory = setup.actor.absorb(run.memory, steps.counts, last.after)  # the agent learns
+    memory = setup.actor.absorb(run.memory, steps.counts, last.after, last.t)  # the agent learns
     tallied = tuple(
         tally.absorb(count, steps) if isinstance(tally, Absorbing) else count
         for tally, count in zip(setup.tallies, run.tallied, strict=True)

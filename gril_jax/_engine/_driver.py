@@ -186,9 +186,10 @@ class Engine:
         self.layout = layout(self._setup)
         self.run_bytes = size_of(self.layout)
         counts = jax.tree.leaves(self.layout.tallied)
-        untouched = sum(max(size_of(x) - _HOT_COUNTS, 0) for x in counts)
+        pace = self._setup.actor.pace()
+        untouched = pace.idle + sum(max(size_of(x) - _HOT_COUNTS, 0) for x in counts)
         busy = int((self.run_bytes - untouched) * self._kernel.busy_share) + untouched // 64
-        busy += 2 * self._setup.actor.pace().scratch
+        busy += 2 * pace.scratch
         width, turns = block_size(self._on, runs, busy, steps)
         self._lay_out(width, turns)
         if self._on[0].platform != "cpu":

@@ -15,7 +15,7 @@ from jaxtyping import Shaped, UInt32
 
 from gril_jax._core._random import BareKey, Purpose, bits, outcome_number
 from gril_jax._core._records import Array, Index, pick
-from gril_jax._core._vectors import computed_once, move_axis, select
+from gril_jax._core._vectors import computed_once, move_axis, over_lanes, select
 from gril_jax._engine._counting import ActionTable, Walked, absorb, same_policy_until
 from gril_jax._engine._reference import Kernel, Run, Setup, resample
 from gril_jax._engine._words import MOST_STEPS, count_edges
@@ -32,20 +32,19 @@ class Packed(Kernel):
 
     def advance(self, setup: Setup, block: Run, t: Index, stop: Index) -> Run:
         actor, truths = setup.actor, cast(Mdps, setup.truths)
-        for_each_run = partial(jax.vmap, in_axes=-1, out_axes=-1)
 
         def epoch(carry: tuple[Index, Run]) -> tuple[Index, Run]:
             """One epoch from step `t`, or the part of one that comes before `end`."""
             t, runs = carry
             # Sample ρ from the posterior, if an epoch starts here. It does in all runs or in none.
             due = jax.vmap(actor.due, (-1, None), None)(runs.memory, t)
-            runs = lax.cond(due, for_each_run(partial(resample, setup, t=t)), lambda x: x, runs)
+            runs = lax.cond(due, over_lanes(partial(resample, setup, t=t)), lambda x: x, runs)
             # Follow ρ's optimal policy.
-            policy = computed_once(for_each_run(partial(ActionTable.of, setup, t))(runs))
+            policy = computed_once(over_lanes(partial(ActionTable.of, setup, t))(runs))
             end = same_policy_until(actor, t, stop, MOST_STEPS)
             walked = _follow(policy, truths, runs, t, end)
             # Update the posterior.
-            return end, for_each_run(partial(absorb, setup, t, end, due))(runs, walked)
+            return end, over_lanes(partial(absorb, setup, t, end, due))(runs, walked)
 
         start = t, move_axis(block, 0, -1)
         return move_axis(lax.while_loop(lambda carry: carry[0] < stop, epoch, start)[1], -1, 0)

@@ -19,6 +19,7 @@ from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._engine._choice import CHOICES
 from gril_jax._results._dataset import TRUTHS
 from gril_jax.agents import Agent
+from gril_jax.agents._problem import Feedback
 from gril_jax.discounts import Discount
 from gril_jax.discounts._discount import GAP_MASS, lookahead, plan_lookahead
 from gril_jax.envs._aligning import aligned
@@ -81,6 +82,7 @@ class Experiment:
     kernel: str = "auto"
     factories: Mapping[tuple[str, ...], Factory] = field(default_factory=dict)  # by key path
     until: Target | None = None  # if given, `runs` is the most
+    feedback: Feedback = Feedback()
 
     @classmethod
     def of(
@@ -98,6 +100,7 @@ class Experiment:
         kernel: str = "auto",
         truths: EnvironmentClass | None = None,
         until: Mapping[str, float | str] | None = None,
+        feedback: Mapping[str, int] | None = None,
     ) -> "Experiment":
         """Check what `simulate` or a file was given."""
         _expect("environments", environments, EnvironmentClass, "gril_jax.envs.bandits([[0.5]])")
@@ -119,6 +122,8 @@ class Experiment:
         agents = labelled(agents)
         with inside("until"):
             target = None if until is None else Target.of(until, agents)
+        with inside("feedback"):
+            lateness = Feedback.of({} if feedback is None else feedback)
         return cls(
             environments=environments,
             truths=truths,
@@ -132,6 +137,7 @@ class Experiment:
             metrics=chosen(metrics),
             kernel=_checks.choice("kernel", kernel, CHOICES),
             until=target,
+            feedback=lateness,
         )
 
     @property
@@ -166,7 +172,8 @@ class Experiment:
         table["metrics"] = {x.name: x.name if x in BUILT_IN else x for x in self.metrics}
         keys = ["steps", "runs", "seed", "truth", "checkpoints", "metrics"]
         keys += [] if self.kernel == "auto" else ["kernel"]
-        keys += [*self.classes, "discount", "agents", "until"]
+        keys += [*self.classes, "discount", "agents", "until", "feedback"]
+        table["feedback"] = self.feedback._asdict() if self.feedback.is_late else None
         return dict(as_table({key: table[key] for key in keys}))
 
     @cached_property
@@ -208,7 +215,8 @@ class Experiment:
     @property
     def problem_digest(self) -> str | None:
         """A hash of all that plans and optima depend on, or None if that includes a user's code."""
-        bare = dataclasses.replace(self, agents={}, metrics=(), seed=0, factories={})
+        apart: Any = {"agents": {}, "metrics": (), "seed": 0, "feedback": Feedback()}
+        bare = dataclasses.replace(self, **apart, factories={})
         return None if has_user_code(bare.settings) else bare.digest
 
 

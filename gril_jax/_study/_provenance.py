@@ -190,6 +190,7 @@ def _missing_for_optimality(agent: Agent, experiment: Experiment, truths: Any) -
         "an epsilon that is known to tend to 0": isinstance(epsilon, Epsilon)
         and epsilon.exponent > 0,
         "a prior above 0 on the truth": prior[truths].all(),
+        "feedback that is not late": not experiment.feedback.is_late,
     }
     return [need for need, met in needs.items() if not met]
 

@@ -26,6 +26,7 @@ from gril_jax._study import _experiment
 from gril_jax._study._experiment import Experiment
 from gril_jax._tallies import Tally
 from gril_jax.agents import Actor, Problem
+from gril_jax.agents._feedback import with_feedback
 from gril_jax.agents._problem import Preparation
 from gril_jax.agents._protocol import prepared
 from gril_jax.agents._thompson import followed_plan
@@ -133,6 +134,8 @@ class Study:
         self.user_columns: dict[str, list[Column]] = {}  # by agent, those of the user's metrics
         ahead = any(metric.looks_ahead for metric in self.built_in)
         self.last = self.problem.last if ahead else experiment.steps  # the last step of a run
+        for label, actor in self.actors.items() if experiment.feedback.is_late else ():
+            self.setup_of(label, self.problem.model, actor, ())  # which may refuse the agent
         self.shard_runs = self.shard_runs_on(devices()[0].platform)
         _limits.check_memory("the study", self.working_bytes, "use fewer checkpoints or members")
 
@@ -148,17 +151,20 @@ class Study:
             checkpoints=given.checkpoints,
             shares_members=given.truths is given.environments,
             under_prior=given.truth == "prior" and truths is not None and len(truths) == possible,
+            feedback=given.feedback,
         )
 
     def setup_of(self, label: str, truths: Model, actor: Actor, tallies: Iterable[Tally]) -> Setup:
         """What an engine runs for the agent `label`, whose actor for these `truths` is `actor`."""
-        use, own = self.preparations[label], self.agents_problem
-        if self.experiment.agents[label].knows_truth:
-            return Setup(truths, actor, tuple(tallies))
+        use, agent = self.preparations[label], self.experiment.agents[label]
+        own = self.problem if agent.knows_truth else self.agents_problem
         reader = reader_for(own.model, self.problem.model)
         if use.relies_on_range and not reader and not is_ours(truths):
             reader = InRange(True, *np.array(own.reward_range, float))
-        if use.prior is None:
+        if not agent.ignores_feedback:
+            with inside(f"agents.{label}"):
+                actor = with_feedback(actor, own, truths, reader)
+        if use.prior is None or agent.knows_truth:
             return Setup(truths, actor, tuple(tallies), reader)
         refutable = can_refute_all(own.model, use.prior, self.problem.model, self._possible)
         within = own is self.problem and bool(use.prior[self._possible].all())
@@ -251,10 +257,10 @@ class Study:
         if not self.experiment.truths.is_random:
             return self.setups, members
         size = max(min(self.shard_runs, self.experiment.runs), len(streams))  # one shape for all
-        setups = self._setups(*self._for_drawn(np.resize(streams, size)))
+        setups = self._setups(*self.for_drawn(np.resize(streams, size)))
         return setups, np.arange(len(streams), dtype=np.int32)
 
-    def _for_drawn(self, streams: Array) -> tuple[Problem, dict[str, Actor]]:
+    def for_drawn(self, streams: Array) -> tuple[Problem, dict[str, Actor]]:
         """The problem whose members a random family draws from `streams`, and the actors for it."""
         assert self.experiment.truths.is_random
         drawn = finite_class(self.experiment.truths.draw_truths(np.asarray(streams)), None, None)
@@ -298,7 +304,7 @@ class Study:
         metrics = [x for x in self.metrics if x not in BUILT_IN or all_arrays]
         agents = [k for k, x in experiment.agents.items() if has_user_code(x) or all_arrays]
         if experiment.truths.is_random and (metrics or agents):
-            problem, actors = self._for_drawn(
+            problem, actors = self.for_drawn(
                 _experiment.assign(experiment, range(_PROBED_RUNS))[0][0]
             )
         origins, t = (np.zeros(1, np.uint64), np.zeros(1, np.int32)), np.int32(1)

@@ -24,6 +24,7 @@ from gril_jax._study._execute import Pool, complete, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
 from gril_jax.agents import Thompson
+from gril_jax.agents._feedback import with_feedback
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
 from gril_jax.metrics._behaviour import Score
@@ -52,14 +53,15 @@ class GradientEstimator:
         )
         self.actor: Any
         ((label, self.actor),) = study.actors.items()
-        self.truths = study.problem.truths
+        self._problem, self.truths = study.problem, study.problem.truths
         _ = study.problem.optimum  # refuses a class with no solver
         self._regret = Regret().prepare(study.problem, self.actor)
         self._engine = Engine(self._setup(experiment.environments.prior), label, size)
 
     def _setup(self, prior: Float[Array, " M"]) -> Setup:
         actor = self.actor.replace(belief=self.actor.belief.replace(prior=prior))
-        return Setup(actor.belief.model, actor, (self._regret, Score(actor, len(prior))))
+        model, tallies = actor.belief.model, (self._regret, Score(actor, len(prior)))
+        return Setup(model, with_feedback(actor, self._problem, model, None), tallies)
 
     def batch(self, prior: Float[Array, " M"], runs: range) -> Batch:
         engine = self._engine

@@ -191,7 +191,8 @@ class BestPlausible(Use):
 
     def adopt(self, memory: Sample, rho: Float[Array, "S A B"], t: Index, key: Key) -> Array:
         (states, actions), belief = self.allowed.shape, memory.belief
-        n, level = jnp.maximum(jnp.sum(rho, axis=-1), 1), jnp.log(2 * actions / self.delta * t)
+        steps = jnp.sum(rho) + 1  # t, unless feedback is late
+        n, level = jnp.maximum(jnp.sum(rho, axis=-1), 1), jnp.log(2 * actions / self.delta * steps)
         places = (
             states * np.arange(states * actions).reshape(n.shape)[..., None] + belief.next_state
         )
@@ -206,7 +207,7 @@ class BestPlausible(Use):
         if self.episode_length:
             policy = plausible.episode_policy(self.episode_length, ranks)
         else:
-            policy = plausible.gain_policy(1 / jnp.sqrt(jnp.float64(t)), ranks)
+            policy = plausible.gain_policy(1 / jnp.sqrt(steps), ranks)
         return policy.ravel().astype(memory.policy.dtype)
 
     def action(self, memory: Sample, t: Index, key: Key) -> Index:

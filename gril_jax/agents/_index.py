@@ -76,6 +76,12 @@ class Indexed(Actor):
         place, evidence = self.belief.track(memory.place, t, action, percept)
         return Statistics(self.belief.learn(memory.posterior, evidence), place)
 
+    def place_in(self, memory: Statistics) -> Place:
+        return memory.place
+
+    def with_place(self, memory: Statistics, place: Place) -> Statistics:
+        return memory._replace(place=place)
+
     def rebranch(self, memory: Statistics, t: Index, key: Key) -> Statistics:
         return super().rebranch(memory, t, key) if self.belief.has_private_draws else memory
 
@@ -277,6 +283,12 @@ class Bootstrapping(Actor):
     @staticmethod
     def parts(problem: Problem) -> tuple[Real, int, Array]:
         return np.float64(problem.gamma), problem.episode_length, problem.allowed
+
+    def place_in(self, memory: Values) -> Index:
+        return memory.state
+
+    def with_place(self, memory: Values, place: Index) -> Values:
+        return memory._replace(state=place)
 
     def rebranch(self, memory: Values, t: Index, key: Key) -> Values:
         return memory

@@ -84,6 +84,12 @@ class Learner(Actor):
     def observe(self, memory: Learnt, t: Index, action: Index, percept: Percept) -> Learnt:
         return Learnt(memory.posterior.observe(self.model, t, action, percept), memory.own)
 
+    def place_in(self, memory: Learnt) -> Filter:
+        return memory.posterior.filter
+
+    def with_place(self, memory: Learnt, place: Filter) -> Learnt:
+        return Learnt(memory.posterior.replace(filter=place), memory.own)
+
     def log_posterior(self, memory: Learnt) -> Float[Array, " M"]:
         return memory.posterior.log_weights
 

@@ -1,6 +1,6 @@
 """What agents and metrics are given to prepare with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import is_ours
 from gril_jax._core._errors import InputError, shown
-from gril_jax._core._records import Array, Real
+from gril_jax._core._records import Array, Index, Real
 from gril_jax.discounts import Discount, Geometric
 from gril_jax.discounts._discount import GAP_MASS, Epochs, Horizons, as_tolerance, lookahead
 from gril_jax.envs._class import FiniteClass, as_prior
@@ -43,6 +43,30 @@ class RewardScale(NamedTuple):
         return (reward - self.origin) / self.span
 
 
+class Feedback(NamedTuple):
+    """Percepts reach the agent after every `batch` steps, once they are `delay` steps old."""
+
+    delay: Index = 0
+    batch: Index = 1
+
+    @classmethod
+    def of(cls, table: Any) -> "Feedback":
+        if not isinstance(table, Mapping):
+            raise InputError(f"it is {shown(table)}; it must be a table, such as {{ delay = 10 }}")
+        given = {_checks.choice("key", key, cls._fields): x for key, x in table.items()}
+        least = cls()._asdict()
+        return cls(**{k: _checks.integer(k, x, least[k], _limits.STEPS) for k, x in given.items()})
+
+    @property
+    def is_late(self) -> bool:
+        return self != Feedback()
+
+    def heard(self, t: Any) -> Any:
+        """How many steps the agent has learnt from when it acts at step `t`."""
+        steps = (t - 1) // self.batch * self.batch - self.delay
+        return steps * (steps > 0)
+
+
 class Problem:
     """A class, a discount and a number of steps. All agents of a study share one, and its plan.
 
@@ -62,12 +86,14 @@ class Problem:
         checkpoints: Int[np.ndarray, " C"] | None = None,
         shares_members: bool = True,
         under_prior: bool = False,
+        feedback: Feedback = Feedback(),
     ) -> None:
         self.environments, self._discount, self.steps = environments, discount, steps
         self.truths = np.arange(len(environments)) if truths is None else truths
         self.checkpoints = np.array([steps]) if checkpoints is None else checkpoints
         self.solver = solver_of(environments)
         self.shares_members, self.under_prior = shares_members, under_prior
+        self.feedback = feedback
         self.answers: dict[Any, Any] = {}  # the solver's, which studies of one problem may share
         self._preparation = Preparation()
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core import _checks
-from gril_jax._core._checks import Settings, checked, is_ours, unchanged
+from gril_jax._core._checks import Settings, checked, covers, is_ours, unchanged
 from gril_jax._core._errors import InputError
 from gril_jax._core._random import Key, split
 from gril_jax._core._records import NEVER, Array, Flag, Index, Record
@@ -33,6 +33,7 @@ class Pace(NamedTuple):
     absorbs: bool = False  # whether it has `action_in` and `absorb`
     period: int = 0  # the most steps between two calls of its `catch_up`, or 0 if it needs none
     scratch: int = 0  # about how many numbers a step works on beyond the memory. It sizes blocks
+    idle: int = 0  # the bytes of its memory of which a step touches next to none
 
 
 class Conditions(NamedTuple):
@@ -43,6 +44,8 @@ class Conditions(NamedTuple):
     refutable: bool  # whether a truth may refute every member of the agent's class
     well_specified: bool  # whether every truth is a member to which the agent gives weight
     watched: bool  # whether a metric can tell identical actions apart, or read a hopeless member
+    counts_suffice: bool = False  # whether the truth and every metric can take an epoch at once
+    late: int = 0  # under late feedback, the most steps that it hears of at once
 
 
 class Actor(Record, ABC):
@@ -70,6 +73,16 @@ class Actor(Record, ABC):
 
     def observe(self, memory: Memory, t: Index, action: Index, percept: Percept) -> Memory:
         """The memory after the percept of step `t`."""
+        return memory
+
+    # For late feedback, on any class but a bandit.
+
+    def place_in(self, memory: Memory) -> Any:
+        """The part of the memory that says where the run is. The rest is what it has learnt."""
+        return None
+
+    def with_place(self, memory: Memory, place: Any) -> Memory:
+        """The memory with that part replaced."""
         return memory
 
     # For metrics and measures.
@@ -130,8 +143,8 @@ class Actor(Record, ABC):
         """For how many steps from `t` those two stay the same in each state; None if not long."""
         return None
 
-    def absorb(self, memory: Memory, counts: Int[Array, "S A B"], state: Index) -> Memory:
-        """The memory that `observe` would give after these outcomes, which end in `state`."""
+    def absorb(self, memory: Memory, counts: Int[Array, "S A B"], state: Index, t: Index) -> Memory:
+        """What `observe` would give after these outcomes, of which step `t`'s led to `state`."""
         raise NotImplementedError
 
     def next_pause(self, t: Index) -> Index:
@@ -143,12 +156,26 @@ class Actor(Record, ABC):
         return memory
 
 
+_STEP = ("start", "due", "resample", "act", "observe")
+
+
+def pace_of(actor: Actor) -> Pace:
+    """Its `pace`, unless a subclass has changed the steps that this describes."""
+    return actor.pace() if covers(actor, "pace", *_STEP) else Actor.pace(actor)
+
+
+def specialised(actor: Actor, conditions: Conditions) -> Actor:
+    """The same for its `specialised`."""
+    return actor.specialised(conditions) if covers(actor, "specialised", *_STEP) else actor
+
+
 class Agent(Settings, ABC):
     """An agent's settings. They stay on the host, and never enter a kernel."""
 
     forms: ClassVar[tuple[str, ...]] = ("mdps", "machines", "pomdps", "models")  # that it serves
     knows_truth: ClassVar[bool] = False  # if so, it is prepared afresh for a random family's truths
     seeks_reward: ClassVar[bool] = True
+    ignores_feedback: ClassVar[bool] = False  # whether it learns nothing from its percepts
 
     @property
     def needs(self) -> tuple[Need, ...]:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import field
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
@@ -82,6 +82,13 @@ class Sampler(Actor):
         clock = self.schedule.tick(memory.clock, action, percept)
         return memory.replace(knowledge=knowledge, place=place, clock=clock)
 
+    def place_in(self, memory: Sample) -> tuple[Place, Clock]:
+        return memory.place, memory.clock if self.schedule.follows_place else None
+
+    def with_place(self, memory: Sample, place: tuple[Place, Clock]) -> Sample:
+        clock = place[1] if self.schedule.follows_place else memory.clock
+        return memory.replace(place=place[0], clock=clock)
+
     # The rest tells metrics and the engine what the parts can do.
 
     def shown(self, memory: Sample) -> Sample:
@@ -133,7 +140,7 @@ class Sampler(Actor):
     def policy_holds(self, t: Index) -> Index | None:
         return self.use.holds(t) if covers(self.use, "holds", "action") else None
 
-    def absorb(self, memory: Sample, counts: Int[Array, "S A B"], state: Index) -> Sample:
+    def absorb(self, memory: Sample, counts: Int[Array, "S A B"], state: Index, t: Index) -> Sample:
         return memory.replace(knowledge=self.belief.absorb(memory.knowledge, counts), place=state)
 
     def next_pause(self, t: Index) -> Index:
@@ -251,6 +258,9 @@ class OverMembers(Belief):
 
 class Schedule(Record, ABC):
     """When a sampler draws. A subclass needs `due`, which must hold at step 1."""
+
+    # Whether its clock only follows where the run is. Under late feedback any other ticks late.
+    follows_place: ClassVar[bool] = False
 
     def start(self, percept: Percept) -> Clock:
         """The clock before the first step."""

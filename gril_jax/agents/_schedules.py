@@ -98,6 +98,7 @@ class _OnStates(Schedule):
 class Return(_OnStates):
     """Before each step that begins in the run's first state."""
 
+    follows_place = True
     mean_epoch = 1.0  # it may be
 
     def start(self, percept: Percept) -> tuple[Index, Flag]:
@@ -127,10 +128,13 @@ class _OnVisits(_OnStates):
     def due(self, clock: Visits, t: Index) -> Flag:
         return clock.due
 
+    def drawn(self, clock: Visits) -> Visits:
+        return clock._replace(due=jnp.bool_(False))
+
     def tick(self, clock: Visits, action: Index, percept: Percept) -> Visits:
         pair = clock.state * self.actions + action
         taken = count(clock.taken, pair, 1)
-        due = pick(taken, pair) == pick(clock.limit, pair)
+        due = clock.due | (pick(taken, pair) == pick(clock.limit, pair))
         return Visits(due, seen_state(percept, self.states), taken, clock.limit)
 
 
@@ -141,7 +145,7 @@ class Doubling(_OnVisits):
         return self._first(percept, 0)
 
     def drawn(self, clock: Visits) -> Visits:
-        return clock._replace(limit=jnp.maximum(2 * clock.taken, 1))
+        return super().drawn(clock)._replace(limit=jnp.maximum(2 * clock.taken, 1))
 
 
 class Known(_OnVisits):

@@ -302,7 +302,7 @@ class Informed(Choosing):
 
     kind = "informed"
     needs = (_needs.policies,)
-    knows_truth = maximises_reward = True
+    knows_truth = maximises_reward = ignores_feedback = True
 
     def prepare(self, problem: Problem) -> Sampler:
         belief = Revealed(isinstance(problem.model, Mdps), problem.model)
@@ -322,6 +322,7 @@ class Random(Agent):
     """Take a uniformly random action at every step."""
 
     kind = "random"
+    ignores_feedback = True
 
     def prepare(self, problem: Problem) -> Sampler:
         belief = Unlearning(isinstance(problem.model, Mdps))

@@ -474,10 +474,9 @@ class Epochs(Formula[Epoch]):
 
     def starts(self, number: int) -> list[int]:
         """The first `number` resampling steps."""
-        steps = [1]
-        while len(steps) < number:
-            steps.append(int(self.evaluate(np.array(steps[-1])).end))
-        return steps
+        before = np.cumsum([0, *np.diff(self.firsts) // self.lengths[:-1]])  # each stretch
+        stretch = np.searchsorted(before, k := np.arange(number), side="right") - 1
+        return (self.firsts[stretch] + (k - before[stretch]) * self.lengths[stretch]).tolist()
 
 
 class Horizons(Formula[tuple[Array, Array]]):

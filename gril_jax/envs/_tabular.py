@@ -140,6 +140,15 @@ class Mdps(Tabular):
             state = jnp.where(t % self.episode_length == 0, restart, arrived)
         return state, percept._replace(observation=arrived, state=state)
 
+    def move(self, index: Index) -> tuple[Index, Index, Percept]:
+        """Without episodes: the state, action and percept of a flat index into [S, A, B]."""
+        pair, outcome = jnp.divmod(jnp.int32(index), self.probs.shape[-1])
+        state, action = jnp.divmod(pair, self.actions)
+        after, reward = (
+            pick(x, 0, 0, state, action, outcome) for x in (self.next_state, self.reward)
+        )
+        return state, action, Percept(outcome, after, reward, after)
+
     def permitted(self, state: Index) -> Bool[Array, " A"] | None:
         return None if self.allowed is None else pick(self.allowed, state)
 

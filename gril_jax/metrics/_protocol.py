@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,12 @@ from gril_jax._core._columns import Column
 from gril_jax._core._compiling import afresh
 from gril_jax._core._errors import InputError, shown, tracing
 from gril_jax._core._random import Key
-from gril_jax._core._records import NEVER, Array, Index, Timeline, pick, static
+from gril_jax._core._records import NEVER, Array, Index, Timeline, static
 from gril_jax._tallies import Absorbing, CountedSteps, KahanSum, OutcomeCounts, Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, Memory
-from gril_jax.envs._model import Model, Percept, World
-from gril_jax.envs._tabular import Tabular, plain_mdps
+from gril_jax.envs._model import Model, World
+from gril_jax.envs._tabular import Mdps, Tabular, plain_mdps
 
 
 class Metric(Settings, ABC):
@@ -123,11 +123,8 @@ def on_every_outcome(term: Term, form: Tabular, truth: Index, t: Index) -> Shape
 
 def step_to(form: Tabular, truth: Index, t: Index, outcome: Index) -> Step:
     """The `Step` that a flat index into [S, A, B] stands for. It has no agent's memory."""
-    pair, branch = jnp.divmod(outcome, form.probs.shape[-1])
-    state, action = jnp.divmod(pair, form.actions)
-    after, reward = (pick(x, 0, 0, state, action, branch) for x in (form.next_state, form.reward))
-    percept = Percept(branch, after, reward, after)
-    return Step(t, truth, state, action, percept, reward, after, None, False)
+    state, action, percept = cast(Mdps, form).move(outcome)
+    return Step(t, truth, state, action, percept, percept.reward, percept.state, None, False)
 
 
 @dataclass(frozen=True, eq=False)

@@ -172,10 +172,9 @@ def _averaging(problem: Problem, actor: Any) -> Tally:
     finished = np.clip(np.minimum(starts[:, None], np.append(firsts[1:], NEVER)) - firsts, 0, None)
     earned = finished // lengths @ whole_baselines + open_baselines
     regret = problem.optimum.total - (units.origin * t[:, None] + units.size * earned)
-    # The truth's posterior follows from the agent's if its prior rules out no truth.
-    averages = (
-        problem.under_prior and problem.shares_members and bool(actor.belief.prior[truths].all())
-    )
+    # The truth's posterior follows from the agent's, if that has heard all and rules no truth out.
+    averages = problem.under_prior and problem.shares_members and not problem.feedback.is_late
+    averages = averages and bool(actor.belief.prior[truths].all())
     prior = problem.environments.prior
     return _Averaging(
         slot=_tallies.truth_slots(truths, form.members),
