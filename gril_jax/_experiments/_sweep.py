@@ -4,7 +4,6 @@ import copy
 import hashlib
 import itertools
 import json
-import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,13 +16,13 @@ from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._experiments._build import build
 from gril_jax._experiments._file import assign, read_table
 from gril_jax._results._dataset import Values, described
+from gril_jax._results._joining import as_cell, check_size
 from gril_jax._results._storage._folder import OPAQUE_CAUSE, is_opaque
-from gril_jax._results._storage._sweeps import Point, StoredSweep, as_cell, point_of
+from gril_jax._results._storage._sweeps import Point, StoredSweep, point_of
 from gril_jax._study._execute import prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
 
-MOST_POINTS = 10**4
 _MOST_KEPT, _KEPT_BYTES = 2**10, 2**28  # of the studies that wait in memory between check and run
 _NAMES = "names."
 
@@ -36,13 +35,14 @@ class ExperimentFile(NamedTuple):
     table: dict[str, Any]  # without [sweep]
     lists: dict[str, list[Any]]  # the swept values, by dotted key
     names: dict[str, list[str]]  # for the values of some keys
+    together: list[list[str]]  # keys that vary together, as one dimension that the first names
 
     @classmethod
     def read(cls, path: Path, title: str, changes: Sequence[str]) -> "ExperimentFile":
         with inside(title):
             table = read_table(path, changes)
-            lists, names = _swept(table.pop("sweep", {}))
-        return cls(path, title, table, lists, names)
+            swept = _swept(table.pop("sweep", {}))
+        return cls(path, title, table, *swept)
 
     def default_out(self, digest: str, suffix: str = "") -> Path:
         return Path("results") / f"{self.path.stem}-{digest[:8]}{suffix}"
@@ -59,9 +59,12 @@ class ExperimentFile(NamedTuple):
     def studies(self, first: int = 0) -> Iterator[tuple[Values, Study]]:
         """Each point's values, or the names that they were given, and its study."""
         twins = WeakValueDictionary[str | None, Study]()  # by `Experiment.problem_digest`
-        points = zip(_combinations(self.lists), _combinations(self.lists | self.names), strict=True)
-        for point, named in itertools.islice(points, first, None):
-            cells = {key: as_cell(value) for key, value in named.items()}
+        labels, followers = self.lists | self.names, _leaders(self.together)
+        for places in _combinations(self.lists, self.together)[first:]:
+            point = {key: self.lists[key][i] for key, i in places.items()}
+            cells = {
+                key: as_cell(labels[key][i]) for key, i in places.items() if key not in followers
+            }
             with inside(f"{self.title}, with {described(cells)}" if cells else self.title):
                 experiment = self._experiment_at(point)
                 problem = experiment.problem_digest if self.lists else None
@@ -82,10 +85,10 @@ class ExperimentFile(NamedTuple):
 
     def points_now(self, stored: StoredSweep) -> list[Point]:
         """The points of a stored sweep, as the files that they read would make them now."""
-        points, (lists, _) = [], _swept(stored.experiment["sweep"])
-        for (_, cells), point in zip(stored.points, _combinations(lists), strict=True):
+        points, (lists, _, together) = [], _swept(stored.experiment["sweep"])
+        for (_, cells), places in zip(stored.points, _combinations(lists, together), strict=True):
             try:
-                experiment = self._experiment_at(point)
+                experiment = self._experiment_at({key: lists[key][i] for key, i in places.items()})
                 traced = has_user_code(experiment.settings)
                 digest = prepare(experiment).digest if traced else experiment.digest
             except InputError:  # its file may be gone, and then it has not changed
@@ -108,31 +111,61 @@ class ExperimentFile(NamedTuple):
     def digest(self) -> str:
         """Identifies the sweep as a whole. Longer lists and more runs do not change it."""
         table = {key: x for key, x in self.table.items() if key != "until"} | {"runs": None}
-        text = json.dumps([table, list(self.lists)], sort_keys=True, default=str)
+        text = json.dumps([table, [*self.lists, *self.together]], sort_keys=True, default=str)
         return hashlib.sha256(text.encode()).hexdigest()
 
     @property
     def with_absolute_paths(self) -> dict[str, Any]:
         table = _absolute(self.table | {"sweep": self.lists}, "", self.path.parent.absolute())
-        table["sweep"] |= {"names": self.names} if self.names else {}
+        table["sweep"] |= {k: x for k in ("names", "together") if (x := getattr(self, k))}
         return table
 
 
-def _swept(table: Any) -> tuple[dict[str, list[Any]], dict[str, list[str]]]:
-    """The values and the names that the table [sweep] lists, by dotted key."""
+def _swept(table: Any) -> tuple[dict[str, list[Any]], dict[str, list[str]], list[list[str]]]:
+    """From the table [sweep]: its values and names by dotted key, and the keys that go together."""
     with inside("sweep"):
         listed = dict(_lists(table, ""))
+        given = listed.pop("together", [])
         lists = {key: x for key, x in listed.items() if not key.startswith(_NAMES)}
         names = {key.removeprefix(_NAMES): x for key, x in listed.items() if key not in lists}
+        together = _groups(given, lists)
+        axes = {key: x for key, x in lists.items() if key not in _leaders(together)}
         for key, given in names.items():
-            _check_names(_checks.choice("key in names", key, lists), given, len(lists[key]))
-        if (points := math.prod(map(len, lists.values()))) > MOST_POINTS:
-            raise InputError(f"it has {points:,} points; the limit is {MOST_POINTS:,}")
-    return lists, names
+            _check_names(_checks.choice("key in names", key, axes), given, len(lists[key]))
+        for key, values in axes.items():
+            distinct = {json.dumps(x, sort_keys=True, default=str) for x in values}
+            if len(distinct) < len(values) and not any(key in x and key in names for x in together):
+                raise InputError(f"{key} lists a value twice")
+        check_size(map(len, axes.values()))
+    return lists, names, together
 
 
-def _combinations(lists: dict[str, list[Any]]) -> list[dict[str, Any]]:
-    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+def _groups(given: list[Any], lists: dict[str, list[Any]]) -> list[list[str]]:
+    """`together` is one list of keys, or a list of such lists."""
+    groups = given if all(isinstance(x, list) for x in given) else [given]
+    keys = [_checks.choice("key in together", key, lists) for group in groups for key in group]
+    if len(set(keys)) < len(keys):
+        raise InputError("together lists a key twice")
+    for key, leader in _leaders(groups).items():
+        if len(lists[key]) != len(lists[leader]):
+            raise InputError(
+                f"{key} lists {len(lists[key]):,} values, and {leader} {len(lists[leader]):,}; "
+                "keys that vary together need as many"
+            )
+    return groups
+
+
+def _leaders(together: list[list[str]]) -> dict[str, str]:
+    """For each key that follows another: the first of its group."""
+    return {key: group[0] for group in together for key in group[1:]}
+
+
+def _combinations(lists: dict[str, list[Any]], together: list[list[str]]) -> list[dict[str, int]]:
+    """Each point, as the place of its value in each of the `lists`."""
+    leaders = _leaders(together)
+    axes = [key for key in lists if key not in leaders]
+    grid = itertools.product(*(range(len(lists[key])) for key in axes))
+    return [{key: x[axes.index(leaders.get(key, key))] for key in lists} for x in grid]
 
 
 def _check_names(key: str, names: list[Any], number: int) -> None:
@@ -155,8 +188,6 @@ def _lists(table: Any, prefix: str) -> Iterator[tuple[str, list[Any]]]:
             yield from _lists(values, f"{prefix}{key}.")
         elif not isinstance(values, list) or not values:
             raise InputError(f"{prefix}{key} is {shown(values)}; it must be a list of values")
-        elif len({json.dumps(x, sort_keys=True, default=str) for x in values}) < len(values):
-            raise InputError(f"{prefix}{key} lists a value twice")
         else:
             assign({}, prefix + key, None)  # refuses what is no dotted key
             yield prefix + key, values
