@@ -12,7 +12,9 @@ from gril_jax._core._errors import InputError
 
 if TYPE_CHECKING:
     from gril_jax import agents, discounts, envs, functional, measures, metrics, planning, samplers
+    from gril_jax._experiments._truths import drawn_truths
     from gril_jax._results._figures._plots import plot
+    from gril_jax._results._joining import sweep
     from gril_jax._results._statistics._summary import compare, summarise, tails
     from gril_jax._results._storage._folder import save
     from gril_jax._results._storage._sweeps import load
@@ -27,6 +29,7 @@ __all__ = [
     "agents",
     "compare",
     "discounts",
+    "drawn_truths",
     "envs",
     "functional",
     "load",
@@ -38,6 +41,7 @@ __all__ = [
     "save",
     "simulate",
     "summarise",
+    "sweep",
     "table",
     "tails",
     "trace",
@@ -46,11 +50,13 @@ __all__ = [
 
 _HOMES = {
     "compare": "_results._statistics._summary",
+    "drawn_truths": "_experiments._truths",
     "load": "_results._storage._sweeps",
     "plot": "_results._figures._plots",
     "save": "_results._storage._folder",
     "simulate": "_simulate",
     "summarise": "_results._statistics._summary",
+    "sweep": "_results._joining",
     "table": "_results._tables",
     "tails": "_results._statistics._summary",
     "trace": "_simulate",

@@ -40,7 +40,7 @@ from gril_jax.metrics._behaviour import Recorder
 from gril_jax.metrics._protocol import Metric
 
 _LONGEST = 10**6  # the most steps of a trace
-_CELLS = 2**25  # the most steps × members of the posterior
+_CELLS = 2**25  # the most steps × members of the posterior, or × actions
 _PAGE = 256  # steps that are recorded on the device at once
 
 
@@ -155,7 +155,8 @@ def trace(
     Returns:
         By (agent, t): the truth's `state` before the step, the `action`, `observation` and
         `reward`, whether the agent `resampled` before it, and the index of the member that it had
-        `drawn`, or −1. By (agent, t, member): the `posterior` after it, or NaN.
+        `drawn`, or −1. By (agent, t, member): the `posterior` after it, or NaN. By (agent, t,
+        choice): the `probability` that the agent gave each action, or NaN if it does not know it.
     """
     given: Any = {"seed": seed, "truth": truth, "truths": truths, "feedback": feedback}
     experiment = Experiment.of(environments, agents, steps=steps, discount=discount, **given)
@@ -166,7 +167,7 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
     run = _checks.integer("run", run, 0, _limits.RUNS - 1)
     form, labels = experiment.truths.model, experiment.truths.labels
     names = experiment.environments.names
-    most = min(experiment.steps, _LONGEST, _CELLS // len(names))
+    most = min(experiment.steps, _LONGEST, _CELLS // max(len(names), form.actions))
     if until is None and most < experiment.steps:
         warnings.warn(f"the trace shows the first {most:,} steps, the most it holds", stacklevel=3)
     until = most if until is None else _checks.integer("until", until, 1, most)
@@ -183,7 +184,7 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
             form, truth = drawn.model, "drawn for this run"
         traces = []
         for label, actor in actors.items():
-            recorder = Recorder(actor, len(names), _PAGE)
+            recorder = Recorder(actor, len(names), form.actions, _PAGE)
             setup = study.setup_of(label, form, actor, [recorder])
             engine = Engine(setup, label, 1, experiment.kernel)
             state, pages = engine.start(streams, members), []
@@ -203,9 +204,11 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
         "agent": np.array(list(experiment.agents), dtype=object),
         "t": np.arange(1, until + 1),
         "member": np.array(names, dtype=object),
+        "choice": np.arange(form.actions),
     }
     attrs = {"run": run, "truth": truth, "digest": study.digest}
     variables = {name: (axes[: columns[name].ndim], columns[name]) for name in order}
+    variables["probability"] = (("agent", "t", "choice"), columns["probability"])
     return xr.Dataset(variables, coords, attrs | {"labels": json.dumps(labels)})
 
 
@@ -262,7 +265,10 @@ def interaction(
         sound = (state.t <= last) & (run.truth >= 0) & (run.truth < len(made))
         sound &= run.fault is None or run.fault.kind == 0
         reward = jnp.where(sound, seen.reward, jnp.nan)
-        return State(state.t + 1, run), seen._replace(t=state.t, reward=reward, memory=run.memory)
+        seen = seen._replace(
+            t=state.t, reward=reward, memory=run.memory, truths=None, acted_on=None
+        )
+        return State(state.t + 1, run), seen
 
     return (init, step) if is_built_in(setup) else (afresh(init), afresh(step))
 

@@ -13,9 +13,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from gril_jax._core import _records
+from gril_jax._core._errors import InputError
+from gril_jax._core._random import Key
 from gril_jax._core._records import NEVER, Array, Flag, HostSeries, Index, Pieces, Real, Record
 from gril_jax._core._vectors import count, count_arm
-from gril_jax.envs._model import Percept, World, state_in
+from gril_jax.envs._model import Model, Percept, World, is_bandit, state_in
 from gril_jax.envs._tabular import Tabular
 
 Count: TypeAlias = Any  # what a tally carries for one run: a pytree of arrays
@@ -36,6 +38,8 @@ class Step(NamedTuple):
     after: World
     memory: Memory  # the agent's, after the percept
     resampled: Flag  # whether the agent did so before this step
+    truths: Model | None = None  # from which `means` and `gap` follow
+    acted_on: Memory = None  # the agent's memory before the action
 
     @property
     def state(self) -> Any:
@@ -45,6 +49,40 @@ class Step(NamedTuple):
     @property
     def observation(self) -> Any:
         return self.percept.observation
+
+    @property
+    def means(self) -> Float[Array, " A"]:
+        """On a bandit: each arm's mean reward at this step."""
+        return arm_means(require_arms(self.truths), self.truth, self.world, self.t)
+
+    @property
+    def gap(self) -> Real:
+        """On a bandit: the best mean less that of the action."""
+        return arm_gap(require_arms(self.truths), self.truth, self.world, self.t, self.action)
+
+
+def require_arms(model: Model | None) -> Model:
+    one_state = isinstance(model, Tabular) and model.states == 1
+    if model is None or not (one_state or is_bandit(model)):
+        raise InputError("it needs the arms' means, which only a metric on a bandit has")
+    return model
+
+
+def arm_means(model: Any, truth: Index, world: World, t: Index) -> Float[Array, " A"]:
+    if is_bandit(model):
+        arms = jnp.arange(model.actions, dtype=jnp.int32)
+        return jax.vmap(lambda arm: model.expected_reward(truth, world, t, arm))(arms)
+    probs, _, reward = model.mdp(truth, model.phase(truth, t), 0)
+    return jnp.sum(probs * reward, axis=-1)
+
+
+def arm_gap(model: Any, truth: Index, world: World, t: Index, arm: Index) -> Real:
+    """It is 0 for an arm whose mean is the best but for the rounding of its sum."""
+    if is_bandit(model):
+        return model.action_gap(truth, world, t, arm)
+    means = arm_means(model, truth, world, t)
+    gap = jnp.max(means) - _records.pick(means, arm)
+    return jnp.where(gap > 1e-15 * jnp.abs(jnp.max(means)), gap, 0)
 
 
 class CountedSteps(NamedTuple):
@@ -65,6 +103,10 @@ class Tally(Record, ABC):
 
     def start(self, world: World) -> Count:
         return None
+
+    def given_key(self, count: Count, key: Key) -> Count:
+        """The first count, for a tally that needs random numbers. The key is the run's own."""
+        return count
 
     def resampled(self, count: Count, t: Index, memory: Memory) -> Count:
         """Told when the agent has resampled, before step `t`."""

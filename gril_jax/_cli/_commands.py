@@ -273,7 +273,9 @@ Baseline = Annotated[
 def plot(
     folder: Folder,
     out: Annotated[Path, option("FILE", "A .pdf, .svg or .png file.")] = Path("figure.pdf"),
-    metric: Annotated[str | None, option("NAME", "By default the regret.")] = None,
+    metric: Annotated[
+        list[str] | None, option("NAME", "By default the regret. Several go side by side.")
+    ] = None,
     width: Annotated[str | None, option("SIZE", "In inches, or as in 8.5cm or 246pt.")] = None,
     height: Annotated[str | None, option("SIZE", "By default it follows the width.")] = None,
     select: Select = None,

@@ -6,7 +6,7 @@ import math
 import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from gril_jax._core import _limits
 from gril_jax._core._errors import InputError, shown, unknown
 
 SUM_TOLERANCE = 1e-4
+PerArm: TypeAlias = float | Sequence[float]  # one number for all arms, or one for each
 
 
 def number(
@@ -53,6 +54,23 @@ def spread(name: str, value: Any) -> float:
 def location(name: str, value: Any) -> float:
     """A Gaussian mean, at most 1e30 in size."""
     return number(name, value, -_limits.GAUSSIAN, _limits.GAUSSIAN)
+
+
+def each(name: str, value: Any, check: Callable[[str, Any], float]) -> PerArm:
+    """One number that passes `check`, or a list of them as a tuple."""
+    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
+        return tuple(check(f"{name}[{i}]", x) for i, x in enumerate(value))
+    return check(name, value)
+
+
+def for_arms(name: str, value: Any, check: Callable[[str, Any], float], arms: int) -> PerArm:
+    """As `each`, where a list must have one number for each of the `arms`."""
+    if isinstance(found := each(name, value, check), tuple) and len(found) != arms:
+        raise InputError(
+            f"{name} lists {len(found):,}, and there are {arms:,} arms; give one number, or a list "
+            "with one for each arm"
+        )
+    return found
 
 
 def flag(name: str, value: Any) -> bool:

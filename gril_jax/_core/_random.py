@@ -43,6 +43,7 @@ class Purpose(IntEnum):
     RESAMPLE = 3
     ACT = 4
     BRANCH = 5
+    METRIC = 6
 
 
 class BareKey(NamedTuple):

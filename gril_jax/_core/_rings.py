@@ -44,11 +44,13 @@ def over_rows(
     """`own` after `take(shared, k, row k, own)` for each k in `range(*span)`."""
 
     def loop(runs_axis: int, common: Any, ring: Ring, own: Own) -> Own:
+        shared, (first, end) = common
+
         def turn(k: Index, own: Own) -> Own:
-            each = jax.vmap(partial(take, common[0], k), runs_axis, runs_axis)
+            each = jax.vmap(partial(take, shared, k), runs_axis, runs_axis)
             return each(_read(runs_axis, k, ring), own)
 
-        return lax.fori_loop(*common[1], turn, own)
+        return lax.fori_loop(first, end, turn, own)
 
     return as_laid_out(loop)((shared, span), ring, own)
 

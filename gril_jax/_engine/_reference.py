@@ -72,7 +72,8 @@ def start(setup: Setup, stream: UInt64[Array, ""], truth: Int[Array, ""]) -> Run
     context, percept = setup.reader.first(percept) if setup.reader else (None, percept)
     memory = setup.actor.start(percept, key_for(stream, Purpose.START, 0))
     memory = outliving_refutation(memory) if setup.refutable else memory
-    tallied = tuple(tally.start(world) for tally in setup.tallies)
+    key = key_for(stream, Purpose.METRIC, 0)
+    tallied = tuple(tally.given_key(tally.start(world), key) for tally in setup.tallies)
     checked = not is_built_in(setup.actor) or (setup.reader and setup.reader.checks)
     fault = Fault(jnp.int32(0), jnp.zeros(()), jnp.int32(0)) if checked else None
     memory = setup.actor.given_truth(memory, truth)
@@ -105,6 +106,7 @@ def step(setup: Setup, run: Run, t: Index, resampled: Flag) -> tuple[Run, Step]:
         fault = fault and fault.unless(known, STRANGE_PERCEPT, percept.reward)
     memory, reward = actor.observe(memory, t, action, received), setup.truths.paid(after, percept)
     seen = Step(t, truth, world, action, percept, reward, after, actor.shown(memory), resampled)
+    seen = seen._replace(truths=setup.truths, acted_on=actor.shown(run.memory))
     tallied = tuple(x.update(count, seen) for x, count in zip(setup.tallies, tallied, strict=True))
     return Run(stream, truth, after, memory, tallied, fault, context), seen
 

@@ -232,6 +232,12 @@ def arrays_of(result: xr.Dataset) -> dict[str, NDArray[Any]]:
     return {name.removeprefix(_ARRAY): result[name].to_numpy() for name in names}
 
 
+def arrays_for(table: str, arrays: dict[str, Any]) -> dict[str, Any]:
+    """Those that the `table` "environments" or "truths" has, by their keys in it."""
+    own = (key for key in arrays if key.startswith(TRUTHS) == (table == "truths"))
+    return {key.removeprefix(TRUTHS): arrays[key] for key in own}
+
+
 def read_ahead(items: Iterable[_T]) -> Iterator[_T]:
     """Yields the `items`, while another thread reads the next one from the disk."""
     iterator = iter(items)

@@ -155,10 +155,9 @@ class Runner:
                 then(partial(collect, c, engine.read(state)))
                 if state.t <= study.last and should_pause(0):
                     return state
-        ahead = [metric for metric in study.built_in if metric.looks_ahead]
         state = engine.advance(state, study.last + 1, should_pause)
-        for metric in ahead if state.t > study.last else ():
-            end = fetch(engine.read(state), places)
+        for metric in study.built_in if state.t > study.last else ():
+            end = fetch(engine.read(state), places) if metric.looks_ahead else {}
             metric.finish(study.problem, study.experiment.agents[label], found, end)
         return state
 

@@ -231,6 +231,9 @@ class Study:
                 "to choose; for one member with several arms, write one row, as in [[0.1, 0.2]]"
             )
             notices.append(Notice("one_arm", text))
+        if "hazard" in self.experiment.truths.facts:
+            text = "the arms change, and no agent is told so: each posterior is that of fixed arms"
+            notices.append(Notice("hazard", text))
         discount = self.experiment.discount
         in_files = environments.facts.get("discounts_in_files", [])
         if discount and any(gamma != getattr(discount, "gamma", None) for gamma in in_files):

@@ -21,7 +21,7 @@ from gril_jax.agents._thompson import (
     Random,
     Thompson,
 )
-from gril_jax.agents._uses import BestArm, FollowPlan, Replan
+from gril_jax.agents._uses import BestArm, FollowPlan, Replan, TopTwo
 
 __all__ = [
     "Actor",
@@ -66,6 +66,7 @@ __all__ = [
     "Sampler",
     "Schedule",
     "Thompson",
+    "TopTwo",
     "Ucb1",
     "Ucbvi",
     "Ucrl2",

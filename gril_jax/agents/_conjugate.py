@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Float, Int, Shaped, UInt64
 
-from gril_jax._core import _limits
+from gril_jax._core import _checks, _limits
+from gril_jax._core._checks import PerArm
 from gril_jax._core._errors import InputError
 from gril_jax._core._random import (
     Key,
@@ -34,6 +35,7 @@ from gril_jax._core._vectors import (
     count,
     count_arm,
     fits_lanes,
+    logarithm,
     row_of,
     runs_last,
     times_vector,
@@ -49,8 +51,26 @@ _FLAT = 1e-200  # the pulls that a flat prior is worth
 _MOST_SIGNAL = 1e13  # times the noise. A larger mean is rounded by over a 500th of that
 
 
-def _first(*choices: Real | None) -> float:
+def _first(*choices: Any) -> float:
     return float(next(x for x in choices if x is not None))
+
+
+def _for_arms(problem: Problem, name: str, *choices: Any) -> Float[np.ndarray, " #A"]:
+    """The first of the `choices` that is given: one number, or one for each arm."""
+    given = next(x for x in choices if x is not None)
+    return np.atleast_1d(_checks.for_arms(name, given, _checks.number, problem.model.actions))
+
+
+def _plain(values: Array) -> PerArm:
+    return np.squeeze(values).tolist()
+
+
+def _retention(forgetting: float) -> Real | None:
+    return np.float64(1 - forgetting) if forgetting else None
+
+
+def _faded(counts: Array, retention: Real | None) -> Array:
+    return counts if retention is None else retention * counts
 
 
 def _needs_coins(problem: Problem) -> bool:
@@ -67,7 +87,7 @@ def _wins(coins: UInt64[Array, ""] | None, evidence: Evidence) -> Array:
 
 
 class Flips(NamedTuple):
-    counts: Int[Array, " AA"]  # each arm's losses, then each arm's wins
+    counts: Shaped[Array, " AA"]  # each arm's losses, then each arm's wins
     coins: UInt64[Array, ""] | None  # the stream of the coin flips
 
 
@@ -77,35 +97,61 @@ class BetaArms(Belief):
     prior: Float[Array, " AA"]  # β for each arm, then α for each arm
     small: bool = static()  # whether one of those is below 1
     flips: bool = static()
+    retention: Real | None = None  # the share of its counts that is left after each step, if not 1
 
     @classmethod
-    def of(cls, problem: Problem, alpha: float | None = None, beta: float | None = None) -> Self:
+    def of(
+        cls,
+        problem: Problem,
+        alpha: PerArm | None = None,
+        beta: PerArm | None = None,
+        forgetting: float = 0.0,
+    ) -> Self:
         """By default the family's prior, or else the uniform one."""
         stated = problem.environments.stated
-        alpha, beta = _first(alpha, stated.alpha, 1.0), _first(beta, stated.beta, 1.0)
-        problem.note(alpha=alpha, beta=beta)
-        prior = np.repeat([beta, alpha], problem.model.actions)
-        return cls(prior, min(alpha, beta) < 1, _needs_coins(problem))
+        wins = _for_arms(problem, "alpha", alpha, stated.alpha, 1.0)
+        losses = _for_arms(problem, "beta", beta, stated.beta, 1.0)
+        problem.note(alpha=_plain(wins), beta=_plain(losses))
+        prior = np.hstack([np.resize(x, problem.model.actions) for x in (losses, wins)])
+        return cls(prior, bool(prior.min() < 1), _needs_coins(problem), _retention(forgetting))
 
     def start(self, key: Key) -> Flips:
-        return Flips(jnp.zeros(len(self.prior), jnp.int32), word_of(key) if self.flips else None)
+        none = jnp.zeros(len(self.prior), jnp.int32 if self.retention is None else float)
+        return Flips(none, word_of(key) if self.flips else None)
 
     def locate(self, percept: Percept) -> None:
         return None
 
     def learn(self, knowledge: Flips, evidence: Evidence) -> Flips:
         place = evidence.action + len(self.prior) // 2 * _wins(knowledge.coins, evidence)
-        return knowledge._replace(counts=count_arm(knowledge.counts, place, 1))
+        return knowledge._replace(
+            counts=count_arm(_faded(knowledge.counts, self.retention), place, 1)
+        )
 
     def draw(self, knowledge: Flips, key: Key) -> Float[Array, " A"]:
         """A Beta draw is X / (X + Y) for two Gamma draws, so it rises with X / Y."""
-        shapes = self.prior.astype(jnp.float32) + knowledge.counts
+        shapes = self.prior.astype(jnp.float32) + knowledge.counts.astype(jnp.float32)
         y, x = (log_gammas if self.small else gammas)(key, shapes).reshape(2, -1)
         return x - y if self.small else x / y
 
     def mean_rewards(self, knowledge: Flips, place: None) -> Float[Array, " A"]:
         losses, wins = (self.prior + knowledge.counts).reshape(2, -1)
         return wins / (losses + wins)
+
+    def evidence_against(self, knowledge: Flips, leader: Index) -> tuple[Array, Array]:
+        """For `TopTwo`: each arm's pulls, and the log-likelihood lost if it equalled `leader`."""
+
+        def fit(losses: Array, wins: Array) -> Array:
+            pulls = losses + wins
+            return losses * logarithm(losses / pulls) + wins * logarithm(wins / pulls)
+
+        losses, wins = (self.prior + knowledge.counts).reshape(2, -1)
+        own, lost, won = (
+            computed_once(fit(losses, wins)),
+            row_of(losses, leader),
+            row_of(wins, leader),
+        )
+        return losses + wins, row_of(own, leader) + own - fit(lost + losses, won + wins)
 
     @property
     def has_private_draws(self) -> bool:
@@ -127,10 +173,11 @@ class GaussianArms(Belief):
     """
 
     origin: Real
-    mean: Real  # of the prior, less `origin`
+    mean: Float[Array, " #A"]  # of the prior, less `origin`
     weight: Float[Array, " #A"]  # how many pulls the prior is worth
-    noise: Real
+    noise: Float[Array, " #A"]
     arms: int = static()
+    retention: Real | None = None  # as in `BetaArms`
 
     has_private_draws = False
 
@@ -138,9 +185,10 @@ class GaussianArms(Belief):
     def of(
         cls,
         problem: Problem,
-        mean: float | None = None,
-        scale: float | None = None,
-        noise: float | None = None,
+        mean: PerArm | None = None,
+        scale: PerArm | None = None,
+        noise: PerArm | None = None,
+        forgetting: float = 0.0,
     ) -> Self:
         """The noise is by default the class's, or half the range of its rewards.
 
@@ -148,21 +196,16 @@ class GaussianArms(Belief):
         """
         model, units = problem.model, problem.reward_scale
         stated_noise = units.span / 2 if model.stated_range() or model.stated_noise() else 1.0
-        noise, (usual_mean, usual_scale) = _first(noise, stated_noise), _prior_of_arms(problem)
-        flat = noise / np.sqrt(_FLAT) if mean is None else noise
-        scales = np.atleast_1d(next(x for x in (scale, usual_scale, flat) if x is not None))
-        mean = _first(mean, usual_mean, units.origin if scale is None else 0.0)
-        prior = {"mean": float(mean), "scale": float(scales.max())}
-        problem.note(**({"prior": "flat"} if scales.max() > 1e40 else prior), noise=float(noise))
-        weight = (noise / np.maximum(scales, noise * np.sqrt(_FLAT))) ** 2
-        centred = np.float64(mean - units.origin)
-        return cls(units.origin, centred, weight, np.float64(noise), model.actions)
-
-    @classmethod
-    def flat(cls, problem: Problem) -> Self:
-        """For agents that need only each arm's pulls and its average reward."""
-        zero, one = np.arange(2.0)
-        return cls(problem.reward_scale.origin, zero, np.zeros(1), one, problem.model.actions)
+        noises = _for_arms(problem, "noise", noise, _plain(stated_noise * problem.noise_shares))
+        usual_mean, usual_scale = _prior_of_arms(problem)
+        flat = _plain(noises / np.sqrt(_FLAT) if mean is None else noises)
+        scales = _for_arms(problem, "scale", scale, usual_scale, flat)
+        means = _for_arms(problem, "mean", mean, usual_mean, units.origin if scale is None else 0.0)
+        prior = {"mean": _plain(means), "scale": _plain(scales)}
+        problem.note(**({"prior": "flat"} if scales.max() > 1e40 else prior), noise=_plain(noises))
+        weight = (noises / np.maximum(scales, noises * np.sqrt(_FLAT))) ** 2
+        parts = units.origin, means - units.origin, weight, noises, model.actions
+        return cls(*parts, _retention(forgetting))
 
     def start(self, key: Key) -> Pulls:
         return Pulls(jnp.zeros(self.arms), jnp.zeros(self.arms))
@@ -172,7 +215,8 @@ class GaussianArms(Belief):
 
     def learn(self, knowledge: Pulls, evidence: Evidence) -> Pulls:
         arm, reward = evidence.action, evidence.percept.reward - self.origin
-        return Pulls(count_arm(knowledge.number, arm, 1.0), count_arm(knowledge.total, arm, reward))
+        number, total = (_faded(x, self.retention) for x in knowledge)
+        return Pulls(count_arm(number, arm, 1.0), count_arm(total, arm, reward))
 
     def draw(self, knowledge: Pulls, key: Key) -> Float[Array, " A"]:
         return self._means(knowledge, normals(key, self.arms))
@@ -180,12 +224,40 @@ class GaussianArms(Belief):
     def mean_rewards(self, knowledge: Pulls, place: None) -> Float[Array, " A"]:
         return self._means(knowledge, jnp.zeros(self.arms))
 
+    def evidence_against(self, knowledge: Pulls, leader: Index) -> tuple[Array, Array]:
+        """As in `BetaArms`."""
+        means, pulls = self.mean_rewards(knowledge, None), self.weight + knowledge.number
+        variances = computed_once(self.noise**2 / pulls)
+        spread = variances + row_of(variances, leader)
+        return pulls, (row_of(means, leader) - means) ** 2 / (2 * spread)
+
     def _means(self, knowledge: Pulls, deviations: Array) -> Float[Array, " A"]:
-        prior = self.weight, self.weight * self.mean, jnp.reshape(self.noise, 1)
+        prior = self.weight, self.weight * self.mean, self.noise
         return _posterior_means(*knowledge, deviations, *prior)
 
     def pace(self) -> Pace:
         return Pace(in_lanes=self.arms <= MOST_ARMS, scratch=8 * self.arms)
+
+
+class Averages(GaussianArms):
+    """For agents that need only each arm's pulls and its average reward.
+
+    Under late feedback its place is how often each arm has been pulled, heard of or not.
+    """
+
+    is_late: bool = static(default=False)
+
+    @classmethod
+    def flat(cls, problem: Problem, forgetting: float = 0.0) -> Self:
+        parts = problem.reward_scale.origin, np.zeros(1), np.zeros(1), np.ones(1)
+        return cls(*parts, problem.model.actions, _retention(forgetting), problem.feedback.is_late)
+
+    def locate(self, percept: Percept) -> Any:
+        return jnp.zeros(self.arms) if self.is_late else None
+
+    def track(self, place: Any, t: Index, action: Index, percept: Percept) -> tuple[Any, Evidence]:
+        after = count_arm(place, action, 1.0) if self.is_late else None
+        return after, Evidence(t, place, action, percept)
 
 
 @runs_last
@@ -196,14 +268,14 @@ def _posterior_means(
     return (prior_total + total + noise * jnp.sqrt(n) * deviations) / n
 
 
-def _prior_of_arms(problem: Problem) -> tuple[float | None, Any]:
+def _prior_of_arms(problem: Problem) -> tuple[Any, Any]:
     """The mean and the standard deviation that a random family gives each arm's mean."""
     model, (alpha, beta, _, mean, scale) = problem.model, problem.environments.stated
     if alpha and beta:
-        mean = alpha / (alpha + beta)
-        return mean, np.sqrt(mean * (1 - mean) / (alpha + beta + 1))
+        means = alpha / (weight := np.add(alpha, beta))
+        return means, np.sqrt(means * (1 - means) / (weight + 1))
     if scale and has(model, "arm_features"):  # fresh features have a length of about 1
-        return mean, scale * np.linalg.norm(getattr(model, "features", [[1]]), axis=1)
+        return mean, _plain(scale * np.linalg.norm(getattr(model, "features", [[1]]), axis=1))
     return mean, scale
 
 
@@ -307,7 +379,8 @@ class DirichletMdp(Belief):
     """A Dirichlet law on each row of transitions, and a Beta or Normal-Gamma on each reward."""
 
     concentration: Real
-    reward_prior: Float[Array, " K"]  # α and β; or the mean, its count, and the shape and rate
+    # α and β, for all actions or for each; or the mean, its count, and the shape and rate
+    reward_prior: Float[Array, "K columns"]
     units: RewardScale  # of the rewards that `reward_prior` is about
     shape: tuple[int, int, int] = static()  # S, A and S
     flips: bool = static()
@@ -329,16 +402,24 @@ class DirichletMdp(Belief):
         weight = _first(concentration, stated.concentration, 1 / states)
         if not normal_gamma:
             units = RewardScale(*np.arange(2.0))
-            prior = np.array(parameters or [stated.alpha or 1.0, stated.beta or 1.0])
+            prior = np.array(
+                parameters or np.broadcast_arrays(stated.alpha or 1.0, stated.beta or 1.0)
+            )
         else:
             units, prior = problem.reward_scale, np.array(parameters or [0.0, 1.0, 1.0, 1.0])
             if problem.model.stated_noise():  # whose origin comes from the class's means
-                units = units._replace(origin=np.float64(stated.mean or 0))
+                units = units._replace(origin=np.float64(np.mean(stated.mean or 0.0)))
             if parameters:
                 prior[0], prior[3] = units(prior[0]), prior[3] / units.span**2
         problem.note(concentration=weight, reward_prior="normal_gamma" if normal_gamma else "beta")
         flips = not normal_gamma and _needs_coins(problem)
-        return cls(np.float64(weight), prior, units, (states, actions, states), flips)
+        return cls(
+            np.float64(weight),
+            prior.reshape(len(prior), -1),
+            units,
+            (states, actions, states),
+            flips,
+        )
 
     def start(self, key: Key) -> Moves:
         states, actions, _ = self.shape
@@ -355,7 +436,7 @@ class DirichletMdp(Belief):
         if len(self.reward_prior) == 2:
             terms = [_wins(knowledge.coins, evidence).astype(float)]
         else:
-            excess = self.units(percept.reward) - self.reward_prior[0]
+            excess = self.units(percept.reward) - self.reward_prior[0, 0]
             terms = [excess, excess**2]
         arrived = 0 if states == 1 else percept.observation
         sums = tuple(count(x, pair, term) for x, term in zip(knowledge.sums, terms, strict=True))
@@ -366,9 +447,9 @@ class DirichletMdp(Belief):
         visits, probs = moves.sum(axis=-1), dirichlet(split(key, 0), self.concentration + moves)
         total, *squares = (x.reshape(visits.shape) for x in knowledge.sums)
         if not squares:
-            flips = self.reward_prior[None, None] + jnp.stack([total, visits - total], axis=-1)
+            flips = self.reward_prior.T[None] + jnp.stack([total, visits - total], axis=-1)
             return Outlook(probs, dirichlet(split(key, 1), flips)[..., 0])
-        mean, weight, shape, rate = self.reward_prior
+        mean, weight, shape, rate = self.reward_prior[:, 0]
         weight += visits
         rate += (squares[0] - total**2 / weight) / 2
         precision = jnp.exp(log_gammas(split(key, 1), shape + visits / 2).astype(float)) / rate
@@ -379,7 +460,7 @@ class DirichletMdp(Belief):
         """Under a Beta prior."""
         visits = knowledge.counts.reshape(self.shape)[place].sum(axis=-1)
         wins = knowledge.sums[0].reshape(self.shape[:2])[place]
-        return (self.reward_prior[0] + wins) / (self.reward_prior.sum() + visits)
+        return (self.reward_prior[0] + wins) / (self.reward_prior.sum(axis=0) + visits)
 
     @property
     def has_private_draws(self) -> bool:

@@ -96,7 +96,9 @@ class Late(_Around):
     def start(self, percept: Percept, key: Key) -> Waiting:
         own = self.actor.start(percept, key)
         steps = empty_ring(self.length, self.blank)
-        return Waiting(own, Log(steps, self.actor.place_in(own), self.form and percept.state))
+        return Waiting(
+            own, Log(steps, self.actor.place_in(own), percept.state if self.form else None)
+        )
 
     def observe(self, memory: Waiting, t: Index, action: Index, percept: Percept) -> Waiting:
         (own, (steps, then, state)), actor, form = memory, self.actor, self.form
@@ -107,7 +109,7 @@ class Late(_Around):
         steps = with_row(steps, t, row)
         news: Any = tuple(jnp.int32(self.feedback.heard(x) + 1) for x in (t, t + 1))
         own = over_rows(Late._hear, self, news, steps, actor.with_place(own, then))
-        log = Log(steps, actor.place_in(own), form and percept.state)
+        log = Log(steps, actor.place_in(own), percept.state if form else None)
         return Waiting(actor.with_place(own, now), log)
 
     def _hear(self, t: Index, row: Any, own: Memory) -> Memory:

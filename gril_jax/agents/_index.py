@@ -9,23 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import betainc, entr
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from gril_jax._core import _checks, _limits
-from gril_jax._core._checks import checked
+from gril_jax._core._checks import PerArm, checked, unchanged
 from gril_jax._core._random import Key, gammas, normals, one_of, split, uniform
-from gril_jax._core._records import NEVER, Array, Index, Real, pick, static
+from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
 from gril_jax._core._vectors import across, computed_once, count, largest
 from gril_jax.agents import _needs
 from gril_jax.agents._conjugate import (
+    Averages,
     BetaArms,
     Flips,
-    GaussianArms,
     LinearWeights,
     Pulls,
     Regression,
 )
-from gril_jax.agents._problem import Problem
+from gril_jax.agents._problem import Feedback, Problem
 from gril_jax.agents._protocol import Actor, Agent, Choosing, Pace, tie_key
 from gril_jax.agents._sampler import Belief, Knowledge, Place
 from gril_jax.agents._schedules import seen_state
@@ -39,10 +39,20 @@ _UNTRIED = 1e300  # the index of an arm that has not been pulled
 
 def best_action(values: Float[Array, " A"], key: Key) -> Index:
     """The first that is the largest, to rounding. With a `key`, any of those."""
+    tied = _tied(values)
+    return largest(tied.astype(values.dtype)) if key is None else one_of(tied, key)
+
+
+def _tied(values: Float[Array, " A"]) -> Bool[Array, " A"]:
     values = computed_once(values)
     top = computed_once(across(jnp.maximum, values, 0))
-    tied = computed_once(values >= top - 4 * EPS * jnp.abs(top))
-    return largest(tied.astype(values.dtype)) if key is None else one_of(tied, key)
+    return computed_once(values >= top - 4 * EPS * jnp.abs(top))
+
+
+def _law_of_best(values: Float[Array, " A"], random_ties: bool) -> Float[Array, " A"]:
+    """The chance that `best_action` gives each."""
+    tied = _tied(values) if random_ties else np.arange(len(values)) == best_action(values, None)
+    return tied / jnp.sum(tied, dtype=float)
 
 
 class Statistics(NamedTuple):
@@ -65,12 +75,22 @@ class Indexed(Actor):
 
     def act(self, memory: Statistics, t: Index, key: Key) -> tuple[Statistics, Index]:
         knowledge = self.belief.before_draw(memory.posterior, key)
-        values = self.indices(knowledge, memory.place, t, key)
-        if self.allowed is not None:
-            state = memory.place if len(self.allowed) > 1 else 0
-            values = jnp.where(pick(self.allowed, state), values, -jnp.inf)
+        values = self._allowed(self.indices(knowledge, memory.place, t, key), memory.place)
         action = best_action(values, tie_key(key, self.random_ties))
         return Statistics(knowledge, memory.place), action
+
+    def _allowed(self, values: Float[Array, " A"], place: Place) -> Float[Array, " A"]:
+        if self.allowed is None:
+            return values
+        return jnp.where(
+            pick(self.allowed, place if len(self.allowed) > 1 else 0), values, -jnp.inf
+        )
+
+    def action_law(self, memory: Statistics, t: Index, drew: Flag) -> Float[Array, " A"] | None:
+        if not unchanged(self.belief, Belief, "before_draw"):  # which draws particles
+            return None
+        values = self._allowed(self.indices(*memory, t, None), memory.place)
+        return _law_of_best(values, self.random_ties)
 
     def observe(self, memory: Statistics, t: Index, action: Index, percept: Percept) -> Statistics:
         place, evidence = self.belief.track(memory.place, t, action, percept)
@@ -102,17 +122,19 @@ class PosteriorMeans(Indexed):
 class Ucb1(Choosing):
     """Pull each arm once. Then the largest mean + R √(`constant` ln n / its pulls), after n pulls.
 
-    R is the range of the rewards, or twice the noise of Gaussian ones, or else 1.
+    R is the range of the rewards, or twice the noise of Gaussian ones, or else 1. With
+    `forgetting`, all pulls and rewards so far are multiplied by 1 − that before each new one.
     """
 
     constant: float = checked(2.0, _checks.number, 0, 1e100)
+    forgetting: float = checked(0.0, _checks.number, 0, 1)
 
     kind = "ucb1"
     needs = (_needs.arms,)
 
     def prepare(self, problem: Problem) -> Actor:
-        parts = GaussianArms.flat(problem), problem.mask, self.random_ties
-        return Hoeffding(*parts, problem.reward_scale.span, np.float64(self.constant))
+        parts = UpperBound.parts(problem, self, self.forgetting)
+        return Hoeffding(*parts, self.constant * problem.noise_shares**2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,28 +149,38 @@ class KlUcb(Choosing):
     needs = (_needs.arms,)
 
     def prepare(self, problem: Problem) -> Actor:
-        parts = GaussianArms.flat(problem), problem.mask, self.random_ties
+        parts = UpperBound.parts(problem, self, 0.0)
         if problem.model.stated_noise():  # KL is (q − mean)² / 2σ², and R is 2σ
-            return Hoeffding(*parts, problem.reward_scale.span, np.float64(0.5))
+            return Hoeffding(*parts, 0.5 * problem.noise_shares**2)
         problem.rely_on_range()
-        return Divergence(*parts, problem.reward_scale.span)
+        return Divergence(*parts)
 
 
 class UpperBound(Indexed):
+    belief: Averages
     span: Real  # of the rewards
+    feedback: Feedback
+
+    @staticmethod
+    def parts(
+        problem: Problem, agent: Choosing, forgetting: float
+    ) -> tuple[Any, Any, bool, Real, Feedback]:
+        belief, span = Averages.flat(problem, forgetting), problem.reward_scale.span
+        return belief, problem.mask, agent.random_ties, span, problem.feedback
 
     @abstractmethod
     def bound(self, mean: Float[Array, " A"], budget: Float[Array, " A"]) -> Float[Array, " A"]:
         """For rewards of range 1, where the `budget` is ln n over the arm's pulls."""
 
-    def indices(self, knowledge: Pulls, place: None, t: Index, key: Key) -> Float[Array, " A"]:
-        pulls, total = knowledge
-        index = self.bound(total / (pulls * self.span), jnp.log(jnp.float64(t - 1)) / pulls)
-        return jnp.where(pulls > 0, index, _UNTRIED)
+    def indices(self, knowledge: Pulls, place: Any, t: Index, key: Key) -> Float[Array, " A"]:
+        (pulls, total), fades = knowledge, self.belief.retention is not None
+        n = across(jnp.add, pulls, 0) if fades else jnp.float64(self.feedback.heard(t))
+        index = self.bound(total / (pulls * self.span), jnp.log(n) / pulls)
+        return jnp.where(pulls > 0, index, _UNTRIED if place is None else _UNTRIED / (1 + place))
 
 
 class Hoeffding(UpperBound):
-    constant: Real
+    constant: Float[Array, " #A"]
 
     def bound(self, mean: Float[Array, " A"], budget: Float[Array, " A"]) -> Float[Array, " A"]:
         return mean + jnp.sqrt(self.constant * budget)
@@ -187,16 +219,25 @@ class EpsilonGreedy(Agent):
     needs = (_needs.arms,)
 
     def prepare(self, problem: Problem) -> Actor:
-        return Dithering(GaussianArms.flat(problem), problem.mask, True, np.float64(self.rate))
+        return Dithering(Averages.flat(problem), problem.mask, True, np.float64(self.rate))
 
 
 class Dithering(Indexed):
     rate: Real
 
-    def indices(self, knowledge: Pulls, place: None, t: Index, key: Key) -> Float[Array, " A"]:
+    def indices(self, knowledge: Pulls, place: Any, t: Index, key: Key) -> Float[Array, " A"]:
+        return self._values(knowledge, place, computed_once(uniform(key) < self.rate))
+
+    def _values(self, knowledge: Pulls, place: Any, dithers: Flag) -> Float[Array, " A"]:
         pulls, total = knowledge
-        means = jnp.where(computed_once(uniform(key) < self.rate), 0, total / pulls)
-        return jnp.where(pulls > 0, means, _UNTRIED / np.arange(1, len(pulls) + 1))
+        turn = np.arange(1, len(pulls) + 1) + (0 if place is None else len(pulls) * place)
+        return jnp.where(pulls > 0, jnp.where(dithers, 0, total / pulls), _UNTRIED / turn)
+
+    def action_law(self, memory: Statistics, t: Index, drew: Flag) -> Float[Array, " A"]:
+        best, anything = (
+            _law_of_best(self._allowed(self._values(*memory, x), 0), True) for x in (False, True)
+        )
+        return self.rate * anything + (1 - self.rate) * best
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,8 +248,8 @@ class Gittins(Choosing):
     mean as at the table's edge, but shrunk by 1 / pulls. The result has a bound on each error.
     """
 
-    alpha: float | None = checked(None, _checks.shape)
-    beta: float | None = checked(None, _checks.shape)
+    alpha: PerArm | None = checked(None, _checks.each, _checks.shape)
+    beta: PerArm | None = checked(None, _checks.each, _checks.shape)
     depth: int = checked(500, _checks.integer, 1, 4000)
 
     kind = "gittins"
@@ -217,25 +258,29 @@ class Gittins(Choosing):
     def prepare(self, problem: Problem) -> Actor:
         _ = problem.discount  # an index needs one, even on a class with episodes
         belief = BetaArms.of(problem, self.alpha, self.beta)
-        beta, alpha = belief.prior[[0, -1]].tolist()
-        table, *errors = gittins_indices(alpha, beta, problem.gamma, self.depth)
-        problem.note(depth=self.depth, index_error=errors[0], index_error_past_depth=errors[1])
-        weight = np.float64(alpha + beta)
-        return GittinsTable(belief, problem.mask, self.random_ties, table, weight)
+        priors, which = np.unique(belief.prior.reshape(2, -1).T, axis=0, return_inverse=True)
+        _limits.check_entries("the tables of indices", len(priors), self.depth + 1, self.depth + 1)
+        each = (gittins_indices(a, b, problem.gamma, self.depth) for b, a in priors.tolist())
+        tables, near, far = zip(*each, strict=True)
+        problem.note(depth=self.depth, index_error=max(near), index_error_past_depth=max(far))
+        parts = np.stack(tables), which.astype(np.int32), priors.sum(axis=1)[which]
+        return GittinsTable(belief, problem.mask, self.random_ties, *parts)
 
 
 class GittinsTable(Indexed):
-    table: Float[Array, "D D"]  # by pulls and wins
-    weight: Real  # how many pulls the prior is worth
+    tables: Float[Array, "K D D"]  # by prior, pulls and wins
+    table_of: Int[Array, " A"]  # each arm
+    weight: Float[Array, " A"]  # how many pulls its prior is worth
 
     def indices(self, knowledge: Flips, place: None, t: Index, key: Key) -> Float[Array, " A"]:
         """An index is a mean with some wins added: as many as for the nearest arm in the table."""
         losses, wins = knowledge.counts.reshape(2, -1)
         pulls = losses + wins
-        near_pulls = jnp.minimum(pulls, len(self.table) - 1)
+        near_pulls = jnp.minimum(pulls, self.tables.shape[1] - 1)
         share = wins.astype(float) / jnp.maximum(pulls, 1)
         near_wins = jnp.round(share * near_pulls).astype(jnp.int32)
-        added = pick(self.table, near_pulls, near_wins) * (self.weight + near_pulls) - near_wins
+        near_index = pick(self.tables, self.table_of, near_pulls, near_wins)
+        added = near_index * (self.weight + near_pulls) - near_wins
         return (wins + added) / (self.weight + pulls)
 
 
@@ -343,6 +388,11 @@ class QActor(Bootstrapping):
         dithers = computed_once(uniform(key) < self.rate) & (q > -jnp.inf)
         return memory, best_action(jnp.where(dithers, 0, q), tie_key(key, True))
 
+    def action_law(self, memory: Values, t: Index, drew: Flag) -> Float[Array, " A"]:
+        q = pick(memory.q, self._pairs(memory.state))
+        anything = _law_of_best(jnp.where(q > -jnp.inf, 0, q), True)
+        return self.rate * anything + (1 - self.rate) * _law_of_best(q, True)
+
     def observe(self, memory: Values, t: Index, action: Index, percept: Percept) -> Values:
         pair = memory.state * self.allowed.shape[1] + action
         arrived, state = self._states(percept)
@@ -385,7 +435,7 @@ class BayesianQ(Choosing):
         gamma, length = problem.gamma, problem.episode_length or np.inf
         horizon = length if gamma == 1 else (1 - gamma**length) / (1 - gamma)
         span, stated = problem.reward_scale.span, problem.environments.stated.mean
-        middle = sum(problem.reward_range) / 2 if stated is None else stated
+        middle = sum(problem.reward_range) / 2 if stated is None else float(np.mean(stated))
         mean = horizon * middle if self.mean is None else self.mean
         rate = self.rate or float((self.shape - 1) * span**2)
         problem.note(mean=mean, rate=rate)

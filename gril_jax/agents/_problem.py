@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from numpy.typing import NDArray
 
 from gril_jax._core import _checks, _limits
@@ -135,6 +135,7 @@ class Problem:
     def name(self) -> str:
         """Of the class, as messages give it."""
         kind = self.environments.recipe.get("kind", "the class")
+        kind += " with hazard" * ("hazard" in self.environments.facts)
         return kind if is_ours(self.model) else type(self.model).__name__
 
     @property
@@ -198,6 +199,12 @@ class Problem:
         if (noise := self.model.stated_noise()) is not None:
             return RewardScale(np.float64(self.model.usual_reward()), np.float64(2 * noise))
         return RewardScale(np.float64(low), np.float64(high - low or 1))
+
+    @property
+    def noise_shares(self) -> Float[np.ndarray, " #A"]:
+        """Each arm's noise, as a share of the largest."""
+        noise = np.atleast_1d(getattr(self.model, "noise", 1.0) if is_ours(self.model) else 1.0)
+        return noise / noise.max()
 
     @property
     def gamma(self) -> float:

@@ -99,6 +99,13 @@ class Actor(Record, ABC):
         """The member whose policy the agent follows, if there is one. Traces show it."""
         return None
 
+    def action_law(self, memory: Memory, t: Index, drew: Flag) -> Float[Array, " A"] | None:
+        """Each action's probability at step `t`, if it is known. Traces show it.
+
+        `memory` is the one that `act` gets. If the agent `drew` just now, average over that draw.
+        """
+        return None
+
     def given_truth(self, memory: Memory, truth: Index) -> Memory:
         """The first memory, for an agent that `knows_truth`."""
         return memory

@@ -101,6 +101,12 @@ class Sampler(Actor):
     def drawn(self, memory: Sample) -> Index | None:
         return self.use.member(memory.policy)
 
+    def action_law(self, memory: Sample, t: Index, drew: Flag) -> Float[Array, " A"] | None:
+        known = covers(self, "action_law", "resample") and covers(
+            self.use, "law", "adopt", "action"
+        )
+        return self.use.law(memory, t, drew) if known else None
+
     def rebranch(self, memory: Sample, t: Index, key: Key) -> Sample:
         as_written = covers(self, "rebranch", "act")
         if as_written and self.schedule.draws_are_fleeting and not self.belief.has_private_draws:
@@ -321,6 +327,9 @@ class Use(Record, ABC):
         return None
 
     # See `Actor`, whose methods they serve.
+
+    def law(self, memory: Sample, t: Index, drew: Flag) -> Float[Array, " A"] | None:
+        return None
 
     @property
     def reads_one_filter(self) -> bool:

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Float
 
 from gril_jax._core import _checks, _limits
-from gril_jax._core._checks import checked, unchanged
+from gril_jax._core._checks import PerArm, checked, unchanged
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._random import Key, split
 from gril_jax._core._records import Array, Index, pick, static
@@ -23,7 +23,7 @@ from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, Choosing, Pace
 from gril_jax.agents._sampler import Belief, Draw, Knowledge, Place, Sample, Sampler, Schedule, Use
 from gril_jax.agents._schedules import BY_NAME, EveryStep, Known, Never, check_timing, schedule_for
-from gril_jax.agents._uses import AtRandom, BestArm, BestArmOfEachStep, FollowPlan, Replan
+from gril_jax.agents._uses import AtRandom, BestArm, BestArmOfEachStep, FollowPlan, Replan, TopTwo
 from gril_jax.discounts._discount import Tolerance, as_tolerance
 from gril_jax.envs._tabular import Mdps
 from gril_jax.planning._plan import Plan, RewardUnits
@@ -238,19 +238,28 @@ class Psrl(Agent):
 class BetaThompson(Agent):
     """At each step, draw every arm's mean from its Beta posterior, and pull the largest.
 
-    The prior is Beta(`alpha`, `beta`): by default a random family's own, and otherwise Beta(1, 1).
     A reward r counts as a coin flip that wins with chance r.
+
+    Args:
+        alpha: of the prior: one number, or a list with one for each arm. By default it is a random
+            family's own, and otherwise 1.
+        beta: the same.
+        forgetting: before each update, all that the arms have counted is multiplied by 1 − this.
+        top_two: the chance of pulling the draw's best arm. Otherwise it pulls a challenger, chosen
+            by the rule TCI of Jourdan and others (2022). At 0.5 it seeks the best arm, not reward.
     """
 
-    alpha: float | None = checked(None, _checks.shape)
-    beta: float | None = checked(None, _checks.shape)
+    alpha: PerArm | None = checked(None, _checks.each, _checks.shape)
+    beta: PerArm | None = checked(None, _checks.each, _checks.shape)
+    forgetting: float = checked(0.0, _checks.number, 0, 1)
+    top_two: float = checked(1.0, _checks.number, 0, 1)
 
     kind = "beta_thompson"
     needs = (_needs.arms, _needs.unit_rewards)
 
     def prepare(self, problem: Problem) -> Sampler:
-        belief = BetaArms.of(problem, self.alpha, self.beta)
-        return Sampler(belief, EveryStep(), BestArm(problem.mask))
+        belief = BetaArms.of(problem, self.alpha, self.beta, self.forgetting)
+        return Sampler(belief, EveryStep(), TopTwo.of(problem, self.top_two))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,19 +272,23 @@ class GaussianThompson(Agent):
             the prior is flat; with `mean` alone it is worth one pull, and with `scale` alone its
             mean is 0.
         noise: the standard deviation of a reward: by default the class's, or half the range of its
-            rewards, or 1 if it states neither.
+            rewards, or 1 if it states neither. Each of the three may be a list, by arm.
+        forgetting: as for `BetaThompson`.
+        top_two: the same.
     """
 
-    mean: float | None = checked(None, _checks.location)
-    scale: float | None = checked(None, _checks.spread)
-    noise: float | None = checked(None, _checks.spread)
+    mean: PerArm | None = checked(None, _checks.each, _checks.location)
+    scale: PerArm | None = checked(None, _checks.each, _checks.spread)
+    noise: PerArm | None = checked(None, _checks.each, _checks.spread)
+    forgetting: float = checked(0.0, _checks.number, 0, 1)
+    top_two: float = checked(1.0, _checks.number, 0, 1)
 
     kind = "gaussian_thompson"
     needs = (_needs.arms,)
 
     def prepare(self, problem: Problem) -> Sampler:
-        belief = GaussianArms.of(problem, self.mean, self.scale, self.noise)
-        return Sampler(belief, EveryStep(), BestArm(problem.mask))
+        belief = GaussianArms.of(problem, self.mean, self.scale, self.noise, self.forgetting)
+        return Sampler(belief, EveryStep(), TopTwo.of(problem, self.top_two))
 
 
 @dataclass(frozen=True, kw_only=True)

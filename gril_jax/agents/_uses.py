@@ -8,11 +8,13 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._core import _limits
-from gril_jax._core._checks import unchanged
-from gril_jax._core._random import Key, below, one_of
-from gril_jax._core._records import NEVER, Array, Fixed, Index, Series, pick, static
-from gril_jax._core._vectors import from_top, largest
+from gril_jax._core._checks import is_ours, unchanged
+from gril_jax._core._random import Key, below, one_of, split, uniform
+from gril_jax._core._records import NEVER, Array, Fixed, Flag, Index, Real, Series, pick, static
+from gril_jax._core._vectors import computed_once, from_top, largest, logarithm, row_of
 from gril_jax._core._weighted import draw_member
+from gril_jax.agents._index import best_action
+from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Conditions
 from gril_jax.agents._sampler import Draw, Policy, Sample, Sampler, Schedule, Use
@@ -44,6 +46,20 @@ class FollowPlan(Use):
 
     def member(self, policy: Index) -> Index:
         return policy
+
+    def law(self, memory: Sample, t: Index, drew: Flag) -> Float[Array, " A"] | None:
+        """Where ρ has just been drawn, it is averaged over the posterior."""
+        if not is_ours(memory.belief):  # which may not draw from its posterior
+            return None
+
+        def of(member: Index, filter: Any) -> Array:
+            return self.plan.action_law(member, filter, t, self.random_ties)
+
+        own = of(memory.policy, memory.belief.filter(memory.place))
+        if not isinstance(posterior := memory.posterior, Posterior):
+            return own
+        each = jax.vmap(of, (0, None))(jnp.arange(len(posterior.weights)), posterior.filter)
+        return jnp.where(drew, posterior.weights @ each, own)
 
     @property
     def reads_one_filter(self) -> bool:
@@ -114,13 +130,36 @@ class BestArm(Use):
     allowed: Bool[Array, "1 A"] | None = None
 
     def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Policy:
-        means = memory.belief.arm_means(rho, memory.place, t)
-        return largest(
-            means if self.allowed is None else jnp.where(self.allowed[0], means, -jnp.inf)
-        )
+        return largest(self._allowed(memory.belief.arm_means(rho, memory.place, t)))
+
+    def _allowed(self, values: Float[Array, " A"]) -> Float[Array, " A"]:
+        return values if self.allowed is None else jnp.where(self.allowed[0], values, -jnp.inf)
 
     def action(self, memory: Sample, t: Index, key: Key) -> Index:
         return memory.policy
+
+
+class TopTwo(BestArm):
+    """Pull ρ's best arm, the *leader*, with probability `share`, and otherwise a challenger.
+
+    That is the arm with the least evidence that it is worse, plus the log of its pulls: TCI, of
+    Jourdan and others (2022). Ours takes the posterior's means, and counts the prior as pulls.
+    """
+
+    share: Real = 0.5
+
+    @classmethod
+    def of(cls, problem: Problem, share: float) -> BestArm:
+        return BestArm(problem.mask) if share == 1 else cls(problem.mask, np.float64(share))
+
+    def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Index:
+        leader = super().adopt(memory, rho, t, key)
+        pulls, evidence = memory.belief.evidence_against(memory.knowledge, leader)
+        means = computed_once(memory.belief.mean_rewards(memory.knowledge, memory.place))
+        costs = jnp.where(means < row_of(means, leader), evidence, 0) + logarithm(pulls)
+        values = jnp.where(np.arange(len(costs)) == leader, -1e300, -costs)  # a last resort
+        challenger = best_action(self._allowed(values), split(key, 0))
+        return jnp.where(uniform(key) < self.share, leader, challenger)
 
 
 class BestArmOfEachStep(BestArm):
@@ -148,6 +187,9 @@ class AtRandom(Use):
         if self.allowed is None:
             return below(key, self.actions)
         return one_of(self.choices(memory, t), key)
+
+    def law(self, memory: Sample, t: Index, drew: Flag) -> Float[Array, " A"]:
+        return self.choices(memory, t) / jnp.sum(self.choices(memory, t), dtype=float)
 
     def choices(self, memory: Sample, t: Index) -> Bool[Array, " A"]:
         if self.allowed is None:

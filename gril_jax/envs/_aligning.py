@@ -106,6 +106,10 @@ class Matching(Reader):
 
 def aligned(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClass, FiniteClass]:
     """Both classes, rebuilt to number their outcomes alike. Refuses truths that do not fit."""
+    if "hazard" in members.facts:
+        raise InputError(
+            "they replace the class's own, so its hazard would do nothing; give it here"
+        )
     if members.as_machines or truths.as_machines:
         same = members.labels.get("state") == truths.labels.get("state")
         both = members.as_machines and truths.as_machines

@@ -14,12 +14,14 @@ from jaxtyping import Bool, Float, UInt64
 from numpy.typing import ArrayLike, NDArray
 
 from gril_jax._core import _checks, _limits
+from gril_jax._core._checks import PerArm
 from gril_jax._core._compiling import jit
 from gril_jax._core._errors import InputError
 from gril_jax._core._random import Purpose, dirichlet, key_for, split
 from gril_jax._core._records import NEVER, Array
 from gril_jax.envs import _class
 from gril_jax.envs._class import FamilyPrior, FiniteClass, RandomFamily, finite_class, kind
+from gril_jax.envs._drifting import DriftingCoins, drifting
 from gril_jax.envs._rates import read_rates
 from gril_jax.envs._tabular import Mdps, from_branches, stack_machines, stand_ins
 
@@ -340,10 +342,21 @@ def _switches(switch_at: ArrayLike, members: int, phases: int) -> NDArray[np.int
 
 
 @kind
-def random_bandits(arms: int, *, alpha: float = 1.0, beta: float = 1.0) -> FiniteClass:
-    """Bernoulli bandits. Each run draws every arm's mean from Beta(`alpha`, `beta`)."""
-    arms = _checks.integer("arms", arms, 1, 2**16)
-    return _family(1, arms, 1.0, _checks.shape("alpha", alpha), _checks.shape("beta", beta), None)
+def random_bandits(
+    arms: int, *, alpha: PerArm = 1.0, beta: PerArm = 1.0, hazard: float = 0.0
+) -> FiniteClass:
+    """Bernoulli bandits. Each run draws every arm's mean from Beta(`alpha`, `beta`).
+
+    Args:
+        alpha: one number, or a list with one for each arm.
+        beta: the same.
+        hazard: before each step but the first, each arm's mean is drawn afresh with this chance.
+    """
+    arms, hazard = _checks.integer("arms", arms, 1, 2**16), _checks.number("hazard", hazard, 0, 1)
+    alpha = _checks.for_arms("alpha", alpha, _checks.shape, arms)
+    beta = _checks.for_arms("beta", beta, _checks.shape, arms)
+    family = _family(1, arms, FamilyPrior(alpha, beta, 1.0), None)
+    return drifting(family, hazard, DriftingCoins, _shapes(family.stated, (arms,)))
 
 
 @kind
@@ -366,20 +379,30 @@ def random_mdps(
     states = _checks.integer("states", states, 1, 2**10)
     actions = _checks.integer("actions", actions, 1, 2**16)
     weight = 1 / states if concentration is None else _checks.shape("concentration", concentration)
-    return _family(states, actions, weight, 1.0, 1.0, episode_length)
+    return _family(states, actions, FamilyPrior(1.0, 1.0, weight), episode_length)
 
 
-def _family(
-    states: int, actions: int, weight: float, alpha: float, beta: float, length: int | None
-) -> FiniteClass:
+def _family(states: int, actions: int, prior: FamilyPrior, length: int | None) -> FiniteClass:
     _limits.check_entries("a few hundred runs' truths", 256, states, actions, 2 * states)
     outcome = np.arange(2 * states)  # 2 × the next state + the reward
     even = np.full((1, states, actions, len(outcome)), 1 / len(outcome))
     layout = in_episodes(from_branches(even, outcome // 2, outcome % 2), length)
-    moves = np.full((states, actions, states), weight)
-    rewards = np.tile([beta, alpha], (states, actions, 1))
-    draw = partial(_draw, layout, moves, rewards)
-    return RandomFamily.of(layout, sampler=draw, stated=FamilyPrior(alpha, beta, weight))
+    law = np.full((states, actions, states), prior.concentration), _shapes(prior, (states, actions))
+    draw, parameters = partial(_draw, layout, *law), partial(_parameters, *law)
+    return RandomFamily.of(layout, sampler=draw, parameters=parameters, stated=prior)
+
+
+def _shapes(prior: Any, rows: tuple[int, ...]) -> Float[np.ndarray, "*rows 2"]:
+    """β and α, for each of the `rows`."""
+    return np.stack([np.broadcast_to(x, rows) for x in (prior.beta, prior.alpha)], axis=-1)
+
+
+def _parameters(moves: Array, rewards: Array, streams: Array) -> dict[str, Any]:
+    joint = np.asarray(_outcome_probs(moves, rewards, streams)).reshape(-1, *moves.shape, 2)
+    means, axes = joint[..., 1].sum(axis=-1), ("state", "action", "next_state")
+    if len(moves) == 1:
+        return {"means": (("action",), means[:, 0])}
+    return {"transitions": (axes, joint.sum(axis=-1)), "rewards": (axes[:2], means)}
 
 
 def _draw(layout: Mdps, moves: Array, rewards: Array, streams: Array) -> Mdps:

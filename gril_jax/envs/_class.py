@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gril_jax._core import _checks
-from gril_jax._core._checks import is_ours
+from gril_jax._core._checks import PerArm, is_ours
 from gril_jax._core._errors import InputError, shown
 from gril_jax.envs._model import Form, Model
 from gril_jax.envs._priors import Family
@@ -46,11 +46,11 @@ class Effort(NamedTuple):
 class FamilyPrior(NamedTuple):
     """What a random family states about its truths. Bayesian agents take it as their prior."""
 
-    alpha: float | None = None  # of the Beta law of each mean reward
-    beta: float | None = None
+    alpha: PerArm | None = None  # of the Beta law of each mean reward
+    beta: PerArm | None = None
     concentration: float | None = None  # of the Dirichlet law of each row of transitions
-    mean: float | None = None  # of the Gaussian law of each arm's mean, or of each entry of θ
-    scale: float | None = None
+    mean: PerArm | None = None  # of the Gaussian law of each arm's mean, or of each entry of θ
+    scale: PerArm | None = None
 
 
 class EnvironmentClass(ABC):
@@ -113,6 +113,8 @@ class RandomFamily(FiniteClass):
     """Each run draws its own truth. `model` has one member, and gives only sizes and outcomes."""
 
     sampler: Callable[[NDArray[np.uint64]], Model]  # it is pickled for workers
+    # What those truths are, for a user: by name, the axes after the runs' and the values.
+    parameters: Callable[[NDArray[np.uint64]], dict[str, tuple[tuple[str, ...], Any]]]
     # Rebuilds a family of the user's for each study, since their code may read data that changes.
     remake: Callable[[], FiniteClass] | None = None
     is_random = True

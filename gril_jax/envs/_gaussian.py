@@ -12,19 +12,21 @@ from jaxtyping import Float, UInt64
 from numpy.typing import ArrayLike
 
 from gril_jax._core import _checks, _limits
+from gril_jax._core._checks import PerArm
 from gril_jax._core._compiling import QUICK, jit
 from gril_jax._core._errors import InputError
 from gril_jax._core._random import Key, Purpose, key_for, normal, normals, split
 from gril_jax._core._records import Array, Index, Indices, Real, pick, size_along, static
 from gril_jax._core._vectors import computed_once, largest, row_of, times_vector
 from gril_jax.envs._class import FamilyPrior, FiniteClass, RandomFamily, finite_class, kind
-from gril_jax.envs._model import Filter, Model, Percept, World
+from gril_jax.envs._drifting import DriftingGaussians, drifting
+from gril_jax.envs._model import Filter, Model, Percept, World, has
 
 
 class Arms(Model):
     """An arm pays its mean plus Gaussian noise. The world is what the agent sees before a step."""
 
-    noise: Real  # the standard deviation
+    noise: Float[Array, " #A"]  # the standard deviation
 
     @abstractmethod
     def arm_means(self, member: Indices, world: World) -> Float[Array, "... A"]:
@@ -42,7 +44,7 @@ class Arms(Model):
         self, member: Index, world: World, t: Index, action: Index, key: Key
     ) -> tuple[World, Percept]:
         mean = self.expected_reward(member, world, t, action)
-        reward = mean + self.noise * normals(key).astype(float)
+        reward = mean + pick(self.noise, action) * normals(key).astype(float)
         after = self.draw_features(split(key, 0))
         return after, Percept(jnp.int32(0), jnp.int32(0), reward, after)
 
@@ -57,13 +59,13 @@ class Arms(Model):
         self, filter: Filter, t: Index, action: Index, percept: Percept
     ) -> tuple[Filter, Float[Array, " M"]]:
         means = jnp.take(self.arm_means(np.arange(self.members), filter), action, 1, mode="clip")
-        return percept.state, -0.5 * ((percept.reward - means) / self.noise) ** 2
+        return percept.state, -0.5 * ((percept.reward - means) / pick(self.noise, action)) ** 2
 
     def stated_range(self) -> tuple[float, float]:
         return -np.inf, np.inf
 
     def stated_noise(self) -> float:
-        return float(self.noise)
+        return float(np.max(self.noise))
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"form": "gaussian arms", "states": 1}
@@ -89,7 +91,7 @@ class FixedArms(Arms):
         return float(self.best[0])
 
     def definition(self) -> list[Array]:
-        return [self.means]
+        return [self.means, self.noise]
 
 
 class LinearArms(FixedArms):
@@ -133,7 +135,7 @@ class FreshArms(Arms):
 def gaussian_bandits(
     means: ArrayLike,
     *,
-    noise: float = 1.0,
+    noise: PerArm = 1.0,
     prior: ArrayLike | None = None,
     names: Sequence[str] | None = None,
 ) -> FiniteClass:
@@ -141,29 +143,33 @@ def gaussian_bandits(
 
     Args:
         means: `[M, A]`, or `[A]` for one member.
-        noise: its standard deviation.
+        noise: its standard deviation, or a list with one for each arm.
         prior: `[M]` non-negative weights; uniform by default.
         names: one for each member; by default their indices.
     """
     table = np.atleast_2d(_checks.locations("means", means, "M A", "A"))
-    model = FixedArms(np.float64(_checks.spread("noise", noise)), table, table.max(axis=1))
+    model = FixedArms(_deviations(noise, table.shape[1]), table, table.max(axis=1))
     return finite_class(model, prior, names)
+
+
+def _deviations(noise: Any, arms: int) -> Float[np.ndarray, " #A"]:
+    return np.atleast_1d(_checks.for_arms("noise", noise, _checks.spread, arms))
 
 
 @kind
 def random_gaussian_bandits(
-    arms: int, *, mean: float = 0.0, scale: float = 1.0, noise: float = 1.0
+    arms: int, *, mean: PerArm = 0.0, scale: PerArm = 1.0, noise: PerArm = 1.0, hazard: float = 0.0
 ) -> FiniteClass:
-    """Each run draws every arm's mean from N(`mean`, `scale`²). Rewards have Gaussian `noise`."""
-    arms = _checks.integer("arms", arms, 1, 2**16)
-    mean, scale = _checks.location("mean", mean), _checks.spread("scale", scale)
-    deviation = np.float64(_checks.spread("noise", noise))
+    """Each run draws every arm's mean from N(`mean`, `scale`²). Rewards have Gaussian `noise`.
 
-    def truths(draws: Array) -> Arms:
-        means = mean + scale * draws
-        return FixedArms(deviation, means, means.max(axis=1))
-
-    return _family(truths, arms, mean, scale)
+    Each of those may be a list, with a number for each arm. `hazard` is as in `random_bandits`.
+    """
+    arms, hazard = _checks.integer("arms", arms, 1, 2**16), _checks.number("hazard", hazard, 0, 1)
+    mean = _checks.for_arms("mean", mean, _checks.location, arms)
+    scale = _checks.for_arms("scale", scale, _checks.spread, arms)
+    deviations = _deviations(noise, arms)
+    family = _family(lambda x: FixedArms(deviations, x, x.max(axis=1)), arms, mean, scale)
+    return drifting(family, hazard, DriftingGaussians, *np.atleast_1d(mean, scale), deviations)
 
 
 @kind
@@ -186,29 +192,41 @@ def linear_bandits(
     """
     if not (arms is None) == (dimension is None) == (features is not None):
         raise InputError("give either features, or arms and dimension")
-    scale, deviation = _checks.spread("scale", scale), np.float64(_checks.spread("noise", noise))
+    scale, deviation = _checks.spread("scale", scale), np.full(1, _checks.spread("noise", noise))
     if features is None:
         count = _checks.integer("arms", arms, 1, 2**16)
         size = _checks.integer("dimension", dimension, 1, 2**16)
         _limits.check_entries("a few hundred runs' features", 256, count, size)
-        return _family(lambda draws: FreshArms(deviation, scale * draws, count), size, 0.0, scale)
+        return _family(lambda theta: FreshArms(deviation, theta, count), size, 0.0, scale)
     table = _checks.locations("features", features, "A D")
 
-    def truths(draws: Array) -> Arms:
+    def truths(theta: Array) -> Arms:
         # BLAS's rounding would depend on the number of runs.
-        means = np.einsum("md,ad->ma", scale * draws, table)
+        means = np.einsum("md,ad->ma", theta, table)
         return LinearArms(deviation, means, means.max(axis=1), table)
 
     return _family(truths, table.shape[1], 0.0, scale)
 
 
 def _family(
-    truths: Callable[[Float[np.ndarray, "M K"]], Arms], size: int, mean: float, scale: float
+    truths: Callable[[Float[np.ndarray, "M K"]], Arms], size: int, mean: PerArm, scale: PerArm
 ) -> FiniteClass:
-    """`truths` makes M truths from `size` standard normal draws for each."""
+    """`truths` makes M truths, each from `size` draws of N(`mean`, `scale`²)."""
+
+    def draws(streams: Array) -> Float[np.ndarray, "M K"]:
+        return np.asarray(mean) + np.asarray(scale) * np.asarray(_normals(streams, size))
+
+    def parameters(streams: Array) -> dict[str, Any]:
+        model = truths(drawn := draws(streams))
+        theta = {"theta": (("feature",), drawn)} if has(model, "arm_features") else {}
+        return theta | (
+            {"means": (("action",), model.means)} if isinstance(model, FixedArms) else {}
+        )
+
     return RandomFamily.of(
         truths(np.zeros((1, size))),
-        sampler=lambda streams: truths(np.asarray(_normals(streams, size))),
+        sampler=lambda streams: truths(draws(streams)),
+        parameters=parameters,
         stated=FamilyPrior(mean=mean, scale=scale),
     )
 

@@ -78,7 +78,10 @@ class Model(Record, ABC):
         return None
 
     def stated_noise(self) -> float | None:
-        """The standard deviation of a reward, if that is Gaussian. Agents take it as theirs."""
+        """The standard deviation of a reward, if that is Gaussian. Agents take it as theirs.
+
+        If the arms of a built-in class differ in it, it is the largest.
+        """
         return None
 
     def usual_reward(self) -> float:

@@ -131,7 +131,8 @@ def parametric(
     given: dict[str, Any] = {"particles": family.particles, "moves": family.moves}
     given |= {"start": start, "allowed": allowed}
     remake = None if is_built_in(law) else partial(parametric, model, prior, **copy.deepcopy(given))
-    made = RandomFamily.of(layout, sampler=draw, family=family, remake=remake)
+    thetas = partial(_thetas, sampler, law)
+    made = RandomFamily.of(layout, sampler=draw, parameters=thetas, family=family, remake=remake)
     return with_recipe(made, "parametric", given, model=model, prior=prior)
 
 
@@ -168,6 +169,11 @@ def _draw(
 ) -> Mdps:
     drawn = jax.device_get(sampler(family.law, streams))
     return layout.with_members(_checked_probs(drawn, family, layout)[:, None])
+
+
+def _thetas(sampler: Callable[[Law, Array], Drawn], law: Law, streams: Array) -> dict[str, Any]:
+    leaves = jax.tree.leaves(jax.device_get(sampler(law, streams).theta))
+    return {"theta": (("parameter",), np.hstack([x.reshape(len(streams), -1) for x in leaves]))}
 
 
 def _checked_probs(drawn: Drawn, family: Family, layout: Mdps) -> Float[np.ndarray, "N S A B"]:

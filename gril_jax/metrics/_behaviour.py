@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float, Int
 
-from gril_jax._core._checks import unchanged
+from gril_jax._core._checks import covers, unchanged
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
@@ -187,6 +187,7 @@ class Recorder(Tally):
 
     actor: Actor
     members: int = static()
+    actions: int = static()
     length: int = static()
 
     watches = True
@@ -196,11 +197,15 @@ class Recorder(Tally):
         columns = {name: jnp.full(self.length, -1, jnp.int32) for name in whole}
         reals = ("observation", "state", "reward")
         columns |= {name: jnp.full(self.length, jnp.nan) for name in reals}
-        return columns | {"posterior": jnp.full((self.length, self.members), jnp.nan)}
+        rows = {"posterior": self.members, "probability": self.actions}
+        return columns | {name: jnp.full((self.length, x), jnp.nan) for name, x in rows.items()}
 
     def update(self, count: dict[str, Any], step: Step) -> dict[str, Any]:
         log_weights = self.actor.log_posterior(step.memory)
+        as_written = covers(self.actor, "action_law", "act")
+        law = self.actor.action_law(step.acted_on, step.t, step.resampled) if as_written else None
         row = {
+            "probability": law,
             "action": step.action,
             "observation": _number(step.observation),
             "reward": step.reward,

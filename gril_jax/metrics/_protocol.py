@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, ClassVar, TypeAlias, cast
 
 import jax
@@ -47,8 +46,7 @@ class BuiltIn(Metric):
 
     COLUMNS: ClassVar[tuple[Column, ...]]  # every column that it may give
     standard: ClassVar[bool] = False  # whether every study has it
-    # If so, runs go on to `problem.last`, and `finish` is called.
-    looks_ahead: ClassVar[bool] = False
+    looks_ahead: ClassVar[bool] = False  # whether runs go on to `problem.last` for it
 
     def __init__(self) -> None:
         self.name = self.COLUMNS[0].name
@@ -68,7 +66,10 @@ class BuiltIn(Metric):
     def finish(
         self, problem: Problem, agent: Agent, found: dict[str, Any], end: dict[str, Any]
     ) -> None:
-        """Correct `found`, by (run, checkpoint), in place. `end` was read after `problem.last`."""
+        """Correct `found`, by (run, checkpoint), in place, once the runs have ended.
+
+        If it `looks_ahead`, `end` was read after `problem.last`.
+        """
 
 
 Term: TypeAlias = Callable[[Step], Any]  # must be a pytree, since it is a field of a tally
@@ -117,14 +118,14 @@ def on_every_outcome(term: Term, form: Tabular, truth: Index, t: Index) -> Shape
     """`term` of the step that each (state, action, outcome) would give."""
     shape = form.probs.shape[2:]
     outcomes = jnp.arange(math.prod(shape), dtype=jnp.int32)
-    steps = jax.vmap(partial(step_to, form, truth, t))(outcomes)
-    return jax.vmap(lambda step: jnp.asarray(term(step)))(steps).reshape(shape)
+    terms = jax.vmap(lambda outcome: jnp.asarray(term(step_to(form, truth, t, outcome))))
+    return terms(outcomes).reshape(shape)
 
 
 def step_to(form: Tabular, truth: Index, t: Index, outcome: Index) -> Step:
     """The `Step` that a flat index into [S, A, B] stands for. It has no agent's memory."""
     state, action, percept = cast(Mdps, form).move(outcome)
-    return Step(t, truth, state, action, percept, percept.reward, percept.state, None, False)
+    return Step(t, truth, state, action, percept, percept.reward, percept.state, None, False, form)
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,9 +179,9 @@ class Last(_StepMetric):
     kind = "last"
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
-        shapes = _example(problem.model, actor)._replace(memory=None)
+        shapes = _example(problem.model, actor)._replace(memory=None, truths=None)
         blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-        return _Latest(Partial(self.function), blank, self.name)
+        return _Latest(Partial(self.function), blank, problem.model, self.name)
 
 
 class Until(_StepMetric):
@@ -202,19 +203,22 @@ class _Latest(Absorbing):
 
     term: Term
     blank: Step
+    truths: Model
     name: str = static()
 
     def start(self, world: World) -> Step:
         return self.blank
 
     def update(self, last: Step, step: Step) -> Step:
-        return jax.tree.map(lambda x, y: jnp.asarray(y, x.dtype), last, step._replace(memory=None))
+        step = step._replace(memory=None, truths=None, acted_on=None)
+        return jax.tree.map(lambda x, y: jnp.asarray(y, x.dtype), last, step)
 
     def absorb(self, last: Step, steps: CountedSteps) -> Step:
         return self.update(last, steps.last)
 
     def read(self, last: Step, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
-        return {self.name: jnp.asarray(self.term(last._replace(memory=memory)), float)}
+        step = last._replace(memory=memory, truths=self.truths)
+        return {self.name: jnp.asarray(self.term(step), float)}
 
 
 class _FirstTime(Tally):
@@ -254,6 +258,6 @@ def _example(model: Model, actor: Actor) -> Step:
         memory = actor.shown(actor.start(percept, key))
         after, percept = model.step(one, world, one, one, key)
         reward = model.paid(after, percept)
-        return Step(one, one, after, one, percept, reward, after, memory, jnp.bool_(True))
+        return Step(one, one, after, one, percept, reward, after, memory, jnp.bool_(True), model)
 
     return jax.eval_shape(afresh(first), model, arrays, jax.random.key(0))

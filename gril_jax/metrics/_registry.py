@@ -10,13 +10,16 @@ from gril_jax._core._errors import InputError, inside, shown
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor
 from gril_jax.metrics import _behaviour
+from gril_jax.metrics._best_arm import Recommendation
 from gril_jax.metrics._protocol import BuiltIn, Metric
-from gril_jax.metrics._regret import ExpectedRegret, Regret, ValueGap
+from gril_jax.metrics._regret import ExpectedRegret, RecentRegret, Regret, ValueGap
 
 REFUTED = _behaviour.Refuted()  # added to any study whose runs may refute the whole class
 BUILT_IN: tuple[BuiltIn, ...] = (
     Regret(),
     ExpectedRegret(),
+    RecentRegret(),
+    Recommendation(),
     _behaviour.PosteriorMetrics(),
     ValueGap(),
     _behaviour.StatesVisited(),
@@ -38,17 +41,16 @@ def chosen(metrics: Any) -> tuple[Metric, ...]:
     if not isinstance(metrics, list | tuple):
         raise InputError(f"metrics is {shown(metrics)}; it must be a list of names and metrics")
     names, own = [x for x in metrics if isinstance(x, str)], []
-    allowed = [x.name for x in BUILT_IN if not x.standard]
-    allowed += [column.name for x in STANDARD for column in x.COLUMNS]
     for name in names:
-        _checks.choice("name in metrics", name, allowed)
+        _checks.choice("name in metrics", name, COLUMNS)
     for given in (x for x in metrics if not isinstance(x, str)):
         metric = given() if isinstance(given, type) and issubclass(given, Metric) else given
         if not isinstance(metric, Metric):
             raise InputError(f"metrics has {shown(metric)}; each must be a name or a Metric")
         _checks.label("a metric's name", getattr(metric, "name", None))
         own.append(metric)
-    return (*(x for x in BUILT_IN if x.name in names and not x.standard), *own)
+    asked = (x for x in BUILT_IN if any(column.name in names for column in x.COLUMNS))
+    return (*(x for x in asked if not x.standard), *own)
 
 
 def columns_for(

@@ -92,6 +92,31 @@ class GapRegret(Tally):
         return {"regret": gaps, "realised_regret": gaps + bad_luck, "total_reward": received}
 
 
+class RecentRegret(BuiltIn):
+    COLUMNS = (Column("recent_regret", "per-period regret, between checkpoints"),)
+
+    def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
+        for lacking in Regret().notices(problem):
+            raise InputError(lacking)
+        return self.COLUMNS
+
+    def notices(self, problem: Problem) -> list[str]:
+        loose = (
+            "recent_regret rests on the optimum's lower bound, so it can be off by optimum_gap "
+            "over the steps between its two checkpoints"
+        )
+        return [loose] if problem.solver and not problem.solver.exact else []
+
+    def prepare(self, problem: Problem, actor: Actor) -> None:
+        return None
+
+    def finish(
+        self, problem: Problem, agent: Agent, found: dict[str, Any], end: dict[str, Any]
+    ) -> None:
+        steps = np.diff(problem.checkpoints, prepend=0)
+        found["recent_regret"][:] = np.diff(found["regret"], prepend=0) / steps
+
+
 _MOST_WORK, _MOST_ENTRIES = 4e10, 2**26  # limits on the tables' cost, and on their size
 _FEW_STATES = 16
 _LEAST_BIAS_STEPS = 64  # h is the expected reward of at least so many steps

@@ -49,7 +49,13 @@ def test_conformance(kind, form, x64):
     actor = agent.prepare(problem)
     assert all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(windows(actor, 1)[0]))
     engine = Engine(
-        Setup(problem.model, actor, (Recorder(actor, problem.model.members, 12),)), "agent", 8
+        Setup(
+            problem.model,
+            actor,
+            (Recorder(actor, problem.model.members, problem.model.actions, 12),),
+        ),
+        "agent",
+        8,
     )
 
     def steps(streams, stops):

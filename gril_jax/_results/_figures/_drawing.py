@@ -147,6 +147,7 @@ def _titles(rows: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
 
 def _title(rows: pd.DataFrame, metric: str, column: Column, bayesian: bool) -> str:
     title = (column.title if metric == column.name else "") or metric.replace("_", " ")
+    title = "regret / t, the running average" if metric == PER_STEP else title
     if column.is_regret:
         kinds = {("prior",): "Bayesian " * bayesian, ("worst",): "worst-case "}
         title = kinds.get(tuple(rows["truth"].unique()), "") + title
@@ -198,6 +199,15 @@ def draw_figure(
     else:
         _legend_above(figure, axes[0] if panels == 1 else None, entries)
     return figure
+
+
+def side_by_side(figure: Figure, rows: int, columns: int, width: float | None) -> list[Axes]:
+    """Size an empty figure for charts that each have a column of panels, and give those by row."""
+    usual, height = mpl.rcParams["figure.figsize"]
+    width = width or usual * columns / 1.5
+    tall = max(height / usual * width / columns, 1.5) + 0.4
+    figure.set(size_inches=(width, rows * tall), layout_engine="constrained")
+    return figure.subplots(rows, columns, squeeze=False).ravel().tolist()
 
 
 def draw_panels(
@@ -283,7 +293,8 @@ def _draw_marks(ax: Axes, rows: pd.DataFrame, chart: Chart) -> _Legend:
 def _scale_y(ax: Axes, rows: pd.DataFrame, chart: Chart, scale: str | None) -> None:
     """By default the y axis is logarithmic only for curves that settle far apart."""
     top, least, apart = spread(rows)
-    if scale is None and chart.column.is_share and not chart.is_difference:
+    fades = WIDE * rows["mean"][rows["x"] == rows["x"].max()].max() < top  # as errors become rare
+    if scale is None and chart.column.is_share and not (chart.is_difference or (fades and apart)):
         ax.set_ylim(-0.02, 1.02)
     elif scale is None and apart and not chart.grows:
         scale = "log" if rows["mean"].min() > 1e-6 * top else "symlog"
@@ -311,7 +322,7 @@ def _scale_x(ax: Axes, rows: pd.DataFrame, chart: Chart, scale: str | None) -> N
     would_bend = chart.grows and ax.get_yscale() == "linear"
     if scale := scale or ("log" if is_wide and not would_bend else None):
         ax.set_xscale(scale)
-    if scale == "log" and _are_few_and_apart(values := rows["x"].unique()):
+    if scale == "log" and _are_few_and_apart(values := rows["x"].unique(), ax):
         ax.xaxis.set_major_locator(FixedLocator(values.tolist()))
         ax.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
         ax.xaxis.set_minor_locator(NullLocator())
@@ -321,10 +332,11 @@ def _scale_x(ax: Axes, rows: pd.DataFrame, chart: Chart, scale: str | None) -> N
         ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
 
 
-def _are_few_and_apart(values: Any) -> bool:
+def _are_few_and_apart(values: Any, ax: Axes) -> bool:
     """Whether each value can have a tick of its own on a logarithmic axis."""
     gaps = np.diff(np.log(np.sort(values[values > 0])))
-    return bool(len(gaps) and gaps.min() > gaps.sum() / 8)
+    room = _letters(_inches(ax)[0], "medium") / (len(f"{values.max():g}") + 1)
+    return bool(len(gaps) and gaps.min() > gaps.sum() / min(room, 8))
 
 
 def legend(owner: Axes | Figure, entries: Mapping[str, Artist], **options: Any) -> None:

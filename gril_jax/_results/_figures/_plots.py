@@ -55,7 +55,9 @@ _LINES = 100  # the most epochs that are marked across the panels
 
 def tabulate(trace: xr.Dataset) -> pd.DataFrame:
     """A row for each agent and step, with names for indices where the class has them."""
-    table = trace.drop_dims("member").to_dataframe().reset_index()
+    table = trace.drop_dims(["member", "choice"]).to_dataframe().reset_index()
+    laws = trace["probability"].to_numpy().reshape(len(table), -1)
+    taken = pd.Series(laws[table.index, table["action"]], name="probability of the action")
     names = _labels(trace) | {"drawn": [*trace["member"].to_numpy(), ""]}  # −1 is for none
     for column in table.columns.intersection(names):
         table[column] = np.array(list(names[column]), dtype=object)[table[column]]
@@ -64,7 +66,7 @@ def tabulate(trace: xr.Dataset) -> pd.DataFrame:
     posterior = pd.DataFrame(shown.to_numpy().reshape(len(table), -1), columns=headers)
     if len(headers) < trace.sizes["member"]:
         posterior["posterior of the others"] = (1 - posterior.sum(axis=1, skipna=False)).clip(0)
-    return pd.concat([table, posterior.round(9)], axis=1)
+    return pd.concat([table, posterior.round(9), taken], axis=1)
 
 
 def draw_trace(figure: Figure, trace: xr.Dataset) -> Figure:
@@ -212,7 +214,7 @@ _SCALES = ("linear", "log", "symlog")
 
 def plot(
     result: xr.Dataset,
-    metric: str = "regret",
+    metric: str | Sequence[str] = "regret",
     *,
     truth: str | int | None = None,
     baseline: Baseline | None = None,
@@ -233,7 +235,8 @@ def plot(
     Args:
         result: what `simulate` or `load` returned. A sweep gets a panel for each point, and a
             `trace` its own picture.
-        metric: one of the result's metrics, an entry such as "pulls[0]", or "regret_per_step".
+        metric: one of the result's metrics, an entry such as "pulls[0]", or "regret_per_step",
+            which is the regret over t. A list of them is drawn side by side.
         truth: which to show, if each member was the truth in turn. By default regrets show the
             worst case, and other metrics a line for each member.
         baseline: as in `compare`. The curves are then paired differences from it.
@@ -258,8 +261,44 @@ def plot(
         return draw_trace(plt.figure(), result)
     for name, scale in (("xscale", xscale), ("yscale", yscale)):
         _checks.choice(name, "linear" if scale is None else scale, _SCALES)
-    keys, column = _dataset.keys_of(result), _column(result, metric)
     styles = AgentStyles.of(_dataset.agents_of(result), labels, colors)
+    metrics = metric if isinstance(metric, list | tuple) and metric else [metric]
+    shared = result, styles, truth, baseline, against, quantiles, lai_robbins
+    charts = [_chart(name, *shared) for name in metrics]
+    rows = {max(chart.rows["panel"].nunique(), 1) for chart in charts}
+    if len(rows) > 1:
+        raise InputError("some points of the sweep lack one of these metrics; plot them apart")
+    panels = max(rows) * len(charts)
+
+    with house_style():
+        if ax is None and len(charts) == 1:
+            scales = {"xscale": xscale, "yscale": yscale}
+            return draw_figure(plt.figure(), charts[0], styles, width=width, **scales)
+        if ax is None:
+            ax = _drawing.side_by_side(plt.figure(), max(rows), len(charts), width)
+        axes = np.ravel(np.array(ax, dtype=object)).tolist()
+        if not all(isinstance(x, Axes) for x in axes):
+            raise InputError(f"ax is {shown(ax)}; it must be matplotlib's Axes")
+        if len(axes) != panels:
+            raise InputError(f"ax holds {len(axes)} Axes, and this plot has {panels} panels")
+        entries = dict[str, Any]()
+        for i, chart in enumerate(charts):
+            entries |= draw_panels(axes[i :: len(charts)], chart, styles, xscale, yscale)
+        _drawing.legend(axes[0], entries)
+        return axes[0].get_figure(root=True)
+
+
+def _chart(
+    metric: Any,
+    result: xr.Dataset,
+    styles: AgentStyles,
+    truth: str | int | None,
+    baseline: Baseline | None,
+    against: str | None,
+    quantiles: tuple[float, float] | None,
+    lai_robbins: bool,
+) -> Chart:
+    keys, column = _dataset.keys_of(result), _column(result, metric)
     rows = _estimates(result, column, baseline, quantiles, truth)
     if lai_robbins:
         rows = with_rates(rows, result)
@@ -285,19 +324,7 @@ def plot(
         else:
             whose = f"at {escaped(shortened(_dataset.described(dict(baseline)), 60))}"
         chart = chart._replace(ylabel=f"{chart.ylabel}\nless that {whose}", is_difference=True)
-
-    with house_style():
-        if ax is None:
-            return draw_figure(
-                plt.figure(), chart, styles, width=width, xscale=xscale, yscale=yscale
-            )
-        axes, panels = np.ravel(np.array(ax, dtype=object)).tolist(), chart.rows["panel"].nunique()
-        if not all(isinstance(x, Axes) for x in axes):
-            raise InputError(f"ax is {shown(ax)}; it must be matplotlib's Axes")
-        if len(axes) != max(panels, 1):
-            raise InputError(f"ax holds {len(axes)} Axes, and this plot has {panels} panels")
-        _drawing.legend(axes[0], draw_panels(axes, chart, styles, xscale, yscale))
-        return axes[0].get_figure(root=True)
+    return chart
 
 
 def _column(result: xr.Dataset, metric: str) -> Column:

@@ -20,7 +20,7 @@ Flags: TypeAlias = NDArray[np.bool_]
 FEWEST_EFFECTIVE = 10
 FAR_LESS_LIKELY = 5  # a member counts as rare if it is this many times less likely than others
 REGRETS = ("regret", "realised_regret", "expected_regret")
-_FIXED_FOR_INFORMED = ("regret", "expected_regret", "optimal_actions", "value_gap")
+_FIXED_FOR_INFORMED = ("regret", "expected_regret", "recent_regret", "optimal_actions", "value_gap")
 _SLAB = 2**20  # the most numbers that are read from a stored result at once
 
 

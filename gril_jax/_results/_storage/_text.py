@@ -10,7 +10,7 @@ import tomli_w
 from gril_jax._core._checks import PYTHON_OBJECT, has_user_code
 from gril_jax._core._errors import InputError
 from gril_jax._core._files import atomic
-from gril_jax._results._dataset import TRUTHS
+from gril_jax._results._dataset import arrays_for
 
 _INLINE = 256  # the most entries of an array that is written into the experiment file itself
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -44,9 +44,7 @@ def write_experiment(
         path.with_name(name).write_bytes(source)
     for table in {"environments", "truths"} & experiment.keys():
         own = {
-            key.removeprefix(TRUTHS): array.astype(bool) if key.endswith("allowed") else array
-            for key, array in arrays.items()
-            if key.startswith(TRUTHS) == (table == "truths")
+            k: x.astype(bool) if k == "allowed" else x for k, x in arrays_for(table, arrays).items()
         }
         inline = {key: array.tolist() for key, array in own.items() if array.size <= _INLINE}
         if large := {key: array for key, array in own.items() if key not in inline}:

@@ -1,0 +1,58 @@
+"""The truths that a random family drew for a result's runs."""
+
+import inspect
+from pathlib import Path
+
+import jax
+import xarray as xr
+
+import gril_jax
+from gril_jax._core._errors import InputError
+from gril_jax._experiments._build import ENVIRONMENTS, class_of
+from gril_jax._results import _dataset
+from gril_jax._study._experiment import Experiment, assign
+from gril_jax.agents import Random
+from gril_jax.envs._class import EnvironmentClass, RandomFamily
+
+
+def drawn_truths(result: xr.Dataset, family: EnvironmentClass | None = None) -> xr.Dataset:
+    """The truth that each run of `result` drew from a random family, by `run`.
+
+    They are drawn again from the result's seed, so it must be from this version of gril_jax.
+
+    Args:
+        result: what `simulate` or `load` returned, or one point of a sweep.
+        family: the one that the truths came from. It is needed only if that was your own code.
+
+    Returns:
+        For a bandit, the `means` of each `action`, which under a `hazard` are those of step 1. For
+        MDPs, `transitions` and mean `rewards`. For a linear or parametric family, `theta`.
+    """
+    (_, point), *others = _dataset.points_of(result)
+    if others:
+        raise InputError("each point of a sweep has its own truths; select one")
+    if (version := _dataset.details_of(point)["versions"]["gril_jax"]) != gril_jax.__version__:
+        raise InputError(
+            f"the result is from gril_jax {version}; draw its truths with that version"
+        )
+    table = _dataset.experiment_of(point)
+    if _dataset.details_of(point)["possible_truths"] is not None:
+        raise InputError("its truths are members of a finite class; see its variable member")
+    if family is None:
+        key = "truths" if "truths" in table else "environments"
+        own = table[key] | _dataset.arrays_for(key, _dataset.arrays_of(point))
+        if own["kind"] not in ENVIRONMENTS:
+            raise InputError("its truths came from your own code; pass that class as family")
+        keys = inspect.signature(ENVIRONMENTS[own["kind"]]).parameters.values()
+        for lost in (x.name for x in keys if x.default is not None and x.name not in own):
+            raise InputError(
+                f"this selection has lost the family's {lost}; pass the class as family"
+            )
+        family, _ = class_of({"environments": own}, Path())
+    experiment = Experiment.of(family, Random(), steps=1, seed=table["seed"])
+    if not isinstance(truths := experiment.truths, RandomFamily):
+        raise InputError("family must be a random family, such as gril_jax.envs.random_bandits(2)")
+    runs = point["run"].to_numpy()
+    with jax.enable_x64(True):
+        found = truths.parameters(assign(experiment, runs)[0][0])
+    return xr.Dataset({k: (("run", *dims), x) for k, (dims, x) in found.items()}, {"run": runs})
