@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import signal
 import socket
@@ -290,6 +291,32 @@ def test_a_sweep_of_agents_plans_once_for_each_discount(cli, computed, monkeypat
     assert cli("run", "a.toml", "--out", "alone", *last, *FAST).status == 0
     with gril.load("alone") as alone:
         assert_holds(next(Path("out").glob("gamma-0.5-epoch_length-3-*")), alone)
+
+
+def test_keys_that_vary_together(cli):
+    Path("a.toml").write_text(
+        'steps = 9\nruns = 4\nmetrics = ["recent_regret"]\nfeedback.delay = 2\n'
+        'environments = {kind = "random_bandits", arms = 2, alpha = [1, 9]}\n'
+        'agents = {a.kind = "epsilon_greedy", b.kind = "epsilon_greedy"}\n[sweep]\n'
+        "agents.a.rate = [0, 0.5]\nagents.b.rate = [1, 1]\nseed = [0, 1]\n"
+        'together = ["agents.a.rate", "agents.b.rate"]'
+    )
+    assert cli(*RUN).status == 0
+    assert cli("run", "out/experiment.toml", "--out", "out", "--set", "runs=5", *FAST).status == 0
+    with gril.load("out") as sweep:
+        assert sweep["recent_regret"].shape[:5] == (2, 2, 2, 1, 5)
+    with gril.load(next(Path("out").glob("rate-0.5-seed-1-*"))) as point:
+        table = json.loads(point.attrs["experiment"])
+        assert [x["rate"] for x in table["agents"].values()] == [0.5, 1]
+        assert table["feedback"] == {"delay": 2, "batch": 1}
+        assert gril.drawn_truths(point)["means"].sel(action=1).min() > 0.5  # of Beta(9, 1)
+    for change, message in [
+        ("sweep.agents.b.rate=[1]", "agents.b.rate lists 1 values, and agents.a.rate 2"),
+        ('sweep.together=["seed", "sead"]', "unknown key in together 'sead'"),
+        ('sweep.together=[["seed"], ["seed"]]', "together lists a key twice"),
+        ('sweep.together=["agents.b.rate", "seed"]', "agents.b.rate lists a value twice"),
+    ]:
+        assert message in cli("check", "a.toml", "--set", change).err
 
 
 def test_points_whose_factory_makes_another_class_share_no_plan(cli):

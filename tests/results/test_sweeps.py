@@ -11,7 +11,7 @@ import xarray as xr
 
 import gril_jax as gril
 from gril_jax import InputError
-from gril_jax._results._storage import _sweeps
+from gril_jax._results import _joining
 
 STORED = Path(__file__).with_name("stored")
 
@@ -33,7 +33,7 @@ def ragged(trio):
         trio.isel(run=slice(70), agent=[0]).drop_vars("posterior_truth"),
     ]
     points = [{"a.b": x, "runs": y} for x in ("one", "two") for y in (1, 2)]
-    return _sweeps.join(points, results), results
+    return _joining.join(points, results), results
 
 
 def test_each_point_counts_its_own_runs(ragged):
@@ -99,7 +99,7 @@ def test_a_loose_optimum_widens_a_difference_between_points(trio):
     details["metrics"][0]["slack"] = "optimum_gap"
     loose = trio.assign_attrs(details=json.dumps(details))
     points = [loose.assign(optimum_gap=xr.full_like(trio["regret"], gap)) for gap in (2, 3)]
-    found = gril.compare(_sweeps.join([{"k": 0}, {"k": 1}], points), {"k": 0})
+    found = gril.compare(_joining.join([{"k": 0}, {"k": 1}], points), {"k": 0})
     np.testing.assert_allclose(found.query("metric == 'regret'")[["low", "high"]].mean(), [-2, 3])
 
 
@@ -122,7 +122,7 @@ def test_panels_and_curves(ragged):
 
 def test_long_values_are_told_apart(trio):
     points = [{"means": json.dumps([0.5] * 20 + [last])} for last in (0.1, 0.2)]
-    sweep = _sweeps.join(points, [trio, trio])
+    sweep = _joining.join(points, [trio, trio])
     assert len({ax.get_title() for ax in gril.plot(sweep).axes}) == 2
     ticks = gril.plot(sweep, against="means").axes[0].get_xticklabels()
     assert len({tick.get_text() for tick in ticks}) == 2
@@ -134,7 +134,7 @@ def test_long_values_are_told_apart(trio):
 def test_a_stored_sweep_opens_lazily_and_whole(name, key, monkeypatch, tmp_path):
     written = pd.read_csv(STORED / name / "summary.csv")
     with monkeypatch.context() as patch:
-        patch.delattr(_sweeps._Padded, "_read")
+        patch.delattr(_joining._Padded, "_read")
         sweep = gril.load(STORED / name)
     with sweep:
         found = gril.summarise(sweep)
@@ -144,3 +144,35 @@ def test_a_stored_sweep_opens_lazily_and_whole(name, key, monkeypatch, tmp_path)
     pd.testing.assert_frame_equal(found[shared], written[shared], check_dtype=False)
     with gril.load(tmp_path / "copy.nc") as copy:
         pd.testing.assert_frame_equal(gril.summarise(copy), found)
+
+
+def test_a_sweep_in_python(trio):
+    def study(shift, runs):
+        return trio.assign(regret=trio["regret"] + shift).isel(run=slice(runs))
+
+    sweep = gril.sweep(study, {"shift": np.arange(3), "runs": {"few": 10, "all": 128}})
+    assert sweep["regret"].dims[:2] == ("shift", "sweep.runs")
+    xr.testing.assert_equal(
+        sweep["regret"]
+        .sel({"shift": 2, "sweep.runs": "all"}, drop=True)
+        .drop_vars("sweep.point", errors="ignore"),
+        trio["regret"] + 2,
+    )
+    assert gril.summarise(sweep)["runs"].unique().tolist() == [10, 128]
+    figure = gril.plot(sweep, ["regret", "total_reward"], against="shift")
+    assert [ax.get_ylabel().split()[0] for ax in figure.axes] == 2 * ["Bayesian", "Total"]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({}, "a function and its values"),
+        ({"x": 3}, "x is 3; it must be a list"),
+        ({"x": [1, 1.0]}, "x lists two values that look alike"),
+        ({"x": range(101), "y": range(100)}, "10,100 points"),
+        ({"x": [1]}, "with x = 1: this is not a result"),
+    ],
+)
+def test_a_bad_sweep_in_python(values, message):
+    with pytest.raises(InputError, match=message):
+        gril.sweep(lambda x: x, values)
