@@ -21,6 +21,9 @@ one, and `gril examples NAME` prints it to edit. `scripts/gallery.py` makes this
 OPTIONS = {
     "ten_arms": "--lai-robbins --xscale log",
     "chapelle_li": "--lai-robbins --xscale log",
+    "tutorial": "--metric recent_regret",
+    "delays": "--against feedback.delay",
+    "trial": "--metric wrong_arm --metric regret",
     "bandit": "",
     "needle": "",
     "costly": "",
