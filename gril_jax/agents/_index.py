@@ -263,14 +263,15 @@ class Gittins(Choosing):
         each = (gittins_indices(a, b, problem.gamma, self.depth) for b, a in priors.tolist())
         tables, near, far = zip(*each, strict=True)
         problem.note(depth=self.depth, index_error=max(near), index_error_past_depth=max(far))
+        which = which if len(priors) > 1 else which[:1]
         parts = np.stack(tables), which.astype(np.int32), priors.sum(axis=1)[which]
         return GittinsTable(belief, problem.mask, self.random_ties, *parts)
 
 
 class GittinsTable(Indexed):
     tables: Float[Array, "K D D"]  # by prior, pulls and wins
-    table_of: Int[Array, " A"]  # each arm
-    weight: Float[Array, " A"]  # how many pulls its prior is worth
+    table_of: Int[Array, " #A"]  # each arm
+    weight: Float[Array, " #A"]  # how many pulls its prior is worth
 
     def indices(self, knowledge: Flips, place: None, t: Index, key: Key) -> Float[Array, " A"]:
         """An index is a mean with some wins added: as many as for the nearest arm in the table."""

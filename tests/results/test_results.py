@@ -116,7 +116,7 @@ def test_plots_show_the_summary_and_labels_as_typed(result):
     figure = gril.plot(result, "regret_per_step")
     figure.canvas.draw()
     (ax,) = figure.axes
-    assert ax.get_ylabel() == "Worst-case regret per step"
+    assert ax.get_ylabel() == "Worst-case regret / t,\nthe running average"
     legend = ["thompson", AWKWARD, "interval in doubt"]
     assert [text.get_text() for text in ax.get_legend().get_texts()] == legend
     worst = result["regret"].sel(agent="thompson").mean("run").max("truth") / result["t"]
