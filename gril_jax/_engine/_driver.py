@@ -147,6 +147,7 @@ def _room(device: Any) -> int:
 
 
 _PAUSE = 0.3  # seconds between returns to Python, where progress shows and Ctrl-C is heard
+_CALL_BYTES = 2**27  # of a device's runs in one call, idle memory included
 _HOT_COUNTS = 2**12  # bytes of a tally; in a larger one, a run soon keeps to a small part
 
 
@@ -191,7 +192,7 @@ class Engine:
         busy = int((self.run_bytes - untouched) * self._kernel.busy_share) + untouched // 64
         busy += 2 * pace.scratch
         width, turns = block_size(self._on, runs, busy, steps)
-        self._lay_out(width, turns)
+        self._lay_out(width, min(turns, max(_CALL_BYTES // (width * self.run_bytes), 1)))
         if self._on[0].platform != "cpu":
             self._lay_out(narrowed(self._on[0], width, self._bytes_at), turns)
 

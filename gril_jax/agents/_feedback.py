@@ -10,6 +10,7 @@ from jaxtyping import Bool, Int
 from gril_jax._core._checks import unchanged
 from gril_jax._core._compiling import afresh
 from gril_jax._core._errors import InputError
+from gril_jax._core._limits import format_bytes
 from gril_jax._core._random import Key
 from gril_jax._core._records import Array, Flag, Formula, Index, Series, flat_index, size_of, static
 from gril_jax._core._rings import Ring, at_row, empty_ring, over_rows, with_row
@@ -21,6 +22,7 @@ from gril_jax.envs._aligning import Reader
 from gril_jax.envs._model import Model, Percept
 from gril_jax.envs._tabular import Mdps, plain_mdps
 
+_MOST_BYTES = 2**26
 _MOST_EPOCHS, _MOST_COUNTS = 2**22, 2**20  # for which an agent hears of its steps in bulk
 
 
@@ -48,6 +50,11 @@ def with_feedback(actor: Actor, problem: Problem, truths: Model, reader: Reader 
         blank = np.zeros((), np.min_scalar_type(form.kinds.size))
     waiting = min(int(feedback.delay) + int(feedback.batch), problem.last)
     length = 1 << (waiting - 1).bit_length()  # so that nearby delays share a program
+    if (size := length * size_of(blank)) > _MOST_BYTES:
+        raise InputError(
+            f"the steps that wait for feedback would take {format_bytes(size)} in each run, and "
+            f"the limit is {format_bytes(_MOST_BYTES)}; use a shorter delay or batch"
+        )
     return Late(actor, feedback, form, blank, Cuts.of(actor, problem) if form else None, length)
 
 

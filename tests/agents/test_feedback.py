@@ -1,5 +1,6 @@
 """Late feedback, against enumeration and against plain NumPy."""
 
+import dataclasses
 import json
 
 import jax
@@ -67,17 +68,19 @@ def test_counts_in_bulk_take_the_same_steps(delay, batch):
     assert_same_runs(fast, plain)
 
 
-@pytest.mark.parametrize("agent", [Thompson(), Thompson(epoch_length=1)])
-def test_a_study_goes_on_from_a_saved_state(agent):
+@pytest.mark.parametrize(
+    ("agent", "kernel"), [(Thompson(), "cpu-epochs"), (Thompson(epoch_length=1), "gpu-lockstep")]
+)
+def test_a_study_goes_on_from_a_saved_state_and_on_other_kernels(agent, kernel):
     run = {"discount": USUAL, "steps": 400, "runs": 16, "checkpoints": [3, 31, 32, 100, 101, 250]}
-    study = prepare(Experiment.of(RIVERS, agent, **run, feedback={"delay": 30}))
-    runner = Runner(study)
-    whole, shard = (runner.compute(range(16), lambda _: None, x) for x in (np.inf, 0))
+    experiment = Experiment.of(RIVERS, agent, **run, feedback={"delay": 30})
+    other = prepare(dataclasses.replace(experiment, kernel=kernel))
+    whole, runner = Runner(other).compute(range(16), lambda _: None), Runner(prepare(experiment))
+    shard = runner.compute(range(16), lambda _: None, save_after=0)
     assert shard.pending
     while shard.pending:
-        shard = runner.compute(shard, lambda _: None, 0)
-    for name, values in whole.metrics.items():
-        np.testing.assert_array_equal(shard.metrics[name], values)
+        shard = runner.compute(shard, lambda _: None, save_after=0)
+    assert_same_runs(shard.metrics, whole.metrics)
 
 
 def test_a_trace_shows_what_was_heard_and_schedules_count_that():
@@ -183,6 +186,8 @@ def test_memory_grows_with_the_delay_and_not_with_the_steps(x64):
     assert size(10**4, delay=1000) == size(10**7, delay=1000) == size(10**7, delay=500) + 512
     assert size(10**7, delay=0, batch=1) == 32  # two arms' pulls and totals, and nothing else
     assert size(10, delay=10**9) < 100
+    with pytest.raises(gril.InputError, match="in each run, and the limit is"):
+        size(10**9, delay=10**8)
 
 
 @pytest.mark.parametrize(
