@@ -12,8 +12,8 @@ in which counts of outcomes stand in for the weights. Tests check that both take
     the truth responds                      `Mdps.step`           `_packed._follow`
     update w(· | æ)                         `Members.learn`       `Counts.absorb`
 
-An epoch at a time is plainest in `_counting.Lookups`, which serves larger MDPs: it loops over
-`RunInEpoch.move`, and counts the moves. `Packed` is that loop, for many runs in a few words.
+An epoch at a time is plainest in `_counting`'s `Lookups`, which serves larger MDPs: it loops over
+the steps, and counts their moves. `Packed` is that loop, for many runs in a few words.
 
 Before any run, `Epochs.of` works out each H_t(ε_t), and `_planner.fixed_point` every member's V*,
 so `TablePlan.action` looks π* up. On an MDP, a run's *world*, *place* and *filter* are its state.

@@ -55,7 +55,14 @@ def with_feedback(actor: Actor, problem: Problem, truths: Model, reader: Reader 
             f"the steps that wait for feedback would take {format_bytes(size)} in each run, and "
             f"the limit is {format_bytes(_MOST_BYTES)}; use a shorter delay or batch"
         )
-    return Late(actor, feedback, form, blank, Cuts.of(actor, problem) if form else None, length)
+    return Late(
+        actor,
+        Feedback(*np.array(feedback, np.int32)),
+        form,
+        blank,
+        Cuts.of(actor, problem) if form else None,
+        length,
+    )
 
 
 class Waiting(NamedTuple):

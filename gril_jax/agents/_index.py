@@ -35,6 +35,7 @@ from gril_jax.planning._solvers import gittins_indices
 
 _NEWTON_STEPS = 6
 _UNTRIED = 1e300  # the index of an arm that has not been pulled
+_FORGOTTEN = 1e-200  # pulls that have faded to this count as none, so that no bonus overflows
 
 
 def best_action(values: Float[Array, " A"], key: Key) -> Index:
@@ -166,7 +167,8 @@ class UpperBound(Indexed):
         problem: Problem, agent: Choosing, forgetting: float
     ) -> tuple[Any, Any, bool, Real, Feedback]:
         belief, span = Averages.flat(problem, forgetting), problem.reward_scale.span
-        return belief, problem.mask, agent.random_ties, span, problem.feedback
+        feedback = Feedback(*np.array(problem.feedback, np.int32))
+        return belief, problem.mask, agent.random_ties, span, feedback
 
     @abstractmethod
     def bound(self, mean: Float[Array, " A"], budget: Float[Array, " A"]) -> Float[Array, " A"]:
@@ -176,7 +178,8 @@ class UpperBound(Indexed):
         (pulls, total), fades = knowledge, self.belief.retention is not None
         n = across(jnp.add, pulls, 0) if fades else jnp.float64(self.feedback.heard(t))
         index = self.bound(total / (pulls * self.span), jnp.log(n) / pulls)
-        return jnp.where(pulls > 0, index, _UNTRIED if place is None else _UNTRIED / (1 + place))
+        untried = _UNTRIED if place is None else _UNTRIED / (1 + place)
+        return jnp.where(pulls > _FORGOTTEN, index, untried)
 
 
 class Hoeffding(UpperBound):

@@ -134,7 +134,7 @@ def test_a_users_actor_that_says_so_gets_the_fast_walk():
         def action_in(self, memory, state, t, key):
             return 1
 
-        def absorb(self, memory, counts, state):
+        def absorb(self, memory, counts, state, t):
             return None
 
     made, run = envs.river_swim(members=4), {"steps": 50, "runs": 8}
