@@ -4,7 +4,22 @@ Where each run draws its own truth, those are less the means of its best arms.
 """
 
 import numpy as np
+from plain_contexts import context_psrl
 from workloads import features_of
+
+from gril_jax.agents import Problem
+
+
+def contexts(job):
+    """It draws at the same steps as the engine, and plans to the same precision."""
+    form, epochs = (
+        job.environments.form,
+        Problem(job.environments, job.discount, job.steps).epochs(),
+    )
+    machine = form.probs[job.truth, 0], form.next_state[job.truth, 0], form.reward.ravel()
+    draws = epochs.starts(epochs.count(job.steps))
+    sizes = {"depth": 3, "steps": job.steps, "runs": job.runs}
+    return context_psrl(*machine, draws_at=draws, gamma=job.discount.gamma, **sizes)[0][:, -1]
 
 
 def beta_thompson(job):

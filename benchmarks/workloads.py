@@ -63,6 +63,7 @@ def workloads() -> dict[str, Job]:
 def baselines() -> dict[str, Job]:
     agents, arms = gril.agents, gril.envs.one_best_arm()
     river, episodes = (gril.envs.standard_river_swim(episode_length=x) for x in (None, 20))
+    echo = gril.envs.echo(members=3, noise=0.1)
     eager = agents.QLearning(initial=20.0)
     ucbvi, rlsvi = agents.Ucbvi(constant=0.1, ties="first"), agents.Rlsvi(noise=0.1)  # as in NumPy
     return {
@@ -70,6 +71,7 @@ def baselines() -> dict[str, Job]:
         "q_learning": Job(river, eager, Geometric(0.95), 5000, 4096, 0, "q_learning"),
         "ucbvi": Job(episodes, ucbvi, None, 5000, 2048, 0, "estimating"),
         "rlsvi": Job(episodes, rlsvi, None, 5000, 2048, 0, "estimating"),
+        "context_psrl": Job(echo, agents.ContextPsrl(), Geometric(0.9), 5000, 256, 1, "contexts"),
     }
 
 

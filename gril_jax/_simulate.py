@@ -41,6 +41,7 @@ from gril_jax.metrics._protocol import Metric
 
 _LONGEST = 10**6  # the most steps of a trace
 _CELLS = 2**25  # the most steps × members of the posterior, or × actions
+_WEIGHED = ("t", "representation")
 _PAGE = 256  # steps that are recorded on the device at once
 
 
@@ -157,6 +158,7 @@ def trace(
         `reward`, whether the agent `resampled` before it, and the index of the member that it had
         `drawn`, or −1. By (agent, t, member): the `posterior` after it, or NaN. By (agent, t,
         choice): the `probability` that the agent gave each action, or NaN if it does not know it.
+        With `context_psrl`, also the `representation_posterior` after each step.
     """
     given: Any = {"seed": seed, "truth": truth, "truths": truths, "feedback": feedback}
     experiment = Experiment.of(environments, agents, steps=steps, discount=discount, **given)
@@ -193,6 +195,7 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
                 pages.append(fetch(engine.read(state), 1))
             traces.append({k: np.concatenate([x[k][0] for x in pages])[:until] for k in pages[0]})
 
+    weights = [xr.DataArray(x.pop("representation_posterior"), dims=_WEIGHED) for x in traces]
     columns = {name: np.stack([trace[name] for trace in traces]) for name in traces[0]}
     del columns["learns"]
     columns["resampled"] = columns["resampled"] == 1
@@ -209,7 +212,11 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
     attrs = {"run": run, "truth": truth, "digest": study.digest}
     variables = {name: (axes[: columns[name].ndim], columns[name]) for name in order}
     variables["probability"] = (("agent", "t", "choice"), columns["probability"])
-    return xr.Dataset(variables, coords, attrs | {"labels": json.dumps(labels)})
+    found = xr.Dataset(variables, coords, attrs | {"labels": json.dumps(labels)})
+    if not any(x.size for x in weights):
+        return found
+    each = [x.assign_coords(representation=range(x.shape[1])) for x in weights]
+    return found.assign(representation_posterior=xr.concat(each, "agent", join="outer"))
 
 
 class State(NamedTuple):

@@ -39,6 +39,7 @@ OPTIONS = {
     "unlocking": "",
     "tiger": "--metric value_gap",
     "heaven_hell": "",
+    "contexts": "--yscale log",
 }
 
 

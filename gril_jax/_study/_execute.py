@@ -139,7 +139,9 @@ class Runner:
                 if np.shape(column.get(name, ())) != (len(places), *shape):
                     raise InputError(f"metrics: a tally must read {name}, of shape {list(shape)}")
             for name, own in found.items():
-                own[:, c] = column.get(name, column.get(study.columns[name].stand_in, np.nan))
+                values = column.get(name, column.get(study.columns[name].stand_in, np.nan))
+                # An agent may have only the first entries of a column, such as few representations.
+                own[:, c][*map(slice, np.shape(values))] = values
             for run in np.flatnonzero(np.isnan(column.get("posterior_entropy", 0)))[:1]:
                 raise InputError(
                     f"agents.{label}: its posterior is NaN by step {checkpoints[c]:,}, in a run of "

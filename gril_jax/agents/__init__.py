@@ -2,6 +2,7 @@
 
 from gril_jax._core._records import static
 from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
+from gril_jax.agents._contexts import ContextPsrl
 from gril_jax.agents._estimating import Rlsvi, Ucbvi, Ucrl2
 from gril_jax.agents._index import BayesianQ, EpsilonGreedy, Gittins, KlUcb, LinUcb, QLearning, Ucb1
 from gril_jax.agents._learner import Bayes, BayesExp, Greedy, Inq, KnowledgeSeeking, Mdl, Optimistic
@@ -34,6 +35,7 @@ __all__ = [
     "BetaArms",
     "BetaThompson",
     "Boss",
+    "ContextPsrl",
     "DirichletMdp",
     "Doubling",
     "EpsilonGreedy",

@@ -35,6 +35,17 @@ def outcomes(problem: Problem) -> str | None:
     return f"it needs a model that lists outcomes, and {problem.name} does not"
 
 
+def percepts_alone(problem: Problem) -> str | None:
+    """Whether an agent that knows only the percepts can tell its rewards and its choices."""
+    if not getattr(problem.model, "rewards_seen", True):
+        return "it needs rewards in its percepts, and the class hides them"
+    if problem.mask is not None:
+        return "it needs every action in every state, since it does not see which are forbidden"
+    return (
+        None if problem.form.percepts() else f"it needs the percepts, and {problem.name} lists none"
+    )
+
+
 def arms_or_outcomes(problem: Problem) -> str | None:
     return arms(problem) and outcomes(problem)
 

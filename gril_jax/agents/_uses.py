@@ -24,6 +24,7 @@ from gril_jax.envs._model import Percept
 from gril_jax.planning._plan import Plan, Planner
 from gril_jax.planning._tabular._sampled import (
     DiscountedSweeps,
+    Outlook,
     Sweep,
     optimal_policy,
     stationary_policy,
@@ -228,11 +229,13 @@ class Replan(Use):
         gamma: float = 1.0,
         copies: int = 1,
         ceiling: float = np.inf,
+        states: int | None = None,
     ) -> Self:
-        """`gamma` discounts within an episode."""
+        """`gamma` discounts within an episode. With `states` of its own, ρ has no episodes."""
         sweep: Series[Sweep]
-        if rows := problem.episode_length:  # later episodes do not depend on this one
-            _limits.check_entries("a few hundred runs' policies", 256, rows, len(problem.allowed))
+        rows, states = 0 if states else problem.episode_length, states or len(problem.allowed)
+        if rows:  # later episodes do not depend on this one
+            _limits.check_entries("a few hundred runs' policies", 256, rows, states)
             weights = 1 / np.cumsum(gamma ** np.arange(rows))[::-1]
             epochs, sweep = Epochs.fixed(rows), Fixed(Sweep(weights, np.int32(rows)))
             stationary = False
@@ -242,10 +245,10 @@ class Replan(Use):
             epochs = known or Epochs.fixed(_limits.STEPS)
             sweep = sweeps = DiscountedSweeps(problem.discount, epochs, problem.last)
             rows, stationary = sweeps.rows, sweeps.stationary
-            _limits.check_entries("a few hundred runs' policies", 256, rows, len(problem.allowed))
+            _limits.check_entries("a few hundred runs' policies", 256, rows, states)
             problem.note(discount_mass_left_out=sweeps.bound)
         after, mask = (x if x is None else x.repeat(copies, 1) for x in (next_state, problem.mask))
-        shape = rows, len(problem.allowed), problem.model.actions
+        shape = rows, states, problem.model.actions
         return cls(after, mask, epochs, sweep, shape, stationary, random_ties, copies, ceiling)
 
     def start(self) -> Integer[Array, " WS"]:
@@ -253,7 +256,13 @@ class Replan(Use):
         return jnp.zeros(rows * states, np.min_scalar_type(actions))
 
     def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Integer[Array, " WS"]:
-        outlook, (rows, states, actions) = memory.belief.outlook(rho), self.shape
+        return self.policy_for(memory.belief.outlook(rho), t, key)
+
+    def policy_for(
+        self, outlook: Outlook, t: Index, key: Key, *, mixes: bool = False
+    ) -> Integer[Array, " WS"]:
+        """`mixes` says that it is an MDP with no bonus, in which a state is soon forgotten."""
+        rows, states, actions = self.shape
         if self.allowed is not None:
             bonus: Float[Array, "S AK"] | float = 0.0 if outlook.bonus is None else outlook.bonus
             outlook = outlook._replace(bonus=jnp.where(self.allowed, bonus, -jnp.inf))
@@ -262,18 +271,29 @@ class Replan(Use):
             best = stationary_policy(sweep, outlook)
         else:
             ranks = tie_ranks(key if self.random_ties else None, states, actions * self.copies)
-            best = optimal_policy(self.next_state, sweep, outlook, ranks, rows, self.ceiling)
-        return (best // self.copies).astype(memory.policy.dtype).ravel()
+            best = optimal_policy(
+                self.next_state,
+                sweep,
+                outlook,
+                ranks,
+                rows,
+                self.ceiling,
+                settles=mixes and self.stationary,
+            )
+        return (best // self.copies).astype(np.min_scalar_type(actions)).ravel()
 
     def action(self, memory: Sample, t: Index, key: Key) -> Index:
+        return pick(memory.policy, self.place(t, memory.place)).astype(jnp.int32)
+
+    def place(self, t: Index, state: Index) -> Index:
+        """Where a policy has the action of step `t` in `state`."""
         rows, states, _ = self.shape
-        row = jnp.minimum(t - self.epochs.at(t).start, rows - 1)
-        return pick(memory.policy, row * states + memory.place).astype(jnp.int32)
+        return jnp.minimum(t - self.epochs.at(t).start, rows - 1) * states + state
 
     def holds(self, t: Index) -> Index | None:
         return NEVER if self.shape[0] == 1 else None
 
-    def specialised(self, conditions: Conditions) -> Use:
+    def specialised(self, conditions: Conditions) -> Self:
         """A CPU needs no loop of known length, so one program serves every geometric discount."""
         if not (self.stationary and conditions.on_cpu):
             return self

@@ -16,6 +16,7 @@ from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, stati
 from gril_jax._core._vectors import count
 from gril_jax._core._weighted import WeightSums
 from gril_jax._tallies import Absorbing, CountedSteps, Step, Tally, truth_slots
+from gril_jax.agents._contexts import Representations, representation_weights
 from gril_jax.agents._particles import ParticleBelief
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
@@ -198,6 +199,7 @@ class Recorder(Tally):
         reals = ("observation", "state", "reward")
         columns |= {name: jnp.full(self.length, jnp.nan) for name in reals}
         rows = {"posterior": self.members, "probability": self.actions}
+        rows["representation_posterior"] = representations_of(self.actor)
         return columns | {name: jnp.full((self.length, x), jnp.nan) for name, x in rows.items()}
 
     def update(self, count: dict[str, Any], step: Step) -> dict[str, Any]:
@@ -206,6 +208,7 @@ class Recorder(Tally):
         law = self.actor.action_law(step.acted_on, step.t, step.resampled) if as_written else None
         row = {
             "probability": law,
+            "representation_posterior": representation_weights(step.memory),
             "action": step.action,
             "observation": _number(step.observation),
             "reward": step.reward,
@@ -316,6 +319,37 @@ class _Health(Tally):
 
     def read(self, least: Real, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         return {"effective_particles": least, "acceptance_rate": memory.posterior.accepted}
+
+
+class RepresentationPosterior(BuiltIn):
+    COLUMNS = (
+        Column(
+            "representation_posterior",
+            "representation's posterior",
+            dim="representation",
+            printed=False,
+            compared=False,
+            is_share=True,
+        ),
+    )
+    standard = True
+
+    def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
+        most = max(map(representations_of, actors))
+        return [self.COLUMNS[0]._replace(labels=list(range(most)))] if most else []
+
+    def prepare(self, problem: Problem, actor: Actor) -> Tally | None:
+        return _RepresentationWeights() if representations_of(actor) else None
+
+
+def representations_of(actor: Actor) -> int:
+    belief = getattr(actor, "belief", None)
+    return len(belief.next_state) if isinstance(belief, Representations) else 0
+
+
+class _RepresentationWeights(Absorbing):
+    def read(self, count: None, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        return {"representation_posterior": representation_weights(memory)}
 
 
 class DrawGap(BuiltIn):

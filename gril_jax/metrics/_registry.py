@@ -29,6 +29,7 @@ BUILT_IN: tuple[BuiltIn, ...] = (
     _behaviour.LearningTime(),
     _behaviour.DrawGap(),
     _behaviour.ParticleHealth(),
+    _behaviour.RepresentationPosterior(),
     REFUTED,
 )
 STANDARD = tuple(metric for metric in BUILT_IN if metric.standard)

@@ -25,6 +25,7 @@ PROBLEMS = {
     form: Problem(made, gril.discounts.Geometric(0.7), 12) for form, made in CLASSES.items()
 }
 QUICK = {
+    "context_psrl": {"depth": 1},
     "inq": {"depth": 2},
     "gittins": {"depth": 4},
     "bayes": {"work": 0},

@@ -21,7 +21,14 @@ from gril_jax._core._errors import InputError, shown
 from gril_jax._results import _dataset
 from gril_jax._results._figures import _drawing
 from gril_jax._results._figures._drawing import PER_STEP, Chart, draw_figure, draw_panels
-from gril_jax._results._figures._style import COLOURS, AgentStyles, escaped, house_style, shortened
+from gril_jax._results._figures._style import (
+    COLOURS,
+    AgentStyles,
+    escaped,
+    house_style,
+    nth_pen,
+    shortened,
+)
 from gril_jax._results._statistics._intervals import REGRETS
 from gril_jax._results._statistics._summary import Baseline, compare, only_metric, summarise, tails
 
@@ -55,7 +62,7 @@ _LINES = 100  # the most epochs that are marked across the panels
 
 def tabulate(trace: xr.Dataset) -> pd.DataFrame:
     """A row for each agent and step, with names for indices where the class has them."""
-    table = trace.drop_dims(["member", "choice"]).to_dataframe().reset_index()
+    table = trace.drop_dims(set(trace.dims) - {"agent", "t"}).to_dataframe().reset_index()
     laws = trace["probability"].to_numpy().reshape(len(table), -1)
     taken = pd.Series(laws[table.index, table["action"]], name="probability of the action")
     names = _labels(trace) | {"drawn": [*trace["member"].to_numpy(), ""]}  # −1 is for none
@@ -66,6 +73,9 @@ def tabulate(trace: xr.Dataset) -> pd.DataFrame:
     posterior = pd.DataFrame(shown.to_numpy().reshape(len(table), -1), columns=headers)
     if len(headers) < trace.sizes["member"]:
         posterior["posterior of the others"] = (1 - posterior.sum(axis=1, skipna=False)).clip(0)
+    for k in range(trace.sizes.get("representation", 0)):
+        weights = trace["representation_posterior"].isel(representation=k)
+        posterior[f"posterior of representation {k}"] = weights.to_numpy().ravel()
     return pd.concat([table, posterior.round(9), taken], axis=1)
 
 
@@ -124,7 +134,13 @@ def _draw_posterior(ax: Axes, run: xr.Dataset, members: Any) -> Any:
     )
     seen = np.isin(drawn, members)
     ax.plot(t[seen], np.searchsorted(members, drawn[seen]), "s", markersize=1.5, color=COLOURS[1])
-    if run["posterior"].isnull().all():
+    if "representation" in run.dims and run["representation_posterior"].notnull().any():
+        own = ax.twinx()
+        for k, weights in enumerate(run["representation_posterior"].dropna("representation").T):
+            own.plot(t, weights, label=str(k), **nth_pen(k))
+        own.set_ylim(-0.02, 1.02)
+        own.legend(title="posterior of representation", ncols=4, fontsize=8, title_fontsize=8)
+    elif run["posterior"].isnull().all():
         ax.text(
             0.5, 0.5, "no posterior over members", ha="center", color="0.4", transform=ax.transAxes
         )

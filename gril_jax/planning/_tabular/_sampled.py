@@ -81,12 +81,16 @@ def optimal_policy(
     ranks: Int[Array, "S A"],
     rows: int,
     ceiling: float = math.inf,
+    *,
+    settles: bool = False,
 ) -> Integer[Array, "W S"]:
     """Backward induction, with no Q above `ceiling`. Row k is the policy k steps into the sweep.
 
-    Without `next_state`, branch s leads to state s.
+    Without `next_state`, branch s leads to state s. For a constant λ and rows that sum to 1, it
+    `settles`: a CPU stops once a sweep adds so nearly the same to every state that the policy can
+    lose at most `PLAN_MASS`. Where the states mix, that is long before the sweep's `depth`.
     """
-    induct = partial(_induct, rows, ceiling)
+    induct = partial(_induct, rows, ceiling, settles)
     large = next_state is None and len(ranks) > _FEW_STATES  # then one run's rows fill the vectors
     if on_cpu() and not large:
         return runs_last(induct, shared=2)(next_state, sweep, outlook, ranks)
@@ -97,6 +101,7 @@ def optimal_policy(
 def _induct(
     rows: int,
     ceiling: float,
+    settles: bool,
     next_state: Array | None,
     sweep: Sweep,
     outlook: Outlook,
@@ -126,9 +131,21 @@ def _induct(
         unroll = 1 if on_cpu() else len(steps) if len(steps) <= 24 else 8
         return lax.scan(step, value, steps, reverse=True, unroll=max(unroll, 1))
 
+    def again(carry: tuple[Index, jax.Array, Array]) -> tuple[Index, jax.Array, Array]:
+        """Four sweeps. A run that has settled stays as it is, so that it depends on no other."""
+        left, value, moves = carry
+        before = lax.fori_loop(0, 3, lambda _, x: back(x, 0)[0], value)
+        after = back(before, 0)[0]
+        value = jnp.where(moves[None], after, value)
+        moves &= jnp.ptp(after - before, axis=0) > PLAN_MASS * sweep.weights[0]
+        return (left - 4) * jnp.any(moves), value, moves
+
     steps, value = np.arange(len(sweep.weights), dtype=np.int32), jnp.zeros_like(reward[:, 0])
     if not on_cpu():
         value, _ = backward(lambda *x: (back(*x)[0], None), value, steps[rows:])
+    elif settles:
+        start: Any = sweep.depth, value, jnp.ones(value.shape[1], bool)
+        value = lax.while_loop(lambda carry: carry[0] > 0, again, start)[1]
     elif len(steps) > rows or rows == 1:
         value = lax.fori_loop(1 - sweep.depth, 1 - rows, lambda k, x: back(x, -k)[0], value)
     best = computed_once(_action_of(backward(back, value, steps[:rows])[1], actions))
