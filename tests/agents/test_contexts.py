@@ -9,10 +9,12 @@ import pytest
 from scipy.special import gammaln, softmax
 
 import gril_jax as gril
-from benchmarks.plain_contexts import context_psrl
+from benchmarks.plain_contexts import context_psrl, plan
+from gril_jax._core._compiling import jit
 from gril_jax._core._records import windows
 from gril_jax.agents import ContextPsrl
 from gril_jax.discounts import ExpSqrt, Geometric
+from gril_jax.planning._tabular._sampled import Outlook
 from tests.support import assert_mean
 
 USUAL = Geometric(0.6)
@@ -74,6 +76,20 @@ def test_it_learns_as_plain_numpy_does(optimised):
     assert_mean(two["representation_posterior"].sel(t=120) - posterior, 0)
     alone = result["representation_posterior"].sel(agent="none", t=120, run=0)
     np.testing.assert_array_equal(alone, [1, np.nan, np.nan])
+
+
+def test_it_plans_as_value_iteration_does(x64):
+    """Sparse laws mix slowly, and their best actions are often not the greedy ones."""
+    laws = np.random.default_rng(0).dirichlet([0.1] * 4, (6, 64, 2))
+    rewards, problem = np.array([0, 1, 0.2, 0.5]), gril.agents.Problem(ECHO, Geometric(0.95), 9)
+    replan = windows(ContextPsrl(depth=2).prepare(problem), 1)[0].use.plans[2]
+
+    def policy(probs):
+        return replan.policy_for(Outlook(probs, probs @ rewards), 1, jax.random.key(0), mixes=True)
+
+    best = plan(laws, rewards, 0.95)
+    np.testing.assert_array_equal(jit(jax.vmap(policy))(laws), best)
+    assert np.mean(best != (laws @ rewards).argmax(axis=-1)) > 0.1
 
 
 def test_tables_of_the_last_pair_are_the_same_agent_as_depth_1(x64):

@@ -117,6 +117,13 @@ def test_the_recommendation_and_recent_regret_on_the_fast_walk():
     np.testing.assert_allclose(totals, fast["regret"], atol=1e-12)
 
 
+def test_the_recommendation_draws_among_ties():
+    """After one pull of each: 0.1² of the runs have the wrong arm ahead, and 0.18 a tie."""
+    made, agent = bandits([0.9, 0.1]), gril.agents.EpsilonGreedy()
+    result = gril.simulate(made, agent, steps=2, runs=2000, metrics=["wrong_arm"])
+    assert_mean(result["wrong_arm"], [0, 0.01 + 0.18 / 2])
+
+
 def run(made, agent=None, **settings):
     return gril.simulate(made, agent or Random(), steps=2, runs=2, **settings)
 
