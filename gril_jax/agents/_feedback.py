@@ -29,7 +29,7 @@ _MOST_EPOCHS, _MOST_COUNTS = 2**22, 2**20  # for which an agent hears of its ste
 def with_feedback(actor: Actor, problem: Problem, truths: Model, reader: Reader | None) -> Actor:
     """`actor` under the problem's feedback. It gets the `truths`' percepts through `reader`."""
     feedback, one = problem.feedback, np.int32(1)
-    if not feedback.is_late:
+    if not feedback.is_late or unchanged(actor, Actor, "observe"):
         return actor
 
     def a_percept(truths: Model, reader: Reader | None, key: Key) -> Percept:
@@ -55,14 +55,8 @@ def with_feedback(actor: Actor, problem: Problem, truths: Model, reader: Reader 
             f"the steps that wait for feedback would take {format_bytes(size)} in each run, and "
             f"the limit is {format_bytes(_MOST_BYTES)}; use a shorter delay or batch"
         )
-    return Late(
-        actor,
-        Feedback(*np.array(feedback, np.int32)),
-        form,
-        blank,
-        Cuts.of(actor, problem) if form else None,
-        length,
-    )
+    as_arrays, cuts = Feedback(*np.array(feedback, np.int32)), Cuts.of(actor, problem)
+    return Late(actor, as_arrays, form, blank, cuts, length)
 
 
 class Waiting(NamedTuple):
@@ -110,9 +104,8 @@ class Late(_Around):
     def start(self, percept: Percept, key: Key) -> Waiting:
         own = self.actor.start(percept, key)
         steps = empty_ring(self.length, self.blank)
-        return Waiting(
-            own, Log(steps, self.actor.place_in(own), percept.state if self.form else None)
-        )
+        state = percept.state if self.form else None
+        return Waiting(own, Log(steps, self.actor.place_in(own), state))
 
     def observe(self, memory: Waiting, t: Index, action: Index, percept: Percept) -> Waiting:
         (own, (steps, then, state)), actor, form = memory, self.actor, self.form

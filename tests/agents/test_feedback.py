@@ -172,6 +172,8 @@ def test_a_users_agent_needs_its_place_only_off_bandits():
         run = gril.trace(made, Repeats(actor), steps=30, truth=0, feedback=late).isel(agent=0)
         np.testing.assert_array_equal(run["action"], (run["state"] + counts) % 2)
     assert len(np.unique(run["state"] % 2)) == 2
+    deaf = type("Deaf", (AllAtOnce,), {"observe": Actor.observe})
+    prepare(Experiment.of(RIVERS, Repeats(deaf), steps=30, feedback=late))  # is not refused
     for made in RIVERS, gril.envs.linear_bandits(arms=2, dimension=2):
         with pytest.raises(gril.InputError, match=r"agents\.Repeats: .* place_in and with_place"):
             gril.simulate(made, Repeats(AllAtOnce), steps=30, feedback=late)
