@@ -133,7 +133,8 @@ def _swept(table: Any) -> tuple[dict[str, list[Any]], dict[str, list[str]], list
         for key, given in names.items():
             _check_names(_checks.choice("key in names", key, axes), given, len(lists[key]))
         for key, values in axes.items():
-            distinct = {json.dumps(x, sort_keys=True, default=str) for x in values}
+            cells = (as_cell(x) if isinstance(x, float) else x for x in values)
+            distinct = {json.dumps(x, sort_keys=True, default=str) for x in cells}
             if len(distinct) < len(values) and not any(key in x and key in names for x in together):
                 raise InputError(f"{key} lists a value twice")
         check_size(map(len, axes.values()))

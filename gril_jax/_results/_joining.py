@@ -64,7 +64,9 @@ def check_size(lengths: Iterable[int]) -> None:
 
 
 def as_cell(value: Any) -> Any:
-    """A number or a word as it is, and a list or a table as text."""
+    """A number or a word as it is, but 1e2 as 100; and a list or a table as text."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return int(value)
     if isinstance(value, int | float | str):
         return value
     return json.dumps(value, ensure_ascii=False, default=str)

@@ -133,3 +133,42 @@ def test_the_regret_on_one_instance_is_not_called_bayesian(made):
     assert (
         standard_figures(result, gril.summarise(result))["regret"].axes[0].get_ylabel() == "Regret"
     )
+
+
+def test_a_few_truths_each_get_a_label_and_a_line_of_their_own():
+    made = gril.envs.bandits([[0.6, 0.4], [0.4, 0.6], [0.5, 0.1]], names=["a", "b", "c"])
+    agents = {"one": gril.agents.Random(), "two": gril.agents.Random()}
+    result = gril.simulate(made, agents, steps=20, runs=8, truth="each")
+    assert "posterior_truth" not in result  # neither agent has a posterior
+    lines, labels = gril.plot(result, "total_reward").axes[0].get_legend_handles_labels()
+    assert labels == [f"{agent}: truth {truth}" for agent in agents for truth in "abc"]
+    assert len({(x.get_color(), str(x._unscaled_dash_pattern)) for x in lines}) == 6
+
+
+@pytest.mark.parametrize(
+    ("values", "scale"),
+    [
+        ([0.001, 0.003, 0.01, 0.03], "log"),
+        ([1, 2, 4, 8], "log"),
+        ([1, 25, 50, 75, 100], "linear"),
+        ([0.8, 0.9, 0.99], "linear"),
+        ([0, 10, 100, 1000], "symlog"),
+    ],
+)
+def test_swept_values_get_the_axis_on_which_they_lie_evenly(trio, values, scale):
+    ax = gril.plot(gril.sweep(lambda rate: trio, {"rate": values}), against="rate").axes[0]
+    assert ax.get_xscale() == scale
+    assert "Lai–Robbins" not in ax.get_legend_handles_labels()[1]
+
+
+def test_a_whole_number_that_is_swept_prints_as_one(trio):
+    rows = gril.table(gril.sweep(lambda n: trio, {"n": [50, 1e2]})).splitlines()[2:]
+    assert {row.split()[1] for row in rows if row.startswith("|")} == {"50", "100"}
+
+
+def test_a_mean_that_cannot_be_told_from_0_is_not_magnified(trio):
+    rows = gril.summarise(trio).query("metric == 'regret'")
+    mean = np.where(rows["agent"] == "thompson", 0.1, 100.0 * rows["t"])
+    for margin, scale in (0.01, "log"), (0.2, "symlog"):
+        drawn = rows.assign(mean=mean, low=mean - margin, high=mean + margin)
+        assert standard_figures(trio, drawn)["regret"].axes[0].get_yscale() == scale

@@ -21,11 +21,12 @@ from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError
 from gril_jax._results._dataset import details_of, key_of, points_of
 from gril_jax._results._figures import _style
-from gril_jax._results._figures._style import DASHES, AgentStyles
+from gril_jax._results._figures._style import DASHES, MORE_DASHES, AgentStyles
 from gril_jax._results._tables import last_rows
 
 PER_STEP = "regret_per_step"
 MOST_PANELS = 36
+_MOST_TRUTHS = 8  # whose curves are told apart in one panel
 WIDE = 30  # the ratio of sizes beyond which an axis may be logarithmic
 
 
@@ -33,8 +34,8 @@ class Chart(NamedTuple):
     """All that one figure shows. Its texts are already escaped for matplotlib."""
 
     # Rows of a summary, with `x`, the `panel`'s title, and the `variant` that tells an agent's
-    # curves apart. Optional: Lai and Robbins's `rate`, and `censored` for a mean that is only a
-    # lower bound, since some runs had not finished.
+    # curves apart. Optional: `lai_robbins_rate`, and `censored` for a mean that is only a lower
+    # bound, since some runs had not finished.
     rows: pd.DataFrame
     column: Column
     xlabel: str
@@ -56,7 +57,8 @@ def over_steps(
     """The metric against the step, with a panel for each point of a sweep."""
     rows = _rows(summary, metric, keys)
     keys = [key for key in keys if rows[key].nunique() > 1]
-    rows = rows.assign(x=rows["t"], panel=_titles(rows, keys), variant=_entries(rows, metric))
+    variant = (_entries(rows, metric) + ", " + _truths(rows)).str.strip(", ")
+    rows = rows.assign(x=rows["t"], panel=_titles(rows, keys), variant=variant)
     if (panels := rows["panel"].nunique()) > MOST_PANELS:
         raise InputError(
             f"{panels:,} points are too many for a panel each, and the limit is {MOST_PANELS}; "
@@ -130,6 +132,15 @@ def _entries(rows: pd.DataFrame, metric: str) -> pd.Series:
     labels = _style.short_labels([name[len(metric) + 1 : -1] for name in names], 24).values()
     entries = dict(zip(names, map(_style.escaped, labels), strict=True))
     return rows["metric"].map(entries if len(names) > 1 else lambda _: "").astype(str)
+
+
+def _truths(rows: pd.DataFrame) -> pd.Series:
+    """Each row's truth as a part of its label, if the truths are several but few."""
+    names = rows["truth"].unique().tolist()
+    labels = {
+        x: _style.escaped(f"truth {text}") for x, text in _style.short_labels(names, 24).items()
+    }
+    return rows["truth"].map(labels if 1 < len(names) <= _MOST_TRUTHS else lambda _: "").astype(str)
 
 
 def _titles(rows: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
@@ -238,12 +249,12 @@ def _draw_curves(ax: Axes, rows: pd.DataFrame, chart: Chart, styles: AgentStyles
     """Colours show agents and dashes show variants. With one agent, colours show variants too."""
     variants = chart.rows["variant"].unique().tolist()
     is_lone = len(styles.agents) == 1 and not styles.colours
+    dashes = DASHES + MORE_DASHES
     table = rows.to_records(index=False)  # far quicker to slice than a DataFrame
     curves = pd.Series(range(len(rows))).groupby(
         [table.agent, table.variant, table.truth], sort=False
     )
-    is_crowded = len(curves) > _MOST_BANDS or rows["truth"].nunique() > 8
-    is_thin = is_crowded or rows["truth"].nunique() > 1
+    is_crowded = len(curves) > _MOST_BANDS or rows["truth"].nunique() > _MOST_TRUTHS
     entries: _Legend = {}
     for number, ((agent, variant, _), places) in enumerate(curves):
         pen, label, curve = styles.pen(agent), styles.name(agent), table[places.to_numpy()]
@@ -251,13 +262,13 @@ def _draw_curves(ax: Axes, rows: pd.DataFrame, chart: Chart, styles: AgentStyles
         x, mean, low, high = (curve[name] for name in ("x", "mean", "low", "high"))
         if variant and is_lone:
             pen, label = _style.nth_pen(variants.index(variant)), variant
-        elif variant and len(variants) <= len(DASHES):
-            pen, label = pen | {"linestyle": DASHES[variants.index(variant)]}, f"{label}: {variant}"
+        elif variant and len(variants) <= len(dashes):
+            pen, label = pen | {"linestyle": dashes[variants.index(variant)]}, f"{label}: {variant}"
         if chart.ticks:  # their order means nothing: side by side, with no line to carry dashes
             pen = {"marker": _MARKERS[variants.index(variant) % len(_MARKERS)]} | pen
             x = x + 0.5 * ((number + 0.5) / len(curves) - 0.5)
         pen = ({"marker": "o"} if len(curve) <= 12 else {}) | pen
-        pen |= {"linewidth": mpl.rcParams["lines.linewidth"] / 2} if is_thin else {}
+        pen |= {"linewidth": mpl.rcParams["lines.linewidth"] / 2} if is_crowded else {}
         (line,) = ax.plot(x, mean, **pen)
         if chart.ticks:
             line.set_linestyle("none")
@@ -276,9 +287,9 @@ def _draw_curves(ax: Axes, rows: pd.DataFrame, chart: Chart, styles: AgentStyles
 
 def _draw_marks(ax: Axes, rows: pd.DataFrame, chart: Chart) -> _Legend:
     entries: _Legend = {}
-    if "rate" in rows and rows["rate"].notna().any():
+    if "lai_robbins_rate" in rows and rows["lai_robbins_rate"].notna().any():
         t, label = np.geomspace(rows["t"].min(), rows["t"].max()), "Lai–Robbins"
-        bound = rows["rate"].max() * np.log(t)
+        bound = rows["lai_robbins_rate"].max() * np.log(t)
         (entries[label],) = ax.plot(t, bound, "-", color="0.4", linewidth=0.8, label=label)
     if chart.is_difference:
         ax.axhline(0, color="0.4", linewidth=0.6, zorder=1)
@@ -294,12 +305,15 @@ def _scale_y(ax: Axes, rows: pd.DataFrame, chart: Chart, scale: str | None) -> N
     """By default the y axis is logarithmic only for curves that settle far apart."""
     top, least, apart = spread(rows)
     fades = WIDE * rows["mean"][rows["x"] == rows["x"].max()].max() < top  # as errors become rare
+    # A logarithmic axis would magnify the means that cannot be told from 0.
+    noise = min(rows["high"][(rows["low"] < 0) & (rows["high"] > 0)].max(), top / WIDE)
+    noise = noise if noise > 1e-6 * top else 0
     if scale is None and chart.column.is_share and not (chart.is_difference or (fades and apart)):
         ax.set_ylim(-0.02, 1.02)
     elif scale is None and apart and not chart.grows:
-        scale = "log" if rows["mean"].min() > 1e-6 * top else "symlog"
+        scale = "log" if rows["mean"].min() > 1e-6 * top and not noise else "symlog"
     if scale == "symlog" and least > 0:  # it is linear near 0, which may be crossed
-        linear = 10 ** np.floor(np.log10(max(least / 3, top * 1e-5)))
+        linear = 10 ** np.floor(np.log10(max(least / 3, top * 1e-5, 10 * noise)))
         ax.set_yscale("symlog", linthresh=linear, linscale=0.6)
         ax.set_ylim(min(-0.15 * linear, 1.1 * rows["mean"].min()), 1.6 * top)
         ax.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
@@ -319,10 +333,17 @@ def _scale_x(ax: Axes, rows: pd.DataFrame, chart: Chart, scale: str | None) -> N
         ax.set_xlim(-0.5, len(chart.ticks) - 0.5)
         return
     is_wide = rows["x"].max() > WIDE * rows["x"].min() > 0
+    if "censored" in rows:  # swept values get the axis on which they lie more evenly
+        is_wide = _look_geometric(values := np.sort(rows["x"].unique()))
+        if not scale and values[0] == 0 and len(values) > 3 and _look_geometric(values[1:]):
+            ax.set_xscale("symlog", linthresh=values[1], linscale=0.7)
+            ax.set_xlim(-0.15 * values[1], 1.3 * values[-1])
+            scale = "symlog"
     would_bend = chart.grows and ax.get_yscale() == "linear"
-    if scale := scale or ("log" if is_wide and not would_bend else None):
+    scale = scale or ("log" if is_wide and not would_bend else None)
+    if scale and scale != ax.get_xscale():
         ax.set_xscale(scale)
-    if scale == "log" and _are_few_and_apart(values := rows["x"].unique(), ax):
+    if scale in ("log", "symlog") and _are_few_and_apart(values := rows["x"].unique(), ax):
         ax.xaxis.set_major_locator(FixedLocator(values.tolist()))
         ax.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
         ax.xaxis.set_minor_locator(NullLocator())
@@ -330,6 +351,14 @@ def _scale_x(ax: Axes, rows: pd.DataFrame, chart: Chart, scale: str | None) -> N
         ax.xaxis.set_minor_locator(NullLocator())
     elif ax.get_xscale() == "linear" and (rows["x"] % 1 == 0).all():
         ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+
+
+def _look_geometric(values: Any) -> bool:
+    """Whether rising values span a factor of 8, and their logarithms leave no wider gap."""
+    if len(values) < 2 or not 0 < 8 * values[0] <= values[-1]:
+        return False
+    linear, logarithmic = (np.diff(x).max() / np.ptp(x) for x in (values, np.log(values)))
+    return bool(logarithmic <= linear)
 
 
 def _are_few_and_apart(values: Any, ax: Axes) -> bool:

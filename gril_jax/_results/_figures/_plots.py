@@ -209,12 +209,12 @@ def _drawn(charts: dict[str, Chart], agents: list[str]) -> dict[str, Figure]:
 
 
 def with_rates(summary: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
-    """Adds the column `rate`: Lai and Robbins's for the row's truth, or NaN."""
+    """Adds the column `lai_robbins_rate`: Lai and Robbins's for the row's truth, or NaN."""
     tables = []
     for values, point in _dataset.points_of(result):
         rates = _dataset.details_of(point)["lai_robbins"]
         rates = {"worst": max(rates.values(), default=np.nan)} | rates
-        tables.append((values, pd.DataFrame(rates.items(), columns=["truth", "rate"])))
+        tables.append((values, pd.DataFrame(rates.items(), columns=["truth", "lai_robbins_rate"])))
     return summary.merge(_dataset.with_keys(tables), "left", [*_dataset.keys_of(result), "truth"])
 
 
@@ -318,7 +318,12 @@ def _chart(
     rows = _estimates(result, column, baseline, quantiles, truth)
     if lai_robbins:
         rows = with_rates(rows, result)
-        if metric not in REGRETS or against or baseline is not None or rows["rate"].isna().all():
+        if (
+            metric not in REGRETS
+            or against
+            or baseline is not None
+            or rows["lai_robbins_rate"].isna().all()
+        ):
             raise InputError(
                 "lai_robbins is for the regret on a finite class of Bernoulli or Gaussian bandits, "
                 "against the step"

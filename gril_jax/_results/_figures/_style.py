@@ -23,6 +23,7 @@ from gril_jax._results._tables import checked_labels, latex
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 COLOURS += ["#9988FF", "#663311", "#AACC77", "#444455", "#DDBBBB"]
 DASHES: list[Any] = ["-", (0, (5, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)), (0, (3, 3))]
+MORE_DASHES = [(0, (10, 2)), (0, (1, 3)), (0, (5, 1.5, 1, 1.5, 1, 1.5))]  # for an agent's variants
 _HOUSE: dict[Any, Any] = {
     "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.right": False,
