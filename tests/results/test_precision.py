@@ -49,6 +49,14 @@ def lopsided():
     return gril.simulate(made, agents, discount=Geometric(0.9), steps=200, runs=256, seed=1)
 
 
+@pytest.mark.parametrize(("outlier", "doubtful"), [(400, False), (4000, True)])
+def test_an_outlier_puts_a_regret_in_doubt_only_if_it_carries_the_mean(lopsided, outlier, doubtful):
+    """Among 256 runs near 50, it moves the mean by 3% or by 31%."""
+    result = lopsided.drop_vars("member").isel(agent=[0], t=[-1]).copy(deep=True)
+    result["regret"][0, 0, :, 0] = np.r_[np.random.default_rng(0).normal(50, 5, 255), outlier]
+    assert gril.summarise(result).query("metric == 'regret'")["doubtful"].item() == doubtful
+
+
 def test_prior_mass_that_no_run_drew_is_in_doubt(lopsided):
     """Every run of Thompson sampling may then have a regret of 0, which the sample cannot fault."""
     quiet = lopsided.isel(run=(lopsided["regret"][0, 0, :, -1] < 1e-9).to_numpy(), t=[-1])

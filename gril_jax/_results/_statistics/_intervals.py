@@ -18,6 +18,7 @@ Flags: TypeAlias = NDArray[np.bool_]
 
 # With fewer runs than this behind the variance, measured coverage falls. See docs/precision.md.
 FEWEST_EFFECTIVE = 10
+MANY_RUNS, NARROW = 256, 0.1  # a regret from so many runs, within this share of itself, is sound
 FAR_LESS_LIKELY = 5  # a member counts as rare if it is this many times less likely than others
 REGRETS = ("regret", "realised_regret", "expected_regret")
 _FIXED_FOR_INFORMED = ("regret", "expected_regret", "recent_regret", "optimal_actions", "value_gap")
@@ -269,6 +270,9 @@ class StudyFacts(NamedTuple):
             found = found._replace(low=found.low.clip(0, 1), high=found.high.clip(0, 1))
         # A binomial interval holds for any count, unless the runs have yet to show larger values.
         doubtful = found.doubtful & ((moments.event != 1) | in_rewards | (moments.runs < 2))
+        if column.is_regret and fewest == FEWEST_EFFECTIVE and moments.runs >= MANY_RUNS:
+            # A few outliers then only widen the interval, since the other runs carry the mean.
+            doubtful &= ~(2 * found.stderr < NARROW * abs(found.mean))
         stake = 1 if column.is_share else self.t * (self.span if in_rewards else 1)
         doubtful |= self.undrawn * stake > (found.high - found.low) / 2
         suspect = np.isin(agents, self.missing_outcomes)[..., None, None].any(axis=0)
