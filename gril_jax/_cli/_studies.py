@@ -47,7 +47,8 @@ def run_sweep(
         for values, study in studies:
             with inside(described(values)):
                 point = point_of(values, study.digest)
-            yield point, run_one(described(values), study, out / point.folder, options, quiet)
+            title, folder = described(values), out / point.folder
+            yield point, run_one(title, study, folder, options, quiet, brief=True)
 
     identity, table = identity_of(source.digest, options.part), source.with_absolute_paths
     commit_sweep(
@@ -56,8 +57,9 @@ def run_sweep(
 
 
 def run_one(
-    title: str, study: Study, out: Path, options: StoreOptions, quiet: bool
+    title: str, study: Study, out: Path, options: StoreOptions, quiet: bool, brief: bool = False
 ) -> pd.DataFrame:
+    """`brief`, for a point of a sweep, prints only the means and their differences."""
     runs, steps = study.experiment.runs, study.experiment.steps
     if not quiet:
         share = f"part {options.part.number} of {options.part.of} of " if options.part else ""
@@ -66,7 +68,8 @@ def run_one(
     with inside(title):
         summary, _ = store(study, out, options)
     if not quiet:
-        _print_result(summary, out)
+        _print_result(summary, out, brief)
+    if not (quiet or brief):
         last = summary[(summary["metric"] == "regret") & (summary["t"] == steps)]
         if (last["stderr"] > last["mean"].abs() / 50).any() and study.could_average:
             print('For the same mean with far less noise, add metrics = ["expected_regret"]')
@@ -102,11 +105,11 @@ def _hidden(module: str) -> Iterator[None]:
             del sys.modules[module]
 
 
-def _print_result(summary: pd.DataFrame, out: Path) -> None:
+def _print_result(summary: pd.DataFrame, out: Path, brief: bool) -> None:
     with open_verified(out / RESULT) as result:
         _print_means(_tables.last_rows(summary), columns_in(result))
         _print_differences(result)
-        if result.sizes["truth"] == 1 and (rows := _tables.regret_exponents(result)):
+        if not brief and result.sizes["truth"] == 1 and (rows := _tables.regret_exponents(result)):
             print("\nGrowth exponent of the regret, over the last tenfold of steps")
             print_table([agent, text] for agent, _, text in rows)
 
@@ -161,8 +164,10 @@ def facts(study: Study) -> Iterator[tuple[str, str]]:
         verdicts = zip(_ASSUMPTIONS, experiment.discount.assumptions, strict=True)
         yield "discount", "; ".join(f"{name}: {'yes' if met else 'no'}" for name, met in verdicts)
         yield from _recoverability(study)
-    for label, verdict in guarantees(experiment).items():
-        yield "sublinear regret", f"{label}: {verdict}"
+    verdict_of = guarantees(experiment)
+    for verdict in dict.fromkeys(verdict_of.values()):
+        labels = ", ".join(label for label, own in verdict_of.items() if own == verdict)
+        yield "sublinear regret", f"{labels}: {verdict}"
     for notice in study.notices:
         yield "note", str(notice)
 

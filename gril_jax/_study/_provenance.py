@@ -18,7 +18,7 @@ from gril_jax._results._dataset import Notice, notice_details, outline
 from gril_jax._results._statistics._intervals import FAR_LESS_LIKELY
 from gril_jax._study._experiment import Experiment, fixed_truths, possible_truths
 from gril_jax._study._study import Study
-from gril_jax.agents import Agent, Informed, Thompson
+from gril_jax.agents import Informed, Thompson
 from gril_jax.agents._protocol import Actor
 from gril_jax.discounts import Epsilon
 from gril_jax.discounts._discount import as_tolerance
@@ -155,7 +155,10 @@ def _lai_robbins(experiment: Experiment) -> dict[str, float]:
 
 
 def guarantees(experiment: Experiment) -> dict[str, str]:
-    """A verdict for each agent. Recoverability is a limit, so only sufficient conditions count."""
+    """The regret theorem's verdict for each agent that it is about: Algorithm 1, and `informed`.
+
+    Recoverability is a limit, so only sufficient conditions count.
+    """
     discount, shared = experiment.discount, []
     if discount is None:
         shared += ["a discount"]
@@ -171,17 +174,18 @@ def guarantees(experiment: Experiment) -> dict[str, str]:
         shared += ["a sufficient condition for recoverability"]
     found = {}
     for label, agent in experiment.agents.items():
-        missing = ", and ".join(shared + _missing_for_optimality(agent, experiment, truths))
+        if type(agent) is Thompson and not (agent.epoch_length or agent.schedule):
+            missing = ", and ".join(shared + _missing_for_optimality(agent, experiment, truths))
+        elif type(agent) is Informed:
+            missing = ", and ".join(shared)
+        else:
+            continue
         found[label] = f"not established; it lacks {missing}" if missing else f"promised: {reason}"
     return found
 
 
-def _missing_for_optimality(agent: Agent, experiment: Experiment, truths: Any) -> list[str]:
+def _missing_for_optimality(agent: Thompson, experiment: Experiment, truths: Any) -> list[str]:
     """The conditions for being asymptotically optimal in mean that the agent does not meet."""
-    if type(agent) is Informed:
-        return []
-    if type(agent) is not Thompson or agent.epoch_length or agent.schedule:
-        return ["a theorem that the agent is optimal in mean"]
     if experiment.truths is not experiment.environments:
         return ["truths that are known to be in the class"]
     prior = experiment.truths.prior if agent.prior is None else np.array(agent.prior)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float, Int
 
-from gril_jax._core._checks import covers, unchanged
+from gril_jax._core._checks import covers, is_ours, unchanged
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
@@ -21,8 +21,8 @@ from gril_jax.agents._particles import ParticleBelief
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Memory
-from gril_jax.agents._sampler import Sample, Sampler
-from gril_jax.agents._thompson import followed_plan
+from gril_jax.agents._sampler import OverMembers, Sample, Sampler
+from gril_jax.agents._thompson import Merger, followed_plan
 from gril_jax.discounts._discount import Cycle
 from gril_jax.envs._model import Form, Model, Percept, World, is_bandit, state_in
 from gril_jax.envs._tabular import Tabular
@@ -242,10 +242,20 @@ class PosteriorMetrics(BuiltIn):
     standard = True
 
     def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
+        if not any(map(_may_have_posterior, actors)):
+            return ()
         return self.COLUMNS if problem.shares_members else self.COLUMNS[1:]
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
         return PosteriorTally(actor, problem.shares_members)
+
+
+def _may_have_posterior(actor: Actor) -> bool:
+    """Over the members. It is told without tracing, so a user's belief is taken to have one."""
+    if isinstance(actor, Sampler) and unchanged(actor, Sampler, "log_posterior"):
+        belief = actor.belief.inner if isinstance(actor.belief, Merger) else actor.belief
+        return isinstance(belief, OverMembers) or not is_ours(belief)
+    return not unchanged(actor, Actor, "log_posterior")
 
 
 class PosteriorTally(Absorbing):

@@ -53,6 +53,15 @@ def test_check_prints_epochs_and_assumptions(cli):
     assert "1, 8, 25, 47, 72, 99" in cli("check", "a.toml").out
     power = cli("check", "a.toml", "--set", 'discount={kind="power", exponent=2}').out
     assert "(c) sublinear horizon: no" in power
+    others = cli("check", "a.toml", "--set", "agents.random={}", "--set", "agents.informed={}").out
+    (verdict,) = (line for line in others.splitlines() if line.startswith("sublinear regret"))
+    assert "thompson, informed: promised" in verdict
+
+
+def test_only_a_single_study_prints_its_growth_exponent(cli):
+    Path("a.toml").write_text(FILE.replace("agents.thompson", "agents.random"))
+    assert "Growth" in cli("run", "a.toml", "--no-plot").out
+    assert "Growth" not in cli("run", "a.toml", "--no-plot", "--set", "sweep.seed=[1, 2]").out
 
 
 @pytest.mark.parametrize(
