@@ -15,13 +15,14 @@ import gril_jax as gril
 from gril_jax._results._dataset import Shard
 from gril_jax._study._execute import Pool, complete, prepare, stopping_point
 from gril_jax._study._experiment import Experiment, Target
-from gril_jax.agents import BetaThompson, Thompson
+from gril_jax.agents import BetaThompson, GaussianThompson, Thompson
 
 STUDIES, RUNS = 1000, 2**20
 TWO = [[0.6, 0.4], [0.4, 0.6]]
 # The class, the agent, the steps, the metric, and a relative half-width to stop at.
 CASES = {
     "ten arms": (gril.envs.one_best_arm(), BetaThompson(), 100, "regret", 0.01),
+    "gaussian": (gril.envs.gaussian_bandits([1, 0.5, 0]), GaussianThompson(), 600, "regret", None),
     "two bandits": (gril.envs.bandits(TWO), Thompson(), 200, "regret", 0.08),
     "prior 0.999": (gril.envs.bandits(TWO, prior=[0.999, 0.001]), Thompson(), 200, "regret", None),
     "rivers": (gril.envs.river_swim(), Thompson(), 2000, "regret", 0.2),
@@ -43,6 +44,7 @@ def shares(result, metric: str, stretches: list[slice]) -> dict:
         "Student misses": np.mean(abs(found["mean"] - mean) > margin),
         "misses": missed.mean(),
         "marked": found["doubtful"].mean(),
+        "marked but sound": np.mean(~missed & found["doubtful"]),
         "misses unmarked": np.mean(missed & ~found["doubtful"]),
         "widened": np.nanmedian((found["high"] - found["low"]) / (2 * margin)),
     }

@@ -1,10 +1,11 @@
-"""Write docs/gallery.md and its figures. It runs each example into FOLDER, unless it is there.
+"""Write docs/gallery.md, its figures and the tutorial's.
 
-python scripts/gallery.py FOLDER
+`python scripts/gallery.py FOLDER` runs each example into FOLDER, unless it is there already.
 """
 
 import io
 import itertools
+import re
 import shlex
 import subprocess
 import sys
@@ -28,7 +29,7 @@ OPTIONS = {
     "needle": "",
     "costly": "",
     "dimension": "--against environments.dimension --xscale log --yscale log",
-    "river": "--yscale log",
+    "river": "--yscale symlog --xscale log",
     "current": "--against environments",
     "psrl": "--yscale log",
     "deep_sea": "--metric learning_time --against environments.size --xscale log --yscale log",
@@ -61,6 +62,15 @@ def section(name: str, options: str, folder: Path) -> str:
     return f"## {name}\n\n{about}\n\n`{command}`\n\n![The figure of {name}](gallery/{name}.png)\n"
 
 
+def draw_tutorial() -> None:
+    """Its own code writes the figures, and prints the numbers that the page quotes."""
+    blocks = re.findall(
+        r"```python\n(.*?)```", (DOCS / "tutorial.md").read_text("utf-8"), re.DOTALL
+    )
+    subprocess.run([sys.executable, "-c", "".join(blocks)], cwd=DOCS / "tutorial", check=True)
+
+
 if __name__ == "__main__":
+    draw_tutorial()
     sections = [section(name, options, Path(sys.argv[1])) for name, options in OPTIONS.items()]
     (DOCS / "gallery.md").write_text("\n".join([INTRODUCTION, *sections]), encoding="utf-8")

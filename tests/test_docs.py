@@ -1,8 +1,7 @@
 """The Python in the README and the docs runs as it stands."""
 
 import re
-import subprocess
-import sys
+from dataclasses import fields
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -13,7 +12,7 @@ from gril_jax._cli import app
 from gril_jax._experiments._file import example_names
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -21,7 +20,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_python_runs(page, tmp_path, monkeypatch):
+def test_python_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     if page.name == "sweeps.md":
         Path("study.toml").write_text(blocks(page, "toml")[0], encoding="utf-8")
@@ -31,6 +30,9 @@ def test_python_runs(page, tmp_path, monkeypatch):
         exec(compile(block, page.name, "exec"), names)
     plt.close("all")
     assert "gril" in names
+    if page.name == "tutorial.md":  # it quotes what it prints
+        text = page.read_text(encoding="utf-8")
+        assert [line for line in capsys.readouterr().out.splitlines() if line not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
@@ -39,10 +41,16 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_reference_follows_the_docstrings():
-    command = [sys.executable, "-X", "utf8", ROOT / "scripts" / "reference.py"]
-    made = subprocess.run(command, capture_output=True, check=True, encoding="utf-8").stdout
-    assert made == (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+def test_the_page_of_agents_has_every_kind_and_key():
+    page = (ROOT / "docs" / "agents.md").read_text(encoding="utf-8")
+    public = {name: getattr(gril.agents, name) for name in gril.agents.__all__}
+    kinds = {
+        name: x for name, x in public.items() if gril.agents.Agent in getattr(x, "__mro__", ())[1:]
+    }
+    words = {re.sub(r"\B[A-Z]", r"_\g<0>", name).lower() for name in kinds}
+    words |= {field.name for kind in kinds.values() for field in fields(kind)}
+    assert len(words) > 40
+    assert sorted(word for word in words if f"`{word}" not in page) == []
 
 
 def test_the_gallery_has_every_example():

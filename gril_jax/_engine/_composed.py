@@ -7,7 +7,7 @@ there. That is S times the arithmetic, in a few launches.
 
 from collections.abc import Iterable
 from functools import partial, reduce
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,6 @@ _TURN = _PIECES * _PIECE
 
 class Composed(Kernel):
     name = "composed"
-    turn: ClassVar[int] = _TURN
 
     def walk(
         self, setup: Setup, run: Run, first: Index, stop: Index, resampled: Flag
@@ -93,6 +92,5 @@ def _walk(
 
     none = jnp.zeros(arrivals.size, jnp.int32)
     start: tuple[Index, Array, Array, Array] = first, run.world, run.world, none
-    with jax.named_scope(f"turns_of_{_TURN}"):
-        *_, last, counts = lax.while_loop(lambda carry: carry[0] < end, turn, start)
+    *_, last, counts = lax.while_loop(lambda carry: carry[0] < end, turn, start)
     return last, counts

@@ -182,9 +182,8 @@ class Lookups(Kernel):
             counts = jnp.asarray(sofar.counts).at[seen].add(t < end, mode="promise_in_bounds")
             return carry[0] + self.turn, Walked(last, counts)
 
-        with jax.named_scope(f"turns_of_{self.turn}"):
-            if self.turn:
-                walked = lax.while_loop(lambda carry: carry[0] < end, turn, (first, start))[1]
-            else:
-                walked = lax.fori_loop(first, end, step, start)
+        if self.turn:
+            walked = lax.while_loop(lambda carry: carry[0] < end, turn, (first, start))[1]
+        else:
+            walked = lax.fori_loop(first, end, step, start)
         return end, absorb(setup, first, end, resampled, run, walked)

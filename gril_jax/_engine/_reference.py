@@ -154,8 +154,7 @@ class Kernel:
             return self.walk(setup, run, carry[0], stop, resampled)
 
         def one(run: Run) -> Run:
-            with jax.named_scope("epochs"):
-                return lax.while_loop(lambda carry: carry[0] < stop, epoch, (t, run))[1]
+            return lax.while_loop(lambda carry: carry[0] < stop, epoch, (t, run))[1]
 
         return jax.vmap(one)(block)
 
@@ -168,8 +167,7 @@ class Kernel:
             t, run = carry
             return t + 1, step(setup, run, t, resampled & (t == first))[0]
 
-        with jax.named_scope("steps"):
-            return lax.while_loop(partial(goes_on, setup, first, stop), take, (first, run))
+        return lax.while_loop(partial(goes_on, setup, first, stop), take, (first, run))
 
 
 def goes_on(setup: Setup, first: Index, stop: Index, carry: tuple[Index, Run]) -> Flag:

@@ -90,8 +90,7 @@ class ParticleBelief(Belief):
             return _Stage(swarm, left, now.number + 1, least, accepted)
 
         first = _Stage(swarm_at(points), jnp.float64(1), jnp.int32(0), *jnp.full(2, jnp.inf))
-        with jax.named_scope("stages"):
-            last = lax.while_loop(lambda now: now.left > 0, stage, first)
+        last = lax.while_loop(lambda now: now.left > 0, stage, first)
         effective = jnp.minimum(last.effective, _distinct(last.swarm.points))
         return Particles(last.swarm.points, counts, counts, effective, last.accepted)
 

@@ -44,15 +44,16 @@ class Posterior(Record):
 
     @classmethod
     def start(cls, form: Model, prior: Float[Array, " M"], percept: Percept) -> Self:
+        """The `prior`, with each member where the run's first `percept` puts it."""
         return cls(log_prior(prior), form.start(percept))
 
     def observe(self, form: Model, t: Index, action: Index, percept: Percept) -> Self:
-        """`functional.bayes_update` for the percept of step `t`, but for the constant."""
+        """The posterior after the percept of step `t`. Its log-weights are not normalised."""
         filter, log_likelihood = form.update(self.filter, t, action, percept)
         return self.times(log_likelihood).replace(filter=filter)
 
     def times(self, log_likelihood: Float[Array, "..."]) -> Self:
-        """Bayes' rule, but for the constant."""
+        """Bayes' rule without normalising: add each member's log-likelihood."""
         if np.shape(log_likelihood) != np.shape(self.log_weights):
             raise InputError(
                 f"the model's update must give {len(self.log_weights):,} log-likelihoods, one for "

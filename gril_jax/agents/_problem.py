@@ -125,6 +125,7 @@ class Problem:
 
     @property
     def action_names(self) -> tuple[str, ...] | range:
+        """What tables and traces call the actions."""
         names = tuple(self.environments.labels.get("action", ()))
         numbers = range(self.model.actions)
         return (
@@ -140,6 +141,7 @@ class Problem:
 
     @property
     def prior(self) -> NDArray[np.float64]:
+        """The members' prior probabilities."""
         return self.prior_or(None)
 
     def prior_or(self, own: Sequence[float] | None) -> NDArray[np.float64]:
@@ -219,6 +221,7 @@ class Problem:
 
     @property
     def discount(self) -> Discount:
+        """The study's discount. Asking for it is an error if the study has none."""
         if self._discount is None:
             raise InputError(
                 "it needs a discount, and none was given; add one, such as [discount] with "

@@ -197,8 +197,7 @@ class Plausible(NamedTuple):
             return jnp.ptp(carry[1].max(axis=-1) - carry[0]) >= tolerance
 
         start: tuple[Array, Array] = jnp.zeros(len(self.reward)), self.reward
-        with jax.named_scope("sweeps"):
-            return _best(lax.while_loop(unsettled, once, start)[1], ranks)[None]
+        return _best(lax.while_loop(unsettled, once, start)[1], ranks)[None]
 
     def episode_policy(self, length: int, ranks: Int[Array, "S A"]) -> Int[Array, "length S"]:
         def back(value: jax.Array, _: None) -> tuple[jax.Array, Array]:
