@@ -95,13 +95,17 @@ class CountedSteps(NamedTuple):
 
 
 class Tally(Record, ABC):
-    """A metric made ready for one agent: arrays in its fields, and pure methods for one run."""
+    """A metric made ready for one agent: arrays in its fields, and pure methods for one run.
+
+    What it carries from step to step is its *count*, which may be any pytree of arrays.
+    """
 
     # Whether it tells identical actions apart, or reads a refuted member's state. Kernels may skip
     # both unless some tally does. A user's tally is assumed to.
     watches: ClassVar[bool] = False
 
     def start(self, world: World) -> Count:
+        """The count before the first step."""
         return None
 
     def given_key(self, count: Count, key: Key) -> Count:
@@ -109,15 +113,16 @@ class Tally(Record, ABC):
         return count
 
     def resampled(self, count: Count, t: Index, memory: Memory) -> Count:
-        """Told when the agent has resampled, before step `t`."""
+        """The count after the agent has resampled, before step `t`."""
         return count
 
     def update(self, count: Count, step: Step) -> Count:
+        """The count after `step`."""
         return count
 
     @abstractmethod
     def read(self, count: Count, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
-        """Its columns after step `t`, by name."""
+        """The metric's values after step `t`, by the names of its columns."""
 
 
 class Absorbing(Tally):

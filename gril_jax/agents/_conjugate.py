@@ -92,7 +92,7 @@ class Flips(NamedTuple):
 
 
 class BetaArms(Belief):
-    """An independent Beta law on each arm's mean. ρ rises with each arm's drawn mean."""
+    """An independent Beta law on each arm's mean. ρ ranks the arms as their drawn means do."""
 
     prior: Float[Array, " AA"]  # β for each arm, then α for each arm
     small: bool = static()  # whether one of those is below 1

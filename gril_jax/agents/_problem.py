@@ -99,7 +99,7 @@ class Problem:
 
     @contextmanager
     def preparing(self) -> Iterator[Preparation]:
-        """Records what one agent uses and notes within."""
+        """A context that records what one agent uses of the problem, and what it notes."""
         self._preparation = Preparation()
         if "cut" in self.environments.facts:
             self.note(cut_bound="none")
@@ -267,7 +267,10 @@ class Problem:
         return Epochs.of(self.discount, as_tolerance("epsilon", epsilon), self.last)
 
     def horizons(self, epsilon: Any = None) -> Horizons:
-        """For a field of the actor. There `.at(t)` is ε_t and max(1, H_t(ε_t))."""
+        """Tolerances and horizons by step. Put them in a field of the actor.
+
+        There `.at(t)` gives ε_t and max(1, H_t(ε_t)).
+        """
         return Horizons(self.discount, as_tolerance("epsilon", epsilon), self.last)
 
     def note(self, **facts: Any) -> None:

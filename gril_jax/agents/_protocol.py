@@ -64,12 +64,12 @@ class Actor(Record, ABC):
         return False
 
     def resample(self, memory: Memory, t: Index, key: Key) -> Memory:
-        """The costly work of an epoch's start, which stays out of the loop over steps."""
+        """The memory at the start of an epoch. Costly work belongs here, outside the step loop."""
         return memory
 
     @abstractmethod
     def act(self, memory: Memory, t: Index, key: Key) -> tuple[Memory, Index]:
-        """The action of step `t`."""
+        """The memory, and the action of step `t`."""
 
     def observe(self, memory: Memory, t: Index, action: Index, percept: Percept) -> Memory:
         """The memory after the percept of step `t`."""
@@ -82,13 +82,13 @@ class Actor(Record, ABC):
         return None
 
     def with_place(self, memory: Memory, place: Any) -> Memory:
-        """The memory with that part replaced."""
+        """The memory with the part that `place_in` gives replaced by `place`."""
         return memory
 
     # For metrics and measures.
 
     def shown(self, memory: Memory) -> Memory:
-        """The memory as metrics get it."""
+        """The memory in the form that metrics receive as `step.memory`."""
         return memory
 
     def log_posterior(self, memory: Memory) -> Float[Array, " M"] | None:
@@ -118,9 +118,10 @@ class Actor(Record, ABC):
         raise InputError("it cannot redraw its private draws, so no future can branch off its runs")
 
     def for_branching(self) -> "Actor":
-        """An actor with the same runs, which also keeps what its `rebranch` needs.
+        """An actor that takes the same steps, and also keeps what `rebranch` needs.
 
-        That `rebranch` gives this actor's memory. Other runs then need not pay for it.
+        Only measures that branch ask for it, so ordinary runs do not carry that extra memory. Its
+        `rebranch` returns a memory of this actor's.
         """
         return self
 
@@ -131,7 +132,7 @@ class Actor(Record, ABC):
         return self
 
     def pace(self) -> Pace:
-        """Which of the methods below it has, and how often it resamples."""
+        """How often it resamples, and which shortcuts for speed it supports, such as `absorb`."""
         return Pace((NEVER,) if unchanged(self, Actor, "due") else None)
 
     def epoch_end(self, t: Index) -> Index:
@@ -143,15 +144,18 @@ class Actor(Record, ABC):
         raise NotImplementedError
 
     def choices_in(self, memory: Memory, state: Index, t: Index) -> Bool[Array, " A"] | None:
-        """The actions of which `action_in` draws `one_of`; None if it uses no key."""
+        """The tied actions among which `action_in` draws, or None if it draws nothing."""
         return None
 
     def policy_holds(self, t: Index) -> Index | None:
-        """For how many steps from `t` those two stay the same in each state; None if not long."""
+        """For how many steps from `t` `action_in` keeps one policy; None if it soon changes."""
         return None
 
     def absorb(self, memory: Memory, counts: Int[Array, "S A B"], state: Index, t: Index) -> Memory:
-        """What `observe` would give after these outcomes, of which step `t`'s led to `state`."""
+        """The memory after many steps at once, from the `counts` of their outcomes.
+
+        It must equal what `observe` gives step by step. The last step is `t`, and led to `state`.
+        """
         raise NotImplementedError
 
     def next_pause(self, t: Index) -> Index:

@@ -170,12 +170,14 @@ class Evidence(NamedTuple):
 class Belief(Record, ABC):
     """What an agent knows, and how it draws. A subclass needs `start`, `learn` and `draw`.
 
-    It tracks where the run is apart from what it learns, so learning may come later or in bulk.
+    Its *knowledge* is what it has learnt, such as counts. Its *place* is where the run is, such as
+    an MDP's state. They are kept apart so that learning can come late, or for many steps at once. A
+    draw is called ρ.
     """
 
     @abstractmethod
     def start(self, key: Key) -> Knowledge:
-        """The prior."""
+        """The knowledge before any evidence: the prior."""
 
     def locate(self, percept: Percept) -> Place:
         """The place before the first step."""
@@ -187,7 +189,11 @@ class Belief(Record, ABC):
 
     @abstractmethod
     def learn(self, knowledge: Knowledge, evidence: Any) -> Knowledge:
-        """The knowledge after one step's evidence."""
+        """The knowledge after one step.
+
+        Unless `track` is overridden, `evidence` has the step `t`, the `place` before it, the
+        `action` and the `percept`.
+        """
 
     def before_draw(self, knowledge: Knowledge, key: Key) -> Knowledge:
         """Costly work that can wait until just before a draw."""
@@ -195,20 +201,20 @@ class Belief(Record, ABC):
 
     @abstractmethod
     def draw(self, knowledge: Knowledge, key: Key) -> Draw:
-        """ρ, from the posterior."""
+        """A draw ρ from the posterior. For `BestArm` it is a mean for each arm."""
 
     # How uses and metrics read it.
 
     def arm_means(self, rho: Draw, place: Place, t: Index) -> Float[Array, " A"]:
-        """Each arm's mean under ρ, up to a constant. By default ρ is just that."""
+        """Each arm's mean under ρ, up to a constant. By default ρ is the array of those means."""
         return rho
 
     def outlook(self, rho: Draw) -> Any:
-        """ρ as an MDP to plan in. By default it is one."""
+        """The MDP that `Replan` plans in for the draw ρ. By default that is ρ itself."""
         return rho
 
     def filter(self, place: Place) -> Any:
-        """What a `Plan` needs of the place."""
+        """The `filter` to give to a `Plan` when the run is at `place`."""
         return place
 
     def posterior(self, knowledge: Knowledge, place: Place) -> Any:
@@ -227,7 +233,7 @@ class Belief(Record, ABC):
     # For speed alone: see `Actor`, whose methods of these names they serve.
 
     def pace(self) -> Pace:
-        """Its part of the sampler's. If it `absorbs`, its place is an MDP's state."""
+        """The shortcuts that it supports. With `absorbs`, its place must be an MDP's state."""
         return Pace()
 
     def specialised(self, sampler: Sampler, conditions: Conditions) -> "Belief":
@@ -240,7 +246,7 @@ class Belief(Record, ABC):
         return None  # unless it has a quick way to those of its posterior
 
     def follow(self, knowledge: Knowledge, place: Place, rho: Draw) -> Place:
-        """The place after a draw, if it is ρ's alone."""
+        """The place after a draw, for a belief that tracks only the drawn member's."""
         return place
 
     def next_pause(self, t: Index) -> Index:

@@ -96,7 +96,7 @@ class _OnStates(Schedule):
 
 
 class Return(_OnStates):
-    """Before each step that begins in the run's first state."""
+    """Draws before each step that begins in the run's first state."""
 
     follows_place = True
     mean_epoch = 1.0  # it may be
@@ -139,7 +139,7 @@ class _OnVisits(_OnStates):
 
 
 class Doubling(_OnVisits):
-    """Once some state and action has been taken, since the last draw, as often as before it."""
+    """Draws once some state and action was taken as often in this epoch as in all before it."""
 
     def start(self, percept: Percept) -> Visits:
         return self._first(percept, 0)

@@ -261,7 +261,11 @@ class Replan(Use):
     def policy_for(
         self, outlook: Outlook, t: Index, key: Key, *, mixes: bool = False
     ) -> Integer[Array, " WS"]:
-        """`mixes` says that it is an MDP with no bonus, in which a state is soon forgotten."""
+        """The optimal policy of the MDP `outlook`, as a table by step and state.
+
+        `mixes` says that it has no bonus and soon forgets its state, so that value iteration may
+        stop once the values have settled.
+        """
         rows, states, actions = self.shape
         if self.allowed is not None:
             bonus: Float[Array, "S AK"] | float = 0.0 if outlook.bonus is None else outlook.bonus
@@ -286,7 +290,7 @@ class Replan(Use):
         return pick(memory.policy, self.place(t, memory.place)).astype(jnp.int32)
 
     def place(self, t: Index, state: Index) -> Index:
-        """Where a policy has the action of step `t` in `state`."""
+        """The index, in a policy's table, of the action for step `t` in `state`."""
         rows, states, _ = self.shape
         return jnp.minimum(t - self.epochs.at(t).start, rows - 1) * states + state
 

@@ -55,7 +55,7 @@ class Model(Record, ABC):
         """Take step `t` in `member`."""
 
     def paid(self, world: World, percept: Percept) -> Real:
-        """The reward of the step that gave these, even if the percept hides it."""
+        """The reward of the step that ended in `world` with `percept`, even if that hides it."""
         return percept.reward
 
     def expected_reward(self, member: Index, world: World, t: Index, action: Index) -> Real | None:

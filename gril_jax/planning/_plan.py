@@ -379,7 +379,7 @@ class Optimum(Record):
 
 
 class Solver(ABC):
-    """It runs on the host, once for a study, and may use NumPy or any other library."""
+    """Plans for a class. It runs on the host, once for a study, and may use any library."""
 
     exact: ClassVar[bool] = False  # if true, results leave out `optimum_gap`
 
@@ -389,7 +389,7 @@ class Solver(ABC):
 
     @abstractmethod
     def optimum(self, truths: Int[np.ndarray, " T"], checkpoints: Int[np.ndarray, " C"]) -> Optimum:
-        """For the members `truths`. It is undiscounted, and averages over a random start."""
+        """The best undiscounted totals of the members `truths`, averaged over a random start."""
 
 
 def checked_optimum(found: object, shape: tuple[int, int]) -> Optimum:
