@@ -196,4 +196,5 @@ def explained(fault: Fault, setup: Setup, t: int) -> str:
         return f"by step {t:,} it got the reward {fault.value:.15g}; {setup.reader.rule}"
     rule = f"an action must be a whole number from 0 to {setup.truths.actions - 1:,}"
     rule = rule if fault.kind == NO_ACTION else f"it is not allowed in state {fault.state:,}"
+    rule += ". BestArm gives -1 if the belief's draw has a NaN" * bool(fault.value == -1)
     return f"it took the action {fault.value:.15g} by step {t:,}; {rule}"

@@ -85,6 +85,10 @@ class Actor(Record, ABC):
         """The memory with the part that `place_in` gives replaced by `place`."""
         return memory
 
+    def checked(self, problem: Problem) -> "Actor":
+        """Itself, after refusing any parts that do not fit each other or the `problem`."""
+        return self
+
     # For metrics and measures.
 
     def shown(self, memory: Memory) -> Memory:
@@ -225,7 +229,8 @@ def prepared(agent: Agent, problem: Problem) -> tuple[Actor, Preparation]:
         serving = sorted({x.kind for x in _built_in(Agent) if not lacking(x(), problem)})
         raise InputError(f"{lack}. These agents serve this class: {', '.join(serving)}")
     with problem.preparing() as preparation:
-        return agent.prepare(problem), preparation
+        actor = agent.prepare(problem)
+        return actor.checked(problem) if isinstance(actor, Actor) else actor, preparation
 
 
 def lacking(agent: Agent, problem: Problem) -> str | None:

@@ -14,6 +14,7 @@ from gril_jax._core._records import Array, Flag, Index, Record, is_built_in
 from gril_jax._core._vectors import only_if
 from gril_jax._core._weighted import WeightSums
 from gril_jax.agents._posterior import Posterior
+from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Conditions, Pace
 from gril_jax.envs._model import Percept
 
@@ -90,6 +91,10 @@ class Sampler(Actor):
         return memory.replace(place=place[0], clock=clock)
 
     # The rest tells metrics and the engine what the parts can do.
+
+    def checked(self, problem: Problem) -> Self:
+        use = self.use.checked(problem, self.belief)
+        return self if use is self.use else self.replace(use=use)
 
     def shown(self, memory: Sample) -> Sample:
         return memory.replace(belief=self.belief)
@@ -205,7 +210,7 @@ class Belief(Record, ABC):
 
     # How uses and metrics read it.
 
-    def arm_means(self, rho: Draw, place: Place, t: Index) -> Float[Array, " A"]:
+    def arm_means(self, rho: Draw, place: Place, t: Index) -> Draw:
         """Each arm's mean under ρ, up to a constant. By default ρ is the array of those means."""
         return rho
 
@@ -327,6 +332,10 @@ class Use(Record, ABC):
     @abstractmethod
     def action(self, memory: Sample, t: Index, key: Key) -> Index:
         """The action of `memory.policy` at step `t`."""
+
+    def checked(self, problem: Problem, belief: Belief) -> Self:
+        """Itself, made ready to check the draws of a user's `belief`. It may refuse that."""
+        return self
 
     def member(self, policy: Policy) -> Index | None:
         """The member whose policy it is, if any."""

@@ -93,9 +93,9 @@ def _acting_on(
     if isinstance(inner, BetaArms) or not isinstance(model, Mdps):
         changing = jax.eval_shape(lambda x: x.reset(0, jax.random.key(0))[1].state, model)
         if isinstance(model, Mdps) or changing is None:
-            return BestArm(problem.mask)
+            return BestArm(allowed=problem.mask)
         rho = jax.eval_shape(lambda x, key: x.draw(x.start(key), key), belief, jax.random.key(0))
-        return BestArmOfEachStep(problem.mask, np.zeros(rho.shape, rho.dtype))
+        return BestArmOfEachStep(np.zeros(rho.shape, rho.dtype), allowed=problem.mask)
     listed = family.next_state if family else model.next_state[0, 0]
     return Replan.of(
         problem,
@@ -225,7 +225,7 @@ class Psrl(Agent):
         schedule = schedule_for(problem, self.schedule, self.epsilon, length)
         asked = self.reward_prior or (self.reward_parameters and "beta")
         if not asked and problem.model.stated_noise():
-            return Sampler(GaussianArms.of(problem), schedule, BestArm(problem.mask))
+            return Sampler(GaussianArms.of(problem), schedule, BestArm(allowed=problem.mask))
         lack = _needs.unit_rewards(problem)
         if lack and asked == "beta":
             raise InputError(f'{lack}; use reward_prior = "normal_gamma"')

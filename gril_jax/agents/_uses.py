@@ -1,5 +1,6 @@
 """What a sampler does with a draw: follow its plan, pull its best arm, or plan for it."""
 
+from dataclasses import field
 from typing import Any, Self
 
 import jax
@@ -9,6 +10,7 @@ from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._core import _limits
 from gril_jax._core._checks import is_ours, unchanged
+from gril_jax._core._errors import InputError
 from gril_jax._core._random import Key, below, one_of, split, uniform
 from gril_jax._core._records import NEVER, Array, Fixed, Flag, Index, Real, Series, pick, static
 from gril_jax._core._vectors import computed_once, from_top, largest, logarithm, row_of
@@ -17,7 +19,7 @@ from gril_jax.agents._index import best_action
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Conditions
-from gril_jax.agents._sampler import Draw, Policy, Sample, Sampler, Schedule, Use
+from gril_jax.agents._sampler import Belief, Draw, Policy, Sample, Sampler, Schedule, Use
 from gril_jax.agents._schedules import epochs_of
 from gril_jax.discounts._discount import Epoch, Epochs
 from gril_jax.envs._model import Percept
@@ -128,10 +130,24 @@ class _Branching(Actor):
 class BestArm(Use):
     """Pull the arm whose mean is the largest under ρ."""
 
-    allowed: Bool[Array, "1 A"] | None = None
+    allowed: Bool[Array, "1 A"] | None = field(default=None, kw_only=True)
 
     def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Policy:
-        return largest(self._allowed(memory.belief.arm_means(rho, memory.place, t)))
+        means = memory.belief.arm_means(rho, memory.place, t)
+        if is_ours(memory.belief):
+            return largest(self._allowed(means))
+        if self.allowed is not None and np.shape(means) != self.allowed.shape[1:]:
+            raise InputError(
+                f"its belief must draw one mean for each of the {self.allowed.size:,} arms; the "
+                f"draw has shape {list(np.shape(means))}"
+            )
+        means = self._allowed(jnp.asarray(means, float))
+        return jnp.where(jnp.isnan(means).any(), -1, largest(means))  # the engine reports a −1
+
+    def checked(self, problem: Problem, belief: Belief) -> Self:
+        if is_ours(belief) or self.allowed is not None:
+            return self
+        return self.replace(allowed=np.ones((1, problem.model.actions), bool))
 
     def _allowed(self, values: Float[Array, " A"]) -> Float[Array, " A"]:
         return values if self.allowed is None else jnp.where(self.allowed[0], values, -jnp.inf)
@@ -151,7 +167,14 @@ class TopTwo(BestArm):
 
     @classmethod
     def of(cls, problem: Problem, share: float) -> BestArm:
-        return BestArm(problem.mask) if share == 1 else cls(problem.mask, np.float64(share))
+        if share == 1:
+            return BestArm(allowed=problem.mask)
+        return cls(np.float64(share), allowed=problem.mask)
+
+    def checked(self, problem: Problem, belief: Belief) -> Self:
+        if not all(hasattr(belief, name) for name in ("evidence_against", "mean_rewards")):
+            raise InputError("TopTwo needs a belief with evidence_against and mean_rewards")
+        return super().checked(problem, belief)
 
     def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Index:
         leader = super().adopt(memory, rho, t, key)

@@ -240,3 +240,34 @@ def test_a_branch_draws_from_the_law_of_rho_under_ties_and_schedules():
         gaps = gril.measures.value_gaps(made, agent, at=[3], runs=4096, branches=4, **run)
         mean = gril.simulate(made, agent, steps=3, runs=4096, metrics=["value_gap"], **run)
         assert_mean(gaps["value_gap"] - mean["value_gap"].sel(t=[3]), 0, slack=1e-4)
+
+
+class Constant(gril.agents.Belief):
+    means: np.ndarray
+
+    def start(self, key):
+        return ()
+
+    def learn(self, knowledge, evidence):
+        return knowledge
+
+    def draw(self, knowledge, key):
+        return self.means
+
+
+@pytest.mark.parametrize(
+    ("means", "use", "message"),
+    [
+        ([0, np.nan, 1], gril.agents.BestArm(), "draw has a NaN"),
+        ([0.0, 1.0], gril.agents.BestArm(), r"each of the 3 arms; the draw has shape \[2\]"),
+        ([[0.0, 1, 2]] * 2, gril.agents.BestArm(), r"the draw has shape \[2, 3\]"),
+        ([0.0, 1, 2], gril.agents.TopTwo(0.5), "needs a belief with evidence_against"),
+    ],
+)
+def test_a_belief_that_does_not_fit_its_use_is_refused(means, use, message):
+    class Mine(gril.agents.Agent):
+        def prepare(self, problem):
+            return gril.agents.Sampler(Constant(np.array(means)), gril.agents.EveryStep(), use)
+
+    with pytest.raises(gril.InputError, match=message):
+        gril.simulate(gril.envs.bandits([0.2, 0.5, 0.8]), Mine(), steps=3, runs=2)

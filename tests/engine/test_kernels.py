@@ -381,7 +381,8 @@ def test_stopping_changes_no_bit_of_a_lagging_or_weighing_run(case, x64):
 @pytest.mark.parametrize(
     ("case", "runs", "name"),
     [
-        ("rivers", 2**18, "gpu-composed"),
+        ("rivers", 2**15, "gpu-composed"),
+        ("rivers", 2**18, "gpu-lookups"),
         ("sixteen states", 2**12, "gpu-composed"),
         ("sixteen states", 2**18, "gpu-lookups"),
         ("too large to pack", 2**12, "gpu-lookups"),
