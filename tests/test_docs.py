@@ -9,6 +9,7 @@ import pytest
 
 import gril_jax as gril
 from gril_jax._cli import app
+from gril_jax._experiments._build import AGENTS
 from gril_jax._experiments._file import example_names
 
 ROOT = Path(__file__).parent.parent
@@ -43,13 +44,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_page_of_agents_has_every_kind_and_key():
     page = (ROOT / "docs" / "agents.md").read_text(encoding="utf-8")
-    public = {name: getattr(gril.agents, name) for name in gril.agents.__all__}
-    kinds = {
-        name: x for name, x in public.items() if gril.agents.Agent in getattr(x, "__mro__", ())[1:]
-    }
-    words = {re.sub(r"\B[A-Z]", r"_\g<0>", name).lower() for name in kinds}
-    words |= {field.name for kind in kinds.values() for field in fields(kind)}
-    assert len(words) > 40
+    words = {*AGENTS, *(field.name for kind in AGENTS.values() for field in fields(kind))}
     assert sorted(word for word in words if f"`{word}" not in page) == []
 
 

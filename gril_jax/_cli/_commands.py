@@ -264,7 +264,10 @@ Select = Annotated[
     list[str] | None,
     option("KEY=VALUE", "Keep only these values of agent, truth, t or a swept key."),
 ]
-Labels = Annotated[list[str] | None, option("AGENT=TEXT", "Its name, with $maths$.", "--label")]
+Labels = Annotated[
+    list[str] | None,
+    option("NAME=TEXT", "For an agent or a swept key; with $maths$.", "--label"),
+]
 Baseline = Annotated[
     str | None, option("AGENT|KEY=VALUE", "Show paired differences from an agent or a point.")
 ]
@@ -298,7 +301,7 @@ def plot(
     """Draw a figure for a paper, with its fonts embedded."""
     import matplotlib.pyplot as plt
 
-    from gril_jax._results._dataset import agents_of
+    from gril_jax._results._dataset import agents_of, nameable
     from gril_jax._results._figures._style import check_place, styled, write_figure
 
     check_place(out, overwrite)
@@ -312,7 +315,7 @@ def plot(
             against=against,
             quantiles=quantiles,
             lai_robbins=lai_robbins,
-            labels=dict(_pairs("--label", labels, agents_of(result))),
+            labels=dict(_pairs("--label", labels, nameable(result))),
             colors=dict(_pairs("--color", colors, agents_of(result))),
             xscale=xscale,
             yscale=yscale,
@@ -335,14 +338,14 @@ def table(
     labels: Labels = None,
 ) -> None:
     """Print the means at the last step, as a table for a paper."""
-    from gril_jax._results._dataset import agents_of
+    from gril_jax._results._dataset import nameable
 
     with _selection(folder, select) as result:
         text = gril_jax.table(
             result,
             format,
             metrics=metrics or None,
-            labels=dict(_pairs("--label", labels, agents_of(result))),
+            labels=dict(_pairs("--label", labels, nameable(result))),
             baseline=_baseline(result, baseline),
         )
     print(printable(text), end="")
@@ -383,7 +386,11 @@ def _values(
         with suppress(ValueError):
             meanings.append(json.loads(text))
         if not (found := [x for x in labels if x in meanings or str(x) == text]):
-            raise InputError(f"{flag} has {key} = {shown(text)}; the result has {shown(labels)}")
+            has = f"has {shown(labels)}"
+            if key == "t" and text.isdecimal() and len(text) < 20:
+                nearest = min((abs(t - int(text)), t) for t in labels)[1]
+                has = f"has no such checkpoint, and the nearest is {nearest}"
+            raise InputError(f"{flag} has {key} = {shown(text)}; the result {has}")
         yield axes[key], found[0]
 
 

@@ -68,6 +68,7 @@ def run_one(
     with inside(title):
         summary, _ = store(study, out, options)
     if not quiet:
+        print(printable(f"\n{title}\n") * brief, end="")
         _print_result(summary, out, brief)
     if not (quiet or brief):
         last = summary[(summary["metric"] == "regret") & (summary["t"] == steps)]
@@ -156,6 +157,8 @@ def facts(study: Study) -> Iterator[tuple[str, str]]:
     )
     checkpoints = f"{len(experiment.checkpoints):,} checkpoints"
     yield "work", f"{runs}, {checkpoints}; {experiment.runs * study.run_steps:,} steps in all"
+    if experiment.feedback.is_late:
+        yield "feedback", listed(dict(experiment.feedback._asdict()))
     result = format_bytes(experiment.runs * study.run_bytes)
     yield "memory", f"about {format_bytes(study.working_bytes)} to work in; the result is {result}"
     for label, use in study.preparations.items():

@@ -265,6 +265,11 @@ def key_of(dimension: str) -> str:
     return dimension.removeprefix("sweep.")
 
 
+def nameable(result: xr.Dataset) -> list[str]:
+    """What a figure or a table can give a label to: the agents, and the swept keys."""
+    return [*agents_of(result), *map(key_of, keys_of(result))]
+
+
 def keys_of(result: xr.Dataset) -> list[str]:
     """The swept keys, including any that a selection has fixed at one value."""
     if not is_sweep(result):

@@ -13,7 +13,7 @@ import xarray as xr
 from gril_jax._core import _checks
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError, shown
-from gril_jax._results._dataset import agents_of, columns_in, keys_of, points_of
+from gril_jax._results._dataset import columns_in, key_of, keys_of, nameable, points_of
 from gril_jax._results._statistics._intervals import REGRETS
 from gril_jax._results._statistics._summary import (
     Baseline,
@@ -63,12 +63,12 @@ def escaped_but_maths(label: str, escape: Callable[[str], str]) -> str:
     )
 
 
-def checked_labels(labels: Mapping[str, str] | None, agents: list[str]) -> dict[str, str]:
+def checked_labels(labels: Mapping[str, str] | None, names: list[str]) -> dict[str, str]:
     if not isinstance(labels, Mapping | None):
         raise InputError(f"labels is {shown(labels)}; it must be a dict of texts by agent")
     return {
-        _checks.choice("agent in labels", agent, agents): _checks.label(f"labels[{agent!r}]", text)
-        for agent, text in (labels or {}).items()
+        _checks.choice("name in labels", name, names): _checks.label(f"labels[{name!r}]", text)
+        for name, text in (labels or {}).items()
     }
 
 
@@ -138,14 +138,14 @@ def table(
             each point.
         format: "markdown", or "latex" for a `tabular` that needs the package booktabs.
         metrics: the columns; by default those that `gril run` prints.
-        labels: what to call some of the agents. They may hold maths between dollar signs.
+        labels: what to call agents or swept keys. They may hold maths between dollar signs.
         baseline: as in `compare`. The cells are then paired differences from it.
     """
     style = FORMATS[_checks.choice("format", format, FORMATS)]
     keys, columns = keys_of(result), columns_in(result)
     ends = sorted({int(point["t"].max()) for _, point in points_of(result)})
     end = result.sel(t=ends) if "t" in result.dims else result
-    labels = checked_labels(labels, agents_of(result))
+    labels = checked_labels(labels, nameable(result))
     rows = last_rows(summarise(end) if baseline is None else compare(end, baseline), keys)
     if rows.empty:
         raise InputError("nothing here has a truth and a checkpoint in common with the baseline")
@@ -164,7 +164,9 @@ def table(
         for row in found.rows
     ]
     notes = [caption(rows)], [DOUBT] * found.has_doubts
-    return style.table(list(map(style.text, found.header)), cells, found.labels, *notes)
+    titles = {key: named[key_of(key)] for key in keys if key_of(key) in named}
+    header = [titles.get(x, style.text(x)) for x in found.header]
+    return style.table(header, cells, found.labels, *notes)
 
 
 def _label_columns(rows: pd.DataFrame, keys: list[str], baseline: Baseline | None) -> list[str]:

@@ -220,7 +220,7 @@ def stopping_point(
             return runs, []
         state = f"an interval is {ratio:.3g} times too wide"
         if ratio <= 1:
-            state = "an interval is not yet sure"
+            state = "the intervals are narrow enough, but too few runs carry some variance"
         elif ratio == math.inf:
             state = "a mean is 0 or its runs all agree, which shows no relative precision"
         needed = runs * max(_MARGIN * ratio**2, 2 if doubtful else _LEAST_GROWTH)

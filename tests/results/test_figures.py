@@ -172,3 +172,9 @@ def test_a_mean_that_cannot_be_told_from_0_is_not_magnified(trio):
     for margin, scale in (0.01, "log"), (0.2, "symlog"):
         drawn = rows.assign(mean=mean, low=mean - margin, high=mean + margin)
         assert standard_figures(trio, drawn)["regret"].axes[0].get_yscale() == scale
+
+
+def test_a_swept_key_takes_a_label(trio):
+    sweep, labels = gril.sweep(lambda n: trio, {"n": [1, 2]}), {"n": "Delay $d$"}
+    assert gril.plot(sweep, against="n", labels=labels).axes[0].get_xlabel() == "Delay $d$"
+    assert gril.table(sweep, labels=labels).startswith("| Delay $d$ | agent |")

@@ -35,3 +35,10 @@ def test_a_trace_is_saved_and_drawn(tmp_path):
     assert (tmp_path / "trace.png").stat().st_size > 10_000
     assert gril.plot(trace).axes[1].get_title() == "$x^{"
     plt.close("all")
+
+
+def test_a_trace_leaves_out_the_panels_that_would_be_empty():
+    figure = gril.plot(gril.trace(gril.envs.bandits([0.4, 0.6]), gril.agents.Ucb1(), steps=9))
+    assert [ax.get_ylabel() for ax in figure.axes] == ["action", "reward"]
+    assert figure.get_suptitle() == "Run 0, truth 0."
+    plt.close("all")

@@ -88,7 +88,8 @@ def against(
     last = last.assign(censored=unfinished.groupby([last[x] for x in point]).transform("any"))
     rows = _rows(last, metric, keys).dropna(subset="mean")
     several = (rows.groupby(point)["truth"].nunique() > 1).any()
-    title = _title(rows, metric, column, bayesian) + " at the last step" * (not column.finished)
+    when = f" after {rows['t'].max():,} steps" if rows["t"].nunique() == 1 else " at the last step"
+    title = _title(rows, metric, column, bayesian) + when * (not column.finished)
     title += ", largest of the truths" * bool(several)
     rows = rows.loc[rows.groupby([*point, "metric"], sort=False)["mean"].idxmax()]
 

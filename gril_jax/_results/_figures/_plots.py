@@ -31,6 +31,7 @@ from gril_jax._results._figures._style import (
 )
 from gril_jax._results._statistics._intervals import REGRETS
 from gril_jax._results._statistics._summary import Baseline, compare, only_metric, summarise, tails
+from gril_jax._results._tables import checked_labels
 
 
 def draw_maze(ax: Axes, run: xr.Dataset, maze: dict[str, Any]) -> None:
@@ -84,18 +85,23 @@ def draw_trace(figure: Figure, trace: xr.Dataset) -> Figure:
     trace = trace if "agent" in trace.dims else trace.expand_dims("agent")
     agents, labels, members = trace.sizes["agent"], _labels(trace), _leading(trace)
     mazes = "maze" in labels
-    size = (max(7, 4.2 * agents), 6.5 + 3.5 * mazes)
+    believes = any(trace[x].notnull().any() for x in trace if str(x).endswith("posterior"))
+    believes |= bool((trace["drawn"] >= 0).any())
+    series = ["action", *["observation"] * bool(np.ptp(trace["observation"].values)), "reward"]
+    epoch_starts = trace["resampled"] & ~trace["resampled"].all("t")  # unless every step is one
+    heights = [3.2] * believes + [1.1] * len(series)
+    size = (max(7, 4.2 * agents), sum(heights) + 0.6 * (not believes) + 3.5 * mazes)
     figure.set(size_inches=size, layout_engine="constrained")
-    layout = figure.add_gridspec(1 + mazes, 1, height_ratios=[3.5, 6.5][1 - mazes :])
-    panels = layout[-1].subgridspec(4, agents, height_ratios=[3, 1, 1, 1])
+    layout = figure.add_gridspec(1 + mazes, 1, height_ratios=[3.5, sum(heights)][1 - mazes :])
+    panels = layout[-1].subgridspec(len(heights), agents, height_ratios=heights)
     grid: Any = panels.subplots(sharex=True, sharey="row", squeeze=False)
     maps = layout[0].subgridspec(1, agents)
     for column, axes in enumerate(grid.T):
         run = trace.isel(agent=column)
         if mazes:
             draw_maze(figure.add_subplot(maps[column]), run, labels["maze"])
-        image = _draw_posterior(axes[0], run, members)
-        for ax, name in zip(axes[1:], ("action", "observation", "reward"), strict=True):
+        image = _draw_posterior(axes[0], run, members) if believes else None
+        for ax, name in zip(axes[-len(series) :], series, strict=True):
             values = run[name].to_numpy()
             if name in labels:  # percepts that differ only in their reward share a row
                 texts = list(dict.fromkeys(labels[name]))
@@ -107,17 +113,19 @@ def draw_trace(figure: Figure, trace: xr.Dataset) -> Figure:
                 ax.yaxis.set_major_locator(MaxNLocator(4, integer=True))
             ax.set_ylabel(name if column == 0 else "")
             ax.margins(y=0.15)
-        starts = run["t"][run["resampled"]] - 0.5
+        starts = run["t"][epoch_starts.isel(agent=column)] - 0.5
         for ax in axes if len(starts) <= _LINES else axes[:1]:
             top = 1 if len(starts) <= _LINES else 0.02
             ax.vlines(starts, 0, top, "0.6", linewidth=0.5, transform=ax.get_xaxis_transform())
         axes[0].set_title(shortened(str(run["agent"].item())), parse_math=False)
         axes[-1].set_xlabel("step $t$")
-    grid[0, 0].set_ylabel("member")
-    figure.colorbar(image, ax=grid[0], label="posterior", ticks=[0, 0.1, 0.5, 1], pad=0.01)
-    title = f"Run {trace.attrs['run']}, truth {shortened(trace.attrs['truth'])}"
-    key = "Grey lines start epochs, and orange marks the member that is followed."
-    figure.suptitle(f"{title}. {key}", fontsize=10, parse_math=False)
+    if image:
+        grid[0, 0].set_ylabel("member")
+        figure.colorbar(image, ax=grid[0], label="posterior", ticks=[0, 0.1, 0.5, 1], pad=0.01)
+    title = f"Run {trace.attrs['run']}, truth {shortened(trace.attrs['truth'])}."
+    title += " Grey lines start epochs." * bool(epoch_starts.any())
+    title += " Orange marks the member that is followed." * bool((trace["drawn"] >= 0).any())
+    figure.suptitle(title, fontsize=10, parse_math=False)
     return figure
 
 
@@ -261,7 +269,7 @@ def plot(
             the runs, for a truth that is not the worst case.
         lai_robbins: on Bernoulli or Gaussian bandits, also draw Σ gap / KL(arm ‖ best) × ln t.
             It is the asymptotic lower bound for an agent that does well on all such bandits.
-        labels: what to call some of the agents. They may hold maths between dollar signs.
+        labels: what to call agents, or the key of `against`. They may hold maths between dollars.
         colors: matplotlib colours for some of the agents.
         xscale: "linear", "log" or "symlog". By default linear growth is a straight line.
         yscale: the same. By default it is linear, unless curves settle far apart.
@@ -277,6 +285,7 @@ def plot(
         return draw_trace(plt.figure(), result)
     for name, scale in (("xscale", xscale), ("yscale", yscale)):
         _checks.choice(name, "linear" if scale is None else scale, _SCALES)
+    labels = checked_labels(labels, _dataset.nameable(result))
     styles = AgentStyles.of(_dataset.agents_of(result), labels, colors)
     metrics = metric if isinstance(metric, list | tuple) and metric else [metric]
     shared = result, styles, truth, baseline, against, quantiles, lai_robbins
@@ -337,6 +346,7 @@ def _chart(
         key = {_dataset.key_of(name): name for name in keys}.get(against, against)
         _checks.choice("swept key", key, keys)
         chart = _drawing.against(rows, metric, column, keys, key, bayesian)
+        chart = chart._replace(xlabel=styles.labels.get(_dataset.key_of(key), chart.xlabel))
     if quantiles is not None:
         chart = chart._replace(ylabel="{}, quantiles {:g} to {:g}".format(chart.ylabel, *quantiles))
     if baseline is not None:

@@ -16,7 +16,7 @@ from matplotlib.rcsetup import cycler
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._files import atomic
-from gril_jax._results._tables import checked_labels, latex
+from gril_jax._results._tables import latex
 
 # Okabe and Ito's, and five more that stay at least as far apart (16 in CIELAB) under simulated
 # protanopia, deuteranopia and tritanopia. Dashes serve in greyscale.
@@ -52,7 +52,7 @@ class AgentStyles(NamedTuple):
 
     @classmethod
     def of(
-        cls, agents: list[str], labels: Mapping[str, str] | None, colours: Mapping[str, Any] | None
+        cls, agents: list[str], labels: Mapping[str, str], colours: Mapping[str, Any] | None
     ) -> "AgentStyles":
         if not isinstance(colours, Mapping | None):
             raise InputError(f"colors is {shown(colours)}; it must be a dict of colours by agent")
@@ -60,7 +60,6 @@ class AgentStyles(NamedTuple):
             _checks.choice("agent in colors", agent, agents)
             if not is_color_like(colour):
                 raise InputError(f"colors[{agent!r}] is {shown(colour)}, which is not a colour")
-        labels = checked_labels(labels, agents)
         for agent, label in () if mpl.rcParams["text.usetex"] else labels.items():
             try:
                 if (label.count("$") - label.count(r"\$")) % 2 == 0:  # else it is shown as typed
