@@ -23,7 +23,7 @@ OPTIONS = {
     "ten_arms": "--lai-robbins --xscale log",
     "chapelle_li": "--lai-robbins --xscale log",
     "tutorial": "--metric recent_regret",
-    "delays": "--against feedback.delay",
+    "delays": "--against feedback.delay --label feedback.delay=Delay",
     "trial": "--metric wrong_arm --metric regret",
     "bandit": "",
     "needle": "",
