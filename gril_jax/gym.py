@@ -25,7 +25,7 @@ from gril_jax._study._execute import Pool, prepare, result_of
 from gril_jax._study._experiment import Experiment, checked_checkpoints
 from gril_jax.agents import Actor, Agent, Problem, Random
 from gril_jax.envs import EnvironmentClass, Form, Percept
-from gril_jax.envs._pomdps import Pomdps
+from gril_jax.envs._pomdp_forms import Pomdps
 from gril_jax.envs._tabular import Mdps
 
 with needs_extra("gymnasium", "gril_jax.gym"):
@@ -75,7 +75,7 @@ class MemberEnv(gymnasium.Env[Any, Any]):
         if self._experiment.truth == "each":
             raise InputError('truth is "each"; an environment takes one member, or "prior"')
         form = self._experiment.environments.form
-        signals = form.observations.shape[-1] if isinstance(form, Pomdps) else form.outcomes
+        signals = form.signals if isinstance(form, Pomdps) else form.outcomes
         self._no_percept = None if isinstance(form, Mdps) else signals
         self.observation_space = gymnasium.spaces.Discrete(
             form.states if self._no_percept is None else signals + 1

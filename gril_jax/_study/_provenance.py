@@ -24,7 +24,7 @@ from gril_jax.discounts import Epsilon
 from gril_jax.discounts._discount import as_tolerance
 from gril_jax.envs._gaussian import Arms, FixedArms
 from gril_jax.envs._model import Form, Model, Percept, is_bandit
-from gril_jax.envs._pomdps import Pomdps
+from gril_jax.envs._pomdp_forms import Pomdps
 from gril_jax.envs._tabular import Mdps, Tabular
 from gril_jax.planning._plan import Planner, RewardUnits
 
@@ -237,12 +237,18 @@ def _rare_outcomes(experiment: Experiment, truths: Any) -> dict[str, float] | No
 
 def _hidden_stake(form: Pomdps, truths: Any, runs: int, steps: int) -> float:
     """About how much a POMDP's rare transitions can add to a total, were its states seen."""
-    moves, reward = form.transitions[truths], form.mean_reward[truths]
-    rare = np.where(moves * runs * steps < _FEW, moves, 0)
-    values = [np.zeros((len(moves), 1, form.states, 1))]
+    (member, action, state, after), probs = form.moves()
+    rare = (probs * runs * steps < _FEW) & np.isin(member, truths)
+    row, target = (member * form.actions + action) * form.states + state, (member, after)
+
+    def by_row(terms: Any) -> Any:
+        return np.bincount(row, terms).reshape(form.mean_reward.shape)
+
+    values = [np.zeros(form.initial.shape)]
     for _ in range(min(steps, 64) if rare.any() else 0):
-        values.append(np.max(reward[..., None] + moves @ values[-1], axis=1, keepdims=True))
+        values.append(np.max(form.mean_reward + by_row(probs * values[-1][target]), axis=1))
     half = len(values) // 2
     rate = (values[-1] - values[half]) / max(len(values) - 1 - half, 1)
-    later = values[-1] + rate * (steps - len(values) + 1) / 2
-    return float(steps * np.abs(np.sum(rare * (later.swapaxes(2, 3) - moves @ later), -1)).max())
+    later = (values[-1] + rate * (steps - len(values) + 1) / 2)[target]
+    surprise = later - by_row(probs * later).ravel()[row]
+    return float(steps * np.abs(by_row(rare * probs * surprise)).max())

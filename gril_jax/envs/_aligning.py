@@ -17,7 +17,8 @@ from gril_jax._core._records import Array, Flag, Index, Real, Record, pick, stat
 from gril_jax.envs._class import FiniteClass, RandomFamily
 from gril_jax.envs._gaussian import Arms, FreshArms
 from gril_jax.envs._model import Form, Model, Percept, Percepts, steps_as
-from gril_jax.envs._pomdps import Pomdps, stack_pomdps
+from gril_jax.envs._pomdp_forms import DensePomdps, Pomdps
+from gril_jax.envs._sparse_pomdps import SparsePomdps
 from gril_jax.envs._tabular import Layout, Machines, Mdps, stack_machines
 
 
@@ -121,7 +122,9 @@ def aligned(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClass, Fin
         _require_same("as their actions", *(list(x.labels["action"]) for x in (members, truths)))
     if not _same_form(ours, theirs):
         return _able_to_read(members, theirs), truths
-    for form, align in ((Mdps, _align_mdps), (Machines, _align_machines), (Pomdps, _align_pomdps)):
+    if steps_as(ours, DensePomdps) or steps_as(ours, SparsePomdps):
+        return _align_pomdps(members, truths)
+    for form, align in ((Mdps, _align_mdps), (Machines, _align_machines)):
         if steps_as(ours, form):
             return align(members, truths)
     return members, truths
@@ -195,7 +198,7 @@ def _with_percepts(
     form: Any = members.model
     action, observation, reward = np.unique([action, observation, reward], axis=1)
     if isinstance(form, Pomdps):
-        _require_known("observation", range(form.observations.shape[-1]), observation)
+        _require_known("observation", range(form.signals), observation)
         return _pomdps_with(members, np.stack([action, observation, reward]))
     if isinstance(form, Machines):
         numbers = np.arange(form.outcomes) * form.reads_observation
@@ -298,7 +301,7 @@ def _align_machines(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteCl
 
 def _align_pomdps(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClass, FiniteClass]:
     forms: list[Any] = [members.model, truths.model]
-    _require_same("observations", *(x.observations.shape[-1] for x in forms))
+    _require_same("observations", *(x.signals for x in forms))
     _require_same("for rewards_seen", *(x.rewards_seen for x in forms))
     if "observation" in members.labels and "observation" in truths.labels:
         labels = (x.labels["observation"] for x in (members, truths))
@@ -310,9 +313,7 @@ def _align_pomdps(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClas
 
 def _pomdps_with(given: FiniteClass, percepts: Array) -> FiniteClass:
     old: Any = given.model
-    tables = old.transitions.swapaxes(1, 2), old.observations, old.reward, old.initial
-    model = stack_pomdps(*tables, rewards_seen=old.rewards_seen, also=percepts)
-    return dataclasses.replace(given, model=model)
+    return dataclasses.replace(given, model=old.restacked(np.arange(old.members), percepts))
 
 
 def can_refute_all(model: Model, prior: Array, truths: Model, possible: Array) -> bool:

@@ -12,12 +12,16 @@ from typing import Any, NamedTuple
 
 import lark
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError, inside, shown, unknown
 from gril_jax._core._files import read_text
+from gril_jax.envs._assignments import ANY, Assignments
 from gril_jax.envs._class import RESERVED_NAMES
+from gril_jax.envs._pomdp_forms import Entries
+from gril_jax.envs._sparse_pomdps import Branches
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,68 @@ class FileModel(NamedTuple):
     start: NDArray[np.float64]  # [S]
     discount: float | None
     costs: bool
+
+
+class FileTables(NamedTuple):
+    """A file's model with no dense tensor. Axes are in the file's order, with the action first."""
+
+    states: Space
+    actions: Space
+    signals: Space
+    transitions: Entries  # the rows' sums are near 1, and not yet made exact
+    observations: Entries | None
+    rewards: Assignments  # or costs
+    start: NDArray[np.float64]
+    discount: float | None
+    costs: bool
+
+    def dense(self) -> FileModel:
+        actions, states, signals = self.actions.size, self.states.size, self.signals.size
+        _check_dense(actions, states, signals)
+
+        def rows(name: str, entries: Entries, width: int) -> NDArray[np.float64]:
+            table = np.zeros((actions, states, width))
+            table[entries.index] = entries.values
+            return _checks.distributions(name, table, "A S S")
+
+        shape = np.where(self.rewards.indexed, self.rewards.shape, 1).tolist()
+        _limits.check_entries("the rewards", *shape)
+        _limits.check_memory("the rewards", 60 * math.prod(shape), "use a smaller model")
+        rewards = self._rewards(*np.indices(shape, sparse=True)).swapaxes(0, 1)
+        return FileModel(
+            *self[:3],
+            rows("T", self.transitions, states).swapaxes(0, 1),
+            self.observations and rows("O", self.observations, signals),
+            rewards if self.observations else rewards[..., None],
+            *self[6:],
+        )
+
+    def branches(self) -> Branches:
+        """Of a POMDP, as the one member of a class."""
+        assert self.observations
+
+        def rows(entries: Entries) -> Entries:
+            action, state, _ = entries.index
+            row = action * self.states.size + state
+            exact = entries.values / np.bincount(row, entries.values)[row]
+            return Entries((0 * action, *entries.index), exact)
+
+        return Branches.of(
+            rows(self.transitions),
+            rows(self.observations),
+            lambda _, *index: self._rewards(*index),
+            (1, self.actions.size, self.states.size),
+        )
+
+    def _rewards(self, *index: NDArray[np.int64]) -> NDArray[np.float64]:
+        return 0 - self.rewards.at(*index) if self.costs else self.rewards.at(*index)
+
+
+def _check_dense(actions: int, states: int, signals: int) -> None:
+    widest = max(states, signals)
+    what = "with these actions, states and observations, the model"
+    _limits.check_entries(what, actions, states, widest)
+    _limits.check_memory("the model", 24 * actions * states * widest, "use a smaller one")
 
 
 # A keyword counts as one only before its colon, so a name may begin with one or equal one.
@@ -140,10 +206,17 @@ def _numbers(text: str) -> NDArray[np.float64]:
 
 
 def read(path: Path) -> FileModel:
+    tables = read_tables(path, dense=True)
+    with inside(path):
+        return tables.dense()
+
+
+def read_tables(path: Path, *, dense: bool = False) -> FileTables:
+    """If they are to be made `dense`, tables that are too large for that are refused at once."""
     with inside(path):
         reader = _Reader(_parse(read_text(path, errors="replace")))
         try:
-            return reader.model()
+            return reader.tables(dense)
         except InputError as error:
             raise InputError(f"line {reader.line}: {error}") from None
 
@@ -156,7 +229,7 @@ class _Reader:
         self.line = self._last_line = statements[-1].line if statements else 1
         self._declared: dict[str, Statement] = {}
 
-    def model(self) -> FileModel:
+    def tables(self, dense: bool) -> FileTables:
         for statement in (x for x in self._statements if x.keyword not in _TABLES):
             name, self.line = statement.keyword.split()[0], statement.line
             if (first := self._declared.setdefault(name, statement)) is not statement:
@@ -166,16 +239,16 @@ class _Reader:
         self.signals = Space("observation", 1) if self.is_mdp else self._space("observation")
         states, actions, signals = self.states.size, self.actions.size, self.signals.size
         self.line = self._declared["states"].line
-        what = "with these actions, states and observations, the model"
-        _limits.check_entries(what, actions, states, states, signals)
-        _limits.check_memory("the model", 24 * actions * states**2, "use a smaller one")
+        if dense or self.is_mdp or actions * states**2 * signals >= 2**62:  # or an index overflows
+            _check_dense(actions, states, signals)
+        _limits.check_entries("with these actions and states, the model", actions, states)
+        _limits.check_memory("the model", 400 * actions * states, "use fewer states")
         self.start = self._start()
 
-        # Axes are in the file's order. Each axis of R has size 1 until a statement indexes it.
         self._tables = {
-            "T": np.zeros((actions, states, states)),
-            "O": np.zeros((actions, states, signals)),
-            "R": np.zeros((1, 1, 1) if self.is_mdp else (1, 1, 1, 1)),
+            "T": Assignments(actions, states, states),
+            "O": Assignments(actions, states, signals),
+            "R": Assignments(actions, states, states, *[signals] * (not self.is_mdp)),
         }
         self._lines = {name: np.zeros((actions, states), int) for name in "TO"}
         for statement in (x for x in self._statements if x.keyword in _TABLES):
@@ -183,14 +256,13 @@ class _Reader:
             self._apply(statement)
 
         costs = self._costs()
-        rewards = self._tables["R"][..., None] if self.is_mdp else self._tables["R"]
-        return FileModel(
+        return FileTables(
             states=self.states,
             actions=self.actions,
             signals=self.states if self.is_mdp else self.signals,
-            transitions=self._rows("T").swapaxes(0, 1),
+            transitions=self._rows("T"),
             observations=None if self.is_mdp else self._rows("O"),
-            rewards=(0 - rewards if costs else rewards).swapaxes(0, 1),
+            rewards=self._tables["R"],
             start=self.start,
             discount=self._discount(),
             costs=costs,
@@ -285,48 +357,41 @@ class _Reader:
         index = tuple(axes[i].find(word) for i, word in enumerate(self._each(places)))
         values = self._data(name, data, tuple(axis.size for axis in axes[len(places) :]))
         if name == "R":
-            self._widen_rewards(axes, index)
             values = _checks.rewards("R", values, "", "O", "S O")
         else:
-            _checks.require("a probability", values, values >= 0, "it must be at least 0")
-            _checks.require("a probability", values, values <= 1.0001, "it must be at most 1")
             self._lines[name][index[:2]] = statement.line
-        self._tables[name][index] = values
+        self._tables[name].assign([i if isinstance(i, int) else ANY for i in index], values)
 
-    def _data(self, name: str, data: Any, shape: tuple[int, ...]) -> NDArray[np.float64]:
+    def _data(self, name: str, data: Any, shape: tuple[int, ...]) -> Any:
         if data.type == "NUMBERS":
             found = _numbers(data)
             if len(found) != math.prod(shape):
                 raise InputError(
                     f"{name}: has {len(found):,} numbers, and needs {math.prod(shape):,}"
                 )
-            return found.reshape(shape)
+            found = found.reshape(shape)
+            if name != "R":
+                _checks.require("a probability", found, found >= 0, "it must be at least 0")
+                _checks.require("a probability", found, found <= 1.0001, "it must be at most 1")
+            return found
         if data == "uniform" and name != "R" and shape:
-            return np.full(shape[-1], 1 / shape[-1])
+            return np.float64(1 / shape[-1])
         if data == "identity" and name != "R" and len(shape) == 2 and shape[0] == shape[1]:
-            return np.eye(shape[0])
+            return scipy.sparse.eye_array(shape[0], format="csr")
         if data == "reset" and name == "T" and shape:
             return self.start
         raise InputError(f"found {shown(str(data))}, and expected {math.prod(shape):,} number(s)")
 
-    def _widen_rewards(self, axes: list[Space], index: tuple[int | slice, ...]) -> None:
-        table = self._tables["R"]
-        shape = tuple(
-            size if index[i : i + 1] == (slice(None),) else axis.size
-            for i, (size, axis) in enumerate(zip(table.shape, axes, strict=True))
-        )
-        if shape != table.shape:
-            self._tables["R"] = np.broadcast_to(table, shape).copy()
-
-    def _rows(self, name: str) -> NDArray[np.float64]:
-        sums = self._tables[name].sum(axis=-1)
+    def _rows(self, name: str) -> Entries:
+        entries, sums = Entries(*self._tables[name].nonzero()), np.zeros(self._lines[name].shape)
+        np.add.at(sums, entries.index[:2], entries.values)
         for action, state in np.argwhere(np.abs(sums - 1).round(12) > _checks.SUM_TOLERANCE)[:1]:
             row = f"{name}: {self.actions.labels[action]} : {self.states.labels[state]}"
             self.line = self._lines[name][action, state] or self._last_line
             if self._lines[name][action, state]:
                 raise InputError(f"{row} sums to {sums[action, state]:.10g}, not to 1")
             raise InputError(f"the file ends, and {row} was never given")
-        return _checks.distributions(name, self._tables[name], "A S S")
+        return entries
 
 
 def read_all(files: Any, *, by_name: bool) -> dict[str, FileModel]:

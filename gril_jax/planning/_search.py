@@ -31,7 +31,7 @@ from gril_jax._core._records import (
 )
 from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.envs._model import Filter, Forecast, Form
-from gril_jax.envs._pomdps import Pomdps
+from gril_jax.envs._pomdp_forms import DensePomdps
 from gril_jax.envs._tabular import MdpArrays, Tabular, plain_mdps
 from gril_jax.planning._beliefs._backups import Pomdp, argmax
 from gril_jax.planning._beliefs._planner import UnitModel
@@ -180,7 +180,7 @@ def within_reach(form: Form) -> bool:
 
 def mixture_model(form: Form, prior: Array) -> UnitModel:
     """ξ as one POMDP, whose hidden state is (`TimeState`, member, that member's state)."""
-    assert isinstance(form, Tabular | Pomdps)
+    assert isinstance(form, Tabular | DensePomdps)
     time, units = TimeState.of(form), RewardUnits.of(form)
     starts = [prior[:, None] * form.initial]
     if form.shows_state:  # the agent sees the first state, so each possible one is a start

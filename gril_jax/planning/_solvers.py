@@ -18,7 +18,7 @@ from scipy.special import log_ndtr
 
 from gril_jax._core import _checks
 from gril_jax._core._compiling import jit
-from gril_jax._core._errors import InputError, shown
+from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._core._random import one_of
 from gril_jax._core._records import Array, Flag, Index, Real, Series, pick
 from gril_jax.discounts._discount import Discount, StepWeights
@@ -26,11 +26,15 @@ from gril_jax.envs._arrays import mdps
 from gril_jax.envs._class import Effort, EnvironmentClass, FiniteClass
 from gril_jax.envs._gaussian import Arms, FixedArms, FreshArms
 from gril_jax.envs._model import Filter, World
-from gril_jax.envs._pomdps import Pomdps, stack_pomdps
+from gril_jax.envs._pomdp_forms import DensePomdps, Pomdps
+from gril_jax.envs._pomdps import stack_pomdps
+from gril_jax.envs._sparse_pomdps import SparsePomdps, is_sparse
 from gril_jax.envs._tabular import Machines, Mdps, Tabular, among, stand_ins
 from gril_jax.planning._beliefs._planner import BeliefPlanner, optimum_bounds, unit_model
 from gril_jax.planning._beliefs._search import Budget, Search
-from gril_jax.planning._plan import Optimum, Plan, Planner, Solver
+from gril_jax.planning._blocks._member import members_of
+from gril_jax.planning._blocks._search import BlockSearch
+from gril_jax.planning._plan import Optimum, Plan, Planner, RewardUnits, Solver
 from gril_jax.planning._tabular import _planner
 from gril_jax.planning._tabular._comparator import episodic_optimum, optimum
 from gril_jax.planning._tabular._planner import LeadPlanner, TablePlanner
@@ -174,7 +178,7 @@ class TableSolver(Solver):
 
 
 class BeliefSolver(Solver):
-    def __init__(self, form: Pomdps, effort: Effort) -> None:
+    def __init__(self, form: DensePomdps, effort: Effort) -> None:
         self.form, self.effort = form, effort
 
     def plan(self, discount: Discount, steps: int) -> BeliefPlanner:
@@ -190,7 +194,7 @@ def solver_of(environments: FiniteClass) -> Solver | None:
         return ArmSolver(model)
     if environments.solver is None and isinstance(model, Tabular):
         return TableSolver(model)
-    if environments.solver is None and isinstance(model, Pomdps):
+    if environments.solver is None and isinstance(model, DensePomdps):
         return BeliefSolver(model, environments.effort)
     return environments.solver
 
@@ -268,7 +272,8 @@ def solve(
     }
     with jax.enable_x64(True):
         if isinstance(form, Pomdps):
-            bounds, plan, first, beliefs = _solve_pomdp(form, weights, horizon, precision, budget)
+            solver: Any = _solve_sparse if isinstance(form, SparsePomdps) else _solve_pomdp
+            bounds, plan, first, beliefs = solver(form, weights, horizon, precision, budget)
             action = names["action_names"][first]
         else:
             (bounds, plan), action, beliefs = _solve_mdp(form, weights, horizon), None, 0
@@ -281,16 +286,21 @@ def solve(
 
 
 def _of_file(path: Path) -> tuple[Any, dict[str, Any], float | None, bool]:
-    from gril_jax.envs._cassandra import read  # needs lark
+    from gril_jax.envs._cassandra import read_tables  # needs lark
 
-    model = read(path)
-    if model.observations is None:
-        form = mdps(model.transitions[None], model.rewards[None, ..., 0], start=model.start).form
-    else:
-        tables = (model.transitions, model.observations, model.rewards, model.start)
-        form = stack_pomdps(*(np.asarray(table)[None] for table in tables), rewards_seen=False)
-    labels = {"state": model.states.labels, "action": model.actions.labels}
-    return form, labels, model.discount, model.costs
+    file = read_tables(path)
+    states, rows = file.states.size, file.states.size * file.actions.size
+    with inside(path):
+        if file.observations and is_sparse(states, len(file.transitions.values) / rows):
+            settings: Any = {"signals": file.signals.size, "rewards_seen": False}
+            form: Any = SparsePomdps.of(file.branches(), file.start[None], **settings)
+        elif (model := file.dense()).observations is None:
+            form = mdps(model.transitions[None], model.rewards[None, ..., 0], start=file.start).form
+        else:
+            tables = (model.transitions, model.observations, model.rewards, model.start)
+            form = stack_pomdps(*(np.asarray(table)[None] for table in tables), rewards_seen=False)
+    labels = {"state": file.states.labels, "action": file.actions.labels}
+    return form, labels, file.discount, file.costs
 
 
 def _member(made: Any, member: int | str | None) -> Any:
@@ -303,10 +313,7 @@ def _member(made: Any, member: int | str | None) -> Any:
         member = made.names.index(_checks.choice("member", member, made.names))
     rows, form = [_checks.integer("member", member or 0, 0, len(made) - 1)], made.form
     if isinstance(form, Pomdps):
-        tables = (form.transitions.swapaxes(1, 2), form.observations, form.reward, form.initial)
-        return stack_pomdps(
-            *(x if len(x) == 1 else x[rows] for x in tables), rewards_seen=form.rewards_seen
-        )
+        return form.restacked(np.array(rows))
     if isinstance(form, Mdps):
         return form.replace(
             probs=form.probs[rows], cuts=form.cuts[rows], switch_at=form.switch_at[rows]
@@ -342,7 +349,7 @@ def _solve_mdp(
 
 
 def _solve_pomdp(
-    form: Pomdps, weights: NDArray[Any], horizon: int | None, precision: float, budget: Budget
+    form: DensePomdps, weights: NDArray[Any], horizon: int | None, precision: float, budget: Budget
 ) -> tuple[tuple[float, float], dict[str, Any], int, int]:
     unit, _, (origin, size), _ = unit_model(form)
     search, enough = Search(unit, form.initial), 0.999 * precision * weights[0] / size
@@ -357,3 +364,29 @@ def _solve_pomdp(
     plan = {"alphas": (origin + size * alphas[kept]) / weights[0], "alpha_actions": actions[kept]}
     bounds = origin + size * values[search.start].max(), origin + size * upper[search.start]
     return bounds, plan, int(actions[best[search.start]]), int(search.counts[0])
+
+
+_MOST_ALPHA_ENTRIES = 2**24  # of a large POMDP's `Solution.alphas`
+
+
+def _solve_sparse(
+    form: SparsePomdps, weights: NDArray[Any], horizon: int | None, precision: float, budget: Budget
+) -> tuple[tuple[float, float], dict[str, Any], int, int]:
+    """Outside its block, an α-vector has the least mean reward, which any plan earns."""
+    origin, size = units = RewardUnits.of(form)
+    (member,) = members_of(form, units)
+    search, enough = BlockSearch(member), float(0.999 * precision * weights[0] / size)
+    if horizon is None:
+        search.stationary(weights[0], enough, budget)
+    else:
+        search.finite(weights, np.eye(1, horizon)[0], enough, budget)
+    graph, (flat, actions, upper, _) = search.graph, search.bounds
+    kept = np.union1d(0, graph.choose(flat, weights[0]).follow)
+    kept = kept[: max(_MOST_ALPHA_ENTRIES // form.states, 1)]
+    alphas = np.full((len(kept), form.states), member.reward.min())
+    for alpha, node in zip(alphas, kept, strict=True):
+        alpha[member.blocks[graph.block[node]]] = flat[graph.first[node] : graph.first[node + 1]]
+    plan = {"alphas": (origin + size * alphas) / weights[0], "alpha_actions": actions[kept]}
+    values = alphas @ member.start
+    bounds = origin + size * values.max(), origin + size * upper[0]
+    return bounds, plan, int(actions[kept[values.argmax()]]), len(graph)

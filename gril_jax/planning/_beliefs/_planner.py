@@ -23,7 +23,7 @@ from gril_jax._tallies import AtCheckpoints, Memory, Step, Tally, truth_slots
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
 from gril_jax.envs._class import Effort
 from gril_jax.envs._model import Model, World
-from gril_jax.envs._pomdps import HiddenState, Pomdps
+from gril_jax.envs._pomdp_forms import HiddenState, DensePomdps
 from gril_jax.planning._beliefs._backups import (
     BeliefGraph,
     Bounds,
@@ -153,7 +153,7 @@ class UnitModel(NamedTuple):
     other_starts: Array = np.empty(0)  # further start beliefs, if the model has one member
 
 
-def unit_model(form: Pomdps) -> UnitModel:
+def unit_model(form: DensePomdps) -> UnitModel:
     units = RewardUnits.of(form)
     reward = np.ascontiguousarray(form.mean_of(units(form.reward)).swapaxes(1, 2))
     return UnitModel(Pomdp.of(form.joint, reward), form.initial, units)
@@ -338,7 +338,7 @@ class BeliefOptimum(Optimum):
     bias: Float[Array, "T K S"] = field(kw_only=True)
 
     def estimator(self, model: Model, truths: np.ndarray, checkpoints: np.ndarray) -> Tally:
-        joint = cast(Pomdps, model).joint[truths]
+        joint = cast(DensePomdps, model).joint[truths]
         onward = np.einsum("maest,mkt->maske", joint, self.bias, optimize=True).copy()
         bounds = AtCheckpoints(checkpoints, Optimum(self.total, self.upper))
         return BeliefRegret(
@@ -346,7 +346,7 @@ class BeliefOptimum(Optimum):
         )
 
 
-def optimum_bounds(form: Pomdps, members: Array, checkpoints: Array, effort: Effort) -> Optimum:
+def optimum_bounds(form: DensePomdps, members: Array, checkpoints: Array, effort: Effort) -> Optimum:
     """Each member is searched alone, so its bounds do not depend on which others are truths."""
     unit, work = unit_model(form), effort.work * STANDARD_WORK / min(form.members, 64)
     models = [(Pomdp(*(x[m : m + 1] for x in unit.model)), unit.start[m]) for m in members]

@@ -173,7 +173,7 @@ class Budget:
     """Allows rounds until `work` is spent or `seconds` have passed, on up to so many `beliefs`."""
 
     def __init__(
-        self, *, work: float = math.inf, seconds: float = math.inf, beliefs: int = _MOST_BELIEFS
+        self, *, work: float = math.inf, seconds: float = math.inf, beliefs: int = 2**31
     ) -> None:
         self.beliefs, self._work, self._deadline = beliefs, work, time.monotonic() + seconds
         self._seconds_per_work = self._compile_seconds = 0.0
@@ -285,7 +285,7 @@ class Search:
                 beliefs[r, possible[r]] = kept / kept.sum(axis=-1, keepdims=True)
                 recorded = (r + np.arange(members)) % (members // 16 + 1) == 0  # up to 16 members
                 for m in np.flatnonzero(possible[r] & recorded):
-                    met[m].setdefault(_belief_key(beliefs[r, m]), [beliefs[r, m].copy(), 0])[1] += 1
+                    met[m].setdefault(belief_key(beliefs[r, m]), [beliefs[r, m].copy(), 0])[1] += 1
         ranked = [sorted(found.values(), key=lambda entry: -entry[1]) for found in met]
         counts = [np.array([count for _, count in entries], float) for entries in ranked]
         points = [np.array([belief for belief, _ in entries]) for entries in ranked]
@@ -336,10 +336,10 @@ class Search:
     def _add(self, member: int, points: Array, estimates: Array, upper: Array, end: int) -> Array:
         """Add new points until the member has `end`. Returns the place of each point, or −1."""
         count = int(self.counts[member])
-        known = {_belief_key(belief): i for i, belief in enumerate(self.beliefs[member, :count])}
+        known = {belief_key(belief): i for i, belief in enumerate(self.beliefs[member, :count])}
         places = np.full(len(points), -1)
         for i, point in enumerate(points):
-            if (key := _belief_key(point)) not in known and count < end:
+            if (key := belief_key(point)) not in known and count < end:
                 self._resize(self._capacity(count + 1))
                 self.beliefs[member, count], self._estimates[member, count] = point, estimates[i]
                 self._bounds.upper[member, count] = upper[i]
@@ -369,7 +369,7 @@ class Search:
         return int(members * beliefs * (80 * actions * percepts * states + 16 * beliefs))
 
 
-def _belief_key(belief: Array) -> bytes:
+def belief_key(belief: Array) -> bytes:
     """Equal for beliefs that differ by rounding, but not for a 0 and a tiny probability."""
     mantissa, exponent = np.frexp(belief * (1 + 1e-7 / 3))
     return bytes(mantissa.round(11).tobytes() + exponent.tobytes())

@@ -1,0 +1,85 @@
+"""A tensor given by assignments with wildcards, of which the last one to each entry holds."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gril_jax._core import _limits
+
+ANY = -1  # in an index, the wildcard
+
+
+class _Pattern(NamedTuple):
+    """The assignments that have wildcards on the same axes, without those that a later one repeats."""
+
+    sizes: NDArray[np.int64]  # the tensor's shape, with 1 for each wildcard
+    keys: NDArray[np.int64]  # ascending flat indices in that shape
+    order: NDArray[np.int64]  # the place of each among all assignments
+    values: NDArray[np.float64]
+
+
+class Assignments:
+    """Entries that are never assigned are 0. Time and memory follow the nonzero values given."""
+
+    def __init__(self, *shape: int) -> None:
+        self.shape = shape
+        self.indexed = np.zeros(len(shape), bool)  # the axes along which the tensor may vary
+        self._places: list[Any] = [[[ANY] * len(shape)]]
+        self._values: list[Any] = [[0.0]]
+
+    def assign(self, index: Sequence[int], values: Any) -> None:
+        """`tensor[index] = values`: a number, or an array or a SciPy matrix for the last axes."""
+        whole = [*index, *[ANY] * (len(self.shape) - len(index))]
+        self.indexed |= np.array(whole) != ANY
+        self._places.append([whole])
+        self._values.append([0.0 if values.ndim else float(values)])
+        if values.ndim:
+            self.indexed[-values.ndim :] = True
+            nonzero = values.nonzero()
+            places = np.tile(whole, (len(nonzero[0]), 1))
+            places[:, -values.ndim :] = np.transpose(nonzero)
+            self._places.append(places)
+            self._values.append(values[nonzero])
+
+    def at(self, *index: NDArray[np.int64]) -> NDArray[np.float64]:
+        """The entries at these indices, one array for each axis, which are broadcast."""
+        shape = np.broadcast_shapes(*(x.shape for x in index))
+        found, latest = np.zeros(shape), np.zeros(shape, int)
+        for sizes, keys, order, values in self._patterns:
+            wanted = np.ravel_multi_index(index, tuple(sizes), mode="clip")
+            place = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+            later = (keys[place] == wanted) & (order[place] > latest)
+            found[later], latest[later] = values[place[later]], order[place[later]]
+        return found
+
+    def nonzero(self) -> tuple[tuple[NDArray[np.int64], ...], NDArray[np.float64]]:
+        """The indices of the nonzero entries, in ascending order, and their values."""
+        candidates = []
+        for sizes, keys, _, values in self._patterns:
+            given, free = keys[values != 0], tuple(self.shape // sizes)
+            what, count = "the nonzero probabilities", len(given) * float(np.prod(free, dtype=float))
+            _limits.check_entries(what, len(given), *free)
+            _limits.check_memory(what, 100 * count, "use a smaller model")
+            if len(given):
+                first = np.ravel_multi_index(np.unravel_index(given, tuple(sizes)), self.shape)
+                spread = np.ravel_multi_index(tuple(np.indices(free, sparse=True)), self.shape)
+                candidates.append(np.add.outer(first, spread).ravel())
+        flat = np.unique(np.concatenate([np.zeros(0, int), *candidates]))
+        values = self.at(*np.unravel_index(flat, self.shape))
+        return np.unravel_index(flat[values != 0], self.shape), values[values != 0]
+
+    @cached_property
+    def _patterns(self) -> list[_Pattern]:
+        places, values = np.concatenate(self._places), np.concatenate(self._values)
+        wild = (places == ANY) @ 2 ** np.arange(len(self.shape))
+        found = []
+        for pattern in np.unique(wild):
+            order = np.flatnonzero(wild == pattern)[::-1]
+            sizes = np.where(places[order[0]] == ANY, 1, self.shape)
+            keys = np.ravel_multi_index(tuple(places[order].T), tuple(sizes), mode="clip")
+            keys, last = np.unique(keys, return_index=True)
+            found.append(_Pattern(sizes, keys, order[last], values[order[last]]))
+        return found

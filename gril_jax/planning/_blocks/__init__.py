@@ -1,0 +1,1 @@
+"""Belief planning for large POMDPs, on the host, within blocks of states."""

@@ -1,0 +1,277 @@
+"""A growing set of one member's beliefs, and the backups of both bounds over it.
+
+A *node* is a belief, with one α-vector and one upper bound. A *row* is a node and a link of positive
+probability, and its *point* is the belief that follows. The nodes' vectors differ in length, and are
+kept end to end in flat arrays.
+
+Node b is the uniform belief over block b, but node 0 is the start. Each state that can be arrived
+in has a node that is sure of it, its *corner*, so every point has an interpolation.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy.sparse import csr_array
+
+from gril_jax.envs._sparse_pomdps import offsets, ranges
+from gril_jax.planning._beliefs._search import belief_key
+from gril_jax.planning._blocks._member import Member, check_room, row_max
+
+_CHUNK = 2**17  # pairs of a point and a node compared at once, sized to fit the CPU's cache
+_POWER = 16  # of the norm that stands in for a maximum in `_nearest`
+# Costs, in the multiply-adds of `STANDARD_WORK`: of an entry of a sparse product, of a call of NumPy.
+ENTRY, CALL = 20, 40_000
+
+
+class Bounds(NamedTuple):
+    alphas: Float[np.ndarray, " K"]  # flat
+    actions: Int[np.ndarray, " N"]  # the first action of each α-vector's plan
+    upper: Float[np.ndarray, " N"]
+    informed: Float[np.ndarray, "S A"]  # the fast informed bound on Q
+
+
+class Choice(NamedTuple):
+    """Each node's best action by the lower bound, and each row's best α-vector and its value."""
+
+    actions: Int[np.ndarray, " N"]
+    follow: Int[np.ndarray, " R"]
+    lower: Float[np.ndarray, " R"]
+
+
+class Controller(NamedTuple):
+    """A finite-state controller with one state for each node, as a chain over the flat entries."""
+
+    reward: Float[np.ndarray, " K"]
+    moves: csr_array
+
+    def backup(self, alphas: Float[np.ndarray, " K"], weight: float) -> Float[np.ndarray, " K"]:
+        return weight * self.reward + (1 - weight) * (self.moves @ alphas)
+
+
+class Graph:
+    def __init__(self, member: Member) -> None:
+        self.member, widths, none = member, member.width, np.zeros(0, int)
+        self.block, self.cell, self.beliefs = none, none, np.zeros(0)  # the last two are flat
+        self.reward = np.zeros((0, member.reward.shape[1]))  # of each node and action
+        self.row_node, self.row_link, self.row_mass = none, none, np.zeros(0)
+        self.near = none  # the node that each row's interpolation uses
+        self.rows, self.points = [none for _ in widths], [np.zeros((0, x)) for x in widths]
+        self._known: dict[tuple[int, bytes], int] = {}
+
+        blocks = np.repeat(np.arange(len(widths)), widths)
+        states, cells = np.unique(member.state[widths[0] :], return_index=True)
+        cells += widths[0]
+        sizes = widths[blocks[cells]]
+        self.check_room(blocks[cells], np.diff(member.any_move.indptr)[cells])
+        corners = np.zeros(sizes.sum())
+        corners[offsets(sizes)[:-1] + cells - member.first_cell[blocks[cells]]] = 1
+        beliefs = [member.start[member.blocks[0]], *(np.full(x, 1 / x) for x in widths[1:])]
+        beliefs += np.split(corners, np.cumsum(sizes)[:-1])
+        nodes = self.add(np.append(np.arange(len(widths)), blocks[cells]), beliefs, len(beliefs))
+        self.corner = np.zeros(len(member.start), int)
+        self.corner[states] = nodes[len(widths) :]
+        self.interpolate(np.zeros(len(self)))
+
+    def __len__(self) -> int:
+        return len(self.block)
+
+    def check_room(self, blocks: np.ndarray, branches: np.ndarray) -> None:
+        """Refuse at once if the corners, in these `blocks` and with these `branches`, do not fit."""
+        member = self.member
+        first = member.first_link[:: member.reward.shape[1]]
+        widest = np.maximum.reduceat(member.width[member.target], first[:-1])
+        points = np.minimum(branches, np.diff(first)[blocks]) @ widest[blocks]
+        copies = np.diff(member.any_move.indptr[member.first_cell])[blocks].sum()
+        entries = member.width[blocks].sum()
+        check_room(16.0 * points + 60.0 * copies / member.reward.shape[1] + 80.0 * entries)
+
+    def add(self, blocks: np.ndarray, beliefs: list[np.ndarray], most: int) -> np.ndarray:
+        """Add up to `most` of the `beliefs` that are new. Returns the node of each, or −1."""
+        nodes, new = np.full(len(blocks), -1), []
+        for i, (block, belief) in enumerate(zip(blocks.tolist(), beliefs, strict=True)):
+            if (key := (block, belief_key(belief))) not in self._known and len(new) < most:
+                self._known[key] = len(self._known)
+                new.append(i)
+            nodes[i] = self._known.get(key, -1)
+        if new:
+            self._append(blocks[new], np.concatenate([beliefs[i] for i in new]))
+        return nodes
+
+    def _append(self, blocks: np.ndarray, beliefs: np.ndarray) -> None:
+        member, widths = self.member, self.member.width
+        cells, first = ranges(member.first_cell[blocks], widths[blocks]), offsets(widths[blocks])
+        new = csr_array((beliefs, cells, first), (len(blocks), len(member.state)), copy=True)
+        new.eliminate_zeros()
+        after = (new @ member.any_move).tocoo()
+        link, links = member.link_of[after.col], len(member.target)
+        keys, row = np.unique(after.row.astype(int) * links + link, return_inverse=True)
+        mass, target = np.bincount(row, after.data), member.target[keys % links]
+
+        # Lay the points out by target, so that each block's are one table.
+        order = np.argsort(target, kind="stable")
+        starts = offsets(widths[target[order]])
+        points, place = np.zeros(starts[-1]), starts[np.argsort(order)]
+        points[place[row] + after.col - member.first_column[link]] = after.data / mass[row]
+        ends = np.searchsorted(target[order], np.arange(len(widths) + 1))
+        for b in np.unique(target):
+            table = points[starts[ends[b]] : starts[ends[b + 1]]].reshape(-1, widths[b])
+            self.points[b] = np.vstack([self.points[b], table])
+            self.rows[b] = np.append(self.rows[b], len(self.near) + order[ends[b] : ends[b + 1]])
+
+        self.row_node = np.append(self.row_node, len(self) + keys // links)
+        self.row_link = np.append(self.row_link, keys % links)
+        self.row_mass, self.near = np.append(self.row_mass, mass), np.append(self.near, target)
+        self.row_action = member.link_action[self.row_link]
+        self.row_choice = self.row_node * member.reward.shape[1] + self.row_action
+        self.reward = np.vstack([self.reward, new @ member.reward[member.state]])
+        self.block, self.cell = np.append(self.block, blocks), np.append(self.cell, cells)
+        self.beliefs, self.first = np.append(self.beliefs, beliefs), offsets(widths[self.block])
+        counts = np.bincount(self.block, minlength=len(widths))
+        self.nodes = np.split(np.argsort(self.block, kind="stable"), np.cumsum(counts)[:-1])
+
+    def table(self, flat: np.ndarray, block: int) -> np.ndarray:
+        """The vectors of a block's nodes, as rows."""
+        return flat[self.first[self.nodes[block], None] + np.arange(self.member.width[block])]
+
+    def point(self, block: int, row: int) -> np.ndarray:
+        return self.points[block][np.searchsorted(self.rows[block], row)]
+
+    def values(self, alphas: Float[np.ndarray, " K"]) -> Float[np.ndarray, " N"]:
+        """Each node's α-vector at its own belief."""
+        return np.add.reduceat(alphas * self.beliefs, self.first[:-1])
+
+    def for_entries(self, of_nodes: np.ndarray) -> np.ndarray:
+        return np.repeat(of_nodes, np.diff(self.first))
+
+    def cost(self, growth: float = 1) -> float:
+        """The work of one `backup`, with `growth` times as many nodes."""
+        member, rows = self.member, np.array([len(x) for x in self.rows])
+        pairs = rows @ (np.bincount(self.block) * (member.width + 16))
+        copies = np.diff(member.any_move.indptr[member.first_cell])[self.block].sum()
+        entries = 12 * copies / self.reward.shape[1] + rows @ (member.width / 2 + 30) + self.mix.nnz
+        fixed = CALL * (12 * len(rows) + 150) + ENTRY * member.informed_cost
+        return float(fixed + growth * ENTRY * entries + growth**2 * pairs)
+
+    @property
+    def bytes(self) -> int:
+        """About the most memory that a backup and an interpolation take."""
+        copies = np.diff(self.member.any_move.indptr[self.member.first_cell])[self.block].sum()
+        tables = 16 * sum(x.size for x in self.points) + 60 * copies // self.reward.shape[1]
+        return int(tables + 60 * self.mix.nnz + 80 * len(self.cell) + 200 * len(self.near))
+
+    def trivial_bounds(self) -> Bounds:
+        """Bounds under any discount: the worst case of repeating one action, and the best reward."""
+        reward = self.member.reward
+        actions = np.full(len(self), reward.min(axis=0).argmax())
+        upper, informed = np.full(len(self), reward.max()), np.full(reward.shape, reward.max())
+        return Bounds(np.full(len(self.cell), self.member.floor), actions, upper, informed)
+
+    def action_values(
+        self, later: Float[np.ndarray, " R"], weight: float
+    ) -> Float[np.ndarray, "N A"]:
+        """From a value for each row's point."""
+        sums = np.bincount(self.row_choice, self.row_mass * later, self.reward.size)
+        return weight * self.reward + (1 - weight) * sums.reshape(self.reward.shape)
+
+    def choose(self, alphas: Float[np.ndarray, " K"], weight: float) -> Choice:
+        follow, lower = np.zeros(len(self.near), int), np.zeros(len(self.near))
+        for block in range(1, len(self.rows)):
+            table = self.table(alphas, block)
+            for rows, points in self._chunks(block):
+                values = points @ table.T
+                best = values.argmax(axis=1)
+                follow[rows], lower[rows] = self.nodes[block][best], values[np.arange(len(best)), best]
+        q = self.action_values(lower, weight)
+        top = row_max(q)[:, None]
+        return Choice(np.argmax(q >= top - 1e-14 * (1 + np.abs(top)), axis=1), follow, lower)
+
+    def controller(self, choice: Choice) -> Controller:
+        """After an outcome that its own belief rules out, a node does as its block's first does."""
+        member, actions = self.member, self.for_entries(choice.actions)
+        usual, of_first = member.target.copy(), self.row_node < len(self.rows)
+        usual[self.row_link[of_first]] = choice.follow[of_first]
+        own = self.block * self.reward.shape[1] + choice.actions
+        first, count = member.first_link[own], np.diff(member.first_link)[own]
+        links, shift = ranges(first, count), offsets(count)[:-1] - first
+        follow, taken = usual[links], self.row_action == choice.actions[self.row_node]
+        follow[shift[self.row_node[taken]] + self.row_link[taken]] = choice.follow[taken]
+
+        moves = member.moves[self.cell * self.reward.shape[1] + actions]
+        slot = np.repeat(shift, np.diff(moves.indptr[self.first])) + member.link_of[moves.indices]
+        columns = moves.indices + (self.first[follow] - member.first_column[links])[slot]
+        chain = csr_array((moves.data, columns, moves.indptr), (len(actions),) * 2)
+        return Controller(member.reward[member.state[self.cell], actions], chain)
+
+    def ceiling(self, informed: Float[np.ndarray, "S A"]) -> Float[np.ndarray, " R"]:
+        """The fast informed bound at each row's point."""
+        found = np.zeros(len(self.near))
+        for rows, points, states in zip(self.rows, self.points, self.member.blocks, strict=True):
+            found[rows] = (informed[states].T @ points.T).max(axis=0)
+        return found
+
+    def backup(self, later: Bounds, weight: float) -> tuple[Bounds, Choice]:
+        """Both bounds at step t from those at t + 1, where λ_t is `weight`."""
+        choice = self.choose(later.alphas, weight)
+        upper = np.minimum(self.mix @ later.upper, self.ceiling(later.informed))
+        earlier = Bounds(
+            alphas=self.controller(choice).backup(later.alphas, weight),
+            actions=choice.actions,
+            upper=row_max(self.action_values(upper, weight)),
+            informed=self.member.fast_informed(later.informed, weight),
+        )
+        return earlier, choice
+
+    def interpolate(self, cost: Float[np.ndarray, " N"]) -> None:
+        """Set `mix`, which has each row's point as a convex combination of nodes of a low `cost`.
+
+        By the sawtooth rule, it takes as much as it can of one node, and corners for the rest.
+        """
+        parts = []
+        for block in range(1, len(self.rows)):
+            nodes, corners = self.nodes[block], self.corner[self.member.blocks[block]]
+            beliefs = self.table(self.beliefs, block)
+            gain = np.maximum(beliefs @ cost[corners] - cost[nodes], 0)
+            powers = _powers(beliefs, gain)
+            for rows, points in self._chunks(block):
+                old, new = np.searchsorted(nodes, self.near[rows]), _nearest(points, powers)
+                kept, share = _share(points, beliefs[old]), _share(points, beliefs[new])
+                better = (share * gain[new] >= kept * gain[old]) & (kept < 1 - 1e-9)
+                near, share = np.where(better, new, old), np.where(better, share, kept)
+                self.near[rows] = nodes[near]
+                rest = points - share[:, None] * beliefs[near]
+                i, j = np.nonzero(rest > 0)
+                parts += [(share, rows, nodes[near]), (rest[i, j], rows[i], corners[j])]
+        shares, rows, nodes = map(np.concatenate, zip(*parts, strict=True))
+        self.mix = csr_array((shares, (rows, nodes)), (len(self.near), len(self)))
+
+    def _chunks(self, block: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        rows, points = self.rows[block], self.points[block]
+        size = max(_CHUNK // max(len(self.nodes[block]), points.shape[1]), 64)
+        return ((rows[i : i + size], points[i : i + size]) for i in range(0, len(rows), size))
+
+
+def _share(
+    points: Float[np.ndarray, "R W"], beliefs: Float[np.ndarray, "R W"]
+) -> Float[np.ndarray, " R"]:
+    """The largest multiple of each belief that fits under its point."""
+    with np.errstate(over="ignore"):
+        return np.divide(points, beliefs, np.ones_like(points), where=beliefs > 0).min(axis=1)
+
+
+def _powers(beliefs: Float[np.ndarray, "N W"], gain: Float[np.ndarray, " N"]) -> np.ndarray:
+    scale = np.maximum(gain / max(gain.max(), 1e-300), 1e-4)[:, None]
+    return np.where(beliefs > 0, beliefs.clip(1e-12) * (beliefs.clip(1e-12) / scale) ** _POWER, 0)
+
+
+def _nearest(points: Float[np.ndarray, "R W"], powers: Float[np.ndarray, "N W"]) -> np.ndarray:
+    """For each point, a node whose `_share` × gain is about the largest.
+
+    The share is 1 / max(belief / point). With a norm in place of that maximum, all pairs are one
+    product of matrices. The clipping keeps it finite, and the bounds hold whatever is chosen.
+    """
+    inverse = 1 / np.where(points > 0, points.clip(1e-12), 1e-15)
+    for _ in range(_POWER.bit_length() - 1):
+        inverse *= inverse
+    return np.argmin(inverse @ powers.T, axis=1)
