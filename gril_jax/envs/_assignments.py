@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,20 @@ from gril_jax._core import _limits
 ANY = -1  # in an index, the wildcard
 
 
+class Entries(NamedTuple):
+    """The nonzero entries of a tensor, in ascending order."""
+
+    index: tuple[np.ndarray, ...]
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Entries":
+        index = np.nonzero(tensor)
+        return cls(index, np.asarray(tensor[index]))
+
+
 class _Pattern(NamedTuple):
-    """The assignments that have wildcards on the same axes, without those that a later one repeats."""
+    """The assignments with wildcards on the same axes, but for those that a later one repeats."""
 
     sizes: NDArray[np.int64]  # the tensor's shape, with 1 for each wildcard
     keys: NDArray[np.int64]  # ascending flat indices in that shape
@@ -29,6 +41,19 @@ class Assignments:
         self.indexed = np.zeros(len(shape), bool)  # the axes along which the tensor may vary
         self._places: list[Any] = [[[ANY] * len(shape)]]
         self._values: list[Any] = [[0.0]]
+
+    @classmethod
+    def of(cls, rows: NDArray[np.float64], *shape: int) -> Self:
+        """From a row for each assignment: its indices, and then its value."""
+        made = cls(*shape)
+        made._places.append(rows[:, :-1].astype(int))
+        made._values.append(rows[:, -1])
+        return made
+
+    @property
+    def rows(self) -> NDArray[np.float64]:
+        """As `of` takes them."""
+        return np.column_stack([np.concatenate(self._places), np.concatenate(self._values)])
 
     def assign(self, index: Sequence[int], values: Any) -> None:
         """`tensor[index] = values`: a number, or an array or a SciPy matrix for the last axes."""
@@ -55,12 +80,11 @@ class Assignments:
             found[later], latest[later] = values[place[later]], order[place[later]]
         return found
 
-    def nonzero(self) -> tuple[tuple[NDArray[np.int64], ...], NDArray[np.float64]]:
-        """The indices of the nonzero entries, in ascending order, and their values."""
+    def nonzero(self) -> Entries:
         candidates = []
         for sizes, keys, _, values in self._patterns:
             given, free = keys[values != 0], tuple(self.shape // sizes)
-            what, count = "the nonzero probabilities", len(given) * float(np.prod(free, dtype=float))
+            what, count = "the nonzero probabilities", len(given) * np.prod(free, dtype=float)
             _limits.check_entries(what, len(given), *free)
             _limits.check_memory(what, 100 * count, "use a smaller model")
             if len(given):
@@ -69,7 +93,7 @@ class Assignments:
                 candidates.append(np.add.outer(first, spread).ravel())
         flat = np.unique(np.concatenate([np.zeros(0, int), *candidates]))
         values = self.at(*np.unravel_index(flat, self.shape))
-        return np.unravel_index(flat[values != 0], self.shape), values[values != 0]
+        return Entries(np.unravel_index(flat[values != 0], self.shape), values[values != 0])
 
     @cached_property
     def _patterns(self) -> list[_Pattern]:

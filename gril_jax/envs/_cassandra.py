@@ -18,10 +18,9 @@ from numpy.typing import NDArray
 from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError, inside, shown, unknown
 from gril_jax._core._files import read_text
-from gril_jax.envs._assignments import ANY, Assignments
+from gril_jax.envs._assignments import ANY, Assignments, Entries
 from gril_jax.envs._class import RESERVED_NAMES
-from gril_jax.envs._pomdp_forms import Entries
-from gril_jax.envs._sparse_pomdps import Branches
+from gril_jax.envs._sparse_pomdps import ranges
 
 
 @dataclass(frozen=True)
@@ -77,8 +76,13 @@ class FileTables(NamedTuple):
     start: NDArray[np.float64]
     discount: float | None
     costs: bool
+    path: Path
 
     def dense(self) -> FileModel:
+        with inside(self.path):
+            return self._dense()
+
+    def _dense(self) -> FileModel:
         actions, states, signals = self.actions.size, self.states.size, self.signals.size
         _check_dense(actions, states, signals)
 
@@ -90,34 +94,53 @@ class FileTables(NamedTuple):
         shape = np.where(self.rewards.indexed, self.rewards.shape, 1).tolist()
         _limits.check_entries("the rewards", *shape)
         _limits.check_memory("the rewards", 60 * math.prod(shape), "use a smaller model")
-        rewards = self._rewards(*np.indices(shape, sparse=True)).swapaxes(0, 1)
+        rewards = self.rewards.at(*np.indices(shape, sparse=True)).swapaxes(0, 1)
+        rewards = 0 - rewards if self.costs else rewards
         return FileModel(
             *self[:3],
             rows("T", self.transitions, states).swapaxes(0, 1),
             self.observations and rows("O", self.observations, signals),
             rewards if self.observations else rewards[..., None],
-            *self[6:],
+            *self[6:9],
         )
 
-    def branches(self) -> Branches:
-        """Of a POMDP, as the one member of a class."""
-        assert self.observations
+    def listed(self, first: "FileTables", states: int, by_name: bool) -> list[NDArray[np.float64]]:
+        """The three lists of entries that `pomdps` takes, with no member.
 
-        def rows(entries: Entries) -> Entries:
-            action, state, _ = entries.index
-            row = action * self.states.size + state
-            exact = entries.values / np.bincount(row, entries.values)[row]
-            return Entries((0 * action, *entries.index), exact)
-
-        return Branches.of(
-            rows(self.transitions),
-            rows(self.observations),
-            lambda _, *index: self._rewards(*index),
-            (1, self.actions.size, self.states.size),
+        Actions and observations are in the order of `first`. Further `states` copy its own.
+        """
+        own, rewards = self.states.size, self.rewards.rows
+        rewards[:, -1] = 0 - rewards[:, -1] if self.costs else rewards[:, -1]
+        moves = np.column_stack([*self.transitions.index, self.transitions.values])
+        if self.observations:
+            signals = np.column_stack([*self.observations.index, self.observations.values])
+        else:  # an MDP shows its state
+            signals = np.array([[ANY, s, s, 1.0] for s in range(own)])
+            rewards = np.insert(rewards, 3, ANY, axis=1)
+        signals = np.vstack([[ANY, ANY, self.signals.size - 1, 0], signals])  # so that all count
+        actions, observations = (
+            np.array([*(to.places[x] for x in space.labels), ANY]) if by_name else None
+            for space, to in ((self.actions, first.actions), (self.signals, first.signals))
         )
+        for table, column, places in (
+            *((x, 0, actions) for x in (moves, signals, rewards)),
+            (signals, 2, observations),
+            (rewards, 3, observations),
+        ):
+            if places is not None:
+                table[:, column] = places[table[:, column].astype(int)]
 
-    def _rewards(self, *index: NDArray[np.int64]) -> NDArray[np.float64]:
-        return 0 - self.rewards.at(*index) if self.costs else self.rewards.at(*index)
+        def padded(table: NDArray[np.float64]) -> NDArray[np.float64]:
+            copies = np.where(table[:, 1] == ANY, 1, (states - 1 - table[:, 1]) // own + 1)
+            table = table.repeat(copies := copies.astype(int), axis=0)
+            table[:, 1] += own * ranges(0 * copies, copies)
+            return table
+
+        return [
+            padded(moves)[:, [1, 0, 2, 3]],
+            padded(signals),
+            padded(rewards)[:, [1, 0, 2, 3, 4]],
+        ]
 
 
 def _check_dense(actions: int, states: int, signals: int) -> None:
@@ -205,18 +228,11 @@ def _numbers(text: str) -> NDArray[np.float64]:
     return found
 
 
-def read(path: Path) -> FileModel:
-    tables = read_tables(path, dense=True)
-    with inside(path):
-        return tables.dense()
-
-
-def read_tables(path: Path, *, dense: bool = False) -> FileTables:
-    """If they are to be made `dense`, tables that are too large for that are refused at once."""
+def read(path: Path) -> FileTables:
     with inside(path):
         reader = _Reader(_parse(read_text(path, errors="replace")))
         try:
-            return reader.tables(dense)
+            return reader.tables(path)
         except InputError as error:
             raise InputError(f"line {reader.line}: {error}") from None
 
@@ -229,7 +245,7 @@ class _Reader:
         self.line = self._last_line = statements[-1].line if statements else 1
         self._declared: dict[str, Statement] = {}
 
-    def tables(self, dense: bool) -> FileTables:
+    def tables(self, path: Path) -> FileTables:
         for statement in (x for x in self._statements if x.keyword not in _TABLES):
             name, self.line = statement.keyword.split()[0], statement.line
             if (first := self._declared.setdefault(name, statement)) is not statement:
@@ -239,7 +255,7 @@ class _Reader:
         self.signals = Space("observation", 1) if self.is_mdp else self._space("observation")
         states, actions, signals = self.states.size, self.actions.size, self.signals.size
         self.line = self._declared["states"].line
-        if dense or self.is_mdp or actions * states**2 * signals >= 2**62:  # or an index overflows
+        if self.is_mdp or actions * states**2 * signals >= 2**62:  # or an index would overflow
             _check_dense(actions, states, signals)
         _limits.check_entries("with these actions and states, the model", actions, states)
         _limits.check_memory("the model", 400 * actions * states, "use fewer states")
@@ -266,6 +282,7 @@ class _Reader:
             start=self.start,
             discount=self._discount(),
             costs=costs,
+            path=path,
         )
 
     def _words(self, name: str) -> list[lark.Token] | None:
@@ -383,7 +400,7 @@ class _Reader:
         raise InputError(f"found {shown(str(data))}, and expected {math.prod(shape):,} number(s)")
 
     def _rows(self, name: str) -> Entries:
-        entries, sums = Entries(*self._tables[name].nonzero()), np.zeros(self._lines[name].shape)
+        entries, sums = self._tables[name].nonzero(), np.zeros(self._lines[name].shape)
         np.add.at(sums, entries.index[:2], entries.values)
         for action, state in np.argwhere(np.abs(sums - 1).round(12) > _checks.SUM_TOLERANCE)[:1]:
             row = f"{name}: {self.actions.labels[action]} : {self.states.labels[state]}"
@@ -394,8 +411,8 @@ class _Reader:
         return entries
 
 
-def read_all(files: Any, *, by_name: bool) -> dict[str, FileModel]:
-    """The files' models by member name, with actions and observations in the first one's order."""
+def read_all(files: Any, *, by_name: bool) -> dict[str, FileTables]:
+    """The files by member name. Their actions and observations can be paired."""
     paths = _paths(files)
     models = list(map(read, paths))
     differences = [
@@ -407,12 +424,23 @@ def read_all(files: Any, *, by_name: bool) -> dict[str, FileModel]:
     if differences:
         hint = '\nTo pair equal numbers of them by their order, set match = "position"' * by_name
         raise InputError("\n  ".join([f"files differ from {paths[0]}:", *differences[:20]]) + hint)
-    lined_up = [_reordered(model, models[0]) for model in models] if by_name else models
-    return dict(zip(_names(paths), lined_up, strict=True))
+    return dict(zip(_names(paths), models, strict=True))
 
 
-def stacked(models: list[FileModel]) -> dict[str, Any]:
+def listed(files: list[FileTables], by_name: bool) -> dict[str, Any]:
+    """As `stacked`, but as lists of entries."""
+    states = max(file.states.size for file in files)
+    each = (file.listed(files[0], states, by_name) for file in files)
+    found = {"start": np.array([np.pad(x.start, (0, states - x.states.size)) for x in files])}
+    for name, tables in zip(("transitions", "observations", "rewards"), zip(*each), strict=True):
+        found[name] = np.vstack([np.insert(x, 0, m, axis=1) for m, x in enumerate(tables)])
+    return found
+
+
+def stacked(files: list[FileTables], by_name: bool) -> dict[str, Any]:
     """The arrays of `pomdps`. A smaller member is padded with states that it never reaches."""
+    models = [file.dense() for file in files]
+    models = [_reordered(model, models[0]) for model in models] if by_name else models
     states, first = max(model.states.size for model in models), models[0]
     _limits.check_entries("the class", len(models), states, first.actions.size, states)
 

@@ -13,6 +13,7 @@ from gril_jax._core import _limits
 from gril_jax._core._random import Key, cumulative, draw_outcome, thresholds
 from gril_jax._core._records import Array, Index, Real, pick, size_along, static
 from gril_jax._core._vectors import across, belief_times, computed_once, logarithm
+from gril_jax.envs._assignments import Entries
 from gril_jax.envs._model import Forecast, Form, Percept, Percepts
 
 
@@ -82,24 +83,12 @@ class Pomdps(Form):
         """These `members` alone. `also` lists further percepts, as in `number_percepts`."""
 
     @abstractmethod
-    def moves(self) -> "Entries":
+    def moves(self) -> Entries:
         """The nonzero P(next state | state, action), by member, action, state and next state."""
 
     @abstractmethod
     def dynamics(self, member: int) -> list[Array]:
         """Arrays that are equal for two members if their percepts and moves have one law."""
-
-
-class Entries(NamedTuple):
-    """The nonzero entries of a tensor, in ascending order."""
-
-    index: tuple[np.ndarray, ...]
-    values: np.ndarray
-
-    @classmethod
-    def of(cls, tensor: Array) -> "Entries":
-        index = np.nonzero(tensor)
-        return cls(index, np.asarray(tensor[index]))
 
 
 def number_percepts(

@@ -1,6 +1,7 @@
 """Build a class of POMDPs from arrays or files, in the form that suits its size."""
 
 import dataclasses
+import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,13 +11,17 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from gril_jax._core import _checks
-from gril_jax._core._errors import InputError
+from gril_jax._core import _checks, _limits
+from gril_jax._core._errors import InputError, inside
 from gril_jax._core._records import Array
 from gril_jax.envs._arrays import mdps
+from gril_jax.envs._assignments import ANY, Assignments, Entries
 from gril_jax.envs._class import Effort, FiniteClass, finite_class, with_recipe
-from gril_jax.envs._pomdp_forms import DensePomdps, Entries, Pomdps
-from gril_jax.envs._sparse_pomdps import Branches, SparsePomdps, is_sparse
+from gril_jax.envs._model import Form
+from gril_jax.envs._pomdp_forms import DensePomdps, Pomdps
+from gril_jax.envs._sparse_pomdps import Branches, SparsePomdps
+
+MOST_DENSE_STATES = 160
 
 
 def stack_pomdps(
@@ -27,17 +32,12 @@ def stack_pomdps(
     *,
     rewards_seen: bool,
 ) -> Pomdps:
-    members, states, actions, _ = transitions.shape
-    if not is_sparse(states, np.count_nonzero(transitions) / (members * states * actions)):
+    if initial.shape[1] <= MOST_DENSE_STATES:
         return DensePomdps.of(transitions, observations, reward, initial, rewards_seen=rewards_seen)
-    signals = observations.shape[-1]
+    *rows, signals = observations.shape
     paid = np.broadcast_to(reward, (*transitions.shape, signals))
-    branches = Branches.of(
-        Entries.of(transitions.swapaxes(1, 2)),
-        Entries.of(observations),
-        lambda member, action, state, *rest: paid[member, state, action, *rest],
-        (members, actions, states),
-    )
+    tables = Entries.of(transitions), Entries.of(observations)
+    branches = Branches.of(*tables, lambda *index: paid[index], tuple(rows))
     return SparsePomdps.of(branches, initial, signals=signals, rewards_seen=rewards_seen)
 
 
@@ -56,6 +56,10 @@ def pomdps(
     names: Sequence[str] | None = None,
 ) -> FiniteClass:
     """Members with a hidden state. Give the four arrays, or `files`.
+
+    For large members, the first three may all be lists of entries. Each row then has the indices
+    and the value, as in `[member, state, action, next state, probability]`; `rewards` has five
+    indices. −1 stands for every index, the last row for an entry holds, and other entries are 0.
 
     Args:
         transitions: `[M, S, A, S]` probabilities.
@@ -82,12 +86,32 @@ def pomdps(
     for name in (name for name, array in arrays.items() if array is None):
         raise InputError(f"{name} is missing; give transitions, observations and rewards, or files")
 
+    if _checks.real("transitions", transitions, "M S A S", "K 5").ndim == 2:
+        form, start = _of_lists(**arrays, start=start, rewards_seen=seen)
+    else:
+        form, start = _of_arrays(**arrays, start=start, rewards_seen=seen)
+        shape = form.members, form.states, form.actions, form.states
+        arrays["transitions"] = np.broadcast_to(arrays["transitions"], shape)
+    made = finite_class(form, prior, names)
+    facts: dict[str, Any] = {"rewards": "seen" if seen else "hidden"}
+    if twins := _identical(form, made.names):
+        facts["identical_members"] = twins
+    made = dataclasses.replace(made, facts=facts, effort=effort)
+    return with_recipe(made, "pomdps", arrays | {"start": start} | settings)
+
+
+pomdps.kind = "pomdps"  # type: ignore[attr-defined]  # its recipe holds arrays, never files
+
+
+def _of_arrays(
+    transitions: Any, observations: Any, rewards: Any, start: Any, rewards_seen: bool
+) -> tuple[Pomdps, Any]:
+    """The form, and `start` or its default."""
     moves = _checks.distributions("transitions", transitions, "M S A S")
     signals = _checks.distributions("observations", observations, "M A S O")
     paid = _checks.rewards("rewards", rewards, "M S A", "M S A S O")
     _, states, actions, _ = moves.shape
-    start = np.full(states, 1 / states) if start is None else start
-    initial = np.atleast_2d(_checks.distributions("start", start, "M S", "S"))
+    start, initial = _start(start, states)
     members = max(len(table) for table in (moves, signals, paid, initial))
     full = (members, states, actions, states, signals.shape[-1])
     _checks.broadcast("rewards", paid, "M S A S O"[: 2 * paid.ndim], full[: paid.ndim])
@@ -96,26 +120,88 @@ def pomdps(
         _for_each("observations", signals, "M A S O", (members, actions, *full[3:])),
         paid if paid.ndim == 5 else paid[..., None, None],
         _for_each("start", initial, "M S", full[:2]),
-        rewards_seen=seen,
+        rewards_seen=rewards_seen,
     )
-    made = finite_class(form, prior, names)
-    facts: dict[str, Any] = {"rewards": "seen" if seen else "hidden"}
-    if twins := _identical(form, made.names):
-        facts["identical_members"] = twins
-    arrays |= {"transitions": np.broadcast_to(arrays["transitions"], full[:4]), "start": start}
-    made = dataclasses.replace(made, facts=facts, effort=effort)
-    return with_recipe(made, "pomdps", arrays | settings)
+    return form, start
 
 
-pomdps.kind = "pomdps"  # type: ignore[attr-defined]  # its recipe holds arrays, never files
+def _of_lists(
+    transitions: Any, observations: Any, rewards: Any, start: Any, rewards_seen: bool
+) -> tuple[Pomdps, Any]:
+    """As `_of_arrays`. An axis is as long as the largest index that any list has for it."""
+    lists = {
+        "transitions": (transitions, "MSAS"),
+        "observations": (observations, "MASO"),
+        "rewards": (rewards, "MSASO"),
+    }
+    sizes = dict.fromkeys("MSAO", 1)
+    for name, (given, axes) in lists.items():
+        rows = _checks.rewards(name, given, f"K {len(axes) + 1}")
+        if rows.shape[1] != len(axes) + 1:
+            raise InputError(
+                f"{name} has {rows.shape[1]} columns; as a list of entries it needs "
+                f"{len(axes) + 1}: {', '.join(axes)} and the value"
+            )
+        index = _checks.integers(name, rows[:, :-1], "K I", low=ANY, high=_limits.ENTRIES)
+        for axis, largest in zip(axes, index.max(axis=0).tolist(), strict=True):
+            sizes[axis] = max(sizes[axis], largest + 1)
+        lists[name] = rows, axes
+    _limits.check_factors("the class", {_AXES[axis]: sizes[axis] for axis in "MSA"})
+    start, initial = _start(start, sizes["S"])
+    sizes["M"] = max(sizes["M"], len(initial))
+    if math.prod(sizes.values()) * sizes["S"] >= 2**62:
+        raise InputError(f"the class has {sizes['O']:,} observations, too many for its states")
+    tables = {k: Assignments.of(x, *(sizes[a] for a in axes)) for k, (x, axes) in lists.items()}
+    laws = (_distributions(name, tables[name]) for name in ("transitions", "observations"))
+    branches = Branches.of(*laws, tables["rewards"].at, tables["observations"].shape[:3])
+    initial = _for_each("start", initial, "M S", (sizes["M"], sizes["S"]))
+    return SparsePomdps.of(branches, initial, signals=sizes["O"], rewards_seen=rewards_seen), start
+
+
+_AXES = {"M": "members", "S": "states", "A": "actions"}
+
+
+def _distributions(name: str, table: Assignments) -> Entries:
+    """As `_checks.distributions`."""
+    index, values = table.nonzero()
+    for i in np.flatnonzero(values < 0)[:1]:
+        place = ", ".join(str(x[i]) for x in index)
+        raise InputError(f"{name}[{place}] is {values[i]:.10g}; it must be at least 0")
+    sums = np.zeros(table.shape[:3])
+    np.add.at(sums, index[:3], values)
+    _checks.distributions(name, sums[..., None], "M S A 1")
+    return Entries(index, values / np.where(np.abs(sums - 1) < 1e-15, 1, sums)[index[:3]])
+
+
+def _start(start: Any, states: int) -> tuple[Any, Float[Array, "M S"]]:
+    start = np.full(states, 1 / states) if start is None else start
+    return start, np.atleast_2d(_checks.distributions("start", start, "M S", "S"))
+
+
+def of_file(file: Any) -> Form:
+    """The one member of a file that has been read. A POMDP hides its rewards."""
+    from gril_jax.envs._cassandra import listed  # needs lark
+
+    if _are_large([file]):
+        with inside(file.path):
+            return _of_lists(**listed([file], by_name=False), rewards_seen=False)[0]
+    if (model := file.dense()).observations is None:
+        return mdps(model.transitions[None], model.rewards[None, ..., 0], start=model.start).form
+    tables = (model.transitions, model.observations, model.rewards, model.start)
+    return DensePomdps.of(*(np.asarray(table)[None] for table in tables), rewards_seen=False)
+
+
+def _are_large(files: list[Any]) -> bool:
+    states = max(file.states.size for file in files)
+    return states > MOST_DENSE_STATES and any(file.observations for file in files)
 
 
 def _from_files(files: Any, by_name: bool, settings: dict[str, Any]) -> FiniteClass:
-    from gril_jax.envs._cassandra import read_all, stacked  # needs lark
+    from gril_jax.envs._cassandra import listed, read_all, stacked  # needs lark
 
     named = read_all(files, by_name=by_name)
     models = list(named.values())
-    arrays, first = stacked(models), models[0]
+    arrays, first = (listed if _are_large(models) else stacked)(models, by_name), models[0]
     if settings["names"] is None:
         settings = settings | {"names": list(named)}
     same_start = np.all(arrays["start"] == arrays["start"][0])

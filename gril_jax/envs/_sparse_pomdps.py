@@ -14,15 +14,9 @@ from gril_jax._core import _limits
 from gril_jax._core._random import Key, thresholds, uniform
 from gril_jax._core._records import Array, Index, Record, pick, static
 from gril_jax._core._vectors import computed_once, logarithm
+from gril_jax.envs._assignments import Entries
 from gril_jax.envs._model import Forecast, Percept, Percepts
-from gril_jax.envs._pomdp_forms import Entries, HiddenState, Pomdps, number_percepts
-
-MOST_DENSE_STATES = 160
-
-
-def is_sparse(states: int, successors: float) -> bool:
-    """Whether the sparse form suits so many `states`, each with so many `successors` on average."""
-    return states > MOST_DENSE_STATES and successors <= states / 4
+from gril_jax.envs._pomdp_forms import HiddenState, Pomdps, number_percepts
 
 
 def ranges(first: Int[np.ndarray, " N"], count: Int[np.ndarray, " N"]) -> Int[np.ndarray, " K"]:
@@ -55,17 +49,19 @@ class Branches(NamedTuple):
         reward_at: Callable[..., Any],
         rows: tuple[int, int, int],
     ) -> "Branches":
-        """Both tensors start with the axes `rows` = (M, A, S). `reward_at` takes five columns."""
-        member, action, _, after = transitions.index
+        """The axes are those of `pomdps`, and `rows` is (M, A, S). `reward_at` takes all five."""
+        order = np.lexsort([transitions.index[i] for i in (1, 2, 0)])
+        member, state, action, after = (x[order] for x in transitions.index)
         first = offsets(np.bincount(np.ravel_multi_index(observations.index[:3], rows)))
         row = np.ravel_multi_index((member, action, after), rows)
         count = first[row + 1] - first[row]
         _limits.check_entries("with a branch for each move and observation, the class", count.sum())
         _limits.check_memory("the class", 300 * float(count.sum()), "use a smaller one")
         seen = ranges(first[row], count)
-        index = *(np.repeat(x, count) for x in transitions.index), observations.index[3][seen]
-        probs = np.repeat(transitions.values, count), observations.values[seen]
-        found = cls._make([*index, *probs, reward_at(*index) + 0.0])
+        m, a, s, to = (np.repeat(x, count) for x in (member, action, state, after))
+        probs = np.repeat(transitions.values[order], count), observations.values[seen]
+        signal = observations.index[3][seen]
+        found = cls._make([m, a, s, to, signal, *probs, reward_at(m, s, a, to, signal) + 0.0])
         return found.take(found.probability > 0)
 
     @property
@@ -96,14 +92,17 @@ class Matrices(Record):
         source, target = (np.pad(x[order], (0, most)).astype(np.int32) for x in index[-2:])
         return cls(first, sizes, source, target, np.pad(probability[order], (0, most)), most)
 
-    def times(self, belief: Float[Array, " S"], *matrix: Index) -> Float[Array, " S"]:
-        """`belief` times the matrix with this index."""
+    def terms(self, belief: Float[Array, " S"], *matrix: Index) -> tuple[Array, Array]:
+        """Each entry's target, and what it adds there to `belief` times the matrix of this index."""
         source, target, probability = (
             lax.dynamic_slice_in_dim(x, pick(self.first, *matrix), self.most)
             for x in (self.source, self.target, self.probability)
         )
         own = jnp.arange(self.most) < pick(self.count, *matrix)
-        terms = jnp.where(own, pick(belief, source) * probability, 0)
+        return target, jnp.where(own, pick(belief, source) * probability, 0)
+
+    def times(self, belief: Float[Array, " S"], *matrix: Index) -> Float[Array, " S"]:
+        target, terms = self.terms(belief, *matrix)
         return jnp.zeros_like(belief).at[target].add(terms, mode="promise_in_bounds")
 
 

@@ -28,7 +28,9 @@ def write_pomdp(
     Reading the file gives the same tensors. The format has no place for `rewards_seen`.
     """
     form = None if isinstance(environments, RandomFamily) else getattr(environments, "model", None)
-    if not isinstance(form, DensePomdps | SparsePomdps | Mdps) or getattr(form, "episode_length", 0):
+    if not isinstance(form, DensePomdps | SparsePomdps | Mdps) or getattr(
+        form, "episode_length", 0
+    ):
         raise InputError(
             f"environments is {shown(environments)}; it must be a finite class of POMDPs, or of "
             "MDPs without episodes"

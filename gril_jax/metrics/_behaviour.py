@@ -27,7 +27,7 @@ from gril_jax.discounts._discount import Cycle
 from gril_jax.envs._model import Form, Model, Percept, World, is_bandit, state_in
 from gril_jax.envs._tabular import Tabular
 from gril_jax.metrics._protocol import BuiltIn, summed
-from gril_jax.planning._beliefs._planner import BeliefPlanner
+from gril_jax.planning._beliefs._planner import PointPlanner
 from gril_jax.planning._plan import Plan, RewardUnits
 from gril_jax.planning._tabular._comparator import EpisodicOptimum
 
@@ -357,7 +357,7 @@ class DrawGap(BuiltIn):
     standard = True
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally | None:
-        if isinstance(plan := followed_plan(actor), BeliefPlanner):
+        if isinstance(plan := followed_plan(actor), PointPlanner):
             return _DrawGaps(plan)
         return None
 

@@ -7,7 +7,7 @@ jumps ahead along that line, and checks the slope again at the far end.
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from jax import lax
@@ -30,8 +30,10 @@ class Backup(Record, ABC):
     """Maps the optimal sums of t steps to those of t + 1, for T members.
 
     It must be monotone and convex, commute with adding a constant, have ordinary rewards of size
-    about 1, and accept both NumPy's arrays and JAX's.
+    about 1, and accept both NumPy's arrays and, if it `compiles`, JAX's.
     """
+
+    compiles: ClassVar[bool] = True
 
     @abstractmethod
     def __call__(self, value: Float[Array, "S T"]) -> Float[Array, "S T"]: ...
@@ -149,7 +151,7 @@ class Recursion:
         places = np.arange(size if compiled else count) % count
         backup, found = self.backup.of(members[places]), np.ascontiguousarray(value[:, places])
         cost = _CALL_COST + size_of(backup)
-        self._work[size] += steps * cost
+        self._work[size] += steps * cost * backup.compiles
         if self._work[size] <= _COMPILE_COST:
             for _ in range(steps):
                 found = np.asarray(backup(found))

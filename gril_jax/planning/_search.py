@@ -175,7 +175,8 @@ class TimeState(Record):
 def within_reach(form: Form) -> bool:
     """Whether the mixture is small enough for belief planning."""
     states = TimeState.of(form).length * form.members * form.states
-    return states <= MOST_STATES and form.actions * form.outcomes * states**2 <= 2**22
+    dense = isinstance(form, Tabular | DensePomdps) and states <= MOST_STATES
+    return dense and form.actions * form.outcomes * states**2 <= 2**22
 
 
 def mixture_model(form: Form, prior: Array) -> UnitModel:

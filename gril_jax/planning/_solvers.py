@@ -18,21 +18,21 @@ from scipy.special import log_ndtr
 
 from gril_jax._core import _checks
 from gril_jax._core._compiling import jit
-from gril_jax._core._errors import InputError, inside, shown
+from gril_jax._core._errors import InputError, shown
 from gril_jax._core._random import one_of
 from gril_jax._core._records import Array, Flag, Index, Real, Series, pick
 from gril_jax.discounts._discount import Discount, StepWeights
-from gril_jax.envs._arrays import mdps
 from gril_jax.envs._class import Effort, EnvironmentClass, FiniteClass
 from gril_jax.envs._gaussian import Arms, FixedArms, FreshArms
 from gril_jax.envs._model import Filter, World
 from gril_jax.envs._pomdp_forms import DensePomdps, Pomdps
-from gril_jax.envs._pomdps import stack_pomdps
-from gril_jax.envs._sparse_pomdps import SparsePomdps, is_sparse
+from gril_jax.envs._pomdps import of_file
+from gril_jax.envs._sparse_pomdps import SparsePomdps
 from gril_jax.envs._tabular import Machines, Mdps, Tabular, among, stand_ins
 from gril_jax.planning._beliefs._planner import BeliefPlanner, optimum_bounds, unit_model
 from gril_jax.planning._beliefs._search import Budget, Search
 from gril_jax.planning._blocks._member import members_of
+from gril_jax.planning._blocks._planner import BlockPlanner, block_optimum
 from gril_jax.planning._blocks._search import BlockSearch
 from gril_jax.planning._plan import Optimum, Plan, Planner, RewardUnits, Solver
 from gril_jax.planning._tabular import _planner
@@ -188,6 +188,17 @@ class BeliefSolver(Solver):
         return optimum_bounds(self.form, truths, checkpoints, self.effort)
 
 
+class BlockSolver(Solver):
+    def __init__(self, form: SparsePomdps, effort: Effort) -> None:
+        self.form, self.effort = form, effort
+
+    def plan(self, discount: Discount, steps: int) -> BlockPlanner:
+        return BlockPlanner(self.form, discount, steps, self.effort)
+
+    def optimum(self, truths: np.ndarray, checkpoints: np.ndarray) -> Optimum:
+        return block_optimum(self.form, truths, checkpoints, self.effort)
+
+
 def solver_of(environments: FiniteClass) -> Solver | None:
     model = environments.model
     if isinstance(model, FixedArms | FreshArms):
@@ -196,6 +207,8 @@ def solver_of(environments: FiniteClass) -> Solver | None:
         return TableSolver(model)
     if environments.solver is None and isinstance(model, DensePomdps):
         return BeliefSolver(model, environments.effort)
+    if environments.solver is None and isinstance(model, SparsePomdps):
+        return BlockSolver(model, environments.effort)
     return environments.solver
 
 
@@ -286,21 +299,11 @@ def solve(
 
 
 def _of_file(path: Path) -> tuple[Any, dict[str, Any], float | None, bool]:
-    from gril_jax.envs._cassandra import read_tables  # needs lark
+    from gril_jax.envs._cassandra import read  # needs lark
 
-    file = read_tables(path)
-    states, rows = file.states.size, file.states.size * file.actions.size
-    with inside(path):
-        if file.observations and is_sparse(states, len(file.transitions.values) / rows):
-            settings: Any = {"signals": file.signals.size, "rewards_seen": False}
-            form: Any = SparsePomdps.of(file.branches(), file.start[None], **settings)
-        elif (model := file.dense()).observations is None:
-            form = mdps(model.transitions[None], model.rewards[None, ..., 0], start=file.start).form
-        else:
-            tables = (model.transitions, model.observations, model.rewards, model.start)
-            form = stack_pomdps(*(np.asarray(table)[None] for table in tables), rewards_seen=False)
+    file = read(path)
     labels = {"state": file.states.labels, "action": file.actions.labels}
-    return form, labels, file.discount, file.costs
+    return of_file(file), labels, file.discount, file.costs
 
 
 def _member(made: Any, member: int | str | None) -> Any:
@@ -372,9 +375,8 @@ _MOST_ALPHA_ENTRIES = 2**24  # of a large POMDP's `Solution.alphas`
 def _solve_sparse(
     form: SparsePomdps, weights: NDArray[Any], horizon: int | None, precision: float, budget: Budget
 ) -> tuple[tuple[float, float], dict[str, Any], int, int]:
-    """Outside its block, an α-vector has the least mean reward, which any plan earns."""
     origin, size = units = RewardUnits.of(form)
-    (member,) = members_of(form, units)
+    (member,) = members_of(form, units, [0])
     search, enough = BlockSearch(member), float(0.999 * precision * weights[0] / size)
     if horizon is None:
         search.stationary(weights[0], enough, budget)
@@ -383,9 +385,7 @@ def _solve_sparse(
     graph, (flat, actions, upper, _) = search.graph, search.bounds
     kept = np.union1d(0, graph.choose(flat, weights[0]).follow)
     kept = kept[: max(_MOST_ALPHA_ENTRIES // form.states, 1)]
-    alphas = np.full((len(kept), form.states), member.reward.min())
-    for alpha, node in zip(alphas, kept, strict=True):
-        alpha[member.blocks[graph.block[node]]] = flat[graph.first[node] : graph.first[node + 1]]
+    alphas = np.array([graph.spread(flat, node) for node in kept])
     plan = {"alphas": (origin + size * alphas) / weights[0], "alpha_actions": actions[kept]}
     values = alphas @ member.start
     bounds = origin + size * values.max(), origin + size * upper[0]

@@ -37,7 +37,7 @@ R: wait : R : * -1 +2
 
 def parsed(tmp_path, text, name="a.pomdp", encoding="utf-8"):
     (tmp_path / name).write_bytes(text.encode(encoding))
-    return read(tmp_path / name)
+    return read(tmp_path / name).dense()
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_bad_arrays(change, words):
 
 @pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public files are not part of the project")
 def test_a_public_file_reads():
-    assert read(PUBLIC / "hallway2.POMDP").transitions.shape == (92, 5, 92)
+    assert read(PUBLIC / "hallway2.POMDP").dense().transitions.shape == (92, 5, 92)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ finite recursions, which `Recursion` extrapolates as it does an MDP's.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import field
 from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple, cast
@@ -23,7 +24,7 @@ from gril_jax._tallies import AtCheckpoints, Memory, Step, Tally, truth_slots
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
 from gril_jax.envs._class import Effort
 from gril_jax.envs._model import Model, World
-from gril_jax.envs._pomdp_forms import HiddenState, DensePomdps
+from gril_jax.envs._pomdp_forms import DensePomdps, HiddenState
 from gril_jax.planning._beliefs._backups import (
     BeliefGraph,
     Bounds,
@@ -46,6 +47,7 @@ from gril_jax.planning._plan import (
     Planner,
     RewardUnits,
     SummedRegret,
+    Window,
     WindowInfo,
     tie_slack,
 )
@@ -159,12 +161,44 @@ def unit_model(form: DensePomdps) -> UnitModel:
     return UnitModel(Pomdp.of(form.joint, reward), form.initial, units)
 
 
-class BeliefPlanner(Planner[BeliefPlan]):
+class PointPlanner(Planner[Window]):
     """Chooses a set of beliefs once, and then sweeps both bounds back under the real discount.
 
     The bounds hold for any set. So if λ_t varies, the set is chosen under the two geometric
     discounts that match its first and its last values.
     """
+
+    def __init__(
+        self, discount: Discount, steps: int, units: RewardUnits, effort: Effort, floor: float
+    ) -> None:
+        """`floor` is the least of the initial lower bounds."""
+        super().__init__(discount, steps, units)
+        self.effort = effort
+        # If repeating any action risks a large penalty, the initial lower bound is that penalty.
+        # Look far enough ahead that the discount makes it negligible.
+        self._mass = PLAN_MASS / max(-1e-3 * floor, 1)
+        self.end = max(self.end, steps + lookahead(discount, steps, self._mass) + 1)
+        cycle = discount.cycle
+        self._sweeps = min(cycle.start, self.end) if cycle else 2 * self.end
+        if cycle and cycle.period > 1:
+            self._sweeps += self._sweeps_to_settle(cycle.start)
+
+    def _stages(self, search: Any) -> list[Callable[[float, Budget], None]]:
+        """The calls that refine a `search` in turn, each to a precision and within a budget."""
+        if self.end <= _SHORT and not self._weights(self.end, _SHORT).any():
+            weights = np.trim_zeros(np.asarray(self._weights(1, self.end)), "b")
+            return [partial(search.finite, weights, np.ones(len(weights)))]
+        period = self.cycle.period if self.cycle else 8
+        steps = (1, self.end) if self.cycle and self.end <= self.steps else (1, self.steps)
+        rates = dict.fromkeys(float(self._weights(t, period).mean()) for t in steps)
+        return [partial(search.stationary, x) for x in list(filter(None, rates)) or [1 / self.end]]
+
+    def _sweeps_to_settle(self, t: int) -> int:
+        return min(int(self.discount.horizon(t, self._mass)), _MOST_SWEEPS)
+
+
+class BeliefPlanner(PointPlanner[BeliefPlan]):
+    """For small POMDPs, with all members in a batch."""
 
     def __init__(
         self,
@@ -176,18 +210,11 @@ class BeliefPlanner(Planner[BeliefPlan]):
         off_policy: bool = False,
     ) -> None:
         """`off_policy` says that the plan must also be good at beliefs that it does not lead to."""
-        super().__init__(discount, steps, unit.units)
-        self.model, self.effort = unit.model, effort
+        floor = float(unit.model.worst.max(axis=1).min())
+        super().__init__(discount, steps, unit.units, effort, floor)
+        self.model = unit.model
         self._has_ties = False  # in the windows that have been planned
-        # If repeating any action risks a large penalty, the initial lower bound is that penalty.
-        # Look far enough ahead that the discount makes it negligible.
-        self._mass = PLAN_MASS / max(-1e-3 * float(self.model.worst.max(axis=1).min()), 1)
-        self.end = max(self.end, steps + lookahead(discount, steps, self._mass) + 1)
-        cycle = discount.cycle
-        sweeps = min(cycle.start, self.end) if cycle else 2 * self.end
-        if cycle and cycle.period > 1:
-            sweeps += self._sweeps_to_settle(cycle.start)
-        sweeps += 1000  # allow for the runs, which scan the α-vectors at every step
+        sweeps = self._sweeps + 1000  # allow for the runs, which scan the α-vectors at every step
         self._search = Search(unit.model, unit.start, 2 * effort.work * STANDARD_WORK / sweeps)
         members, states = unit.start.shape
         self._off_policy = off_policy or members > 1
@@ -212,15 +239,7 @@ class BeliefPlanner(Planner[BeliefPlan]):
     @cached_property
     def _graph(self) -> BeliefGraph:
         search, (precision, work) = self._search, self.effort
-        if self.end <= _SHORT and not self._weights(self.end, _SHORT).any():
-            weights = np.trim_zeros(np.asarray(self._weights(1, self.end)), "b")
-            stages = [partial(search.finite, weights, np.ones(len(weights)))]
-        else:
-            period = self.cycle.period if self.cycle else 8
-            steps = (1, self.end) if self.cycle and self.end <= self.steps else (1, self.steps)
-            rates = dict.fromkeys(float(self._weights(t, period).mean()) for t in steps)
-            stages = [partial(search.stationary, rate) for rate in rates if rate > 0]
-            stages = stages or [partial(search.stationary, 1 / self.end)]
+        stages = self._stages(search)
         share = work * STANDARD_WORK / (len(stages) + self._off_policy)
         if self._off_policy:
             stages[0](precision, Budget(work=share, beliefs=search.most // 2))
@@ -266,9 +285,6 @@ class BeliefPlanner(Planner[BeliefPlan]):
         self._has_ties |= bool(np.any(np.asarray(ties)[self._in_use(info, steps)]))
         return values, BeliefPlan(self.model, self._graph.beliefs, now, onward, scale=info)
 
-    def _sweeps_to_settle(self, t: int) -> int:
-        return min(int(self.discount.horizon(t, self._mass)), _MOST_SWEEPS)
-
 
 @sized_jit
 @each_member
@@ -308,7 +324,7 @@ def _distinct(bounds: Bounds) -> Bounds:
     return bounds._replace(alphas=alphas[places], actions=actions[places])
 
 
-_LONGEST_SEARCH = 32  # steps before each checkpoint
+LONGEST_SEARCH = 32  # steps before each checkpoint
 _FULL_BACKUPS = 512  # steps
 _BIAS_VECTORS = 6  # α-vectors of the control variate h; each adds to the cost of a step
 
@@ -346,7 +362,9 @@ class BeliefOptimum(Optimum):
         )
 
 
-def optimum_bounds(form: DensePomdps, members: Array, checkpoints: Array, effort: Effort) -> Optimum:
+def optimum_bounds(
+    form: DensePomdps, members: Array, checkpoints: Array, effort: Effort
+) -> Optimum:
     """Each member is searched alone, so its bounds do not depend on which others are truths."""
     unit, work = unit_model(form), effort.work * STANDARD_WORK / min(form.members, 64)
     models = [(Pomdp(*(x[m : m + 1] for x in unit.model)), unit.start[m]) for m in members]
@@ -364,7 +382,7 @@ def _bounds(
     With j steps to go, λ = 1 / j makes a normalised value the mean reward of those steps.
     """
     steps = int(checkpoints[-1])
-    searched, in_full = min(steps, _LONGEST_SEARCH), min(steps, _FULL_BACKUPS)
+    searched, in_full = min(steps, LONGEST_SEARCH), min(steps, _FULL_BACKUPS)
     search = Search(model, start[None], 4 * work / (in_full + 50))
     room = search.most if steps == searched else search.most // 2
     weights = 1 / np.arange(searched, 0, -1)

@@ -49,6 +49,11 @@ class Controller(NamedTuple):
     def backup(self, alphas: Float[np.ndarray, " K"], weight: float) -> Float[np.ndarray, " K"]:
         return weight * self.reward + (1 - weight) * (self.moves @ alphas)
 
+    @property
+    def cost(self) -> float:
+        """The work of one `backup`."""
+        return float(4 * CALL + ENTRY * (self.moves.nnz + 4 * len(self.reward)))
+
 
 class Graph:
     def __init__(self, member: Member) -> None:
@@ -135,6 +140,14 @@ class Graph:
         """The vectors of a block's nodes, as rows."""
         return flat[self.first[self.nodes[block], None] + np.arange(self.member.width[block])]
 
+    def spread(self, alphas: Float[np.ndarray, " K"], node: int) -> Float[np.ndarray, " S"]:
+        """A node's α-vector over all states. Outside its block, any plan earns the least reward."""
+        found = np.full(len(self.corner), self.member.reward.min())
+        found[self.member.blocks[self.block[node]]] = alphas[
+            self.first[node] : self.first[node + 1]
+        ]
+        return found
+
     def point(self, block: int, row: int) -> np.ndarray:
         return self.points[block][np.searchsorted(self.rows[block], row)]
 
@@ -182,7 +195,10 @@ class Graph:
             for rows, points in self._chunks(block):
                 values = points @ table.T
                 best = values.argmax(axis=1)
-                follow[rows], lower[rows] = self.nodes[block][best], values[np.arange(len(best)), best]
+                follow[rows], lower[rows] = (
+                    self.nodes[block][best],
+                    values[np.arange(len(best)), best],
+                )
         q = self.action_values(lower, weight)
         top = row_max(q)[:, None]
         return Choice(np.argmax(q >= top - 1e-14 * (1 + np.abs(top)), axis=1), follow, lower)

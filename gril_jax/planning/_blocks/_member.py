@@ -6,6 +6,8 @@ a state of a block. A *link* is an action and an outcome that are possible in a 
 branches end in one block, its target. Block 0 is the support of the start, and is no link's target.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 from jaxtyping import Float, Int
 from scipy.sparse import coo_array, csr_array
@@ -18,9 +20,9 @@ from gril_jax.planning._plan import RewardUnits
 _MOST_MERGES = 64  # rounds of `_visible_classes`
 
 
-def members_of(form: SparsePomdps, units: RewardUnits) -> list["Member"]:
+def members_of(form: SparsePomdps, units: RewardUnits, members: Iterable[int]) -> list["Member"]:
     rewards = form.mean_of(units(form.outcome_rewards))
-    return [Member(form, m, rewards[m]) for m in range(form.members)]
+    return [Member(form, m, rewards[m]) for m in members]
 
 
 class Member:
@@ -137,7 +139,9 @@ def _blocks(
     wholes, whole = grouped(classes[after])
     parts, part = grouped(classes[after] * (int(observation.max()) + 1) + observation)
     around = whole[np.unique(part, return_index=True)[1]]
-    parts = [x if 2 * len(x) <= len(wholes[c]) else wholes[c] for x, c in zip(parts, around, strict=True)]
+    parts = [
+        x if 2 * len(x) <= len(wholes[c]) else wholes[c] for x, c in zip(parts, around, strict=True)
+    ]
     distinct = {x.tobytes(): x for x in parts}
     number = {key: i for i, key in enumerate(distinct)}
     return list(distinct.values()), np.array([number[x.tobytes()] for x in parts])[part]

@@ -60,7 +60,9 @@ class BlockSearch:
             return int(min(2 / weight, max(20, 2e9 / sweep_cost())))
 
         def sweep_cost() -> float:
-            return 20 * CALL + ENTRY * (2 * graph.mix.nnz + 10 * len(graph.near) + 12 * len(graph.cell))
+            return 20 * CALL + ENTRY * (
+                2 * graph.mix.nnz + 10 * len(graph.near) + 12 * len(graph.cell)
+            )
 
         def solve() -> tuple[float, np.ndarray, Choice]:
             nonlocal settled
@@ -130,7 +132,10 @@ class BlockSearch:
         """Back the fast informed bound up, for a bounded work. Returns whether it has converged."""
         member, informed = self.graph.member, self.bounds.informed
         for _ in range(int(max(20, 1e10 / (20 * CALL + ENTRY * member.informed_cost)))):
-            before, informed = informed, np.minimum(informed, member.fast_informed(informed, weight))
+            before, informed = (
+                informed,
+                np.minimum(informed, member.fast_informed(informed, weight)),
+            )
             if settled := bool(np.max(before - informed) <= precision * weight / 4):
                 break
         self.bounds = self.bounds._replace(informed=informed)

@@ -1,0 +1,199 @@
+"""The plan for large POMDPs, as a kernel reads it: the nodes of each block, as columns.
+
+A belief is weighed against the blocks that hold all of its support. The block that the planner
+expected is always among them, so the policy earns the lower bound.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Bool, Float, Int
+
+from gril_jax._core._records import Array, Index, Real, pick, static
+from gril_jax._core._vectors import computed_once
+from gril_jax.envs._pomdp_forms import HiddenState
+from gril_jax.envs._sparse_pomdps import SparsePomdps, offsets
+from gril_jax.planning._blocks._graph import Bounds, Graph
+from gril_jax.planning._blocks._member import check_room
+from gril_jax.planning._plan import Plan
+
+
+class Layout(NamedTuple):
+    """One member's blocks, but for the start. Padding repeats a cell, a block or a node."""
+
+    state: Int[Array, "*members C"]  # of each cell
+    first: Int[Array, "*members B"]  # each block's first cell
+    width: Int[Array, "*members B"]
+    around: Int[Array, "*members S H"]  # the blocks that hold each state
+    beliefs: Float[Array, "*members C K"]  # of the K nodes of each cell's block
+    reward: Float[Array, "*members A S"]
+
+
+class Values(NamedTuple):
+    """Both bounds at one step."""
+
+    alphas: Float[Array, "*rows C K"]
+    actions: Int[Array, "*rows B K"]
+    gains: Float[Array, "*rows B K"]  # how far each node's upper bound is below its corners'
+    corners: Float[Array, "*rows S"]  # the upper bound where the state is sure
+    informed: Float[Array, "*rows S A"]
+    start_alpha: Float[Array, "*rows S"]
+    start_action: Int[Array, "*rows"]
+    start_gain: Float[Array, "*rows"]
+
+
+class Packing:
+    """Lays the members' graphs and bounds out in tables of one shape."""
+
+    def __init__(self, graphs: Sequence[Graph]) -> None:
+        self.graphs, members = graphs, [graph.member for graph in graphs]
+        self.widest = int(max(x.width[1:].max() for x in members))
+        columns = max(len(nodes) for graph in graphs for nodes in graph.nodes)
+        blocks = max(len(x.width) - 1 for x in members)
+        cells = self.widest + max(x.width[1:].sum() for x in members)
+        holders = max(np.bincount(x.state[x.width[0] :]).max() for x in members)
+        self.step_bytes = 8 * len(graphs) * int((cells + 2 * blocks) * columns)
+        check_room(6.0 * self.step_bytes)
+        self._nodes, self._entries, layouts = [], [], []
+        for graph, member in zip(graphs, members, strict=True):
+            width, state = member.width[1:], member.state[member.width[0] :]
+            first, block = offsets(width)[:-1], np.repeat(np.arange(len(width)), width)
+            nodes = np.array([np.resize(own, columns) for own in graph.nodes[1:]])
+            entries = graph.first[nodes[block]] + (np.arange(len(state)) - first[block])[:, None]
+            self._nodes.append(np.resize(nodes, (blocks, columns)))
+            self._entries.append(np.resize(entries, (cells, columns)))
+            count = np.bincount(state, minlength=len(member.start))
+            places = offsets(count)[:-1, None] + np.arange(holders) % count.clip(1)[:, None]
+            around = block[np.argsort(state, kind="stable")].take(places, mode="clip")
+            indices = np.resize(state, cells), np.resize(first, blocks), np.resize(width, blocks)
+            tables = graph.beliefs[self._entries[-1]], member.reward.T
+            layouts.append(
+                Layout._make([*(x.astype(np.int32) for x in (*indices, around)), *tables])
+            )
+        self.layout: Layout = _stacked(layouts)
+
+    def values(self, steps: Sequence[Sequence[Bounds]]) -> Values:
+        """From each step's bounds for each member."""
+        own = self.graphs, self._nodes, self._entries
+        return _stacked([_stacked(list(map(_values, bounds, *own))) for bounds in steps])
+
+
+def _values(bounds: Bounds, graph: Graph, nodes: np.ndarray, entries: np.ndarray) -> Values:
+    member, (alphas, actions, upper, informed) = graph.member, bounds
+    corners = np.where(graph.corner > 0, upper[graph.corner], informed.max(axis=1))
+    gains = graph.values(corners[member.state[graph.cell]]) - upper
+    start, actions = graph.spread(alphas, 0), actions.astype(np.int32)
+    tables = alphas[entries], actions[nodes], gains[nodes], corners, informed
+    return Values(*tables, start, actions[0], gains[0])
+
+
+def _stacked(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *x: np.stack(x), *trees)
+
+
+class BlockPlan(Plan):
+    """The policy takes the first action of the best α-vector, and draws among no ties."""
+
+    form: SparsePomdps
+    layout: Layout
+    values: Values  # for the window's W steps, and then for the next unless it repeats
+    widest: int = static()  # of the blocks
+    has_ties: bool = static(default=False)
+
+    def action(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Index:
+        values, actions = self._alphas(member, pick(filter, member), self._slot(t))
+        good = values >= computed_once(self._least_tied(values, t))
+        return jnp.min(jnp.where(good, actions, self.form.actions - 1))
+
+    def tied(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Bool[Array, " A"]:
+        return np.arange(self.form.actions) == self.action(member, filter, t)
+
+    def q(self, filter: Float[Array, "M S"], t: Index) -> Float[Array, "M A"]:
+        """One step of lookahead on the lower bound."""
+        return self._for_members(lambda m, b: self._q(m, HiddenState(0, b, 0.0), t), filter, t)
+
+    def value(self, filter: Float[Array, "M S"], t: Index) -> Float[Array, " M"]:
+        return self._for_members(lambda m, b: self._lower(m, b, self._slot(t)), filter, t)
+
+    def gap(self, member: Index, world: HiddenState, t: Index, action: Index) -> Real:
+        """Measured from the lower bound L, so the discounted gaps sum to L − the agent's value."""
+        lower = self._lower(member, world.belief, self._slot(t))
+        return self.scale.units.size * (lower - self._lookahead(member, world.belief, t, action))
+
+    def error_bound(self, member: Index, world: HiddenState, t: Index) -> Real:
+        return self._width(member, world.belief, self._slot(t))
+
+    def value_slack(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Real:
+        return self._width(member, pick(filter, member), self._slot(t))
+
+    def _q(self, member: Index, world: HiddenState, t: Index) -> Float[Array, " A"]:
+        actions = jnp.arange(self.form.actions)
+        return lax.map(lambda action: self._lookahead(member, world.belief, t, action), actions)
+
+    def _for_members(self, value: Callable[[Array, Array], Any], filter: Array, t: Index) -> Array:
+        """One member at a time, since a search calls this for many filters at once."""
+        found = lax.map(lambda x: value(*x), (jnp.arange(len(filter)), jnp.asarray(filter)))
+        return self._in_reward_units(found, t)
+
+    def _lookahead(self, member: Index, belief: Array, t: Index, action: Index) -> Real:
+        """Q by the next step's lower bound, which is found only after the possible outcomes."""
+        joint, slot = self.form.joint, (self._slot(t) + 1) % len(self.values.alphas)
+        outcomes = jnp.arange(self.form.outcomes)
+        possible = jax.vmap(lambda e: joint.terms(belief, member, action, e)[1].any())(outcomes)
+        order = jnp.argsort(~possible)
+
+        def add(i: Index, later: Real) -> Real:
+            after = joint.times(belief, member, action, order[i])
+            return later + self._lower(member, after, slot)
+
+        later = lax.fori_loop(0, possible.sum(), add, jnp.zeros(()))
+        now = pick(self.layout.reward, member, action) @ belief
+        return self._weight(t) * now + (1 - self._weight(t)) * later
+
+    def _lower(self, member: Index, belief: Array, slot: Index) -> Real:
+        return jnp.max(self._alphas(member, belief, slot)[0])
+
+    def _alphas(self, member: Index, belief: Array, slot: Index) -> tuple[Array, Array]:
+        """The value at `belief` of each α-vector that serves it, or −∞, and its action.
+
+        A refuted member's belief may be in no block. Outside one, any plan earns the least reward.
+        """
+        blocks, cells, parts = self._parts(member, belief)
+        own = Values(*(pick(x, slot, member) for x in self.values))
+        tables = pick(self.values.alphas, slot, member, cells)
+        values = jnp.sum(parts[..., None] * tables, axis=1)
+        holds = jnp.sum(parts > 0, axis=1) == jnp.sum(belief > 0)
+        in_start = jnp.all((pick(self.form.initial, member) > 0) | (belief == 0))
+        outside = (belief.sum() - parts.sum(axis=1)) * pick(self.layout.reward, member).min()
+        added = jnp.where(holds, 0, jnp.where(holds.any() | in_start, -jnp.inf, outside))
+        at_start = jnp.where(in_start, own.start_alpha @ belief, -jnp.inf)
+        actions = jnp.append(pick(self.values.actions, slot, member, blocks), own.start_action)
+        return computed_once(jnp.append(values + added[:, None], at_start)), actions
+
+    def _width(self, member: Index, belief: Array, slot: Index) -> Real:
+        """The distance between the bounds, in reward units. The upper one is the sawtooth's."""
+        blocks, cells, parts = self._parts(member, belief)
+        own, start = Values(*(pick(x, slot, member) for x in self.values)), self.form.initial
+        inside = np.arange(self.widest)[None] < pick(self.layout.width, member, blocks)[:, None]
+        nodes = pick(self.layout.beliefs, member, cells) * inside[..., None]
+        gains = _share(parts[..., None], nodes, 1) * pick(self.values.gains, slot, member, blocks)
+        gain = jnp.maximum(gains.max(), _share(belief, pick(start, member), 0) * own.start_gain)
+        upper = jnp.minimum(own.corners @ belief - gain, jnp.max(belief @ own.informed))
+        return self.scale.units.size * jnp.maximum(upper - self._lower(member, belief, slot), 0)
+
+    def _parts(self, member: Index, belief: Array) -> tuple[Array, Array, Array]:
+        """The blocks that hold the likeliest state, their cells, and the belief in those."""
+        blocks = pick(self.layout.around, member, jnp.argmax(belief))
+        first, width = (pick(x, member, blocks)[:, None] for x in self.layout[1:3])
+        cells = first + np.arange(self.widest, dtype=np.int32)[None]
+        parts = pick(belief, pick(self.layout.state, member, cells))
+        return blocks, cells, computed_once(jnp.where(cells < first + width, parts, 0))
+
+
+def _share(belief: Array, nodes: Array, axis: int) -> Array:
+    """The largest multiple of each node's belief that fits under `belief`."""
+    return jnp.where(nodes > 0, belief / nodes, 1).min(axis=axis)
