@@ -1,7 +1,7 @@
 """Thompson sampling on eight POMDPs of 400 states: 256 runs of 2,000 steps, up to a summary.
 
-A boat on a 20 × 20 torus looks for a harbour, and is put anywhere once it has found it. It sees only
-which of 25 regions it is in, and the members differ in their currents.
+A boat on a 20 × 20 torus looks for a harbour, and is put anywhere once it has found it. It sees
+only which of 25 regions it is in, and the members differ in their currents.
 
 It exits with 1 if that takes over three minutes, or 3 GB.
 """

@@ -432,7 +432,9 @@ def listed(files: list[FileTables], by_name: bool) -> dict[str, Any]:
     states = max(file.states.size for file in files)
     each = (file.listed(files[0], states, by_name) for file in files)
     found = {"start": np.array([np.pad(x.start, (0, states - x.states.size)) for x in files])}
-    for name, tables in zip(("transitions", "observations", "rewards"), zip(*each), strict=True):
+    for name, tables in zip(
+        ("transitions", "observations", "rewards"), zip(*each, strict=True), strict=True
+    ):
         found[name] = np.vstack([np.insert(x, 0, m, axis=1) for m, x in enumerate(tables)])
     return found
 

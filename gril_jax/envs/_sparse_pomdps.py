@@ -93,7 +93,7 @@ class Matrices(Record):
         return cls(first, sizes, source, target, np.pad(probability[order], (0, most)), most)
 
     def terms(self, belief: Float[Array, " S"], *matrix: Index) -> tuple[Array, Array]:
-        """Each entry's target, and what it adds there to `belief` times the matrix of this index."""
+        """Each entry's target, and what it adds there to `belief` times that matrix."""
         source, target, probability = (
             lax.dynamic_slice_in_dim(x, pick(self.first, *matrix), self.most)
             for x in (self.source, self.target, self.probability)

@@ -173,7 +173,7 @@ class Budget:
     """Allows rounds until `work` is spent or `seconds` have passed, on up to so many `beliefs`."""
 
     def __init__(
-        self, *, work: float = math.inf, seconds: float = math.inf, beliefs: int = 2**31
+        self, *, work: float = math.inf, seconds: float = math.inf, beliefs: int = _MOST_BELIEFS
     ) -> None:
         self.beliefs, self._work, self._deadline = beliefs, work, time.monotonic() + seconds
         self._seconds_per_work = self._compile_seconds = 0.0

@@ -1,19 +1,22 @@
 """A growing set of one member's beliefs, and the backups of both bounds over it.
 
-A *node* is a belief, with one α-vector and one upper bound. A *row* is a node and a link of positive
-probability, and its *point* is the belief that follows. The nodes' vectors differ in length, and are
-kept end to end in flat arrays.
+A *node* is a belief, with one α-vector and one upper bound. A *row* is a node and a link of
+positive probability, and its *point* is the belief that follows. The nodes' vectors differ in
+length, and are kept end to end in flat arrays.
 
 Node b is the uniform belief over block b, but node 0 is the start. Each state that can be arrived
 in has a node that is sure of it, its *corner*, so every point has an interpolation.
 """
 
+import functools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy.sparse import csr_array
+from threadpoolctl import ThreadpoolController
 
 from gril_jax.envs._sparse_pomdps import offsets, ranges
 from gril_jax.planning._beliefs._search import belief_key
@@ -21,8 +24,21 @@ from gril_jax.planning._blocks._member import Member, check_room, row_max
 
 _CHUNK = 2**17  # pairs of a point and a node compared at once, sized to fit the CPU's cache
 _POWER = 16  # of the norm that stands in for a maximum in `_nearest`
-# Costs, in the multiply-adds of `STANDARD_WORK`: of an entry of a sparse product, of a call of NumPy.
+# The costs of an entry of a sparse product and of a call of NumPy, as `STANDARD_WORK` counts.
 ENTRY, CALL = 20, 40_000
+
+
+_libraries = functools.cache(ThreadpoolController)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    with _libraries().limit(limits=1, user_api="blas"):
+        yield
+
+
+# A decorator. BLAS rounds differently on more threads, and a plan must not depend on the cores.
+on_one_thread = _one_thread()
 
 
 class Bounds(NamedTuple):
@@ -69,7 +85,7 @@ class Graph:
         states, cells = np.unique(member.state[widths[0] :], return_index=True)
         cells += widths[0]
         sizes = widths[blocks[cells]]
-        self.check_room(blocks[cells], np.diff(member.any_move.indptr)[cells])
+        self._check_corners(blocks[cells], np.diff(member.any_move.indptr)[cells])
         corners = np.zeros(sizes.sum())
         corners[offsets(sizes)[:-1] + cells - member.first_cell[blocks[cells]]] = 1
         beliefs = [member.start[member.blocks[0]], *(np.full(x, 1 / x) for x in widths[1:])]
@@ -82,15 +98,13 @@ class Graph:
     def __len__(self) -> int:
         return len(self.block)
 
-    def check_room(self, blocks: np.ndarray, branches: np.ndarray) -> None:
-        """Refuse at once if the corners, in these `blocks` and with these `branches`, do not fit."""
+    def _check_corners(self, blocks: np.ndarray, branches: np.ndarray) -> None:
+        """Refuse at once if corners in these `blocks`, with so many `branches`, do not fit."""
         member = self.member
         first = member.first_link[:: member.reward.shape[1]]
         widest = np.maximum.reduceat(member.width[member.target], first[:-1])
         points = np.minimum(branches, np.diff(first)[blocks]) @ widest[blocks]
-        copies = np.diff(member.any_move.indptr[member.first_cell])[blocks].sum()
-        entries = member.width[blocks].sum()
-        check_room(16.0 * points + 60.0 * copies / member.reward.shape[1] + 80.0 * entries)
+        check_room(16.0 * points + 60 * self._branches(blocks) + 80.0 * member.width[blocks].sum())
 
     def add(self, blocks: np.ndarray, beliefs: list[np.ndarray], most: int) -> np.ndarray:
         """Add up to `most` of the `beliefs` that are new. Returns the node of each, or −1."""
@@ -158,24 +172,27 @@ class Graph:
     def for_entries(self, of_nodes: np.ndarray) -> np.ndarray:
         return np.repeat(of_nodes, np.diff(self.first))
 
-    def cost(self, growth: float = 1) -> float:
-        """The work of one `backup`, with `growth` times as many nodes."""
+    def cost(self) -> float:
+        """The work of one `backup`."""
         member, rows = self.member, np.array([len(x) for x in self.rows])
-        pairs = rows @ (np.bincount(self.block) * (member.width + 16))
-        copies = np.diff(member.any_move.indptr[member.first_cell])[self.block].sum()
-        entries = 12 * copies / self.reward.shape[1] + rows @ (member.width / 2 + 30) + self.mix.nnz
-        fixed = CALL * (12 * len(rows) + 150) + ENTRY * member.informed_cost
-        return float(fixed + growth * ENTRY * entries + growth**2 * pairs)
+        pairs = rows @ (np.bincount(self.block) * (member.width + 16)) / 2
+        entries = 12 * self._branches(self.block) + rows @ (member.width / 2 + 30) + self.mix.nnz
+        fixed = CALL * (16 * len(rows) + 150)
+        return float(fixed + ENTRY * (entries + member.informed_cost) + pairs)
 
     @property
-    def bytes(self) -> int:
+    def bytes(self) -> float:
         """About the most memory that a backup and an interpolation take."""
-        copies = np.diff(self.member.any_move.indptr[self.member.first_cell])[self.block].sum()
-        tables = 16 * sum(x.size for x in self.points) + 60 * copies // self.reward.shape[1]
-        return int(tables + 60 * self.mix.nnz + 80 * len(self.cell) + 200 * len(self.near))
+        tables = 16 * sum(x.size for x in self.points) + 60 * self._branches(self.block)
+        return tables + 60 * self.mix.nnz + 80 * len(self.cell) + 200 * len(self.near)
+
+    def _branches(self, blocks: np.ndarray) -> float:
+        """About how many branches a controller has whose nodes are in these `blocks`."""
+        branches = np.diff(self.member.any_move.indptr[self.member.first_cell])
+        return float(branches[blocks].sum() / self.reward.shape[1])
 
     def trivial_bounds(self) -> Bounds:
-        """Bounds under any discount: the worst case of repeating one action, and the best reward."""
+        """Under any discount: the worst case of repeating one action, and the best reward."""
         reward = self.member.reward
         actions = np.full(len(self), reward.min(axis=0).argmax())
         upper, informed = np.full(len(self), reward.max()), np.full(reward.shape, reward.max())
@@ -188,17 +205,17 @@ class Graph:
         sums = np.bincount(self.row_choice, self.row_mass * later, self.reward.size)
         return weight * self.reward + (1 - weight) * sums.reshape(self.reward.shape)
 
+    @on_one_thread
     def choose(self, alphas: Float[np.ndarray, " K"], weight: float) -> Choice:
         follow, lower = np.zeros(len(self.near), int), np.zeros(len(self.near))
         for block in range(1, len(self.rows)):
             table = self.table(alphas, block)
-            for rows, points in self._chunks(block):
+            kept = distinct(table)  # most nodes share their α-vector with others
+            nodes, table = self.nodes[block][kept], table[kept]
+            for rows, points in self._chunks(block, len(nodes)):
                 values = points @ table.T
                 best = values.argmax(axis=1)
-                follow[rows], lower[rows] = (
-                    self.nodes[block][best],
-                    values[np.arange(len(best)), best],
-                )
+                follow[rows], lower[rows] = nodes[best], values[np.arange(len(best)), best]
         q = self.action_values(lower, weight)
         top = row_max(q)[:, None]
         return Choice(np.argmax(q >= top - 1e-14 * (1 + np.abs(top)), axis=1), follow, lower)
@@ -227,6 +244,7 @@ class Graph:
             found[rows] = (informed[states].T @ points.T).max(axis=0)
         return found
 
+    @on_one_thread
     def backup(self, later: Bounds, weight: float) -> tuple[Bounds, Choice]:
         """Both bounds at step t from those at t + 1, where λ_t is `weight`."""
         choice = self.choose(later.alphas, weight)
@@ -250,7 +268,7 @@ class Graph:
             beliefs = self.table(self.beliefs, block)
             gain = np.maximum(beliefs @ cost[corners] - cost[nodes], 0)
             powers = _powers(beliefs, gain)
-            for rows, points in self._chunks(block):
+            for rows, points in self._chunks(block, len(nodes)):
                 old, new = np.searchsorted(nodes, self.near[rows]), _nearest(points, powers)
                 kept, share = _share(points, beliefs[old]), _share(points, beliefs[new])
                 better = (share * gain[new] >= kept * gain[old]) & (kept < 1 - 1e-9)
@@ -262,10 +280,16 @@ class Graph:
         shares, rows, nodes = map(np.concatenate, zip(*parts, strict=True))
         self.mix = csr_array((shares, (rows, nodes)), (len(self.near), len(self)))
 
-    def _chunks(self, block: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _chunks(self, block: int, nodes: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         rows, points = self.rows[block], self.points[block]
-        size = max(_CHUNK // max(len(self.nodes[block]), points.shape[1]), 64)
+        size = max(_CHUNK // max(nodes, points.shape[1]), 64)
         return ((rows[i : i + size], points[i : i + size]) for i in range(0, len(rows), size))
+
+
+def distinct(table: Float[np.ndarray, "N W"]) -> Int[np.ndarray, " K"]:
+    """The first of each group of rows that agree to 13 decimals."""
+    rows = np.ascontiguousarray(table.round(13)).view(f"V{8 * table.shape[1]}")[:, 0]
+    return np.sort(np.unique(rows, return_index=True)[1])
 
 
 def _share(

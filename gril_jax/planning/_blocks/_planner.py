@@ -1,6 +1,6 @@
 """What the solver of large POMDPs gives: a plan, and bounds on totals. Members are searched alone.
 
-For a total, the last 64 steps get full backups of both bounds, and `Recursion` takes the earlier
+For a total, the last 32 steps get full backups of both bounds, and `Recursion` takes the earlier
 ones with a fixed controller and a fixed interpolation.
 """
 
@@ -20,7 +20,7 @@ from gril_jax.envs._class import Effort
 from gril_jax.envs._sparse_pomdps import SparsePomdps
 from gril_jax.planning._beliefs._planner import LONGEST_SEARCH, PointPlanner
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget
-from gril_jax.planning._blocks._graph import Bounds, Graph
+from gril_jax.planning._blocks._graph import Bounds, Graph, on_one_thread
 from gril_jax.planning._blocks._member import members_of, row_max
 from gril_jax.planning._blocks._plan import BlockPlan, Packing
 from gril_jax.planning._blocks._search import BlockSearch
@@ -30,7 +30,6 @@ from gril_jax.planning._recursion import Backup, PartialSums, Recursion
 _FULL_WORK = 8  # so many members get the standard work each, and more share theirs
 _MOST_WORK = 500  # times the standard work, which sweeping the fewest possible beliefs may take
 _MOST_BYTES = 2**29  # of all members' graphs
-_FULL_BACKUPS = 64  # steps
 
 
 def _work_of_each(form: SparsePomdps, effort: Effort) -> float:
@@ -65,11 +64,12 @@ class BlockPlanner(PointPlanner[BlockPlan]):
     @cached_property
     def _packing(self) -> Packing:
         for search in self._searches:
-            most = search.most(
-                4 * self._work / (self._sweeps + 20), _MOST_BYTES / self.form.members
-            )
-            for refine in (stages := self._stages(search)):
-                refine(self.effort.precision, Budget(work=self._work / len(stages), beliefs=most))
+            stages, least = self._stages(search), search.graph.cost()
+            spare = max(4 * self._work / (self._sweeps + 100) - least, least / 2)
+            search.most_bytes = _MOST_BYTES / self.form.members + search.graph.bytes
+            for done, refine in enumerate(stages, 1):
+                search.most_cost = least + spare * done / len(stages)
+                refine(self.effort.precision, Budget(work=self._work / len(stages)))
         packing = Packing([x.graph for x in self._searches])
         size = self.bytes / self._step_bytes * packing.step_bytes
         _limits.check_memory("the plan", size, "use fewer steps, members or states, or less work")
@@ -149,12 +149,13 @@ def block_optimum(
     return Optimum(lower, np.maximum(lower, upper))
 
 
+@on_one_thread
 def _totals(search: BlockSearch, checkpoints: Array, precision: float, work: float) -> Array:
     """One member's lower and upper totals. With j steps to go, λ = 1 / j gives the mean reward."""
     graph, steps = search.graph, int(checkpoints[-1])
-    in_full = min(steps, _FULL_BACKUPS)
-    budget = Budget(work=work, beliefs=search.most(work / in_full))
-    if steps <= LONGEST_SEARCH:
+    in_full, budget = min(steps, LONGEST_SEARCH), Budget(work=work)
+    search.most_cost = 1.5 * graph.cost() + work / 100
+    if steps == in_full:
         search.finite(1 / np.arange(steps, 0, -1), np.ones(steps), precision, budget)
     else:
         search.stationary(1 / min(steps, 100), precision, budget)

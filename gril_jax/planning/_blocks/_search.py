@@ -15,14 +15,13 @@ from jaxtyping import Float
 from gril_jax._core._records import Array
 from gril_jax.envs._sparse_pomdps import ranges
 from gril_jax.planning._beliefs._search import Budget
-from gril_jax.planning._blocks._graph import CALL, ENTRY, Bounds, Choice, Graph
+from gril_jax.planning._blocks._graph import CALL, ENTRY, Bounds, Choice, Graph, on_one_thread
 from gril_jax.planning._blocks._member import Member, row_max
 
 _IMPROVEMENTS = 2  # of the policy, in one round under a geometric discount
 _GROWTH = 1.15  # of the number of nodes, in one round
 _FLOW_STEPS = 64  # of a finite horizon, for which visits are counted
 _EXPLORE = 0.2  # off policy, the share of visits that take any action
-_MOST_BYTES = 2**30
 
 
 class _Step(NamedTuple):
@@ -35,19 +34,13 @@ class _Step(NamedTuple):
 class BlockSearch:
     def __init__(self, member: Member, *, off_policy: bool = False) -> None:
         """`off_policy` says that beliefs which the plan does not lead to matter too."""
-        self.graph = graph = Graph(member)
-        self.bounds = graph.trivial_bounds()
+        self.graph = Graph(member)
+        self.bounds = self.graph.trivial_bounds()
         self.weight = math.nan  # the λ for which `bounds` hold
         self._explore, self._roots = _EXPLORE * off_policy, len(member.width) if off_policy else 1
+        self.most_cost, self.most_bytes = math.inf, 2.0**30  # of a backup; nodes stop there
         self._estimates = self.bounds.upper  # as costs for the next interpolation
-        self._depth = 4  # how many steps of a finite horizon are swept
-
-    def most(self, sweep_cost: float, size: float = _MOST_BYTES) -> int:
-        """About how many nodes keep the work of a backup and the bytes in use within these."""
-        growth = 1.25
-        while self.graph.cost(1.1 * growth) <= sweep_cost and 2 * growth * self.graph.bytes <= size:
-            growth *= 1.1
-        return int(growth * len(self.graph))
+        self._depth = 0  # how many steps of a finite horizon are swept
 
     def stationary(self, weight: float, precision: float, budget: Budget) -> None:
         """Refine for a geometric discount with λ = `weight`."""
@@ -56,13 +49,13 @@ class BlockSearch:
             self.bounds, self.weight = graph.trivial_bounds(), weight
         settled = False  # whether the fast informed bound has converged
 
+        def sweep_cost() -> float:
+            """Of one sweep of each bound that makes no new choices."""
+            entries = 2 * graph.mix.nnz + 10 * len(graph.near) + 12 * len(graph.cell)
+            return 20 * CALL + ENTRY * entries
+
         def sweeps() -> int:
             return int(min(2 / weight, max(20, 2e9 / sweep_cost())))
-
-        def sweep_cost() -> float:
-            return 20 * CALL + ENTRY * (
-                2 * graph.mix.nnz + 10 * len(graph.near) + 12 * len(graph.cell)
-            )
 
         def solve() -> tuple[float, np.ndarray, Choice]:
             nonlocal settled
@@ -87,10 +80,14 @@ class BlockSearch:
     def finite(self, weights: Array, restarts: Array, precision: float, budget: Budget) -> None:
         """Refine for steps with these λ_t. The gap at step t counts in proportion to `restarts[t]`.
 
-        The trivial bounds hold at any step, so the first rounds start from them early, and are short.
+        The trivial bounds hold at any step, so the first rounds sweep only a few steps. No round
+        sweeps those that are discounted to well below `precision`.
         """
         graph, self.weight = self.graph, math.nan
-        self._depth = min(len(weights), 8)
+        last = np.flatnonzero(restarts)[-1]
+        left = np.cumprod(1 - weights[last:]) * np.ptp(graph.member.reward)
+        steps_needed = min(last + 1 + int(np.sum(left > precision / 8)), len(weights))
+        self._depth = min(steps_needed, 8)
 
         def solve() -> tuple[float, np.ndarray, Choice]:
             bounds, gap, total, steps = graph.trivial_bounds(), 0.0, np.zeros(len(graph)), []
@@ -101,11 +98,12 @@ class BlockSearch:
                     total += bounds.upper
                 gap = max(gap, self._gap(bounds) * (restarts[t] > 0))
             self.bounds, self._estimates = bounds, total / len(steps)
-            self._depth = min(len(weights), 2 * self._depth)
+            self._depth = min(steps_needed, 2 * self._depth)
             return gap, self._gap_shares(steps, restarts), choice
 
         self._refine(solve, lambda: (1.3 * self._depth + 2) * graph.cost(), precision, budget)
 
+    @on_one_thread
     def _refine(
         self,
         solve: Callable[[], tuple[float, np.ndarray, Choice]],
@@ -122,27 +120,25 @@ class BlockSearch:
                 gap, shares, choice = solve()
             if gap <= precision or not budget.allows(_GROWTH**2 * work()):
                 return
-            room = budget.beliefs - len(graph) if graph.bytes < _MOST_BYTES else 0
-            more = min(max(int((_GROWTH - 1) * len(graph)), 32), room)
-            if depth == self._depth and not self._expand(shares, choice, more):
-                if gap > before * (1 - 1e-3):
-                    return
+            full = graph.cost() > self.most_cost or graph.bytes > self.most_bytes
+            more = 0 if full else max(int((_GROWTH - 1) * len(graph)), 32)
+            changed = self._expand(shares, choice, more) or depth < self._depth
+            if not changed and gap > before * (1 - 1e-3):
+                return
 
     def _lower_informed(self, weight: float, precision: float) -> bool:
         """Back the fast informed bound up, for a bounded work. Returns whether it has converged."""
         member, informed = self.graph.member, self.bounds.informed
         for _ in range(int(max(20, 1e10 / (20 * CALL + ENTRY * member.informed_cost)))):
-            before, informed = (
-                informed,
-                np.minimum(informed, member.fast_informed(informed, weight)),
-            )
+            before = informed
+            informed = np.minimum(informed, member.fast_informed(informed, weight))
             if settled := bool(np.max(before - informed) <= precision * weight / 4):
                 break
         self.bounds = self.bounds._replace(informed=informed)
         return settled
 
     def _improve(self, weight: float, sweeps: int) -> Choice:
-        """Evaluate the greedy controller. Each node keeps the α-vector that is best at its belief."""
+        """Evaluate the greedy controller. A node keeps the α-vector that is best at its belief."""
         graph, (best, actions, *_) = self.graph, self.bounds
         choice = graph.choose(best, weight)
         controller, alphas = graph.controller(choice), best
@@ -181,7 +177,7 @@ class BlockSearch:
     def _expand(self, shares: Float[np.ndarray, " R"], choice: Choice, more: int) -> bool:
         """Make nodes of up to `more` rows with the largest shares. Returns whether any was new."""
         graph, count, (alphas, actions, upper, informed) = self.graph, len(self.graph), self.bounds
-        rows = np.argsort(-shares, kind="stable")[: 3 * max(more, 0)]
+        rows = np.argsort(-shares, kind="stable")[: 3 * more]
         rows = rows[shares[rows] > 1e-9 * shares.max()]
         blocks = graph.member.target[graph.row_link[rows]]
         nodes = graph.add(blocks, list(map(graph.point, blocks, rows)), more)
