@@ -87,6 +87,10 @@ class Pomdps(Form):
         """The nonzero P(next state | state, action), by member, action, state and next state."""
 
     @abstractmethod
+    def whole_joint(self) -> Float[Array, "M A E S S"]:
+        """P(percept, next state | state, action), with its zeros."""
+
+    @abstractmethod
     def dynamics(self, member: int) -> list[Array]:
         """Arrays that are equal for two members if their percepts and moves have one law."""
 
@@ -226,6 +230,9 @@ class DensePomdps(Pomdps):
 
     def moves(self) -> Entries:
         return Entries.of(self.transitions)
+
+    def whole_joint(self) -> Float[Array, "M A E S S"]:
+        return self.joint
 
     def dynamics(self, member: int) -> list[Array]:
         return [self.joint[member]]

@@ -21,7 +21,7 @@ from gril_jax.envs._model import Form
 from gril_jax.envs._pomdp_forms import DensePomdps, Pomdps
 from gril_jax.envs._sparse_pomdps import Branches, SparsePomdps
 
-MOST_DENSE_STATES = 160
+MOST_DENSE_STATES = 32  # with more, the planner for the sparse form is faster and tighter
 
 
 def stack_pomdps(

@@ -228,6 +228,12 @@ class SparsePomdps(Pomdps):
     def moves(self) -> Entries:
         return _moves(self.branches)
 
+    def whole_joint(self) -> Float[Array, "M A E S S"]:
+        member, action, state, after, *_ = self.branches
+        joint = np.zeros((*self.joint.count.shape, self.states, self.states))
+        joint[member, action, self.outcome, state, after] = self.branches.probability
+        return joint
+
     def dynamics(self, member: int) -> list[Array]:
         own = slice(self.first[member, 0, 0], self.last[member, -1, -1] + 1)
         branches = self.branches.take(own)

@@ -31,7 +31,7 @@ from gril_jax._core._records import (
 )
 from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.envs._model import Filter, Forecast, Form
-from gril_jax.envs._pomdp_forms import DensePomdps
+from gril_jax.envs._pomdp_forms import Pomdps
 from gril_jax.envs._tabular import MdpArrays, Tabular, plain_mdps
 from gril_jax.planning._beliefs._backups import Pomdp, argmax
 from gril_jax.planning._beliefs._planner import UnitModel
@@ -175,13 +175,12 @@ class TimeState(Record):
 def within_reach(form: Form) -> bool:
     """Whether the mixture is small enough for belief planning."""
     states = TimeState.of(form).length * form.members * form.states
-    dense = isinstance(form, Tabular | DensePomdps) and states <= MOST_STATES
-    return dense and form.actions * form.outcomes * states**2 <= 2**22
+    return states <= MOST_STATES and form.actions * form.outcomes * states**2 <= 2**22
 
 
 def mixture_model(form: Form, prior: Array) -> UnitModel:
     """ξ as one POMDP, whose hidden state is (`TimeState`, member, that member's state)."""
-    assert isinstance(form, Tabular | DensePomdps)
+    assert isinstance(form, Tabular | Pomdps)
     time, units = TimeState.of(form), RewardUnits.of(form)
     starts = [prior[:, None] * form.initial]
     if form.shows_state:  # the agent sees the first state, so each possible one is a start
@@ -189,7 +188,7 @@ def mixture_model(form: Form, prior: Array) -> UnitModel:
     if isinstance(form, Tabular):
         joint, reward = _from_tables(form.replace(reward=units(form.reward)), time)
     else:
-        blocks = np.einsum("maest,mn->aemsnt", form.joint, np.eye(form.members))
+        blocks = np.einsum("maest,mn->aemsnt", form.whole_joint(), np.eye(form.members))
         joint = blocks.reshape(*blocks.shape[:2], starts[0].size, -1)
         reward = form.mean_of(units(form.reward)).reshape(-1, form.actions).T
     first, *others = (np.pad(x.ravel(), (0, x.size * (time.length - 1))) for x in starts)

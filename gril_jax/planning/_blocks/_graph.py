@@ -8,6 +8,7 @@ Node b is the uniform belief over block b, but node 0 is the start. Each state t
 in has a node that is sure of it, its *corner*, so every point has an interpolation.
 """
 
+import copy
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,8 +20,9 @@ from scipy.sparse import csr_array
 from threadpoolctl import ThreadpoolController
 
 from gril_jax.envs._sparse_pomdps import offsets, ranges
-from gril_jax.planning._beliefs._search import belief_key
+from gril_jax.planning._beliefs._search import STANDARD_WORK, belief_key
 from gril_jax.planning._blocks._member import Member, check_room, row_max
+from gril_jax.planning._plan import EPS
 
 _CHUNK = 2**17  # pairs of a point and a node compared at once, sized to fit the CPU's cache
 _POWER = 16  # of the norm that stands in for a maximum in `_nearest`
@@ -59,28 +61,40 @@ class Choice(NamedTuple):
 class Controller(NamedTuple):
     """A finite-state controller with one state for each node, as a chain over the flat entries."""
 
+    actions: Int[np.ndarray, " N"]
     reward: Float[np.ndarray, " K"]
     moves: csr_array
 
     def backup(self, alphas: Float[np.ndarray, " K"], weight: float) -> Float[np.ndarray, " K"]:
         return weight * self.reward + (1 - weight) * (self.moves @ alphas)
 
-    @property
-    def cost(self) -> float:
-        """The work of one `backup`."""
-        return float(4 * CALL + ENTRY * (self.moves.nnz + 4 * len(self.reward)))
+    def value(self, alphas: Float[np.ndarray, " K"], weight: float) -> Float[np.ndarray, " K"]:
+        """A lower bound on its values, by backups from `alphas`. No further backup lowers it."""
+        for _ in range(self._sweeps(30 / weight)):
+            before, alphas = alphas, self.backup(alphas, weight)
+            change = np.where(
+                np.abs(alphas - before) > 4 * EPS * np.abs(alphas), alphas - before, 0
+            )
+            if np.abs(change).max() <= 1e-9 * weight:
+                break
+        return alphas + change.min(initial=0) * (1 - weight) / weight  # as it could still fall
+
+    def visits(self, starts: Float[np.ndarray, " K"], weight: float) -> Float[np.ndarray, " K"]:
+        """About the discounted number of visits to each node and state."""
+        found, back = starts, self.moves.T
+        for _ in range(self._sweeps(2 / weight)):
+            found = starts + (1 - weight) * (back @ found)
+        return found
+
+    def _sweeps(self, wanted: float) -> int:
+        cost = 10 * CALL + ENTRY * (self.moves.nnz + 8 * len(self.reward))
+        return int(min(wanted, max(STANDARD_WORK / cost, 1000)))
 
 
 class Graph:
     def __init__(self, member: Member) -> None:
-        self.member, widths, none = member, member.width, np.zeros(0, int)
-        self.block, self.cell, self.beliefs = none, none, np.zeros(0)  # the last two are flat
-        self.reward = np.zeros((0, member.reward.shape[1]))  # of each node and action
-        self.row_node, self.row_link, self.row_mass = none, none, np.zeros(0)
-        self.near = none  # the node that each row's interpolation uses
-        self.rows, self.points = [none for _ in widths], [np.zeros((0, x)) for x in widths]
-        self._known: dict[tuple[int, bytes], int] = {}
-
+        self.member, widths = member, member.width
+        self._clear()
         blocks = np.repeat(np.arange(len(widths)), widths)
         states, cells = np.unique(member.state[widths[0] :], return_index=True)
         cells += widths[0]
@@ -94,6 +108,22 @@ class Graph:
         self.corner = np.zeros(len(member.start), int)
         self.corner[states] = nodes[len(widths) :]
         self.interpolate(np.zeros(len(self)))
+
+    def _clear(self) -> None:
+        widths, none = self.member.width, np.zeros(0, int)
+        self.block, self.cell, self.beliefs = none, none, np.zeros(0)  # the last two are flat
+        self.reward = np.zeros((0, self.member.reward.shape[1]))  # of each node and action
+        self.row_node, self.row_link, self.row_mass = none, none, np.zeros(0)
+        self.near = none  # the node that each row's interpolation uses
+        self.rows, self.points = [none for _ in widths], [np.zeros((0, x)) for x in widths]
+        self._known: dict[tuple[int, bytes], int] = {}
+
+    def moved_to(self, weights: Float[np.ndarray, " K"]) -> "Graph":
+        """The same nodes with beliefs in proportion to `weights`. It has no upper bound."""
+        moved, sums = copy.copy(self), np.add.reduceat(weights, self.first[:-1])
+        moved._clear()
+        moved._append(self.block, weights / self.for_entries(sums))
+        return moved
 
     def __len__(self) -> int:
         return len(self.block)
@@ -235,7 +265,7 @@ class Graph:
         slot = np.repeat(shift, np.diff(moves.indptr[self.first])) + member.link_of[moves.indices]
         columns = moves.indices + (self.first[follow] - member.first_column[links])[slot]
         chain = csr_array((moves.data, columns, moves.indptr), (len(actions),) * 2)
-        return Controller(member.reward[member.state[self.cell], actions], chain)
+        return Controller(choice.actions, member.reward[member.state[self.cell], actions], chain)
 
     def ceiling(self, informed: Float[np.ndarray, "S A"]) -> Float[np.ndarray, " R"]:
         """The fast informed bound at each row's point."""

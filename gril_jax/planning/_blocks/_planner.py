@@ -20,11 +20,11 @@ from gril_jax.envs._class import Effort
 from gril_jax.envs._sparse_pomdps import SparsePomdps
 from gril_jax.planning._beliefs._planner import LONGEST_SEARCH, PointPlanner
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget
-from gril_jax.planning._blocks._graph import Bounds, Graph, on_one_thread
+from gril_jax.planning._blocks._graph import Bounds, on_one_thread
 from gril_jax.planning._blocks._member import members_of, row_max
 from gril_jax.planning._blocks._plan import BlockPlan, Packing
 from gril_jax.planning._blocks._search import BlockSearch
-from gril_jax.planning._plan import EPS, Optimum, RewardUnits, WindowInfo
+from gril_jax.planning._plan import Optimum, RewardUnits, WindowInfo
 from gril_jax.planning._recursion import Backup, PartialSums, Recursion
 
 _FULL_WORK = 8  # so many members get the standard work each, and more share theirs
@@ -84,7 +84,7 @@ class BlockPlanner(PointPlanner[BlockPlan]):
         if not weights.any():
             return [Bounds(*map(np.zeros_like, x)) for x in bounds]
         if len(weights) == 1 and weights[0] == self._searches[0].weight:
-            return [_controller_bounds(x, self._work) for x in self._searches]
+            return [x.controller(self.effort.precision)[1] for x in self._searches]
         for _ in range(math.ceil(self._sweeps_to_settle(self.end) / len(weights))):
             bounds = self._backed_up(bounds, weights)[0]
         return bounds
@@ -112,23 +112,6 @@ class BlockPlanner(PointPlanner[BlockPlan]):
         packing = self._packing
         values = packing.values(steps)
         return BlockPlan(self.form, packing.layout, values, packing.widest, scale=info)
-
-
-def _controller_bounds(search: BlockSearch, work: float) -> Bounds:
-    """The search's bounds with the α-vectors of one controller, whose value the policy must earn.
-
-    If the evaluation stops early, they are lowered by as much as they could still fall.
-    """
-    graph, weight, alphas = search.graph, search.weight, search.bounds.alphas
-    choice = graph.choose(alphas, weight)
-    controller = graph.controller(choice)
-    for _ in range(int(max(4 * work / controller.cost, 500))):
-        before, alphas = alphas, controller.backup(alphas, weight)
-        fall = np.max(before - alphas - 4 * EPS * np.abs(alphas), initial=0)
-        if fall <= 1e-12 * weight and np.max(alphas - before) <= 1e-9 * weight:
-            break
-    lowered = alphas - fall * (1 - weight) / weight
-    return search.bounds._replace(alphas=lowered, actions=choice.actions)
 
 
 class _OnHost(Backup):
@@ -165,28 +148,23 @@ def _totals(search: BlockSearch, checkpoints: Array, precision: float, work: flo
         bounds, _ = graph.backup(bounds, 1 / to_go)
         sums[:, to_go - 1] = to_go * graph.values(bounds.alphas)[0], to_go * bounds.upper[0]
     found = sums[:, np.minimum(checkpoints, in_full) - 1]
-    if steps > in_full:
-        later = checkpoints[checkpoints > in_full] - in_full
-        sums_so_far = in_full * bounds.alphas, in_full * bounds.upper
-        found[:, -len(later) :] = _extended(graph, search, *sums_so_far, later)
-    return found
+    if steps == in_full:
+        return found
 
-
-def _extended(graph: Graph, search: BlockSearch, alphas: Array, upper: Array, later: Array) -> Any:
-    """Both totals at the start, with each of these numbers of steps put before the sums so far."""
     # Use the discounted controller: without a discount waiting is free, so one may wait for ever.
-    reward, moves = graph.controller(graph.choose(search.bounds.alphas, search.weight))
+    _, reward, moves = search.controller(precision)[0]
 
     def mixed(upper: np.ndarray) -> np.ndarray:
         # Shares sum to 1 only to rounding, so measure from each belief's own value.
         change = graph.mix @ upper - upper[graph.row_node]
         return upper + 2 * row_max(graph.action_values(change, 0.5))
 
-    start = graph.beliefs[: graph.first[1]]
-    return [
-        _repeated(lambda x: reward + moves @ x, alphas, later, start),
-        _repeated(mixed, upper, later, np.ones(1)),
-    ]
+    start, later = graph.beliefs[: graph.first[1]], checkpoints[checkpoints > in_full] - in_full
+    found[:, -len(later) :] = (
+        _repeated(lambda x: reward + moves @ x, in_full * bounds.alphas, later, start),
+        _repeated(mixed, in_full * bounds.upper, later, np.ones(1)),
+    )
+    return found
 
 
 def _repeated(backup: Any, value: Array, steps: Array, start: Array) -> list[float]:

@@ -15,12 +15,21 @@ from jaxtyping import Float
 from gril_jax._core._records import Array
 from gril_jax.envs._sparse_pomdps import ranges
 from gril_jax.planning._beliefs._search import Budget
-from gril_jax.planning._blocks._graph import CALL, ENTRY, Bounds, Choice, Graph, on_one_thread
+from gril_jax.planning._blocks._graph import (
+    CALL,
+    ENTRY,
+    Bounds,
+    Choice,
+    Controller,
+    Graph,
+    on_one_thread,
+)
 from gril_jax.planning._blocks._member import Member, row_max
 
 _IMPROVEMENTS = 2  # of the policy, in one round under a geometric discount
 _GROWTH = 1.15  # of the number of nodes, in one round
 _FLOW_STEPS = 64  # of a finite horizon, for which visits are counted
+_TRIES = 4  # at a controller
 _EXPLORE = 0.2  # off policy, the share of visits that take any action
 
 
@@ -103,6 +112,26 @@ class BlockSearch:
 
         self._refine(solve, lambda: (1.3 * self._depth + 2) * graph.cost(), precision, budget)
 
+    def controller(self, precision: float) -> tuple[Controller, Bounds]:
+        """After `stationary`: one controller, and the bounds with its α-vectors.
+
+        The search's own vectors may rely on successors that it has dropped, so no policy is sure to
+        earn them. A controller that is greedy at each node's belief can earn much less, since other
+        beliefs lead there too. So each further try is greedy at the mean of those beliefs.
+        """
+        graph, weight, (alphas, _, upper, informed) = self.graph, self.weight, self.bounds
+        starts = graph.beliefs * max(self._explore, 1e-3) / len(graph)
+        starts[: graph.first[1]] = graph.beliefs[: graph.first[1]]
+        enough = np.sum(starts * alphas) - precision - (upper - graph.values(alphas))[0] / 20
+        tried: list[tuple[float, Controller, np.ndarray]] = []
+        while len(tried) < _TRIES and not (tried and tried[-1][0] >= enough):
+            at = graph.moved_to(tried[-1][1].visits(starts, weight)) if tried else graph
+            found = at.controller(at.choose(alphas, weight))
+            values = found.value(alphas, weight)
+            tried.append((np.sum(starts * values), found, values))
+        _, found, values = max(tried, key=lambda x: x[0])
+        return found, Bounds(values, found.actions, upper, informed)
+
     @on_one_thread
     def _refine(
         self,
@@ -112,18 +141,19 @@ class BlockSearch:
         budget: Budget,
     ) -> None:
         """Add nodes and `solve` again, until the gap at the roots is within `precision`."""
-        graph, gap = self.graph, math.inf
+        graph, total, changed = self.graph, math.inf, False
         while True:
-            before, depth = gap, self._depth
+            before, depth = total, self._depth
             with budget.spend(work()):
                 graph.interpolate(self._estimates)
                 gap, shares, choice = solve()
             if gap <= precision or not budget.allows(_GROWTH**2 * work()):
                 return
+            total = float(np.sum(self.bounds.upper - graph.values(self.bounds.alphas)))
             full = graph.cost() > self.most_cost or graph.bytes > self.most_bytes
             more = 0 if full else max(int((_GROWTH - 1) * len(graph)), 32)
-            changed = self._expand(shares, choice, more) or depth < self._depth
-            if not changed and gap > before * (1 - 1e-3):
+            added, changed = changed, self._expand(shares, choice, more) or depth < self._depth
+            if not (changed or added) and total >= before * (1 - 1e-3):
                 return
 
     def _lower_informed(self, weight: float, precision: float) -> bool:
