@@ -190,7 +190,7 @@ def mixture_model(form: Form, prior: Array) -> UnitModel:
     else:
         blocks = np.einsum("maest,mn->aemsnt", form.whole_joint(), np.eye(form.members))
         joint = blocks.reshape(*blocks.shape[:2], starts[0].size, -1)
-        reward = form.mean_of(units(form.reward)).reshape(-1, form.actions).T
+        reward = form.mean_of(units(form.outcome_rewards)).reshape(-1, form.actions).T
     first, *others = (np.pad(x.ravel(), (0, x.size * (time.length - 1))) for x in starts)
     model = Pomdp.of(joint[None], reward[None])
     return UnitModel(model, first[None], units, np.array(others))

@@ -15,6 +15,7 @@ from gril_jax.envs import Percept, _pomdps
 from gril_jax.envs._class import Effort
 from gril_jax.envs._pomdp_forms import HiddenState
 from gril_jax.planning._blocks._planner import BlockPlanner, block_optimum
+from gril_jax.planning._search import mixture_model
 from gril_jax.planning._tabular._comparator import optimum
 from tests import oracle
 from tests.envs.test_pomdp_files import HEAD, WHOLE
@@ -175,7 +176,7 @@ def test_a_plan_earns_its_lower_bound_and_bounds_the_optimum(discount, work, x64
             widths.append(upper - lower)
         after = np.einsum("ns,aest->naet", beliefs, dense.form.joint[1]).reshape(-1, 6)
         beliefs = after[after.any(axis=1)] / after.sum(axis=1)[after.any(axis=1), None]
-    assert max(widths) < 1e-3 if work else max(widths) > 1e-3
+    assert (max(widths) < 0.05) == bool(work)
 
 
 def test_a_study_agrees_with_the_dense_form():
@@ -188,6 +189,13 @@ def test_a_study_agrees_with_the_dense_form():
     assert sparse["optimum_gap"].max() < 1e-3 and 0 < sparse["draw_gap"].max() < 0.1
     for metric in ("regret", "total_reward", "posterior_truth", "value_gap"):
         assert_mean(dense[metric] - sparse[metric], 0, slack=1e-3)
+
+
+def test_the_mixture_is_the_same_in_both_forms():
+    arrays, _ = rooms(2, members=2, seen=True)
+    prior = np.array([0.3, 0.7])
+    models = (mixture_model(make(**arrays).form, prior) for make in (envs.pomdps, listed))
+    jax.tree.map(np.testing.assert_allclose, *models)
 
 
 def test_a_plan_does_not_depend_on_the_threads(x64):

@@ -28,7 +28,7 @@ from gril_jax.planning._plan import Optimum, RewardUnits, WindowInfo
 from gril_jax.planning._recursion import Backup, PartialSums, Recursion
 
 _FULL_WORK = 8  # so many members get the standard work each, and more share theirs
-_MOST_WORK = 500  # times the standard work, which sweeping the fewest possible beliefs may take
+_MOST_WORK = 200  # times the standard work, which sweeping the fewest possible beliefs may take
 _MOST_BYTES = 2**29  # of all members' graphs
 
 
