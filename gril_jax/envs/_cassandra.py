@@ -43,6 +43,8 @@ class Space:
         """What a name, an index or * selects."""
         if word == "*":
             return slice(None)
+        if word.isdecimal() and len(word) < 10 and int(word) < self.size:
+            return int(word)  # as below, but quick enough for a file of many lines
         if word.isdecimal():
             return _checks.integer(f"the {self.what}", float(word), 0, self.size - 1)
         if not self.names or word not in self.places:
@@ -387,7 +389,7 @@ class _Reader:
                     f"{name}: has {len(found):,} numbers, and needs {math.prod(shape):,}"
                 )
             found = found.reshape(shape)
-            if name != "R":
+            if name != "R" and not 0 <= found.min() <= found.max() <= 1:
                 _checks.require("a probability", found, found >= 0, "it must be at least 0")
                 _checks.require("a probability", found, found <= 1.0001, "it must be at most 1")
             return found

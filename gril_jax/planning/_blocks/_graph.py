@@ -297,9 +297,10 @@ class Graph:
             nodes, corners = self.nodes[block], self.corner[self.member.blocks[block]]
             beliefs = self.table(self.beliefs, block)
             gain = np.maximum(beliefs @ cost[corners] - cost[nodes], 0)
-            powers = _powers(beliefs, gain)
-            for rows, points in self._chunks(block, len(nodes)):
-                old, new = np.searchsorted(nodes, self.near[rows]), _nearest(points, powers)
+            useful = np.union1d(0, np.flatnonzero(gain))
+            powers = _powers(beliefs[useful], gain[useful])
+            for rows, points in self._chunks(block, len(useful)):
+                old, new = np.searchsorted(nodes, self.near[rows]), useful[_nearest(points, powers)]
                 kept, share = _share(points, beliefs[old]), _share(points, beliefs[new])
                 better = (share * gain[new] >= kept * gain[old]) & (kept < 1 - 1e-9)
                 near, share = np.where(better, new, old), np.where(better, share, kept)
