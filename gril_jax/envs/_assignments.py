@@ -15,7 +15,7 @@ ANY = -1  # in an index, the wildcard
 class Entries(NamedTuple):
     """The nonzero entries of a tensor, in ascending order."""
 
-    index: tuple[np.ndarray, ...]
+    places: tuple[np.ndarray, ...]  # an array of indices for each axis
     values: np.ndarray
 
     @classmethod

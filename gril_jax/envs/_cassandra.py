@@ -90,7 +90,7 @@ class FileTables(NamedTuple):
 
         def rows(name: str, entries: Entries, width: int) -> NDArray[np.float64]:
             table = np.zeros((actions, states, width))
-            table[entries.index] = entries.values
+            table[entries.places] = entries.values
             return _checks.distributions(name, table, "A S S")
 
         shape = np.where(self.rewards.indexed, self.rewards.shape, 1).tolist()
@@ -113,9 +113,9 @@ class FileTables(NamedTuple):
         """
         own, rewards = self.states.size, self.rewards.rows
         rewards[:, -1] = 0 - rewards[:, -1] if self.costs else rewards[:, -1]
-        moves = np.column_stack([*self.transitions.index, self.transitions.values])
+        moves = np.column_stack([*self.transitions.places, self.transitions.values])
         if self.observations:
-            signals = np.column_stack([*self.observations.index, self.observations.values])
+            signals = np.column_stack([*self.observations.places, self.observations.values])
         else:  # an MDP shows its state
             signals = np.array([[ANY, s, s, 1.0] for s in range(own)])
             rewards = np.insert(rewards, 3, ANY, axis=1)
@@ -403,7 +403,7 @@ class _Reader:
 
     def _rows(self, name: str) -> Entries:
         entries, sums = self._tables[name].nonzero(), np.zeros(self._lines[name].shape)
-        np.add.at(sums, entries.index[:2], entries.values)
+        np.add.at(sums, entries.places[:2], entries.values)
         for action, state in np.argwhere(np.abs(sums - 1).round(12) > _checks.SUM_TOLERANCE)[:1]:
             row = f"{name}: {self.actions.labels[action]} : {self.states.labels[state]}"
             self.line = self._lines[name][action, state] or self._last_line

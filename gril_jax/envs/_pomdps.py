@@ -152,8 +152,8 @@ def _of_lists(
     if math.prod(sizes.values()) * sizes["S"] >= 2**62:
         raise InputError(f"the class has {sizes['O']:,} observations, too many for its states")
     tables = {k: Assignments.of(x, *(sizes[a] for a in axes)) for k, (x, axes) in lists.items()}
-    laws = (_distributions(name, tables[name]) for name in ("transitions", "observations"))
-    branches = Branches.of(*laws, tables["rewards"].at, tables["observations"].shape[:3])
+    moves, signals = (_distributions(x, tables[x]) for x in ("transitions", "observations"))
+    branches = Branches.of(moves, signals, tables["rewards"].at, tables["observations"].shape[:3])
     initial = _for_each("start", initial, "M S", (sizes["M"], sizes["S"]))
     return SparsePomdps.of(branches, initial, signals=sizes["O"], rewards_seen=rewards_seen), start
 

@@ -47,12 +47,12 @@ class Branches(NamedTuple):
         transitions: Entries,
         observations: Entries,
         reward_at: Callable[..., Any],
-        rows: tuple[int, int, int],
+        rows: tuple[int, ...],
     ) -> "Branches":
         """The axes are those of `pomdps`, and `rows` is (M, A, S). `reward_at` takes all five."""
-        order = np.lexsort([transitions.index[i] for i in (1, 2, 0)])
-        member, state, action, after = (x[order] for x in transitions.index)
-        first = offsets(np.bincount(np.ravel_multi_index(observations.index[:3], rows)))
+        order = np.lexsort([transitions.places[i] for i in (1, 2, 0)])
+        member, state, action, after = (x[order] for x in transitions.places)
+        first = offsets(np.bincount(np.ravel_multi_index(observations.places[:3], rows)))
         row = np.ravel_multi_index((member, action, after), rows)
         count = first[row + 1] - first[row]
         _limits.check_entries("with a branch for each move and observation, the class", count.sum())
@@ -60,7 +60,7 @@ class Branches(NamedTuple):
         seen = ranges(first[row], count)
         m, a, s, to = (np.repeat(x, count) for x in (member, action, state, after))
         probs = np.repeat(transitions.values[order], count), observations.values[seen]
-        signal = observations.index[3][seen]
+        signal = observations.places[3][seen]
         found = cls._make([m, a, s, to, signal, *probs, reward_at(m, s, a, to, signal) + 0.0])
         return found.take(found.probability > 0)
 
@@ -149,7 +149,7 @@ class SparsePomdps(Pomdps):
             extremes=np.array([reward.min(), reward.max()]),
             signals=signals,
             rewards_seen=rewards_seen,
-            branches=Branches(*(x.astype(np.int32) for x in branches[:5]), *branches[5:]),
+            branches=Branches._make([*(x.astype(np.int32) for x in branches[:5]), *branches[5:]]),
             outcome=outcome.astype(np.int32),
             cdf=cdf / cdf[first[1:] - 1][row],
             first=first[:-1].reshape(rows).astype(np.int32),
@@ -235,9 +235,11 @@ class SparsePomdps(Pomdps):
         return joint
 
     def dynamics(self, member: int) -> list[Array]:
-        own = slice(self.first[member, 0, 0], self.last[member, -1, -1] + 1)
-        branches = self.branches.take(own)
+        branches = self.branches.take(own := self.branches_of(member))
         return [*branches[1:4], self.outcome[own], branches.probability]
+
+    def branches_of(self, member: int) -> Int[np.ndarray, " K"]:
+        return np.arange(int(self.first[member, 0, 0]), int(self.last[member, -1, -1]) + 1)
 
 
 def _moves(branches: Branches) -> Entries:

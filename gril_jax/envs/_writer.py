@@ -28,9 +28,8 @@ def write_pomdp(
     Reading the file gives the same tensors. The format has no place for `rewards_seen`.
     """
     form = None if isinstance(environments, RandomFamily) else getattr(environments, "model", None)
-    if not isinstance(form, DensePomdps | SparsePomdps | Mdps) or getattr(
-        form, "episode_length", 0
-    ):
+    episodic = isinstance(form, Mdps) and form.episode_length
+    if not isinstance(form, DensePomdps | SparsePomdps | Mdps) or episodic:
         raise InputError(
             f"environments is {shown(environments)}; it must be a finite class of POMDPs, or of "
             "MDPs without episodes"
@@ -84,7 +83,7 @@ def _lines(start: Any, transitions: Any, observations: Any, rewards: Any) -> Ite
 def _entries(form: SparsePomdps, member: int) -> Iterator[str]:
     """A statement for each nonzero entry. Observations that can never be made are uniform."""
     yield from (f"observations: {form.signals}", f"start: {_row(form.initial[member])}")
-    own = form.branches.take(form.branches.member == member)
+    own = form.branches.take(form.branches_of(member))
     branches = list(zip(*(x.tolist() for x in own[1:]), strict=True))
     yield from dict.fromkeys(f"T: {a} : {s} : {to} {p!r}" for a, s, to, _, p, _, _ in branches)
     for a, to in sorted({*np.ndindex(form.actions, form.states)} - {x[:3:2] for x in branches}):

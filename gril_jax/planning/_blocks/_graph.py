@@ -138,7 +138,7 @@ class Graph:
 
     def add(self, blocks: np.ndarray, beliefs: list[np.ndarray], most: int) -> np.ndarray:
         """Add up to `most` of the `beliefs` that are new. Returns the node of each, or −1."""
-        nodes, new = np.full(len(blocks), -1), []
+        nodes, new = np.full(len(blocks), -1), list[int]()
         for i, (block, belief) in enumerate(zip(blocks.tolist(), beliefs, strict=True)):
             if (key := (block, belief_key(belief))) not in self._known and len(new) < most:
                 self._known[key] = len(self._known)

@@ -31,7 +31,7 @@ class Member:
     def __init__(self, form: SparsePomdps, member: int, reward: Float[np.ndarray, "S A"]) -> None:
         self.reward, self.start = reward, np.asarray(form.initial[member])
         states, actions = reward.shape
-        own = np.arange(form.first[member, 0, 0], form.last[member, -1, -1] + 1)
+        own = form.branches_of(member)
         own = own[np.argsort(form.branches.state[own], kind="stable")]
         branches, outcome = form.branches.take(own), np.asarray(form.outcome)[own]
         self.floor = float(reward.min(axis=0).max())  # repeating one action earns at least this

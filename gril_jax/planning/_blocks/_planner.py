@@ -167,7 +167,7 @@ def _totals(search: BlockSearch, checkpoints: Array, precision: float, work: flo
     return found
 
 
-def _repeated(backup: Any, value: Array, steps: Array, start: Array) -> list[float]:
+def _repeated(backup: Any, value: np.ndarray, steps: Array, start: Array) -> list[float]:
     """The value's first entries, weighted by `start`, after each number of `steps`."""
     recursion, sums, found = Recursion(_OnHost(backup)), PartialSums.fresh(value[:, None]), []
     for more in np.diff(steps, prepend=0):

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from gril_jax._core._records import Array
 from gril_jax.envs._sparse_pomdps import ranges
 from gril_jax.planning._beliefs._search import Budget
 from gril_jax.planning._blocks._graph import (
@@ -86,7 +85,9 @@ class BlockSearch:
 
         self._refine(solve, work, precision, budget)
 
-    def finite(self, weights: Array, restarts: Array, precision: float, budget: Budget) -> None:
+    def finite(
+        self, weights: np.ndarray, restarts: np.ndarray, precision: float, budget: Budget
+    ) -> None:
         """Refine for steps with these λ_t. The gap at step t counts in proportion to `restarts[t]`.
 
         The trivial bounds hold at any step, so the first rounds sweep only a few steps. No round
@@ -99,7 +100,8 @@ class BlockSearch:
         self._depth = min(steps_needed, 8)
 
         def solve() -> tuple[float, np.ndarray, Choice]:
-            bounds, gap, total, steps = graph.trivial_bounds(), 0.0, np.zeros(len(graph)), []
+            bounds, gap, total = graph.trivial_bounds(), 0.0, np.zeros(len(graph))
+            steps: list[_Step] = []
             for t in reversed(range(self._depth)):
                 later, (bounds, choice) = bounds, graph.backup(bounds, weights[t])
                 if t < _FLOW_STEPS:
@@ -194,7 +196,7 @@ class BlockSearch:
         above = np.where(interpolated, graph.mix @ graph.values(later.alphas), ceiling)
         return _Step(reach * np.maximum(above - choice.lower, 0), reach * interpolated)
 
-    def _gap_shares(self, steps: list[_Step], restarts: Array) -> Float[np.ndarray, " R"]:
+    def _gap_shares(self, steps: list[_Step], restarts: np.ndarray) -> Float[np.ndarray, " R"]:
         graph, back = self.graph, self.graph.mix.T
         visits, shares = np.zeros(len(graph)), np.zeros(len(graph.near))
         for (loss, flow), restart in zip(steps, restarts, strict=False):
