@@ -84,7 +84,8 @@ class Assignments:
         candidates = []
         for sizes, keys, _, values in self._patterns:
             given, free = keys[values != 0], tuple(self.shape // sizes)
-            what, count = "the nonzero probabilities", len(given) * np.prod(free, dtype=float)
+            what = "with so many states, the nonzero probabilities"
+            count = len(given) * np.prod(free, dtype=float)
             _limits.check_entries(what, len(given), *free)
             _limits.check_memory(what, 100 * count, "use a smaller model")
             if len(given):
