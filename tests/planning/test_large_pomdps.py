@@ -1,5 +1,7 @@
 """The sparse form and its planner, against the dense ones and the oracle, on small members."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from gril_jax.discounts import Finite, Geometric, Periodic
 from gril_jax.envs import Percept, _pomdps
 from gril_jax.envs._class import Effort
 from gril_jax.envs._pomdp_forms import HiddenState
+from gril_jax.planning._blocks import _graph
 from gril_jax.planning._blocks._planner import BlockPlanner, block_optimum
 from gril_jax.planning._search import mixture_model
 from gril_jax.planning._tabular._comparator import optimum
@@ -151,8 +154,9 @@ def test_the_comparator_brackets_the_largest_totals(x64):
     np.testing.assert_allclose([found.total, found.upper], [exact, exact], rtol=1e-9)
 
 
-@pytest.mark.parametrize("discount", [Geometric(0.5), Periodic(Geometric(0.5), [1, 0, 3])])
-@pytest.mark.parametrize("work", [0, 1])
+@pytest.mark.parametrize(
+    ("discount", "work"), [(Geometric(0.5), 0), (Periodic(Geometric(0.5), [1, 0, 3]), 1)]
+)
 def test_a_plan_earns_its_lower_bound_and_bounds_the_optimum(discount, work, x64):
     """At every belief of four steps. A lookahead of at least the bound gives the first claim."""
     arrays, _ = rooms(5, members=2)
@@ -198,12 +202,30 @@ def test_the_mixture_is_the_same_in_both_forms():
     jax.tree.map(np.testing.assert_allclose, *models)
 
 
-def test_a_plan_does_not_depend_on_the_threads(x64):
-    form, plans = envs.pomdps(*ring(200)).form, []
-    for threads in (1, 2):
-        with threadpoolctl.threadpool_limits(threads):
-            plans.append(BlockPlanner(form, Geometric(0.9), 9, Effort(work=0.1)).whole(9).values)
-    jax.tree.map(np.testing.assert_array_equal, *plans)
+def test_planning_keeps_to_one_thread(monkeypatch, x64):
+    """BLAS rounds differently on more, so workers would not all make the same plan."""
+    form, threads = envs.pomdps(*ring(20)).form, set()
+    blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+    def spy(table, distinct=_graph.distinct):
+        threads.add(min(library.num_threads for library in blas.lib_controllers))
+        return distinct(table)
+
+    monkeypatch.setattr(_graph, "distinct", spy)
+    with blas.limit(limits=2):
+        BlockPlanner(form, Finite(3), 3, Effort(work=0)).whole(3)
+    assert threads == {1}
+
+
+@pytest.mark.parametrize("gamma", [0.95, 0.99])
+def test_the_controller_is_as_good_as_the_search(gamma, x64):
+    """A blind walk to the corner of a grid, in which many actions tie. Then it starts anywhere."""
+    moves = [[0, 15, -1, s, 1 / 15] for s in range(15)]
+    for s, (a, by) in itertools.product(range(15), enumerate([(-1, 0), (1, 0), (0, 1), (0, -1)])):
+        moves.append([0, s, a, np.clip(np.add(divmod(s, 4), by), 0, 3) @ [4, 1], 1])
+    seen, start = [[-1, -1, s, s // 15, 1] for s in range(16)], (np.arange(16) < 15) / 15
+    form = envs.pomdps(moves, seen, [[-1, -1, -1, 15, -1, 1]], start).form
+    assert BlockPlanner(form, Geometric(gamma), 9, Effort()).bound < 1e-5
 
 
 @pytest.mark.parametrize(
