@@ -31,7 +31,7 @@ from gril_jax._core._records import (
 )
 from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.envs._model import Filter, Forecast, Form
-from gril_jax.envs._pomdps import Pomdps
+from gril_jax.envs._pomdp_forms import Pomdps
 from gril_jax.envs._tabular import MdpArrays, Tabular, plain_mdps
 from gril_jax.planning._beliefs._backups import Pomdp, argmax
 from gril_jax.planning._beliefs._planner import UnitModel
@@ -188,9 +188,9 @@ def mixture_model(form: Form, prior: Array) -> UnitModel:
     if isinstance(form, Tabular):
         joint, reward = _from_tables(form.replace(reward=units(form.reward)), time)
     else:
-        blocks = np.einsum("maest,mn->aemsnt", form.joint, np.eye(form.members))
+        blocks = np.einsum("maest,mn->aemsnt", form.whole_joint(), np.eye(form.members))
         joint = blocks.reshape(*blocks.shape[:2], starts[0].size, -1)
-        reward = form.mean_of(units(form.reward)).reshape(-1, form.actions).T
+        reward = form.mean_of(units(form.outcome_rewards)).reshape(-1, form.actions).T
     first, *others = (np.pad(x.ravel(), (0, x.size * (time.length - 1))) for x in starts)
     model = Pomdp.of(joint[None], reward[None])
     return UnitModel(model, first[None], units, np.array(others))
