@@ -256,3 +256,14 @@ def test_what_cannot_fit_is_refused_before_planning(monkeypatch):
     monkeypatch.setattr("gril_jax._core._limits.memory", lambda: 10**9)
     with pytest.raises(InputError, match=r"planning would need .* of memory"):
         gril.simulate(blind, Informed(), discount=Geometric(0.9), steps=10)
+
+
+@pytest.mark.parametrize("discount", [Geometric(0.5), gril.discounts.Finite(6)], ids=repr)
+def test_the_order_of_tied_actions_favours_none(discount):
+    """Actions 0 and 2 do the same, and action 1 pays less. So each gets half of the six steps."""
+    moves = [[0, s, -1, (s + 1) % 3, 1] for s in range(3)]
+    made = envs.pomdps(moves, [[-1, -1, -1, 0, 1]], [[-1, -1, a, -1, -1, 1] for a in (0, 2)])
+    run = {"discount": discount, "steps": 6, "runs": 256, "metrics": ["pulls"]}
+    pulls = gril.simulate(made, gril.agents.Informed(), **run)["pulls"].sel(t=6)
+    assert not pulls.sel(action=1).any()
+    assert_mean(pulls.sel(action=2), 3)

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core._records import Array, Index, Real, pick, static
-from gril_jax._core._vectors import computed_once
+from gril_jax._core._vectors import computed_once, only_if
 from gril_jax.envs._pomdp_forms import HiddenState
 from gril_jax.envs._sparse_pomdps import SparsePomdps, offsets
 from gril_jax.planning._blocks._graph import Bounds, Graph
@@ -76,6 +76,10 @@ class Packing:
             )
         self.layout: Layout = _stacked(layouts)
 
+    def by_block(self, flags: Sequence[np.ndarray]) -> Bool[np.ndarray, "M B K"]:
+        """From a flag for each node of each member."""
+        return np.stack([x[nodes] for x, nodes in zip(flags, self._nodes, strict=True)])
+
     def values(self, steps: Sequence[Sequence[Bounds]]) -> Values:
         """From each step's bounds for each member."""
         own = self.graphs, self._nodes, self._entries
@@ -96,13 +100,13 @@ def _stacked(trees: Sequence[Any]) -> Any:
 
 
 class BlockPlan(Plan):
-    """The policy takes the first action of the best α-vector, and draws among no ties."""
+    """The policy takes the first action of the best α-vector, and so earns the lower bound."""
 
     form: SparsePomdps
     layout: Layout
     values: Values  # for the window's W steps, and then for the next unless it repeats
+    ties: Bool[Array, "M B K"]  # whether several actions are best at each node
     widest: int = static()  # of the blocks
-    has_ties: bool = static(default=False)
 
     def action(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Index:
         values, actions = self._alphas(member, pick(filter, member), self._slot(t))
@@ -110,7 +114,22 @@ class BlockPlan(Plan):
         return jnp.min(jnp.where(good, actions, self.form.actions - 1))
 
     def tied(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Bool[Array, " A"]:
-        return np.arange(self.form.actions) == self.action(member, filter, t)
+        """The first actions of the best α-vectors. Each earns at least the lower bound.
+
+        A node keeps only one of its tied actions. So where it had several, the best are found by
+        one step of lookahead, which costs too much to take everywhere.
+        """
+        belief = pick(filter, member)
+        values, actions = self._alphas(member, belief, self._slot(t))
+        good = values >= computed_once(self._least_tied(values, t))
+        each = np.arange(self.form.actions)[:, None]
+        tied: Array = jnp.any(good[None] & (each == actions[None]), axis=1)
+        ties = jnp.append(pick(self.ties, member, self._parts(member, belief)[0]), True)
+        return only_if(jnp.any(good & ties), BlockPlan._best, self, tied, member, belief, t)
+
+    def _best(self, _: Array, member: Index, belief: Array, t: Index) -> Bool[Array, " A"]:
+        q = self._q(member, HiddenState(0, belief, 0.0), t)
+        return q >= self._least_tied(q, t)
 
     def q(self, filter: Float[Array, "M S"], t: Index) -> Float[Array, "M A"]:
         """One step of lookahead on the lower bound."""

@@ -24,7 +24,7 @@ from gril_jax.planning._blocks._graph import Bounds, on_one_thread
 from gril_jax.planning._blocks._member import members_of, row_max
 from gril_jax.planning._blocks._plan import BlockPlan, Packing
 from gril_jax.planning._blocks._search import BlockSearch
-from gril_jax.planning._plan import Optimum, RewardUnits, WindowInfo
+from gril_jax.planning._plan import Optimum, RewardUnits, WindowInfo, tie_slack
 from gril_jax.planning._recursion import Backup, PartialSums, Recursion
 
 _FULL_WORK = 8  # so many members get the standard work each, and more share theirs
@@ -108,10 +108,21 @@ class BlockPlanner(PointPlanner[BlockPlan]):
             each.append([x.backup(b, weight)[0] for x, b in zip(graphs, each[-1], strict=True)])
         return each[::-1]
 
+    @cached_property
+    def _ties(self) -> np.ndarray:
+        """The nodes at which several actions are best. Unless λ is constant, any may be."""
+        weight, found = float(self._weights(self.end, 1)[0]), []
+        constant = self.end == 1 and self.cycle and self.cycle.period == 1
+        for graph, bounds in zip(self._packing.graphs, self._terminal, strict=True):
+            q = graph.action_values(graph.choose(bounds.alphas, weight).lower, weight)
+            best = row_max(q)[:, None]
+            found.append((np.sum(q >= best - tie_slack(best, weight), axis=1) > 1) | (not constant))
+        return self._packing.by_block(found)
+
     def _plan(self, steps: list[list[Bounds]], info: WindowInfo) -> BlockPlan:
         packing = self._packing
         values = packing.values(steps)
-        return BlockPlan(self.form, packing.layout, values, packing.widest, scale=info)
+        return BlockPlan(self.form, packing.layout, values, self._ties, packing.widest, scale=info)
 
 
 class _OnHost(Backup):
