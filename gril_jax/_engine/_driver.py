@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gril_jax._core import _compiling
-from gril_jax._core._compiling import QUICK, Jitted, Options, Program
+from gril_jax._core._compiling import GRAPHS, QUICK, Jitted, Options, Program
 from gril_jax._core._errors import InputError, inside
 from gril_jax._core._limits import cores, power_of_two
 from gril_jax._core._records import Array, Index, is_built_in, size_of, windows
@@ -93,7 +93,7 @@ def compiled(kernel: Kernel, on: tuple[Any, ...], tiny: bool) -> Compiled:
     # Several devices already give each core its own work.
     tuned = _compiling.cpu_options(threads=len(on) == 1, barriers=not tiny)
     functions = {
-        "advance": over_runs(kernel.advance, 2, tuned, donate_argnums=1),
+        "advance": over_runs(kernel.advance, 2, tuned | GRAPHS, donate_argnums=1),
         "read": over_runs(kernel.read, 1, tuned),
         "start": over_runs(kernel.start, 0, QUICK),
     }
