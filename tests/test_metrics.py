@@ -44,9 +44,7 @@ def test_they_are_what_a_trace_shows(made):
     )
     np.testing.assert_allclose(found["sum"], np.cumsum(s * a + o * r)[t - 1])
     np.testing.assert_array_equal(found["last"], s[t - 1] + t * a[t - 1])
-    np.testing.assert_array_equal(
-        found["until"], np.minimum(np.append(s + a, 2).tolist().index(2), t)
-    )
+    np.testing.assert_array_equal(found["until"], np.minimum([*(s + a), 2].index(2), t))
     np.testing.assert_array_equal(found["pulls"], np.eye(made.form.actions)[a].cumsum(0)[t - 1])
     np.testing.assert_array_equal(found["draws"], drew.cumsum()[t - 1])
 

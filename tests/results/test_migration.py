@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -32,6 +33,14 @@ def test_an_old_result_gains_every_detail_and_changes_none(file, trio):
         assert described == {name for name in raw.data_vars if "t" in raw[name].dims}
         assert result.equals(raw)
         assert gril.summarise(raw).equals(gril.summarise(result))
+
+
+@pytest.mark.parametrize("name", ["format-1", "result-0.6"])
+def test_a_stored_result_gives_the_means_that_were_written_beside_it(name):
+    shared = ["agent", "metric", "t", "mean", "stderr", "runs"]
+    with gril.load(STORED / name) as result:
+        found, written = gril.summarise(result), pd.read_csv(STORED / name / "summary.csv")
+    pd.testing.assert_frame_equal(found[shared], written[shared], check_dtype=False)
 
 
 def doubts(result, **changes):

@@ -129,7 +129,12 @@ def test_long_values_are_told_apart(trio):
 
 
 @pytest.mark.parametrize(
-    ("name", "key"), [("sweep-0.1", "discount.gamma"), ("sweep-0.2", "environments.means")]
+    ("name", "key"),
+    [
+        ("sweep-0.1", "discount.gamma"),
+        ("sweep-0.2", "environments.means"),
+        ("sweep-0.6", "feedback.delay"),
+    ],
 )
 def test_a_stored_sweep_opens_lazily_and_whole(name, key, monkeypatch, tmp_path):
     written = pd.read_csv(STORED / name / "summary.csv")
