@@ -47,7 +47,7 @@ nav:
 
 theme:
   font: false
-  features: [content.code.copy, navigation.footer]
+  features: [content.code.copy, navigation.footer, toc.integrate]
 markdown_extensions:
   - l2m4m:LaTeX2MathMLExtension # maths as MathML, which needs no script
   - pymdownx.superfences

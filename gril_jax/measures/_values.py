@@ -342,7 +342,7 @@ _STEPS_PER_CALL = 1024  # so that Python regains control, and can handle Ctrl-C
 def recoverability_gaps(
     environments: EnvironmentClass, *, discount: Discount, at: ArrayLike
 ) -> xr.Dataset:
-    """sup_π |E^{π*} V*_t − E^π V*_t| in each member, exactly, for MDPs and machines.
+    """`sup_π |E^{π*} V*_t − E^π V*_t|` in each member, exactly, for MDPs and machines.
 
     A member is recoverable if this tends to 0, which no finite t decides.
 

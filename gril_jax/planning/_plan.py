@@ -179,7 +179,7 @@ class Plan(Record, ABC):
         return self.scale.units.best(values, self._weight(t), key=key)
 
     def gap(self, member: Index, world: World, t: Index, action: Index) -> Real:
-        """V*_t − Q*_t(`action`), where the truth `member` is in `world`."""
+        """`V*_t − Q*_t(action)`, where the truth `member` is in `world`."""
         q = self._q(member, world, t)
         return self.scale.units.size * (jnp.max(q) - pick(q, action))
 
