@@ -108,14 +108,15 @@ def _hidden(module: str) -> Iterator[None]:
 
 def _print_result(summary: pd.DataFrame, out: Path, brief: bool) -> None:
     with open_verified(out / RESULT) as result:
-        _print_means(_tables.last_rows(summary), columns_in(result))
-        _print_differences(result)
+        explained = _print_means(_tables.last_rows(summary), columns_in(result))
+        _print_differences(result, explained)
         if not brief and result.sizes["truth"] == 1 and (rows := _tables.regret_exponents(result)):
             print("\nGrowth exponent of the regret, over the last tenfold of steps")
             print_table([agent, text] for agent, _, text in rows)
 
 
-def _print_means(last: pd.DataFrame, columns: dict[str, Column]) -> None:
+def _print_means(last: pd.DataFrame, columns: dict[str, Column]) -> bool:
+    """Returns whether it explained the mark of doubt."""
     last = _tables.worst_case_if_many(last, _tables.printed(last, columns))
     metrics = _tables.printed(last, columns)
     table = _tables.wide(last, ["agent", "truth"], metrics)
@@ -123,9 +124,10 @@ def _print_means(last: pd.DataFrame, columns: dict[str, Column]) -> None:
     print_table([["agent", "truth", *metrics], *table.rows], left=table.labels)
     if table.has_doubts:
         print(_tables.DOUBT)
+    return table.has_doubts
 
 
-def _print_differences(result: xr.Dataset) -> None:
+def _print_differences(result: xr.Dataset, explained: bool) -> None:
     """Each agent's last regret less the first agent's, and how each planned."""
     if result.sizes["agent"] > 1 and result.sizes["truth"] == 1:
         first = result["agent"].to_numpy()[0]
@@ -135,6 +137,8 @@ def _print_differences(result: xr.Dataset) -> None:
             printable(f"\n{metric.replace('_', ' ').capitalize()} less that of {first}, run by run")
         )
         print_table([x["agent"], _tables.marked_interval(x)] for x in rows)
+        if any(x["doubtful"] for x in rows) and not explained:
+            print(_tables.DOUBT)
     for agent, notes in details_of(result)["agents"].items():
         if "planner" in notes:
             print(printable(f"{agent}: {listed(notes)}"))

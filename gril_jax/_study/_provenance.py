@@ -180,7 +180,9 @@ def guarantees(experiment: Experiment) -> dict[str, str]:
             missing = ", and ".join(shared)
         else:
             continue
-        found[label] = f"not established; it lacks {missing}" if missing else f"promised: {reason}"
+        found[label] = (
+            f"not established; the study lacks {missing}" if missing else f"promised: {reason}"
+        )
     return found
 
 

@@ -311,7 +311,8 @@ def _member(made: Any, member: int | str | None) -> Any:
     if not isinstance(made, FiniteClass) or made.is_random:
         raise InputError(f"it is {shown(made)}; it must be a file's path, or a finite class")
     if member is None and len(made) > 1:
-        raise InputError(f"the class has {len(made):,} members; choose one with member")
+        names = shown(list(made.names))
+        raise InputError(f"the class has the members {names}; choose one with member, or --member")
     if isinstance(member, str):
         member = made.names.index(_checks.choice("member", member, made.names))
     rows, form = [_checks.integer("member", member or 0, 0, len(made) - 1)], made.form
