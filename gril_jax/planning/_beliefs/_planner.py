@@ -131,15 +131,18 @@ def sweep(
         now, lower = each_member(backup_bounds)(model, graph, later, weight=weights[slot])
         q = jax.vmap(partial(action_values, weight=weights[slot]))(model, graph, lower)
         write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
-        return now, jax.tree.map(write, carry[1], (now, later.alphas, any_tie(q, weights[slot])))
+        return now, jax.tree.map(
+            write, carry[1], (now, later.alphas, has_tie(q, weights[slot]).any())
+        )
 
     empty = jax.tree.map(lambda x: jnp.zeros((len(weights), *x.shape), x.dtype), bounds)
     return lax.fori_loop(0, steps, back, (bounds, (empty, empty.alphas, weights < 0)))
 
 
-def any_tie(q: Float[Array, "*rows A"], weight: Real) -> Bool[Array, ""]:
+def has_tie(q: Float[Array, "*rows A"], weight: Real) -> Bool[Array, "*rows"]:
+    """Whether several actions are best, in each row."""
     best = q.max(axis=-1, keepdims=True)
-    return ((q >= best - tie_slack(best, weight)).sum(axis=-1) > 1).any()
+    return (q >= best - tie_slack(best, weight)).sum(axis=-1) > 1
 
 
 _SHORT = 128  # a discount that ends within so many steps gets a finite-horizon search
@@ -276,7 +279,7 @@ class BeliefPlanner(PointPlanner[BeliefPlan]):
         for beliefs, after, reward, alphas in zip(*map(np.asarray, tables), strict=True):
             later = np.array([(rows @ alphas.T).max(axis=-1).sum(axis=-1) for rows in after])
             q = info.weights * (beliefs @ reward.T) + (1 - info.weights) * later
-            self._has_ties |= bool(self._in_use(info, 1)[0] and any_tie(q, info.weights[0]))
+            self._has_ties |= bool(self._in_use(info, 1)[0] and has_tie(q, info.weights[0]).any())
         return BeliefPlan(self.model, self._graph.beliefs, now, now.alphas, scale=info)
 
     def _sweep(self, values: Bounds, info: WindowInfo, steps: int) -> tuple[Bounds, BeliefPlan]:

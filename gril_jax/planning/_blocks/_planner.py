@@ -18,13 +18,13 @@ from gril_jax._core._records import Array, static
 from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.envs._class import Effort
 from gril_jax.envs._sparse_pomdps import SparsePomdps
-from gril_jax.planning._beliefs._planner import LONGEST_SEARCH, PointPlanner
+from gril_jax.planning._beliefs._planner import LONGEST_SEARCH, PointPlanner, has_tie
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget
 from gril_jax.planning._blocks._graph import Bounds, on_one_thread
 from gril_jax.planning._blocks._member import members_of, row_max
 from gril_jax.planning._blocks._plan import BlockPlan, Packing
 from gril_jax.planning._blocks._search import BlockSearch
-from gril_jax.planning._plan import Optimum, RewardUnits, WindowInfo, tie_slack
+from gril_jax.planning._plan import Optimum, RewardUnits, WindowInfo
 from gril_jax.planning._recursion import Backup, PartialSums, Recursion
 
 _FULL_WORK = 8  # so many members get the standard work each, and more share theirs
@@ -111,12 +111,13 @@ class BlockPlanner(PointPlanner[BlockPlan]):
     @cached_property
     def _ties(self) -> np.ndarray:
         """The nodes at which several actions are best. Unless λ is constant, any may be."""
+        graphs = self._packing.graphs
+        if not (self.end == 1 and self.cycle and self.cycle.period == 1):
+            return self._packing.by_block([np.ones(len(graph), bool) for graph in graphs])
         weight, found = float(self._weights(self.end, 1)[0]), []
-        constant = self.end == 1 and self.cycle and self.cycle.period == 1
-        for graph, bounds in zip(self._packing.graphs, self._terminal, strict=True):
+        for graph, bounds in zip(graphs, self._terminal, strict=True):
             q = graph.action_values(graph.choose(bounds.alphas, weight).lower, weight)
-            best = row_max(q)[:, None]
-            found.append((np.sum(q >= best - tie_slack(best, weight), axis=1) > 1) | (not constant))
+            found.append(np.asarray(has_tie(q, weight)))
         return self._packing.by_block(found)
 
     def _plan(self, steps: list[list[Bounds]], info: WindowInfo) -> BlockPlan:
