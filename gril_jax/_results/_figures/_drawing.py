@@ -44,6 +44,7 @@ class Chart(NamedTuple):
     columns: int = 0  # of panels, if the sweep's last key suggests a number
     ticks: Sequence[str] = ()  # the labels along x, if the swept values are not numbers
     is_difference: bool = False
+    is_swept: bool = False  # whether x is a swept key, and not the step
 
 
 def is_bayesian(result: xr.Dataset) -> bool:
@@ -104,7 +105,8 @@ def against(
     variant = (entries + ", " + others).str.strip(", ")
     rows = rows.assign(x=x.astype(float), panel=panel, variant=variant, truth="")
     label = _style.escaped(_style.shortened(key_of(key), 60))
-    return Chart(rows, column, label, title, False, ticks=list(map(_style.escaped, ticks.values())))
+    texts = list(map(_style.escaped, ticks.values()))
+    return Chart(rows, column, label, title, False, ticks=texts, is_swept=True)
 
 
 def spread(rows: pd.DataFrame) -> tuple[float, float, bool]:
@@ -334,9 +336,9 @@ def _scale_x(ax: Axes, rows: pd.DataFrame, chart: Chart, scale: str | None) -> N
         ax.set_xlim(-0.5, len(chart.ticks) - 0.5)
         return
     is_wide = rows["x"].max() > WIDE * rows["x"].min() > 0
-    if "censored" in rows:  # swept values get the axis on which they lie more evenly
+    if chart.is_swept:  # swept values get the axis on which they lie more evenly
         is_wide = _look_geometric(values := np.sort(rows["x"].unique()))
-        if not scale and values[0] == 0 and len(values) > 3 and _look_geometric(values[1:]):
+        if not scale and len(values) > 3 and values[0] == 0 and _look_geometric(values[1:]):
             ax.set_xscale("symlog", linthresh=values[1], linscale=0.7)
             ax.set_xlim(-0.15 * values[1], 1.3 * values[-1])
             scale = "symlog"
