@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gril_jax._core import _limits
+from gril_jax._core import _checks, _limits
+from gril_jax._core._errors import InputError
 
 ANY = -1  # in an index, the wildcard
 
@@ -38,7 +39,6 @@ class Assignments:
 
     def __init__(self, *shape: int) -> None:
         self.shape = shape
-        self.indexed = np.zeros(len(shape), bool)  # the axes along which the tensor may vary
         self._places: list[Any] = [[[ANY] * len(shape)]]
         self._values: list[Any] = [[0.0]]
 
@@ -58,11 +58,9 @@ class Assignments:
     def assign(self, index: Sequence[int], values: Any) -> None:
         """`tensor[index] = values`: a number, or an array or a SciPy matrix for the last axes."""
         whole = [*index, *[ANY] * (len(self.shape) - len(index))]
-        self.indexed |= np.array(whole) != ANY
         self._places.append([whole])
         self._values.append([0.0 if values.ndim else float(values)])
         if values.ndim:
-            self.indexed[-values.ndim :] = True
             nonzero = values.nonzero()
             places = np.tile(whole, (len(nonzero[0]), 1))
             places[:, -values.ndim :] = np.transpose(nonzero)
@@ -95,6 +93,17 @@ class Assignments:
         flat = np.unique(np.concatenate([np.zeros(0, int), *candidates]))
         values = self.at(*np.unravel_index(flat, self.shape))
         return Entries(np.unravel_index(flat[values != 0], self.shape), values[values != 0])
+
+    def distributions(self, name: str) -> Entries:
+        """`nonzero`, checked and renormalised as `_checks.distributions` does it for four axes."""
+        index, values = self.nonzero()
+        for i in np.flatnonzero(values < 0)[:1]:
+            place = ", ".join(str(x[i]) for x in index)
+            raise InputError(f"{name}[{place}] is {values[i]:.10g}; it must be at least 0")
+        sums = np.zeros(self.shape[:3])
+        np.add.at(sums, index[:3], values)
+        _checks.distributions(name, sums[..., None], "M S A 1")
+        return Entries(index, values / np.where(np.abs(sums - 1) < 1e-15, 1, sums)[index[:3]])
 
     @cached_property
     def _patterns(self) -> list[_Pattern]:

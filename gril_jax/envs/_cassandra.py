@@ -52,20 +52,6 @@ class Space:
         return self.places[word]
 
 
-class FileModel(NamedTuple):
-    """An MDP has the states as its observations, and `observations` None."""
-
-    states: Space
-    actions: Space
-    signals: Space  # the observations' names
-    transitions: NDArray[np.float64]  # [S, A, S]
-    observations: NDArray[np.float64] | None  # [A, S, O]
-    rewards: NDArray[np.float64]  # [S, A, S, O], any axis of size 1; costs are negated
-    start: NDArray[np.float64]  # [S]
-    discount: float | None
-    costs: bool
-
-
 class FileTables(NamedTuple):
     """A file's model with no dense tensor. Axes are in the file's order, with the action first."""
 
@@ -78,33 +64,6 @@ class FileTables(NamedTuple):
     start: NDArray[np.float64]
     discount: float | None
     costs: bool
-    path: Path
-
-    def dense(self) -> FileModel:
-        with inside(self.path):
-            return self._dense()
-
-    def _dense(self) -> FileModel:
-        actions, states, signals = self.actions.size, self.states.size, self.signals.size
-        _check_dense(actions, states, signals)
-
-        def rows(name: str, entries: Entries, width: int) -> NDArray[np.float64]:
-            table = np.zeros((actions, states, width))
-            table[entries.places] = entries.values
-            return _checks.distributions(name, table, "A S S")
-
-        shape = np.where(self.rewards.indexed, self.rewards.shape, 1).tolist()
-        _limits.check_entries("the rewards", *shape)
-        _limits.check_memory("the rewards", 60 * math.prod(shape), "use a smaller model")
-        rewards = self.rewards.at(*np.indices(shape, sparse=True)).swapaxes(0, 1)
-        rewards = 0 - rewards if self.costs else rewards
-        return FileModel(
-            *self[:3],
-            rows("T", self.transitions, states).swapaxes(0, 1),
-            self.observations and rows("O", self.observations, signals),
-            rewards if self.observations else rewards[..., None],
-            *self[6:9],
-        )
 
     def listed(self, first: "FileTables", states: int, by_name: bool) -> list[NDArray[np.float64]]:
         """The three lists of entries that `pomdps` takes, with no member.
@@ -232,14 +191,14 @@ def _numbers(text: str) -> NDArray[np.float64]:
 
 def read(path: Path) -> FileTables:
     with inside(path):
-        reader = _Reader(_parse(read_text(path, errors="replace")))
+        reader = _FileReader(_parse(read_text(path, errors="replace")))
         try:
-            return reader.tables(path)
+            return reader.tables()
         except InputError as error:
             raise InputError(f"line {reader.line}: {error}") from None
 
 
-class _Reader:
+class _FileReader:
     """Builds a model from a file's statements. After an error, `line` says where it was."""
 
     def __init__(self, statements: list[Statement]) -> None:
@@ -247,7 +206,7 @@ class _Reader:
         self.line = self._last_line = statements[-1].line if statements else 1
         self._declared: dict[str, Statement] = {}
 
-    def tables(self, path: Path) -> FileTables:
+    def tables(self) -> FileTables:
         for statement in (x for x in self._statements if x.keyword not in _TABLES):
             name, self.line = statement.keyword.split()[0], statement.line
             if (first := self._declared.setdefault(name, statement)) is not statement:
@@ -284,7 +243,6 @@ class _Reader:
             start=self.start,
             discount=self._discount(),
             costs=costs,
-            path=path,
         )
 
     def _words(self, name: str) -> list[lark.Token] | None:
@@ -430,7 +388,7 @@ def read_all(files: Any, *, by_name: bool) -> dict[str, FileTables]:
 
 
 def listed(files: list[FileTables], by_name: bool) -> dict[str, Any]:
-    """As `stacked`, but as lists of entries."""
+    """The lists of entries that `pomdps` takes. A smaller member is padded with more states."""
     states = max(file.states.size for file in files)
     each = (file.listed(files[0], states, by_name) for file in files)
     found = {"start": np.array([np.pad(x.start, (0, states - x.states.size)) for x in files])}
@@ -442,34 +400,23 @@ def listed(files: list[FileTables], by_name: bool) -> dict[str, Any]:
 
 
 def stacked(files: list[FileTables], by_name: bool) -> dict[str, Any]:
-    """The arrays of `pomdps`. A smaller member is padded with states that it never reaches."""
-    models = [file.dense() for file in files]
-    models = [_reordered(model, models[0]) for model in models] if by_name else models
-    states, first = max(model.states.size for model in models), models[0]
-    _limits.check_entries("the class", len(models), states, first.actions.size, states)
-
-    def arrays(model: FileModel) -> list[Any]:
-        own = model.states.size
-        spare, padded = (0, states - own), np.arange(states) % own
-        return [
-            np.pad(model.transitions[padded], ((0, 0), (0, 0), spare)),
-            _signals(model)[:, padded],
-            _taken(_taken(model.rewards, padded, 0), padded, 2),
-            np.pad(model.start, spare),
-        ]
-
-    names, found = ("transitions", "observations", "rewards", "start"), {}
-    for name, tables in zip(names, zip(*map(arrays, models), strict=True), strict=True):
-        _limits.check_entries(name, len(models), *np.broadcast_shapes(*(x.shape for x in tables)))
-        found[name] = np.stack(np.broadcast_arrays(*tables))
-    return found
-
-
-def _signals(model: FileModel) -> Any:
-    """A model's observation probabilities. An MDP observes its state."""
-    if model.observations is not None:
-        return model.observations
-    return np.broadcast_to(np.eye(model.states.size), (model.actions.size, *model.start.shape * 2))
+    """As `listed`, but as dense arrays. The rewards have size 1 along an axis with no index."""
+    found, first = listed(files, by_name), files[0]
+    members, states = found["start"].shape
+    actions, signals = first.actions.size, first.signals.size
+    for name, shape in (
+        ("transitions", (members, states, actions, states)),
+        ("observations", (members, actions, states, signals)),
+    ):
+        _limits.check_entries(name, *shape)
+        places, values = Assignments.of(found[name], *shape).distributions(name)
+        found[name] = np.zeros(shape)
+        found[name][places] = values
+    rewards = Assignments.of(found["rewards"], members, states, actions, states, signals)
+    kept = np.where(np.any(found["rewards"][:, :-1] != ANY, axis=0), rewards.shape, 1).tolist()
+    _limits.check_entries("the rewards", *kept)
+    _limits.check_memory("the rewards", 60 * math.prod(kept), "use a smaller model")
+    return found | {"rewards": rewards.at(*np.indices(kept, sparse=True))}
 
 
 def _paths(files: Any) -> list[Path]:
@@ -506,21 +453,3 @@ def _difference(what: str, first: Space, other: Space, by_name: bool) -> str:
     if by_name and bool(first.names) != bool(other.names):
         return f"has the {what} {shown(other.labels)}, not {shown(first.labels)}"
     return ""
-
-
-def _reordered(model: FileModel, first: FileModel) -> FileModel:
-    actions = [model.actions.places[label] for label in first.actions.labels]
-    signals = [model.signals.places[label] for label in first.signals.labels]
-    same_states = model.observations is None and model.signals == first.signals
-    return model._replace(
-        actions=first.actions,
-        signals=first.signals,
-        transitions=model.transitions[:, actions],
-        observations=None if same_states else _signals(model)[actions][..., signals],
-        rewards=_taken(_taken(model.rewards, actions, 1), signals, 3),
-    )
-
-
-def _taken(rewards: NDArray[np.float64], indices: Any, axis: int) -> NDArray[np.float64]:
-    """As `np.take`, but an axis of size 1 stands for all indices, and stays as it is."""
-    return rewards if rewards.shape[axis] == 1 else rewards.take(indices, axis)

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from gril_jax._core import _checks, _limits
-from gril_jax._core._errors import InputError, inside
+from gril_jax._core._errors import InputError
 from gril_jax._core._records import Array
 from gril_jax.envs._arrays import mdps
 from gril_jax.envs._assignments import ANY, Assignments, Entries
@@ -152,25 +152,13 @@ def _of_lists(
     if math.prod(sizes.values()) * sizes["S"] >= 2**62:
         raise InputError(f"the class has {sizes['O']:,} observations, too many for its states")
     tables = {k: Assignments.of(x, *(sizes[a] for a in axes)) for k, (x, axes) in lists.items()}
-    moves, signals = (_distributions(x, tables[x]) for x in ("transitions", "observations"))
+    moves, signals = (tables[x].distributions(x) for x in ("transitions", "observations"))
     branches = Branches.of(moves, signals, tables["rewards"].at, tables["observations"].shape[:3])
     initial = _for_each("start", initial, "M S", (sizes["M"], sizes["S"]))
     return SparsePomdps.of(branches, initial, signals=sizes["O"], rewards_seen=rewards_seen), start
 
 
 _AXES = {"M": "members", "S": "states", "A": "actions"}
-
-
-def _distributions(name: str, table: Assignments) -> Entries:
-    """As `_checks.distributions`."""
-    index, values = table.nonzero()
-    for i in np.flatnonzero(values < 0)[:1]:
-        place = ", ".join(str(x[i]) for x in index)
-        raise InputError(f"{name}[{place}] is {values[i]:.10g}; it must be at least 0")
-    sums = np.zeros(table.shape[:3])
-    np.add.at(sums, index[:3], values)
-    _checks.distributions(name, sums[..., None], "M S A 1")
-    return Entries(index, values / np.where(np.abs(sums - 1) < 1e-15, 1, sums)[index[:3]])
 
 
 def _start(start: Any, states: int) -> tuple[Any, Float[Array, "M S"]]:
@@ -180,35 +168,39 @@ def _start(start: Any, states: int) -> tuple[Any, Float[Array, "M S"]]:
 
 def of_file(file: Any) -> Form:
     """The one member of a file that has been read. A POMDP hides its rewards."""
-    from gril_jax.envs._cassandra import listed  # needs lark
-
-    if _are_large([file]):
-        with inside(file.path):
-            return _of_lists(**listed([file], by_name=False), rewards_seen=False)[0]
-    if (model := file.dense()).observations is None:
-        return mdps(model.transitions[None], model.rewards[None, ..., 0], start=model.start).form
-    tables = (model.transitions, model.observations, model.rewards, model.start)
-    return DensePomdps.of(*(np.asarray(table)[None] for table in tables), rewards_seen=False)
+    arrays = _arrays_of([file], by_name=False)
+    if file.observations is None:
+        return _as_mdps(arrays).form
+    build = _of_lists if arrays["transitions"].ndim == 2 else _of_arrays
+    return build(**arrays, rewards_seen=False)[0]
 
 
-def _are_large(files: list[Any]) -> bool:
+def _arrays_of(files: list[Any], by_name: bool) -> dict[str, Any]:
+    """The arguments of `pomdps` for these files: lists of entries if they are large POMDPs."""
+    from gril_jax.envs._cassandra import listed, stacked  # needs lark
+
     states = max(file.states.size for file in files)
-    return states > MOST_DENSE_STATES and any(file.observations for file in files)
+    are_large = states > MOST_DENSE_STATES and any(file.observations for file in files)
+    return (listed if are_large else stacked)(files, by_name)
+
+
+def _as_mdps(arrays: dict[str, Any], **members: Any) -> FiniteClass:
+    rewards, start = arrays["rewards"][..., 0], arrays["start"][0]
+    return mdps(arrays["transitions"], rewards, start=start, **members)
 
 
 def _from_files(files: Any, by_name: bool, settings: dict[str, Any]) -> FiniteClass:
-    from gril_jax.envs._cassandra import listed, read_all, stacked  # needs lark
+    from gril_jax.envs._cassandra import read_all  # needs lark
 
     named = read_all(files, by_name=by_name)
     models = list(named.values())
-    arrays, first = (listed if _are_large(models) else stacked)(models, by_name), models[0]
+    arrays, first = _arrays_of(models, by_name), models[0]
     if settings["names"] is None:
         settings = settings | {"names": list(named)}
-    same_start = np.all(arrays["start"] == arrays["start"][0])
-    if all(x.observations is None for x in models) and same_start and settings["rewards_seen"]:
-        members = {key: settings[key] for key in ("prior", "names")}
-        rewards, start = arrays["rewards"][..., 0], arrays["start"][0]
-        made = mdps(arrays["transitions"], rewards, start=start, **members)
+    # MDPs share one numbering of their states, which names in another order would contradict.
+    alike = (x.observations is None and (x.states == first.states or not by_name) for x in models)
+    if all(alike) and np.all(arrays["start"] == arrays["start"][0]) and settings["rewards_seen"]:
+        made = _as_mdps(arrays, prior=settings["prior"], names=settings["names"])
     else:
         made = pomdps(**arrays, **settings)
     discounts = sorted({model.discount for model in models if model.discount is not None})

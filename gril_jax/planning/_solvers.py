@@ -18,7 +18,7 @@ from scipy.special import log_ndtr
 
 from gril_jax._core import _checks
 from gril_jax._core._compiling import jit
-from gril_jax._core._errors import InputError, shown
+from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._core._random import one_of
 from gril_jax._core._records import Array, Flag, Index, Real, Series, pick
 from gril_jax.discounts._discount import Discount, StepWeights
@@ -303,7 +303,8 @@ def _of_file(path: Path) -> tuple[Any, dict[str, Any], float | None, bool]:
 
     file = read(path)
     labels = {"state": file.states.labels, "action": file.actions.labels}
-    return of_file(file), labels, file.discount, file.costs
+    with inside(path):
+        return of_file(file), labels, file.discount, file.costs
 
 
 def _member(made: Any, member: int | str | None) -> Any:

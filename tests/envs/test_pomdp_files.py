@@ -1,5 +1,6 @@
 import contextlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 import gril_jax as gril
 from gril_jax import InputError, envs
-from gril_jax.envs._cassandra import read
+from gril_jax.envs._cassandra import read, stacked
 from tests.support import random_mdps, random_pomdps
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "pomdp"
@@ -37,7 +38,13 @@ R: wait : R : * -1 +2
 
 def parsed(tmp_path, text, name="a.pomdp", encoding="utf-8"):
     (tmp_path / name).write_bytes(text.encode(encoding))
-    return read(tmp_path / name).dense()
+    return as_arrays(tmp_path / name)
+
+
+def as_arrays(path):
+    file = read(path)
+    arrays = {name: x[0] for name, x in stacked([file], by_name=False).items()}
+    return SimpleNamespace(**file._asdict() | arrays)
 
 
 @pytest.mark.parametrize(
@@ -178,6 +185,18 @@ def test_files_are_lined_up_by_name_and_padded(tmp_path):
         envs.pomdps(files=[tmp_path / "*.absent"])
 
 
+def test_mdp_files_that_list_their_states_in_another_order_are_paired_by_name(tmp_path):
+    """Both files hold one MDP, which pays for each step in state a. So nothing tells them apart."""
+    for name, states in {"one": "a b", "two": "b a"}.items():
+        body = "actions: x\nT: x : * : a 1\nR: x : a : * 1"
+        (tmp_path / f"{name}.mdp").write_text(f"states: {states}\n{body}")
+    made = envs.pomdps(files=[tmp_path / "*.mdp"])
+    settings = {"discount": gril.discounts.Geometric(0.5), "steps": 4, "truth": "two"}
+    trace = gril.trace(made, gril.agents.Thompson(), **settings)
+    np.testing.assert_allclose(trace["posterior"], 0.5)
+    assert {made.labels["observation"][x] for x in trace["observation"].values.flat} == {"a"}
+
+
 def test_costs_are_minimised_and_an_mdp_shows_its_start(tmp_path):
     text = "values: cost discount: 0.5 states: 2 actions: 2 T: * identity "
     text += "R: 0:0:*:* 4 R: 1:1:* 6 R: 1:0:* 1"
@@ -206,7 +225,7 @@ def test_bad_arrays(change, words):
 
 @pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public files are not part of the project")
 def test_a_public_file_reads():
-    assert read(PUBLIC / "hallway2.POMDP").dense().transitions.shape == (92, 5, 92)
+    assert as_arrays(PUBLIC / "hallway2.POMDP").transitions.shape == (92, 5, 92)
 
 
 @pytest.mark.parametrize(
