@@ -71,3 +71,8 @@ def test_the_worst_regret_nears_the_minimax_without_recompiling():
     assert after < 1.1 * minimax < before / 2
     assert found.improved
     assert found.regret["low"]["change"] < after - before < found.regret["high"]["change"]
+
+
+def test_a_random_family_has_no_prior_to_tune():
+    with pytest.raises(gril.InputError, match="finite class"):
+        gril.tune_prior(gril.envs.random_bandits(3), discount=Geometric(0.5), steps=8)

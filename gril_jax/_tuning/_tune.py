@@ -146,6 +146,8 @@ def tune(
         )
     if experiment.truths is not experiment.environments:
         raise InputError("a prior is tuned on the class's own members, so it takes no truths")
+    if experiment.truths.is_random:
+        raise InputError("a prior is tuned over a finite class, and this is a random family")
     _checks.integer("runs", experiment.runs, 2, _limits.RUNS)
     iterations = _checks.integer("iterations", iterations, 1, 10**5)
     size = max(_checks.integer("batch", batch, 2, 2**20) // len(experiment.truth_names), 2)

@@ -40,7 +40,9 @@ class FollowPlan(Use):
     plan: Plan  # a `Planner`; `_records.windows` swaps in its `TablePlan` for a kernel
     random_ties: bool = static(default=True)
 
-    def adopt(self, memory: Sample, rho: Index, t: Index, key: Key) -> Index:
+    def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Index:
+        if not jnp.isscalar(rho):
+            raise InputError("FollowPlan needs a belief that draws a member, as Members does")
         return jnp.asarray(rho, jnp.int32)
 
     def action(self, memory: Sample, t: Index, key: Key) -> Index:
@@ -135,6 +137,8 @@ class BestArm(Use):
     def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Policy:
         means = memory.belief.arm_means(rho, memory.place, t)
         if is_ours(memory.belief):
+            if getattr(means, "ndim", None) != 1:
+                raise InputError("BestArm needs a bandit, and a belief that draws its arms' means")
             return largest(self._allowed(means))
         if self.allowed is not None and np.shape(means) != self.allowed.shape[1:]:
             raise InputError(
@@ -145,9 +149,11 @@ class BestArm(Use):
         return jnp.where(jnp.isnan(means).any(), -1, largest(means))  # the engine reports a −1
 
     def checked(self, problem: Problem, belief: Belief) -> Self:
-        if is_ours(belief) or self.allowed is not None:
-            return self
-        return self.replace(allowed=np.ones((1, problem.model.actions), bool))
+        """Adds the class's mask. A user's belief always gets one, whose shape checks its draws."""
+        mask = problem.mask if problem.has_arms else None
+        if mask is None and not is_ours(belief):
+            mask = np.ones((1, problem.model.actions), bool)
+        return self if mask is None or self.allowed is not None else self.replace(allowed=mask)
 
     def _allowed(self, values: Float[Array, " A"]) -> Float[Array, " A"]:
         return values if self.allowed is None else jnp.where(self.allowed[0], values, -jnp.inf)
@@ -279,7 +285,9 @@ class Replan(Use):
         return jnp.zeros(rows * states, np.min_scalar_type(actions))
 
     def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Integer[Array, " WS"]:
-        return self.policy_for(memory.belief.outlook(rho), t, key)
+        if not isinstance(outlook := memory.belief.outlook(rho), Outlook):
+            raise InputError("Replan needs a belief that draws an MDP, as DirichletMdp does")
+        return self.policy_for(outlook, t, key)
 
     def policy_for(
         self, outlook: Outlook, t: Index, key: Key, *, mixes: bool = False

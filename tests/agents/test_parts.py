@@ -271,3 +271,61 @@ def test_a_belief_that_does_not_fit_its_use_is_refused(means, use, message):
 
     with pytest.raises(gril.InputError, match=message):
         gril.simulate(gril.envs.bandits([0.2, 0.5, 0.8]), Mine(), steps=3, runs=2)
+
+
+@dataclasses.dataclass
+class Assembled(ag.Agent):
+    belief: object
+    use: object
+
+    def prepare(self, problem):
+        return ag.Sampler(self.belief(problem), ag.EveryStep(), self.use(problem))
+
+
+def members(problem):
+    return ag.Members(problem.model, problem.prior)
+
+
+def replan(problem):
+    return ag.Replan.of(problem, ag.EveryStep(), None)
+
+
+def test_the_best_arm_of_a_drawn_bandit_is_its_plan():
+    """So both uses take the same steps. No arms tie here."""
+    agents = {"a": Assembled(members, lambda _: ag.BestArm()), "b": ag.Thompson(epoch_length=1)}
+    made = envs.bandits([[0.2, 0.6], [0.7, 0.3], [0.4, 0.5]])
+    regret = gril.simulate(made, agents, discount=USUAL, steps=30, runs=32)["regret"]
+    np.testing.assert_allclose(regret.sel(agent="a"), regret.sel(agent="b"), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        envs.machines(np.eye(2)[[[[0, 1]], [[1, 0]]],].reshape(2, 1, 2, 2), [[[[0]]]], [0, 1]),
+        envs.pomdps(np.ones((2, 1, 2, 1)), np.ones((1, 2, 1, 1)), [[[0, 1]], [[1, 0]]], work=0),
+    ],
+)
+def test_boss_serves_any_class_with_one_state(made):
+    """Rewards are certain, so one step tells the truth. It draws again after 1 visit."""
+    found = gril.simulate(made, ag.Boss(known=1), discount=USUAL, steps=20, runs=16)
+    assert found["total_reward"].sel(t=20).min() >= 19
+
+
+def test_best_arm_keeps_to_the_arms_that_exist():
+    made = envs.mdps(np.ones((1, 1, 3, 1)), [[0, 0, 0]], allowed=[[1, 0, 1]])
+    trace = gril.trace(made, Assembled(ag.BetaArms.of, lambda _: ag.BestArm()), steps=40)
+    assert set(trace["action"].values.flat) == {0, 2}
+
+
+@pytest.mark.parametrize(
+    ("belief", "use", "words"),
+    [
+        (members, lambda _: ag.BestArm(), "BestArm needs a bandit"),
+        (ag.DirichletMdp.of, lambda _: ag.BestArm(), "BestArm needs a bandit"),
+        (members, replan, "Replan needs a belief that draws an MDP"),
+        (ag.DirichletMdp.of, lambda x: ag.FollowPlan(x.plan), "FollowPlan needs a belief"),
+    ],
+)
+def test_parts_that_do_not_fit_say_so(belief, use, words):
+    with pytest.raises(gril.InputError, match=words):
+        gril.simulate(envs.chain(members=2), Assembled(belief, use), discount=USUAL, steps=4)
