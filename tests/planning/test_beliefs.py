@@ -11,6 +11,7 @@ from gril_jax.discounts import ExpSqrt, Geometric, Periodic
 from gril_jax.envs._class import Effort
 from gril_jax.planning._beliefs._backups import interpolate
 from gril_jax.planning._beliefs._planner import optimum_bounds
+from gril_jax.planning._solvers import solver_of
 from gril_jax.planning._tabular._comparator import optimum
 from tests import oracle
 from tests.support import METRICS, as_machines, as_pomdps, assert_mean, random_mdps, random_pomdps
@@ -134,3 +135,24 @@ def test_plans_cover_beliefs_that_other_members_lead_to():
         gril.envs.tiger(members=2), Thompson(), discount=Geometric(0.95), steps=300, runs=64
     )
     assert result["largest_draw_gap"].max() < 1e-4
+
+
+def blind_grid(side, goal):
+    """A walker sees only whether it is at the goal, which pays 1 and restarts it elsewhere."""
+    row, column = np.divmod(np.arange(side**2), side)
+    steps = [(-1, 0), (1, 0), (0, 1), (0, -1)]
+    after = [side * (row + i).clip(0, side - 1) + (column + j).clip(0, side - 1) for i, j in steps]
+    moves = np.eye(side**2)[np.transpose(after)]
+    moves[goal] = start = (np.arange(side**2) != goal) / (side**2 - 1)
+    signals = np.tile(np.eye(2)[1 * (start == 0)], (1, 4, 1, 1))
+    arrays = moves[None], signals, moves[None, :, :, goal], start
+    return gril.envs.pomdps(*arrays, rewards_seen=False)
+
+
+@pytest.mark.parametrize(("side", "goal"), [(4, 0), (6, 0)], ids=["dense", "sparse"])
+def test_a_plan_earns_what_the_search_found_where_many_plans_tie(side, goal, x64):
+    """A merely greedy controller walks into a wall for ever, and earns a twentieth of this."""
+    solver = solver_of(blind_grid(side, goal))
+    best = solver.optimum(np.array([0]), np.array([10_000]))
+    assert best.upper - best.total < 0.1
+    assert solver.plan(Geometric(0.95), 100).bound < 1e-5

@@ -184,11 +184,22 @@ def connect(model: Pomdp, beliefs: Float[Array, "N S"], cost: Float[Array, " N"]
     return BeliefGraph(beliefs, after, _where_possible(jax.vmap(mixed), after, len(beliefs)))
 
 
+# A controller's node has a plan that is made for its own belief, and may earn nothing far from it.
+# So if the greedy controller falls short, near nodes are favoured, with each of these weights.
+PULLS = (0.0, 1e-6, 1e-3)
+
+
+def nearness(beliefs: Float[Array, "N S"]) -> Float[Array, "N S"]:
+    """Vectors whose products with any belief are the largest for the row that is nearest to it."""
+    return 2 * beliefs - (beliefs**2).sum(axis=1, keepdims=True)
+
+
 def choose(
-    model: Pomdp, graph: BeliefGraph, alphas: Float[Array, "K S"], weight: Real
+    model: Pomdp, graph: BeliefGraph, alphas: Array, weight: Real, pull: Real | None = None
 ) -> tuple[Controller, Float[Array, "N A E"]]:
     """Each belief's best action and successor α-vectors, and the lower bound after each outcome."""
-    follow = _where_possible(lambda rows: argmax(rows @ alphas.T), graph.after, len(alphas))
+    ranked = alphas if pull is None else alphas + pull * nearness(graph.beliefs)
+    follow = _where_possible(lambda rows: argmax(rows @ ranked.T), graph.after, len(alphas))
     later = jnp.sum(graph.after * alphas[follow], axis=-1)
     q = action_values(model, graph, later, weight)
     actions = first_best(q, tie_slack(q.max(axis=-1, keepdims=True), weight))

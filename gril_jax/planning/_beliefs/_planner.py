@@ -33,7 +33,6 @@ from gril_jax.planning._beliefs._backups import (
     Pomdp,
     action_values,
     backup_bounds,
-    choose,
     each_member,
     evaluate,
     interpolate,
@@ -41,7 +40,6 @@ from gril_jax.planning._beliefs._backups import (
 )
 from gril_jax.planning._beliefs._search import STANDARD_WORK, Budget, Search, trivial_bounds
 from gril_jax.planning._plan import (
-    EPS,
     Optimum,
     Plan,
     Planner,
@@ -261,9 +259,8 @@ class BeliefPlanner(PointPlanner[BeliefPlan]):
         if not weights.any():
             return Bounds(*map(np.zeros_like, bounds))
         if len(weights) == 1 and weights[0] == self._search.weight:
-            sweeps = np.int32(2 * self._sweeps_to_settle(self.end))
-            searched = self._search.round.bounds
-            return _controller_bounds(self.model, graph, searched, weight=weights[0], sweeps=sweeps)
+            sweeps = 2 * self._sweeps_to_settle(self.end)
+            return self._search.controller(self.effort.precision, sweeps)[1]
         for _ in range(math.ceil(self._sweeps_to_settle(self.end) / len(weights))):
             bounds = sweep(self.model, graph, bounds, np.int32(len(weights)), weights)[0]
         return bounds
@@ -287,34 +284,6 @@ class BeliefPlanner(PointPlanner[BeliefPlan]):
         values, (now, onward, ties) = found
         self._has_ties |= bool(np.any(np.asarray(ties)[self._in_use(info, steps)]))
         return values, BeliefPlan(self.model, self._graph.beliefs, now, onward, scale=info)
-
-
-@sized_jit
-@each_member
-def _controller_bounds(
-    model: Pomdp, graph: BeliefGraph, bounds: Bounds, *, weight: Real, sweeps: Index
-) -> Bounds:
-    """`bounds` with the α-vectors of one finite controller, whose value the policy must earn.
-
-    The search keeps only each belief's best α-vector. It may have dropped the successors that this
-    vector's plan relies on, so the search's own vectors give no such guarantee.
-    """
-    controller, _ = choose(model, graph, bounds.alphas, weight)
-
-    def again(carry: tuple[Index, Array, Array]) -> tuple[Index, Array, Array]:
-        return carry[0] + 1, evaluate(model, controller, carry[1], weight, 1 - weight), carry[1]
-
-    def fall(alphas: Array, before: Array) -> Array:
-        """How far each entry fell, or 0 if that is rounding, which is large for a penalty."""
-        change = before - alphas
-        return jnp.where(jnp.abs(change) > 4 * EPS * jnp.abs(alphas), change, 0)
-
-    def moving(carry: tuple[Index, Array, Array]) -> Array:
-        return (carry[0] < sweeps) & (jnp.max(jnp.abs(fall(*carry[1:]))) > 1e-12 * weight)
-
-    _, alphas, before = lax.while_loop(moving, again, again((0, bounds.alphas, bounds.alphas)))
-    still_to_fall = jnp.maximum(jnp.max(fall(alphas, before)), 0) * (1 - weight) / weight
-    return bounds._replace(alphas=alphas - still_to_fall, actions=controller.actions)
 
 
 def _distinct(bounds: Bounds) -> Bounds:
@@ -406,7 +375,7 @@ def _bounds(
         return found, bias
 
     # Use the discounted controller: without a discount waiting is free, so one may wait for ever.
-    controller = _controller(model, graph, search.round.bounds.alphas, search.weight)
+    controller = search.controller(precision, 300)[0]
     model, graph, controller = jax.tree.map(lambda x: np.asarray(x)[0], (model, graph, controller))
     follow = Recursion(_ControllerBackup(model, controller))
     mix = Recursion(_InterpolationBackup(graph.interpolation, graph.beliefs @ model.reward.T))
@@ -427,11 +396,6 @@ def _representatives(alphas: Float[np.ndarray, "N S"], beliefs: Float[np.ndarray
         taken.append(np.maximum(values, best).sum(axis=1).argmax())
         best = np.maximum(best, values[taken[-1]])
     return alphas[taken] - np.median(best)
-
-
-@sized_jit
-def _controller(model: Pomdp, graph: BeliefGraph, alphas: Array, weight: Real) -> Controller:
-    return each_member(choose)(model, graph, alphas, weight=weight)[0]
 
 
 class BeliefRegret(SummedRegret):

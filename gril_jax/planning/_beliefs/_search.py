@@ -24,7 +24,14 @@ from gril_jax._core import _limits
 from gril_jax._core._compiling import sized_jit, timed
 from gril_jax._core._records import Array, Index, Real
 from gril_jax.planning._beliefs import _backups
-from gril_jax.planning._beliefs._backups import BeliefGraph, Bounds, Interpolation, Pomdp
+from gril_jax.planning._beliefs._backups import (
+    BeliefGraph,
+    Bounds,
+    Controller,
+    Interpolation,
+    Pomdp,
+)
+from gril_jax.planning._plan import EPS
 
 IMPROVEMENTS = 4  # policy improvements in one round under a geometric discount
 
@@ -119,6 +126,30 @@ def finite_round(
     (_, gap_share), _ = lax.scan(forth, nothing, (found, weights, restarts))
     gap = jnp.max(gaps * (restarts[:, None] > 0), axis=0)
     return Round(bounds, gap, upper.mean(axis=0), gap_share)
+
+
+@sized_jit
+@_backups.each_member
+def _greedy_controller(
+    model: Pomdp, graph: BeliefGraph, alphas: Array, *, weight: Real, pull: Real, sweeps: Index
+) -> tuple[Controller, Float[Array, "N S"], Real]:
+    """The controller, its α-vectors after up to `sweeps` backups, and how far they may yet fall."""
+    controller, _ = _backups.choose(model, graph, alphas, weight, pull)
+
+    def again(carry: tuple[Index, Array, Array]) -> tuple[Index, Array, Array]:
+        done, values, _ = carry
+        return done + 1, _backups.evaluate(model, controller, values, weight, 1 - weight), values
+
+    def fall(values: Array, before: Array) -> Array:
+        """How far each entry fell, or 0 if that is rounding, which is large for a penalty."""
+        change = before - values
+        return jnp.where(jnp.abs(change) > 4 * EPS * jnp.abs(values), change, 0)
+
+    def moving(carry: tuple[Index, Array, Array]) -> Array:
+        return (carry[0] < sweeps) & (jnp.max(jnp.abs(fall(*carry[1:]))) > 1e-12 * weight)
+
+    _, values, before = lax.while_loop(moving, again, again((0, alphas, alphas)))
+    return controller, values, jnp.max(fall(values, before), initial=0) * (1 - weight) / weight
 
 
 def trivial_bounds(model: Pomdp, beliefs: Array) -> Bounds:
@@ -248,6 +279,30 @@ class Search:
             )
 
         self._refine(solve, len(weights), precision, budget)
+
+    def controller(self, precision: float, sweeps: int) -> tuple[Controller, Bounds]:
+        """After `stationary`: a finite controller, and the bounds with the α-vectors that it earns.
+
+        The search's own vectors may rely on successors that it has dropped, so no policy is sure to
+        earn them. Each member gets the best of a few tries.
+        """
+        (bounds, gap, *_), weight, tried, earned = self.round, self.weight, [], []
+
+        def at_roots(alphas: Array) -> Float[np.ndarray, " M"]:
+            return np.einsum("mn,mns,mns->m", self.roots, self.beliefs, alphas)
+
+        enough = at_roots(bounds.alphas) - np.sum(self.roots * (precision + gap / 20), axis=1)
+        for pull in _backups.PULLS:
+            given: Any = {"weight": weight, "pull": pull, "sweeps": np.int32(sweeps)}
+            found = _greedy_controller(self.model, self.graph, bounds.alphas, **given)
+            tried.append(jax.device_get(found))
+            earned.append(at_roots(tried[-1][1]))
+            if np.all(np.max(earned, axis=0) >= enough):
+                break
+        best = np.argmax(earned, axis=0), np.arange(len(enough))
+        controller, values, to_fall = jax.tree.map(lambda *each: np.stack(each)[best], *tried)
+        alphas = values - to_fall[:, None, None]
+        return controller, bounds._replace(alphas=alphas, actions=controller.actions)
 
     def add_roots(self, beliefs: Sequence[Array], weights: Sequence[Array]) -> None:
         """Add each member's `beliefs` as roots of these `weights`, in up to 1/4 of the room."""

@@ -20,6 +20,7 @@ from scipy.sparse import csr_array
 from threadpoolctl import ThreadpoolController
 
 from gril_jax.envs._sparse_pomdps import offsets, ranges
+from gril_jax.planning._beliefs._backups import nearness
 from gril_jax.planning._beliefs._search import STANDARD_WORK, belief_key
 from gril_jax.planning._blocks._member import Member, check_room, row_max
 from gril_jax.planning._plan import EPS
@@ -236,10 +237,11 @@ class Graph:
         return weight * self.reward + (1 - weight) * sums.reshape(self.reward.shape)
 
     @on_one_thread
-    def choose(self, alphas: Float[np.ndarray, " K"], weight: float) -> Choice:
+    def choose(self, alphas: Float[np.ndarray, " K"], weight: float, pull: float = 0.0) -> Choice:
         follow, lower = np.zeros(len(self.near), int), np.zeros(len(self.near))
         for block in range(1, len(self.rows)):
             table = self.table(alphas, block)
+            table += pull and pull * nearness(self.table(self.beliefs, block))
             kept = distinct(table)  # most nodes share their α-vector with others
             nodes, table = self.nodes[block][kept], table[kept]
             for rows, points in self._chunks(block, len(nodes)):

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from gril_jax.envs._sparse_pomdps import ranges
+from gril_jax.planning._beliefs._backups import PULLS
 from gril_jax.planning._beliefs._search import Budget
 from gril_jax.planning._blocks._graph import (
     CALL,
@@ -28,7 +29,7 @@ from gril_jax.planning._blocks._member import Member, row_max
 _IMPROVEMENTS = 2  # of the policy, in one round under a geometric discount
 _GROWTH = 1.15  # of the number of nodes, in one round
 _FLOW_STEPS = 64  # of a finite horizon, for which visits are counted
-_TRIES = 4  # at a controller
+_MOVES = 3  # tries at a controller with its beliefs moved
 _EXPLORE = 0.2  # off policy, the share of visits that take any action
 
 
@@ -119,16 +120,20 @@ class BlockSearch:
 
         The search's own vectors may rely on successors that it has dropped, so no policy is sure to
         earn them. A controller that is greedy at each node's belief can earn much less, since other
-        beliefs lead there too. So each further try is greedy at the mean of those beliefs.
+        beliefs lead there too. So after the `PULLS`, a try is greedy at the mean of those.
         """
         graph, weight, (alphas, _, upper, informed) = self.graph, self.weight, self.bounds
         starts = graph.beliefs * max(self._explore, 1e-3) / len(graph)
         starts[: graph.first[1]] = graph.beliefs[: graph.first[1]]
         enough = np.sum(starts * alphas) - precision - (upper - graph.values(alphas))[0] / 20
         tried: list[tuple[float, Controller, np.ndarray]] = []
-        while len(tried) < _TRIES and not (tried and tried[-1][0] >= enough):
-            at = graph.moved_to(tried[-1][1].visits(starts, weight)) if tried else graph
-            found = at.controller(at.choose(alphas, weight))
+        while len(tried) < len(PULLS) + _MOVES and not (tried and tried[-1][0] >= enough):
+            if (number := len(tried)) < len(PULLS):
+                at, pull = graph, PULLS[number]
+            else:
+                before = tried[0 if number == len(PULLS) else -1][1]
+                at, pull = graph.moved_to(before.visits(starts, weight)), 0.0
+            found = at.controller(at.choose(alphas, weight, pull))
             values = found.value(alphas, weight)
             tried.append((np.sum(starts * values), found, values))
         _, found, values = max(tried, key=lambda x: x[0])
