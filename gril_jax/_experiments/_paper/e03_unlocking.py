@@ -35,7 +35,7 @@ def jumps(ax: Axes, steps: int = 300) -> list[claims.Check]:
     for run in range(12):
         trace = gril.trace(CLASS, AGENT, discount=DISCOUNT, steps=steps, truth=0, run=run)
         action, resampled = (trace[name][0].to_numpy() for name in ("action", "resampled"))
-        first = (action[:-1] == ALPHA) & (np.append(1, action[:-2]) != ALPHA) & ~resampled[1:]
+        first = (action[:-1] == ALPHA) & (np.insert(action[:-2], 0, 1) != ALPHA) & ~resampled[1:]
         after = np.flatnonzero(first) + 2
         if len(after) and len(least) < 4:
             at = np.union1d(after, np.arange(1, steps, 6))
