@@ -14,16 +14,16 @@ from scipy.special import rel_entr
 import gril_jax
 from gril_jax._core._random import Key
 from gril_jax._core._records import Index, windows
+from gril_jax._engine._reference import Setup
 from gril_jax._results._dataset import Notice, notice_details, outline
 from gril_jax._results._statistics._intervals import FAR_LESS_LIKELY
 from gril_jax._study._experiment import Experiment, fixed_truths, possible_truths
 from gril_jax._study._study import Study
 from gril_jax.agents import Informed, Thompson
-from gril_jax.agents._protocol import Actor
 from gril_jax.discounts import Epsilon
 from gril_jax.discounts._discount import as_tolerance
 from gril_jax.envs._gaussian import Arms, FixedArms
-from gril_jax.envs._model import Form, Model, Percept, is_bandit
+from gril_jax.envs._model import Form, Model, is_bandit
 from gril_jax.envs._pomdp_forms import Pomdps
 from gril_jax.envs._tabular import Mdps, Tabular
 from gril_jax.planning._plan import Planner, RewardUnits
@@ -102,13 +102,12 @@ def _deterministic(study: Study) -> list[str]:
     """The agents whose runs follow from the truth alone: neither they nor it use a random key."""
     model, one = study.problem.model, np.int32(1)  # stands for any member, step or action
 
-    def first_percept(key: Key, one: Index, model: Model) -> Percept:
-        return model.reset(one, key)[1]
-
     def truth_steps(key: Key, one: Index, model: Model) -> Any:
         return model.step(one, model.reset(one, key)[0], one, one, key)
 
-    def actor_steps(key: Key, one: Index, actor: Actor, percept: Percept) -> Any:
+    def actor_steps(key: Key, one: Index, setup: Setup) -> Any:
+        actor, percept = setup.actor, setup.truths.reset(one, jax.random.key(0))[1]
+        percept = setup.reader.first(percept)[1] if setup.reader else percept
         return actor.act(actor.resample(actor.start(percept, key), one, key), one, key)
 
     def uses_key(function: Callable[..., Any], *arguments: Any) -> bool:
@@ -128,9 +127,8 @@ def _deterministic(study: Study) -> list[str]:
             return []
     elif uses_key(truth_steps, model):
         return []
-    percept = jax.eval_shape(first_percept, key, one, model)
-    actors = {label: windows(actor, 1)[0] for label, actor in study.actors.items()}
-    return [label for label, x in actors.items() if not uses_key(actor_steps, x, percept)]
+    setups = {label: study.setup_of(label, model, x, ()) for label, x in study.actors.items()}
+    return [label for label, x in setups.items() if not uses_key(actor_steps, windows(x, 1)[0])]
 
 
 def _lai_robbins(experiment: Experiment) -> dict[str, float]:

@@ -105,3 +105,25 @@ def test_a_random_family_as_truths():
 def test_truths_that_do_not_fit(truths, message):
     with pytest.raises(gril.InputError, match=message):
         gril.simulate(envs.bandits([0.5, 0.6]), Random(), steps=1, truths=truths)
+
+
+def test_a_class_of_mdps_meets_a_machine_that_leaves_nothing_to_chance():
+    """The machine pays 1 for action 0 and shows percept 0, as both members' state 0 allows."""
+    moves = np.array([[[[p, 1 - p]] * 2] * 2 for p in (0.5, 0.9)])
+    made = gril.envs.mdps(moves, [[1, 1], [1, 1]])
+    truths = gril.envs.machines(np.ones((1, 1, 2, 1)), [[[[0]]]], [1])
+    settings = {"discount": Geometric(0.5), "steps": 5, "runs": 2, "truths": truths}
+    result = gril.simulate(made, gril.agents.Thompson(), **settings)
+    assert (result["total_reward"] == result["t"]).all()
+
+
+def test_machines_that_number_their_percepts_apart_are_paired_by_label():
+    """The truth lists tails first and gives it always, so 6 steps make the odds 0.8⁶ to 0.2⁶."""
+
+    def coin(heads, state, action):
+        rows = [(heads, "heads", 0, 0), (1 - heads, "tails", 0, 0)]
+        return rows if heads else rows[::-1]
+
+    made, truths = (gril.envs.from_function(coin, x, start=0, actions=2) for x in ([0.2, 0.8], [0]))
+    trace = gril.trace(made, gril.agents.Greedy(), steps=6, truths=truths)
+    assert trace["posterior"][0, -1, 0] == pytest.approx(0.8**6 / (0.8**6 + 0.2**6))
