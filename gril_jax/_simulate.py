@@ -24,15 +24,15 @@ from gril_jax._core._progress import is_watched, progress_bar
 from gril_jax._core._random import Key, halves
 from gril_jax._core._records import Index, is_built_in, wholes
 from gril_jax._engine import _reference
-from gril_jax._engine._driver import Engine, fetch
+from gril_jax._engine._driver import Engine
 from gril_jax._engine._reference import Run, Setup
 from gril_jax._study import _experiment
 from gril_jax._study._execute import Display, Pool, complete, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
-from gril_jax._tallies import Step
+from gril_jax._tallies import Memory, Step
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Agent, Memory, prepared
+from gril_jax.agents._protocol import Agent, prepared
 from gril_jax.discounts._discount import Discount
 from gril_jax.envs._class import EnvironmentClass
 from gril_jax.envs._model import Form, World
@@ -189,15 +189,12 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
             recorder = Recorder(actor, len(names), form.actions, _PAGE)
             setup = study.setup_of(label, form, actor, [recorder])
             engine = Engine(setup, label, 1, experiment.kernel)
-            state, pages = engine.start(streams, members), []
-            while state.t <= until:
-                state = engine.advance(state, min(state.t + _PAGE, until + 1))
-                pages.append(fetch(engine.read(state), 1))
+            ends = [*range(_PAGE, until, _PAGE), until]
+            pages = list(engine.readings(engine.start(streams, members), ends))
             traces.append({k: np.concatenate([x[k][0] for x in pages])[:until] for k in pages[0]})
 
     weights = [xr.DataArray(x.pop("representation_posterior"), dims=_WEIGHED) for x in traces]
     columns = {name: np.stack([trace[name] for trace in traces]) for name in traces[0]}
-    del columns["learns"]
     columns["resampled"] = columns["resampled"] == 1
     for name in ("state", "observation") if isinstance(form, Form) else ():
         columns[name] = columns[name].astype(np.int32)
@@ -219,7 +216,7 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
     return found.assign(representation_posterior=xr.concat(each, "agent", join="outer"))
 
 
-class State(NamedTuple):
+class RunState(NamedTuple):
     """One run before step `t`."""
 
     t: Index
@@ -236,7 +233,7 @@ class State(NamedTuple):
 
 def interaction(
     environments: EnvironmentClass, agent: Agent, *, steps: float, discount: Discount | None = None
-) -> tuple[Callable[[Key, Index], State], Callable[[State], tuple[State, Step]]]:
+) -> tuple[Callable[[Key, Index], RunState], Callable[[RunState], tuple[RunState, Step]]]:
     """Plan on the host, and return `init(key, truth)` and `step(state)`.
 
     They are the reference kernel's own, and need `jax.enable_x64`. `init` gives a state, which has
@@ -256,15 +253,15 @@ def interaction(
     actor, _ = prepared(agent, Problem(made, discount, last))
     setup = jax.device_put(wholes(Setup(made.model, actor, ()), last))
 
-    def init(key: Key, truth: Index) -> State:
+    def init(key: Key, truth: Index) -> RunState:
         _require_x64()
         if not isinstance(truth, jax.core.Tracer):
             _checks.integer("truth", truth, 0, len(made) - 1)
         check_shape("truth", member := jnp.asarray(truth, jnp.int32), ())
         high, low = halves(key).astype(jnp.uint64)
-        return State(jnp.int32(1), _reference.start(setup, high << 32 | low, member))
+        return RunState(jnp.int32(1), _reference.start(setup, high << 32 | low, member))
 
-    def step(state: State) -> tuple[State, Step]:
+    def step(state: RunState) -> tuple[RunState, Step]:
         _require_x64()
         t = jnp.minimum(state.t, last)
         run, resampled = _reference.resample_if_due(setup, state.run, t)
@@ -275,7 +272,7 @@ def interaction(
         seen = seen._replace(
             t=state.t, reward=reward, memory=run.memory, truths=None, acted_on=None
         )
-        return State(state.t + 1, run), seen
+        return RunState(state.t + 1, run), seen
 
     return (init, step) if is_built_in(setup) else (afresh(init), afresh(step))
 

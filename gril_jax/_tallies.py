@@ -21,7 +21,7 @@ from gril_jax.envs._model import Model, Percept, World, is_bandit, state_in
 from gril_jax.envs._tabular import Tabular
 
 Count: TypeAlias = Any  # what a tally carries for one run: a pytree of arrays
-Memory: TypeAlias = Any  # what an agent carries for one run
+Memory: TypeAlias = Any  # what an agent carries for one run: a pytree of arrays of fixed shapes
 
 _WINDOW_BYTES = 2**20
 

@@ -202,12 +202,10 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
         study.problem.truths = np.unique(members)
         with jax.enable_x64(True), timed() as seconds:
             setups, truths = study.setups_for(streams, members)
-            engine, columns = Engine(setups[label], label, len(streams)), []
+            engine = Engine(setups[label], label, len(streams))
             runs = fetch(engine.start(streams, truths).blocks, len(streams))
             state = engine.resume(runs._replace(memory=np.arange(len(streams), dtype=np.int32)), 1)
-            for t in experiment.checkpoints.tolist():
-                state = engine.advance(state, t + 1)
-                columns.append(fetch(engine.read(state), state.runs))
+            columns = list(engine.readings(state, experiment.checkpoints))
         metrics = {
             name: np.stack([x[name] for x in columns], -1)[None, None] for name in columns[0]
         }

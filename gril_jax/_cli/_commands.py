@@ -208,10 +208,10 @@ def solve(
     from gril_jax import planning
 
     if out:
-        from gril_jax._results._storage._text import check_place
+        from gril_jax._results._storage._text import check_plan_path
 
         for path in out:
-            check_place(path, overwrite)
+            check_plan_path(path, overwrite)
     problem: Path | gril_jax.envs.EnvironmentClass = file
     if file.suffix.lower() == ".toml":
         from gril_jax._experiments._build import class_of
@@ -238,8 +238,8 @@ def solve(
     if as_json:
         print(json.dumps(fields))
     else:
-        shown = (key for key in _FORMATS if fields[key] is not None)
-        print_table([(key, format(fields[key], _FORMATS[key])) for key in shown], left=2)
+        keys = (key for key in _FORMATS if fields[key] is not None)
+        print_table([(key, format(fields[key], _FORMATS[key])) for key in keys], left=2)
 
 
 def examples(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
@@ -302,9 +302,9 @@ def plot(
     import matplotlib.pyplot as plt
 
     from gril_jax._results._dataset import agents_of, nameable
-    from gril_jax._results._figures._style import check_place, styled, write_figure
+    from gril_jax._results._figures._style import check_figure_path, styled, write_figure
 
-    check_place(out, overwrite)
+    check_figure_path(out, overwrite)
     across, down = _inches("--width", width), _inches("--height", height)
     with _selection(folder, select) as result, styled(style):
         figure = gril_jax.plot(

@@ -148,7 +148,8 @@ def facts(study: Study) -> Iterator[tuple[str, str]]:
     """The rows that `gril check` prints."""
     experiment, about = study.experiment, study.agents_problem.model.describe()
     rewards = ", rewards from {:g} to {:g}".format(*x) if (x := about.get("reward_range")) else ""
-    yield "class", f"{about['form']}: {experiment.environments.sizes}{rewards}"
+    form = "bandits" if (about["form"], about.get("states")) == ("mdps", 1) else about["form"]
+    yield "class", f"{form}: {experiment.environments.sizes}{rewards}"
     if "truths" in experiment.classes:
         yield "truths", experiment.truths.sizes
     for name, fact in experiment.environments.facts.items():

@@ -85,6 +85,13 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
     return value
 
 
+def table(value: Any, keys: Collection[str], example: str) -> Mapping[str, Any]:
+    """A table of settings that has only these `keys`."""
+    if not isinstance(value, Mapping):
+        raise InputError(f"it is {shown(value)}; it must be a table, such as {example}")
+    return {choice("key", key, keys): x for key, x in value.items()}
+
+
 def label(name: str, value: Any) -> str:
     """Text that names an agent or a member: one line, with no control characters."""
     if (

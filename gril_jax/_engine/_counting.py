@@ -18,8 +18,8 @@ from gril_jax._core._random import Purpose, key_for, noise_for
 from gril_jax._core._records import NEVER, Array, Flag, Index, Indices, flat_index, pick
 from gril_jax._core._vectors import computed_once, count, select
 from gril_jax._engine._reference import Fault, Kernel, Run, Setup, checked_action
-from gril_jax._tallies import Absorbing, CountedSteps
-from gril_jax.agents._protocol import Actor, Memory
+from gril_jax._tallies import Absorbing, CountedSteps, Memory
+from gril_jax.agents._protocol import Actor
 from gril_jax.envs._tabular import Mdps
 from gril_jax.metrics._protocol import step_to
 

@@ -270,6 +270,12 @@ class Engine:
         """The metrics after the steps so far. They stay on the device until `fetch`."""
         return self._each("read", state, state.t - 1)
 
+    def readings(self, state: State, steps: Iterable[int]) -> Iterator[dict[str, Any]]:
+        """Advance the runs, and yield their metrics by run after each of these `steps`."""
+        for t in steps:
+            state = self.advance(state, int(t) + 1)
+            yield fetch(self.read(state), state.runs)
+
     def _check(self, blocks: list[Run], t: int) -> None:
         for faults in (jax.device_get(block.fault) for block in blocks if block.fault is not None):
             for place in np.argwhere(faults.kind > 0):

@@ -14,9 +14,9 @@ from gril_jax._core._checks import is_ours
 from gril_jax._core._errors import InputError
 from gril_jax._core._random import Key, Purpose, key_for, noise_for
 from gril_jax._core._records import Array, Flag, Index, Record, is_built_in, pick, static
-from gril_jax._tallies import Count, Step, Tally
+from gril_jax._tallies import Count, Memory, Step, Tally
 from gril_jax.agents._posterior import outliving_refutation
-from gril_jax.agents._protocol import Actor, Memory
+from gril_jax.agents._protocol import Actor
 from gril_jax.envs._aligning import Reader
 from gril_jax.envs._model import Model, World
 

@@ -27,8 +27,9 @@ from gril_jax._core._records import Array
 from gril_jax._engine import _driver
 from gril_jax._engine._driver import Engine, State, compile_together, fetch
 from gril_jax._results._dataset import Notice, Shard, assemble, columns_of, cost_details
+from gril_jax._results._statistics._findings import with_findings
 from gril_jax._results._statistics._intervals import StudyFacts
-from gril_jax._results._statistics._summary import for_stopping, with_findings
+from gril_jax._results._statistics._summary import for_stopping
 from gril_jax._study import _experiment, _study
 from gril_jax._study._experiment import Experiment, Target
 from gril_jax._study._provenance import outline_of

@@ -39,15 +39,8 @@ class Target(Settings):
 
     @classmethod
     def of(cls, table: Any, agents: Collection[str]) -> "Target":
-        if not isinstance(table, Mapping):
-            raise InputError(
-                f"it is {shown(table)}; it must be a table, such as {{ half_width = 0.1 }}"
-            )
-        for key in table:
-            _checks.choice("key", key, [field.name for field in fields(cls)])
-        widths = {
-            key: table[key] for key in ("half_width", "relative") if table.get(key) is not None
-        }
+        table = _checks.table(table, [x.name for x in fields(cls)], "{ half_width = 0.1 }")
+        widths = {k: table[k] for k in ("half_width", "relative") if table.get(k) is not None}
         if len(widths) != 1:
             raise InputError("give either half_width or relative")
         if table.get("baseline") is not None:

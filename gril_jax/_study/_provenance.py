@@ -7,13 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import breadth_first_order
 from scipy.special import rel_entr
 
 import gril_jax
 from gril_jax._core._random import Key
 from gril_jax._core._records import Index, windows
+from gril_jax._core._sparse import reachable
 from gril_jax._engine._reference import Setup
 from gril_jax._results._dataset import Notice, notice_details, outline
 from gril_jax._results._statistics._intervals import FAR_LESS_LIKELY
@@ -21,7 +20,7 @@ from gril_jax._study._experiment import Experiment, fixed_truths, possible_truth
 from gril_jax._study._study import Study
 from gril_jax.agents import Informed, Thompson
 from gril_jax.discounts import Epsilon
-from gril_jax.discounts._discount import as_tolerance
+from gril_jax.discounts._epochs import as_tolerance
 from gril_jax.envs._gaussian import Arms, FixedArms
 from gril_jax.envs._model import Form, Model, is_bandit
 from gril_jax.envs._pomdp_forms import Pomdps
@@ -219,13 +218,10 @@ def _communicates(form: Tabular, member: int) -> bool:
     """Whether every state that can be reached can reach every other."""
     possible = form.probs[member, 0] > 0
     targets = np.broadcast_to(form.next_state, form.probs.shape)[member, 0][possible]
-    edges = (np.nonzero(possible)[0], targets)
-    graph = coo_array((np.ones(len(targets)), edges), shape=(form.states,) * 2).tocsr()
-    starts = np.flatnonzero(np.broadcast_to(form.initial, (form.members, form.states))[member])
-    onward, back = (
-        set(breadth_first_order(x, starts[0], return_predecessors=False)) for x in (graph, graph.T)
-    )
-    return set(starts) <= onward <= back
+    starts = np.broadcast_to(form.initial > 0, (form.members, form.states))[member]
+    sources, one = np.nonzero(possible)[0], np.arange(form.states) == starts.argmax()
+    onward, back = reachable(sources, targets, one), reachable(targets, sources, one)
+    return bool(np.all((starts <= onward) & (onward <= back)))
 
 
 def _rare_outcomes(experiment: Experiment, truths: Any) -> dict[str, float] | None:

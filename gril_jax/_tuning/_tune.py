@@ -16,7 +16,7 @@ from gril_jax._core import _checks, _limits
 from gril_jax._core._compiling import Retraced, jit
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._records import Array
-from gril_jax._engine._driver import Engine, fetch
+from gril_jax._engine._driver import Engine
 from gril_jax._engine._reference import Setup
 from gril_jax._results._statistics._summary import summarise
 from gril_jax._study import _experiment
@@ -69,9 +69,7 @@ class GradientEstimator:
         streams, members = (x.ravel() for x in _experiment.assign(self.experiment, runs))
         state, regret = engine.start(streams, members), np.zeros(len(members))
         gradient = np.zeros((len(members), len(prior)))
-        for t in self.experiment.checkpoints.tolist():
-            state = engine.advance(state, t + 1)
-            found = fetch(engine.read(state), state.runs)
+        for found in engine.readings(state, self.experiment.checkpoints):
             added, regret = found["regret"] - regret, found["regret"]
             gradient += (added - _baseline(added, members))[:, None] * found["score"]
         return Batch(members, regret, gradient)

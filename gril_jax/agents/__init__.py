@@ -4,9 +4,10 @@ from gril_jax._core._records import static
 from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
 from gril_jax.agents._contexts import ContextPsrl
 from gril_jax.agents._estimating import Rlsvi, Ucbvi, Ucrl2
-from gril_jax.agents._index import BayesianQ, EpsilonGreedy, Gittins, KlUcb, LinUcb, QLearning, Ucb1
+from gril_jax.agents._index import EpsilonGreedy, Gittins, KlUcb, LinUcb, Ucb1
 from gril_jax.agents._learner import Bayes, BayesExp, Greedy, Inq, KnowledgeSeeking, Mdl, Optimistic
 from gril_jax.agents._members import Members
+from gril_jax.agents._model_free import BayesianQ, QLearning
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, Pace

@@ -161,7 +161,7 @@ class BetaArms(Belief):
         return Pace(in_lanes=len(self.prior) <= 2 * MOST_ARMS, scratch=24 * len(self.prior))
 
 
-class Pulls(NamedTuple):
+class ArmTotals(NamedTuple):
     number: Float[Array, " A"]
     total: Float[Array, " A"]  # of their rewards, each less the belief's `origin`
 
@@ -207,31 +207,31 @@ class GaussianArms(Belief):
         parts = units.origin, means - units.origin, weight, noises, model.actions
         return cls(*parts, _retention(forgetting))
 
-    def start(self, key: Key) -> Pulls:
-        return Pulls(jnp.zeros(self.arms), jnp.zeros(self.arms))
+    def start(self, key: Key) -> ArmTotals:
+        return ArmTotals(jnp.zeros(self.arms), jnp.zeros(self.arms))
 
     def locate(self, percept: Percept) -> None:
         return None
 
-    def learn(self, knowledge: Pulls, evidence: Evidence) -> Pulls:
+    def learn(self, knowledge: ArmTotals, evidence: Evidence) -> ArmTotals:
         arm, reward = evidence.action, evidence.percept.reward - self.origin
         number, total = (_faded(x, self.retention) for x in knowledge)
-        return Pulls(count_arm(number, arm, 1.0), count_arm(total, arm, reward))
+        return ArmTotals(count_arm(number, arm, 1.0), count_arm(total, arm, reward))
 
-    def draw(self, knowledge: Pulls, key: Key) -> Float[Array, " A"]:
+    def draw(self, knowledge: ArmTotals, key: Key) -> Float[Array, " A"]:
         return self._means(knowledge, normals(key, self.arms))
 
-    def mean_rewards(self, knowledge: Pulls, place: None) -> Float[Array, " A"]:
+    def mean_rewards(self, knowledge: ArmTotals, place: None) -> Float[Array, " A"]:
         return self._means(knowledge, jnp.zeros(self.arms))
 
-    def evidence_against(self, knowledge: Pulls, leader: Index) -> tuple[Array, Array]:
+    def evidence_against(self, knowledge: ArmTotals, leader: Index) -> tuple[Array, Array]:
         """As in `BetaArms`."""
         means, pulls = self.mean_rewards(knowledge, None), self.weight + knowledge.number
         variances = computed_once(self.noise**2 / pulls)
         spread = variances + row_of(variances, leader)
         return pulls, (row_of(means, leader) - means) ** 2 / (2 * spread)
 
-    def _means(self, knowledge: Pulls, deviations: Array) -> Float[Array, " A"]:
+    def _means(self, knowledge: ArmTotals, deviations: Array) -> Float[Array, " A"]:
         prior = self.weight, self.weight * self.mean, self.noise
         return _posterior_means(*knowledge, deviations, *prior)
 

@@ -26,7 +26,7 @@ from gril_jax.agents._protocol import Agent, Conditions, Pace
 from gril_jax.agents._sampler import Belief, Sample, Sampler, Use
 from gril_jax.agents._schedules import InEpochs, seen_state
 from gril_jax.agents._uses import Replan
-from gril_jax.discounts._discount import Tolerance, as_tolerance
+from gril_jax.discounts._epochs import Tolerance, as_tolerance
 from gril_jax.envs._model import Percept, Percepts
 from gril_jax.planning._tabular._sampled import Outlook
 
@@ -133,7 +133,7 @@ class Contexts(NamedTuple):
     state: Index  # of an MDP, only to tell which percept an outcome is
 
 
-class Counted(NamedTuple):
+class ContextCounts(NamedTuple):
     log_weights: Float[Array, " K"]  # the log of the prior times the marginal likelihood
     moves: tuple[Int[Array, " SAE"], ...]
     visits: tuple[Int[Array, " SA"], ...]
@@ -149,10 +149,10 @@ class Representations(Belief):
 
     has_private_draws = False
 
-    def start(self, key: Key) -> Counted:
+    def start(self, key: Key) -> ContextCounts:
         moves = tuple(jnp.zeros(x.size, jnp.int32) for x in self.next_state)
         visits = tuple(x[:: len(self.rewards)] for x in moves)
-        return Counted(-math.log(2) * jnp.arange(len(moves)), moves, visits)
+        return ContextCounts(-math.log(2) * jnp.arange(len(moves)), moves, visits)
 
     def locate(self, percept: Percept) -> Contexts:
         first = (jnp.int32(0),) * len(self.next_state)
@@ -165,7 +165,7 @@ class Representations(Belief):
         after = (pick(x, s, action, seen) for x, s in zip(self.next_state, place.each, strict=True))
         return Contexts(tuple(after), seen_state(percept, len(self.percepts))), (pairs, seen)
 
-    def learn(self, knowledge: Counted, evidence: tuple[Any, Index]) -> Counted:
+    def learn(self, knowledge: ContextCounts, evidence: tuple[Any, Index]) -> ContextCounts:
         """Each representation gave the percept the chance (n + c) / (its visits + E c)."""
         (pairs, seen), size, c = evidence, len(self.rewards), self.concentration
         moves, visits, chances = [], [], []
@@ -176,9 +176,9 @@ class Representations(Belief):
             n, total = pick(moves[-1], pair * size + seen) - 1, pick(visits[-1], pair) - 1
             chances.append((n + c) / (total + size * c))
         logs = knowledge.log_weights + logarithm(computed_once(jnp.stack(chances)))
-        return Counted(logs, tuple(moves), tuple(visits))
+        return ContextCounts(logs, tuple(moves), tuple(visits))
 
-    def draw(self, knowledge: Counted, key: Key) -> Index:
+    def draw(self, knowledge: ContextCounts, key: Key) -> Index:
         return draw_member(key, from_top(knowledge.log_weights))
 
     def blank_draw(self) -> Index:

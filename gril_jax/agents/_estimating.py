@@ -24,14 +24,14 @@ from gril_jax.agents._protocol import Agent, Choosing, Pace
 from gril_jax.agents._sampler import Belief, Evidence, Sample, Sampler, Use
 from gril_jax.agents._schedules import Doubling, InEpochs, seen_state
 from gril_jax.agents._uses import Replan
-from gril_jax.discounts._discount import Tolerance, as_tolerance
+from gril_jax.discounts._epochs import Tolerance, as_tolerance
 from gril_jax.envs._model import Percept
 from gril_jax.planning._tabular._sampled import Outlook, Plausible, tie_ranks
 
 _NEEDS = (_needs.seen_state, _needs.bounded_rewards, _needs.listed_mdp)
 
 
-class Counted(NamedTuple):
+class SeenCounts(NamedTuple):
     outcomes: Int[Array, " SAB"]
     plans: Index  # that have been made
 
@@ -49,24 +49,24 @@ class SeenOutcomes(Belief):
         form: Any = problem.form
         return form.next_state[0, 0], np.asarray(problem.reward_scale(form.reward[0, 0]))
 
-    def start(self, key: Key) -> Counted:
-        return Counted(jnp.zeros(self.reward.size, jnp.int32), jnp.int32(0))
+    def start(self, key: Key) -> SeenCounts:
+        return SeenCounts(jnp.zeros(self.reward.size, jnp.int32), jnp.int32(0))
 
     def locate(self, percept: Percept) -> Index:
         return seen_state(percept, len(self.reward))
 
-    def learn(self, knowledge: Counted, evidence: Evidence) -> Counted:
+    def learn(self, knowledge: SeenCounts, evidence: Evidence) -> SeenCounts:
         outcome = evidence.place, evidence.action, evidence.percept.outcome
         counts = count(knowledge.outcomes, flat_index(self.reward.shape, *outcome), 1)
         return knowledge._replace(outcomes=counts)
 
-    def before_draw(self, knowledge: Counted, key: Key) -> Counted:
+    def before_draw(self, knowledge: SeenCounts, key: Key) -> SeenCounts:
         return knowledge._replace(plans=knowledge.plans + 1)
 
-    def draw(self, knowledge: Counted, key: Key) -> Any:
+    def draw(self, knowledge: SeenCounts, key: Key) -> Any:
         return knowledge.outcomes.reshape(self.reward.shape).astype(float)
 
-    def absorb(self, knowledge: Counted, counts: Int[Array, "S A B"]) -> Counted:
+    def absorb(self, knowledge: SeenCounts, counts: Int[Array, "S A B"]) -> SeenCounts:
         return knowledge._replace(outcomes=knowledge.outcomes + counts.ravel())
 
     def pace(self) -> Pace:
@@ -103,7 +103,7 @@ class Ucbvi(Choosing):
 class WithBonus(SeenOutcomes):
     constant: Real | None
 
-    def draw(self, knowledge: Counted, key: Key) -> Outlook:
+    def draw(self, knowledge: SeenCounts, key: Key) -> Outlook:
         counts = super().draw(knowledge, key)
         visits, usual = jnp.sum(counts, axis=-1), jnp.sqrt(2 * jnp.log(2.0 + knowledge.plans))
         probs = counts / jnp.maximum(visits, 1)[..., None]
@@ -147,7 +147,7 @@ class WithNoise(SeenOutcomes):
     noise: Real
     per_step: Real  # the part of the deviation that is this times h / n
 
-    def draw(self, knowledge: Counted, key: Key) -> Outlook:
+    def draw(self, knowledge: SeenCounts, key: Key) -> Outlook:
         """Outcomes that were not seen count as 0."""
         counts = super().draw(knowledge, key)
         n, z = jnp.sum(counts, axis=-1) + self.weight, normals(key, *counts.shape[:2])

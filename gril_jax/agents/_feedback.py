@@ -14,8 +14,9 @@ from gril_jax._core._limits import format_bytes
 from gril_jax._core._random import Key
 from gril_jax._core._records import Array, Flag, Formula, Index, Series, flat_index, size_of, static
 from gril_jax._core._rings import Ring, at_row, empty_ring, over_rows, with_row
+from gril_jax._tallies import Memory
 from gril_jax.agents._problem import Feedback, Problem
-from gril_jax.agents._protocol import Actor, Conditions, Memory, Pace, pace_of, specialised
+from gril_jax.agents._protocol import Actor, Conditions, Pace, pace_of, specialised
 from gril_jax.agents._sampler import Sampler
 from gril_jax.agents._schedules import epochs_of
 from gril_jax.envs._aligning import Reader

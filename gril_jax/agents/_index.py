@@ -1,37 +1,35 @@
-"""Agents that take the action of the largest index: an arm's bound, or a Q value that is learnt."""
+"""Bandit agents that pull the arm of the largest index, such as an upper confidence bound."""
 
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import betainc, entr
+from jax.scipy.special import entr
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import PerArm, checked, unchanged
-from gril_jax._core._random import Key, gammas, normals, one_of, split, uniform
+from gril_jax._core._random import Key, one_of, uniform
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
-from gril_jax._core._vectors import across, computed_once, count, largest
+from gril_jax._core._vectors import across, computed_once, largest
 from gril_jax.agents import _needs
 from gril_jax.agents._conjugate import (
+    ArmTotals,
     Averages,
     BetaArms,
     Flips,
     LinearWeights,
-    Pulls,
     Regression,
 )
 from gril_jax.agents._problem import Feedback, Problem
 from gril_jax.agents._protocol import Actor, Agent, Choosing, Pace, tie_key
 from gril_jax.agents._sampler import Belief, Knowledge, Place
-from gril_jax.agents._schedules import seen_state
 from gril_jax.envs._model import Percept
+from gril_jax.planning._gittins import gittins_indices
 from gril_jax.planning._plan import EPS
-from gril_jax.planning._solvers import gittins_indices
 
 _NEWTON_STEPS = 6
 _UNTRIED = 1e300  # the index of an arm that has not been pulled
@@ -50,7 +48,7 @@ def _tied(values: Float[Array, " A"]) -> Bool[Array, " A"]:
     return computed_once(values >= top - 4 * EPS * jnp.abs(top))
 
 
-def _law_of_best(values: Float[Array, " A"], random_ties: bool) -> Float[Array, " A"]:
+def law_of_best(values: Float[Array, " A"], random_ties: bool) -> Float[Array, " A"]:
     """The chance that `best_action` gives each."""
     tied = _tied(values) if random_ties else np.arange(len(values)) == best_action(values, None)
     return tied / jnp.sum(tied, dtype=float)
@@ -91,7 +89,7 @@ class Indexed(Actor):
         if not unchanged(self.belief, Belief, "before_draw"):  # which draws particles
             return None
         values = self._allowed(self.indices(*memory, t, None), memory.place)
-        return _law_of_best(values, self.random_ties)
+        return law_of_best(values, self.random_ties)
 
     def observe(self, memory: Statistics, t: Index, action: Index, percept: Percept) -> Statistics:
         place, evidence = self.belief.track(memory.place, t, action, percept)
@@ -174,7 +172,7 @@ class UpperBound(Indexed):
     def bound(self, mean: Float[Array, " A"], budget: Float[Array, " A"]) -> Float[Array, " A"]:
         """For rewards of range 1, where the `budget` is ln n over the arm's pulls."""
 
-    def indices(self, knowledge: Pulls, place: Any, t: Index, key: Key) -> Float[Array, " A"]:
+    def indices(self, knowledge: ArmTotals, place: Any, t: Index, key: Key) -> Float[Array, " A"]:
         (pulls, total), fades = knowledge, self.belief.retention is not None
         n = across(jnp.add, pulls, 0) if fades else jnp.float64(self.feedback.heard(t))
         index = self.bound(total / (pulls * self.span), jnp.log(n) / pulls)
@@ -228,17 +226,17 @@ class EpsilonGreedy(Agent):
 class Dithering(Indexed):
     rate: Real
 
-    def indices(self, knowledge: Pulls, place: Any, t: Index, key: Key) -> Float[Array, " A"]:
+    def indices(self, knowledge: ArmTotals, place: Any, t: Index, key: Key) -> Float[Array, " A"]:
         return self._values(knowledge, place, computed_once(uniform(key) < self.rate))
 
-    def _values(self, knowledge: Pulls, place: Any, dithers: Flag) -> Float[Array, " A"]:
+    def _values(self, knowledge: ArmTotals, place: Any, dithers: Flag) -> Float[Array, " A"]:
         pulls, total = knowledge
         turn = np.arange(1, len(pulls) + 1) + (0 if place is None else len(pulls) * place)
         return jnp.where(pulls > 0, jnp.where(dithers, 0, total / pulls), _UNTRIED / turn)
 
     def action_law(self, memory: Statistics, t: Index, drew: Flag) -> Float[Array, " A"]:
         best, anything = (
-            _law_of_best(self._allowed(self._values(*memory, x), 0), True) for x in (False, True)
+            law_of_best(self._allowed(self._values(*memory, x), 0), True) for x in (False, True)
         )
         return self.rate * anything + (1 - self.rate) * best
 
@@ -315,209 +313,3 @@ class LinearBound(Indexed):
     def indices(self, knowledge: Regression, place: Any, t: Index, key: Key) -> Float[Array, " A"]:
         means = self.belief.mean_rewards(knowledge, place)
         return means + self.width * self.belief.deviations(knowledge, place)
-
-
-class Values(NamedTuple):
-    state: Index
-    q: Any  # a flat array over states and actions, or a tuple of them
-
-
-class Bootstrapping(Actor):
-    """Its target is r + γ × a value of the next state, and r alone at an episode's end."""
-
-    gamma: Real
-    episode_length: int = static()
-    allowed: Bool[Array, "S A"]
-
-    @staticmethod
-    def parts(problem: Problem) -> tuple[Real, int, Array]:
-        return np.float64(problem.gamma), problem.episode_length, problem.allowed
-
-    def place_in(self, memory: Values) -> Index:
-        return memory.state
-
-    def with_place(self, memory: Values, place: Index) -> Values:
-        return memory._replace(state=place)
-
-    def rebranch(self, memory: Values, t: Index, key: Key) -> Values:
-        return memory
-
-    def _weight(self, t: Index) -> Real:
-        """Of the next state's value, after step `t`."""
-        if not self.episode_length:
-            return self.gamma
-        return jnp.where(t % self.episode_length == 0, 0, self.gamma)
-
-    def _states(self, percept: Percept) -> tuple[Index, Index]:
-        """Where a step arrived, and where the next one is taken."""
-        states = len(self.allowed)
-        return 0 if states == 1 else percept.observation, seen_state(percept, states)
-
-    def _pairs(self, state: Index) -> Array:
-        actions = self.allowed.shape[1]
-        return state * actions + np.arange(actions, dtype=np.int32)
-
-
-@dataclass(frozen=True, kw_only=True)
-class QLearning(Agent):
-    """Q starts at `initial`, and moves by `step_size` toward r + γ max Q(s′).
-
-    At an episode's end it moves toward r. With probability `rate` the action is uniformly random,
-    and otherwise the best, ties at random. It needs a geometric discount, or episodes.
-    """
-
-    rate: float = checked(0.1, _checks.number, 0, 1)
-    step_size: float = checked(0.1, _checks.number, 0, 1, ends="(]")
-    initial: float = checked(0.0, _checks.number, -_limits.REWARD, _limits.REWARD)
-
-    kind = "q_learning"
-    needs = (_needs.seen_state,)
-
-    def prepare(self, problem: Problem) -> Actor:
-        settings = np.array([self.rate, self.step_size, self.initial])
-        return QActor(*Bootstrapping.parts(problem), *settings)
-
-
-class QActor(Bootstrapping):
-    rate: Real
-    step_size: Real
-    initial: Real
-
-    def start(self, percept: Percept, key: Key) -> Values:
-        q = jnp.where(self.allowed.ravel(), self.initial, -jnp.inf)
-        return Values(self._states(percept)[1], q)
-
-    def act(self, memory: Values, t: Index, key: Key) -> tuple[Values, Index]:
-        q = pick(memory.q, self._pairs(memory.state))
-        dithers = computed_once(uniform(key) < self.rate) & (q > -jnp.inf)
-        return memory, best_action(jnp.where(dithers, 0, q), tie_key(key, True))
-
-    def action_law(self, memory: Values, t: Index, drew: Flag) -> Float[Array, " A"]:
-        q = pick(memory.q, self._pairs(memory.state))
-        anything = _law_of_best(jnp.where(q > -jnp.inf, 0, q), True)
-        return self.rate * anything + (1 - self.rate) * _law_of_best(q, True)
-
-    def observe(self, memory: Values, t: Index, action: Index, percept: Percept) -> Values:
-        pair = memory.state * self.allowed.shape[1] + action
-        arrived, state = self._states(percept)
-        later = across(jnp.maximum, pick(memory.q, self._pairs(arrived)), 0)[0]
-        error = percept.reward + self._weight(t) * later - pick(memory.q, pair)
-        return Values(state, count(memory.q, pair, computed_once(self.step_size * error)))
-
-
-@dataclass(frozen=True, kw_only=True)
-class BayesianQ(Choosing):
-    """Keep a Normal-Gamma law on each state and action's return.
-
-    A step counts as one sample of r + γ × the return of the next state's best action, by its first
-    two moments, after Dearden, Friedman and Russell (1998). It needs a geometric discount, or
-    episodes. That paper tunes its priors for each problem, so the defaults are ours.
-
-    Args:
-        selection: "sampling" takes the largest of drawn Q values; "vpi" the largest mean plus the
-            value of perfect information about it.
-        mean: of the prior; by default the middle of the possible returns.
-        count: how many samples that mean is worth.
-        shape: of the Gamma prior on the precision, above 1.
-        rate: of that; by default such that a return's deviation is the range of one reward. A
-            wider one, such as the range of returns, takes far longer to learn.
-    """
-
-    selection: str = checked("sampling", _checks.choice, ("sampling", "vpi"))
-    mean: float | None = checked(None, _checks.location)
-    count: float = checked(1.0, _checks.shape)
-    shape: float = checked(2.0, _checks.number, 1, 1e9, ends="(]")
-    rate: float | None = checked(None, _checks.spread)
-
-    kind = "bayesian_q"
-
-    @property
-    def needs(self) -> tuple[_needs.Need, ...]:
-        return (_needs.seen_state, *[_needs.typical_reward] * (self.mean is None))
-
-    def prepare(self, problem: Problem) -> Actor:
-        gamma, length = problem.gamma, problem.episode_length or np.inf
-        horizon = length if gamma == 1 else (1 - gamma**length) / (1 - gamma)
-        span, stated = problem.reward_scale.span, problem.environments.stated.mean
-        middle = sum(problem.reward_range) / 2 if stated is None else float(np.mean(stated))
-        mean = horizon * middle if self.mean is None else self.mean
-        rate = self.rate or float((self.shape - 1) * span**2)
-        problem.note(mean=mean, rate=rate)
-        prior = NormalGamma(*np.array([mean, self.count, self.shape, rate]))
-        samples = self.selection == "sampling"
-        return BayesianQActor(*Bootstrapping.parts(problem), prior, samples, self.random_ties)
-
-
-class NormalGamma(NamedTuple):
-    """A return is N(Q, 1/τ). τ is Gamma(`shape`, `rate`), and Q is N(`mean`, 1/`number` τ)."""
-
-    mean: Array
-    number: Array
-    shape: Array
-    rate: Array
-
-    @property
-    def variance(self) -> Array:
-        """Of a return."""
-        return (self.number + 1) / self.number * self.rate / (self.shape - 1)
-
-    @property
-    def scale(self) -> Array:
-        """Q is `mean` plus this times Student's t, with 2 `shape` degrees of freedom."""
-        return jnp.sqrt(self.rate / (self.shape * self.number))
-
-    def change(self, mean: Real, variance: Real) -> "NormalGamma":
-        """What one sample with these moments adds."""
-        surprise, more = mean - self.mean, self.number + 1
-        rate = (variance + self.number * surprise**2 / more) / 2
-        return NormalGamma(surprise / more, jnp.ones(()), jnp.full((), 0.5), rate)
-
-    def draw(self, key: Key) -> Float[Array, " A"]:
-        stretch = jnp.sqrt(self.shape / gammas(split(key, 0), self.shape))
-        return self.mean + self.scale * stretch * normals(split(key, 1), len(self.mean))
-
-    def excess(self, distance: Array) -> Array:
-        """E max(Q − `mean` − `distance`, 0). Past 10⁴ degrees of freedom it takes 10⁴."""
-        z, nu = distance / self.scale, jnp.minimum(2 * self.shape, 1e4)
-        tail = betainc(nu / 2, 0.5, nu / (nu + z**2)) / 2
-        return self.scale * ((nu + z**2) / (nu - 1) * jax.scipy.stats.t.pdf(z, nu) - z * tail)
-
-
-class BayesianQActor(Bootstrapping):
-    prior: NormalGamma
-    samples: bool = static()
-    random_ties: bool = static()
-
-    def start(self, percept: Percept, key: Key) -> Values:
-        q = NormalGamma(*(jnp.full(self.allowed.size, x) for x in self.prior))
-        return Values(self._states(percept)[1], q)
-
-    def act(self, memory: Values, t: Index, key: Key) -> tuple[Values, Index]:
-        q, means = self._row(memory.q, memory.state)
-        if self.samples:
-            index = q.draw(key)
-        else:  # knowing one Q pays if it would cross the best mean of the other actions
-            leads = jnp.arange(len(means)) == computed_once(jnp.argmax(means))
-            best, second = computed_once(
-                (jnp.max(means), jnp.max(means, where=~leads, initial=-np.inf))
-            )
-            rivals = computed_once(jnp.where(leads, second, best))
-            index = q.mean + jnp.where(rivals > -jnp.inf, q.excess(jnp.abs(rivals - q.mean)), 0)
-        index = jnp.where(means > -jnp.inf, index, -jnp.inf)
-        return memory, best_action(index, tie_key(key, self.random_ties))
-
-    def observe(self, memory: Values, t: Index, action: Index, percept: Percept) -> Values:
-        pair = memory.state * self.allowed.shape[1] + action
-        arrived, state = self._states(percept)
-        (later, means), weight = self._row(memory.q, arrived), self._weight(t)
-        leads = means == jnp.max(means)  # of several, none is favoured
-        variance = jnp.mean(later.variance, where=leads)
-        sample = percept.reward + weight * jnp.max(means), weight**2 * variance
-        change = computed_once(NormalGamma(*(pick(x, pair) for x in memory.q)).change(*sample))
-        q = NormalGamma(*(count(x, pair, by) for x, by in zip(memory.q, change, strict=True)))
-        return Values(state, q)
-
-    def _row(self, q: NormalGamma, state: Index) -> tuple[NormalGamma, Float[Array, " A"]]:
-        """A state's laws, and their means with −∞ for the actions that do not exist."""
-        row = NormalGamma(*(pick(x, self._pairs(state)) for x in q))
-        return row, jnp.where(pick(self.allowed, state), row.mean, -jnp.inf)

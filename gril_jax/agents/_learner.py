@@ -26,7 +26,7 @@ from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Choosing, Pace, tie_key
 from gril_jax.agents._sampler import Belief
-from gril_jax.discounts._discount import Tolerance, as_tolerance
+from gril_jax.discounts._epochs import Tolerance, as_tolerance
 from gril_jax.envs._class import Effort
 from gril_jax.envs._model import Filter, Form, Model, Percept, has, is_bandit
 from gril_jax.planning import _search

@@ -1,6 +1,6 @@
 """What agents and metrics are given to prepare with."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,7 +15,8 @@ from gril_jax._core._checks import is_ours
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._records import Array, Index, Real
 from gril_jax.discounts import Discount, Geometric
-from gril_jax.discounts._discount import GAP_MASS, Epochs, Horizons, as_tolerance, lookahead
+from gril_jax.discounts._discount import GAP_MASS, lookahead
+from gril_jax.discounts._epochs import Epochs, Horizons, as_tolerance
 from gril_jax.envs._class import FiniteClass, as_prior
 from gril_jax.envs._model import Form, Model, is_bandit
 from gril_jax.envs._tabular import Mdps
@@ -51,10 +52,7 @@ class Feedback(NamedTuple):
 
     @classmethod
     def of(cls, table: Any) -> "Feedback":
-        if not isinstance(table, Mapping):
-            raise InputError(f"it is {shown(table)}; it must be a table, such as {{ delay = 10 }}")
-        given = {_checks.choice("key", key, cls._fields): x for key, x in table.items()}
-        least = cls()._asdict()
+        given, least = _checks.table(table, cls._fields, "{ delay = 10 }"), cls()._asdict()
         return cls(**{k: _checks.integer(k, x, least[k], _limits.STEPS) for k, x in given.items()})
 
     @property

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -14,12 +14,11 @@ from gril_jax._core._checks import Settings, checked, covers, is_ours, unchanged
 from gril_jax._core._errors import InputError
 from gril_jax._core._random import Key, split
 from gril_jax._core._records import NEVER, Array, Flag, Index, Record
+from gril_jax._tallies import Memory
 from gril_jax.agents._needs import Need
 from gril_jax.agents._problem import Preparation, Problem
 from gril_jax.envs._model import Model, Percept
 from gril_jax.planning._plan import most_lost
-
-Memory: TypeAlias = Any  # a pytree of arrays, whose shapes and types stay the same
 
 
 class Pace(NamedTuple):

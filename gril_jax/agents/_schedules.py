@@ -13,7 +13,7 @@ from gril_jax._core._vectors import count
 from gril_jax.agents import _needs
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._sampler import Schedule
-from gril_jax.discounts._discount import Epoch, Epochs
+from gril_jax.discounts._epochs import Epoch, Epochs
 from gril_jax.envs._model import Percept
 
 
@@ -111,7 +111,7 @@ class Return(_OnStates):
         return clock[0], seen_state(percept, self.states) == clock[0]
 
 
-class Visits(NamedTuple):
+class VisitClock(NamedTuple):
     """A clock that counts each pair of a state and an action."""
 
     due: Flag
@@ -121,30 +121,30 @@ class Visits(NamedTuple):
 
 
 class _OnVisits(_OnStates):
-    def _first(self, percept: Percept, limit: Index) -> Visits:
+    def _first(self, percept: Percept, limit: Index) -> VisitClock:
         none = jnp.zeros(self.states * self.actions, jnp.int32)
-        return Visits(jnp.bool_(True), seen_state(percept, self.states), none, none + limit)
+        return VisitClock(jnp.bool_(True), seen_state(percept, self.states), none, none + limit)
 
-    def due(self, clock: Visits, t: Index) -> Flag:
+    def due(self, clock: VisitClock, t: Index) -> Flag:
         return clock.due
 
-    def drawn(self, clock: Visits) -> Visits:
+    def drawn(self, clock: VisitClock) -> VisitClock:
         return clock._replace(due=jnp.bool_(False))
 
-    def tick(self, clock: Visits, action: Index, percept: Percept) -> Visits:
+    def tick(self, clock: VisitClock, action: Index, percept: Percept) -> VisitClock:
         pair = clock.state * self.actions + action
         taken = count(clock.taken, pair, 1)
         due = clock.due | (pick(taken, pair) == pick(clock.limit, pair))
-        return Visits(due, seen_state(percept, self.states), taken, clock.limit)
+        return VisitClock(due, seen_state(percept, self.states), taken, clock.limit)
 
 
 class Doubling(_OnVisits):
     """Draws once some state and action was taken as often in this epoch as in all before it."""
 
-    def start(self, percept: Percept) -> Visits:
+    def start(self, percept: Percept) -> VisitClock:
         return self._first(percept, 0)
 
-    def drawn(self, clock: Visits) -> Visits:
+    def drawn(self, clock: VisitClock) -> VisitClock:
         return super().drawn(clock)._replace(limit=jnp.maximum(2 * clock.taken, 1))
 
 
@@ -153,7 +153,7 @@ class Known(_OnVisits):
 
     known: Index
 
-    def start(self, percept: Percept) -> Visits:
+    def start(self, percept: Percept) -> VisitClock:
         return self._first(percept, self.known)
 
 

@@ -24,7 +24,7 @@ from gril_jax.agents._protocol import Actor, Agent, Choosing, Pace
 from gril_jax.agents._sampler import Belief, Draw, Knowledge, Place, Sample, Sampler, Schedule, Use
 from gril_jax.agents._schedules import BY_NAME, EveryStep, Known, Never, check_timing, schedule_for
 from gril_jax.agents._uses import AtRandom, BestArm, BestArmOfEachStep, FollowPlan, Replan, TopTwo
-from gril_jax.discounts._discount import Tolerance, as_tolerance
+from gril_jax.discounts._epochs import Tolerance, as_tolerance
 from gril_jax.envs._tabular import Mdps
 from gril_jax.planning._plan import Plan, RewardUnits
 from gril_jax.planning._tabular._sampled import Outlook

@@ -21,7 +21,7 @@ from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Conditions
 from gril_jax.agents._sampler import Belief, Draw, Policy, Sample, Sampler, Schedule, Use
 from gril_jax.agents._schedules import epochs_of
-from gril_jax.discounts._discount import Epoch, Epochs
+from gril_jax.discounts._epochs import Epoch, Epochs
 from gril_jax.envs._model import Percept
 from gril_jax.planning._plan import Plan, Planner
 from gril_jax.planning._tabular._sampled import (

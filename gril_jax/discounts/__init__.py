@@ -2,7 +2,6 @@
 
 from gril_jax.discounts._discount import (
     Discount,
-    Epsilon,
     ExpSqrt,
     Finite,
     Geometric,
@@ -10,5 +9,6 @@ from gril_jax.discounts._discount import (
     Power,
     Table,
 )
+from gril_jax.discounts._epochs import Epsilon
 
 __all__ = ["Discount", "Epsilon", "ExpSqrt", "Finite", "Geometric", "Periodic", "Power", "Table"]

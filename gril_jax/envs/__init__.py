@@ -2,8 +2,9 @@
 
 from gril_jax.envs._arrays import bandits, machines, mdps, random_bandits, random_mdps
 from gril_jax.envs._class import EnvironmentClass
-from gril_jax.envs._functions import countable, from_function, from_history, gymnasium
+from gril_jax.envs._functions import countable, from_function, from_history
 from gril_jax.envs._gaussian import gaussian_bandits, linear_bandits, random_gaussian_bandits
+from gril_jax.envs._gymnasium import gymnasium
 from gril_jax.envs._model import Forecast, Form, Model, Percept
 from gril_jax.envs._parametric import custom, from_model, parametric
 from gril_jax.envs._pomdps import pomdps

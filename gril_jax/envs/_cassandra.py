@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError, inside, shown, unknown
 from gril_jax._core._files import read_text
+from gril_jax._core._sparse import ranges
 from gril_jax.envs._assignments import ANY, Assignments, Entries
 from gril_jax.envs._class import RESERVED_NAMES
-from gril_jax.envs._sparse_pomdps import ranges
 
 
 @dataclass(frozen=True)

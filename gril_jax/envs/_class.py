@@ -100,9 +100,12 @@ class FiniteClass(EnvironmentClass):
 
     @property
     def sizes(self) -> str:
-        members = "a new member in each run" if self.is_random else f"{len(self):,} members"
-        states = f"{self.model.states:,} states, " if isinstance(self.model, Form) else ""
-        return f"{members}, {states}{self.model.actions:,} actions"
+        model, counts = self.model, {} if self.is_random else {"member": len(self)}
+        if isinstance(model, Form) and model.states > 1:
+            counts["state"] = model.states
+        counts |= {"action": model.actions, "observation": getattr(model, "signals", 0)}
+        listed = [f"{n:,} {name}{'s' * (n > 1)}" for name, n in counts.items() if n]
+        return ", ".join(["a new member in each run"] * self.is_random + listed)
 
     def __repr__(self) -> str:
         return f"<{self.recipe['kind']}: {self.sizes}>"

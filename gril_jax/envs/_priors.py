@@ -22,7 +22,7 @@ from gril_jax.envs._model import Percept
 from gril_jax.functional import Mdp
 
 Theta: TypeAlias = Any  # an array of real numbers, or a pytree of them
-Point: TypeAlias = Float[Array, " D"]  # θ as the coordinates in which particles move
+Position: TypeAlias = Float[Array, " D"]  # θ as the coordinates in which particles move
 
 _TINY, _BELOW_ONE = np.finfo(float).tiny, 1 - np.finfo(float).eps
 
@@ -54,10 +54,10 @@ class _Plain:
 
     prior: Any
 
-    def sample(self, key: Key) -> Point:
+    def sample(self, key: Key) -> Position:
         return jnp.asarray(ravel_pytree(self.prior.sample(key))[0], float)
 
-    def at(self, point: Point) -> tuple[Theta, Real]:
+    def at(self, point: Position) -> tuple[Theta, Real]:
         shapes = jax.eval_shape(self.prior.sample, jax.random.key(0))
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape), shapes)
         theta = ravel_pytree(blank)[1](jnp.asarray(point))
@@ -71,10 +71,10 @@ class _Unconstrained:
     prior: Any
     onto: Any
 
-    def sample(self, key: Key) -> Point:
+    def sample(self, key: Key) -> Position:
         return jnp.ravel(self.onto.inv(self.prior.sample(key))).astype(float)
 
-    def at(self, point: Point) -> tuple[Theta, Real]:
+    def at(self, point: Position) -> tuple[Theta, Real]:
         free = point.reshape(self.onto.inverse_shape(self.prior.shape()))
         theta = self.onto(free)
         stretch = jnp.sum(self.onto.log_abs_det_jacobian(free, theta))
@@ -90,12 +90,12 @@ class _Dirichlet:
 
     alpha: Float[Array, "*rows K"]
 
-    def sample(self, key: Key) -> Point:
+    def sample(self, key: Key) -> Position:
         logs = jax.random.loggamma(key, self.alpha)
         later = lax.cumlogsumexp(logs[..., 1:], logs.ndim - 1, reverse=True)
         return jnp.ravel(logs[..., :-1] - later)
 
-    def at(self, point: Point) -> tuple[Theta, Real]:
+    def at(self, point: Position) -> tuple[Theta, Real]:
         own = self.alpha[..., :-1]
         later = lax.cumsum(jnp.asarray(self.alpha[..., 1:]), own.ndim - 1, reverse=True)
         taken, left = (jax.nn.log_sigmoid(x.reshape(own.shape)) for x in (point, -point))
@@ -107,7 +107,7 @@ class _Dirichlet:
 class _Beta(_Dirichlet):
     """The first piece of a Dirichlet with two."""
 
-    def at(self, point: Point) -> tuple[Theta, Real]:
+    def at(self, point: Position) -> tuple[Theta, Real]:
         pieces, density = super().at(point)
         return pieces[..., 0], density
 
@@ -119,10 +119,10 @@ class _Gamma:
     shape: Float[Array, "*rows"]
     rate: Float[Array, "*rows"]
 
-    def sample(self, key: Key) -> Point:
+    def sample(self, key: Key) -> Position:
         return jnp.ravel(jax.random.loggamma(key, self.shape) - jnp.log(self.rate))
 
-    def at(self, point: Point) -> tuple[Theta, Real]:
+    def at(self, point: Position) -> tuple[Theta, Real]:
         logs = point.reshape(self.shape.shape)
         theta = jnp.maximum(jnp.exp(logs), _TINY)
         return theta, jnp.sum(self.shape * logs - self.rate * theta)
@@ -148,11 +148,11 @@ class Law(Record):
         mdp = Mdp(*jnp.broadcast_arrays(*self.model(theta)))
         return Drawn(theta, jnp.sum(self.prior.log_prob(theta)), mdp)
 
-    def sample(self, key: Key) -> Point:
+    def sample(self, key: Key) -> Position:
         """Draw a particle from the prior."""
         return _coordinates(self.prior).sample(key)
 
-    def at(self, point: Point) -> tuple[Theta, Real]:
+    def at(self, point: Position) -> tuple[Theta, Real]:
         """θ at `point`, and the point's log-density up to a constant: −∞ if it is 0 or unknown."""
         theta, density = _coordinates(self.prior).at(point)
         return theta, jnp.where(jnp.isfinite(density), density, -jnp.inf)
@@ -169,7 +169,7 @@ class Family(Record):
     branches: Int[Array, "J S A B"]  # flat indices into the model's `probs`; its size means none
     next_state: Int[Array, "S A B"]
     reward: Float[Array, "S A B"]
-    dimension: int = static()  # of a `Point`
+    dimension: int = static()  # of a `Position`
     particles: int = static()
     moves: int = static()
 

@@ -13,20 +13,11 @@ from jaxtyping import Float, Int
 from gril_jax._core import _limits
 from gril_jax._core._random import Key, thresholds, uniform
 from gril_jax._core._records import Array, Index, Record, pick, static
+from gril_jax._core._sparse import offsets, ranges
 from gril_jax._core._vectors import computed_once, logarithm
 from gril_jax.envs._assignments import Entries
 from gril_jax.envs._model import Forecast, Percept, Percepts
 from gril_jax.envs._pomdp_forms import HiddenState, Pomdps, number_percepts
-
-
-def ranges(first: Int[np.ndarray, " N"], count: Int[np.ndarray, " N"]) -> Int[np.ndarray, " K"]:
-    """The `count[i]` numbers from `first[i]` on, for each i in turn."""
-    return np.arange(count.sum()) + np.repeat(first - np.cumsum(count) + count, count)
-
-
-def offsets(count: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N+1"]:
-    """Where each of some consecutive groups starts, and where the last one ends."""
-    return np.append(0, np.cumsum(count))
 
 
 class Branches(NamedTuple):

@@ -31,7 +31,7 @@ from gril_jax.planning._plan import RewardUnits
 _PAGE_NUMBERS = 2**19  # the most numbers that one call of `_expand` returns
 
 
-class Policy(NamedTuple):
+class SidePolicy(NamedTuple):
     """With a `plan`, the optimal policy of `member` (None for the truth). Else fixed `probs`."""
 
     plan: Plan | None
@@ -63,7 +63,7 @@ class Tree:
         self,
         problem: Problem,
         discount: Discount | None,
-        policies: tuple[Policy, Policy],
+        policies: tuple[SidePolicy, SidePolicy],
         depth: int,
         most: int,
     ) -> None:
@@ -146,7 +146,7 @@ class Tree:
 
 @jit
 @partial(jax.vmap, in_axes=(None, None, 0, None))
-def _expand(form: Form, policies: tuple[Policy, ...], node: Any, t: Index) -> tuple[Array, ...]:
+def _expand(form: Form, policies: tuple[SidePolicy, ...], node: Any, t: Index) -> tuple[Array, ...]:
     laws = jnp.stack([policy.law(form, node.truth, node.filter, t) for policy in policies], -1)
     actions = jnp.arange(form.actions, dtype=jnp.int32)
     forecast = jax.vmap(form.forecast, (None, None, 0))(node.filter, t, actions)
@@ -155,7 +155,7 @@ def _expand(form: Form, policies: tuple[Policy, ...], node: Any, t: Index) -> tu
     return taken[:, None] * forecast.probs[:, :, None], forecast.filter, rewards
 
 
-Choice: TypeAlias = int | str | Sequence[float]
+PolicyName: TypeAlias = int | str | Sequence[float]
 
 
 def distances(
@@ -165,7 +165,7 @@ def distances(
     at: ArrayLike,
     lookahead: int,
     between: tuple[int | str, int | str] = ("truth", "mixture"),
-    policies: tuple[Choice, Choice] = ("random", "random"),
+    policies: tuple[PolicyName, PolicyName] = ("random", "random"),
     discount: Discount | None = None,
     runs: int | Sequence[int] = 256,
     branches: int = 1024,
@@ -225,19 +225,19 @@ def _law(problem: Problem, given: Any) -> Callable[[Array, Array], Array]:
     return lambda truths, logs: softmax(logs, axis=-1)
 
 
-def _policy(problem: Problem, given: Any) -> Policy:
+def _policy(problem: Problem, given: Any) -> SidePolicy:
     actions = problem.form.actions
     if isinstance(given, str):
         if _checks.choice("policy", given, ("truth", "random")) == "random":
-            return Policy(None, None, np.full(actions, 1 / actions))
-        return Policy(problem.plan, None, None)
+            return SidePolicy(None, None, np.full(actions, 1 / actions))
+        return SidePolicy(problem.plan, None, None)
     if not isinstance(given, list | tuple | np.ndarray):
         member = _checks.integer("a member", given, 0, problem.form.members - 1)
-        return Policy(problem.plan, np.int32(member), None)
+        return SidePolicy(problem.plan, np.int32(member), None)
     probs = _checks.distributions("a policy", given, "A")
     if len(probs) != actions:
         raise _checks.wrong_shape("a policy", probs, "A", (actions,))
-    return Policy(None, None, probs)
+    return SidePolicy(None, None, probs)
 
 
 def posterior_shifts(

@@ -12,7 +12,6 @@ import xarray as xr
 from jax import lax
 from jaxtyping import Float
 from numpy.typing import ArrayLike
-from scipy.special import betaincinv
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._compiling import afresh, jit, tuned_jit
@@ -21,6 +20,7 @@ from gril_jax._core._random import Purpose, fold, key_for, split
 from gril_jax._core._records import Array, Index, Real, is_built_in, pick, windows
 from gril_jax._engine._driver import Engine, fetch, layout
 from gril_jax._engine._reference import Run, Setup
+from gril_jax._results._statistics._intervals import clopper_pearson
 from gril_jax._results._statistics._summary import estimate
 from gril_jax._study import _experiment
 from gril_jax._study._experiment import Experiment, labelled
@@ -29,7 +29,8 @@ from gril_jax._tallies import Tally
 from gril_jax.agents import Agent, Informed, Problem
 from gril_jax.agents._protocol import largest_gap
 from gril_jax.discounts import Discount
-from gril_jax.discounts._discount import GAP_MASS, StepWeights, lookahead
+from gril_jax.discounts._discount import GAP_MASS, lookahead
+from gril_jax.discounts._epochs import StepWeights
 from gril_jax.envs import EnvironmentClass
 from gril_jax.envs._model import Form
 from gril_jax.envs._tabular import Tabular
@@ -138,8 +139,7 @@ class Brancher:
         engine = self._engine = self._engine or Engine(
             self._setup, label, size, keeping_memory=True
         )
-        state = engine.advance(engine.resume(flat, now.t), until)
-        found = fetch(engine.read(state), state.runs)
+        (found,) = engine.readings(engine.resume(flat, now.t), [until - 1])
         return {name: x.reshape(runs, self.branches, *x.shape[1:]) for name, x in found.items()}
 
 
@@ -221,8 +221,8 @@ def exceedance(gaps: xr.Dataset, delta: float) -> pd.DataFrame:
     maybe = (gap + margin + gaps["bound"] > delta).sum("run")
     columns = {
         "mean": (gap > delta).mean("run"),
-        "low": xr.where(sure > 0, betaincinv(sure.clip(1), runs - sure + 1, 0.025), 0.0),
-        "high": xr.where(maybe < runs, betaincinv(maybe + 1, (runs - maybe).clip(1), 0.975), 1.0),
+        "low": (sure.dims, clopper_pearson(sure.to_numpy(), runs)[0]),
+        "high": (maybe.dims, clopper_pearson(maybe.to_numpy(), runs)[1]),
         "undecided": (maybe - sure) / runs,
     }
     return xr.Dataset(columns).to_dataframe().reset_index().assign(runs=runs)
@@ -319,8 +319,8 @@ def _values(histories: Histories, until: int, now: Snapshot) -> dict[str, Array]
     problem, runs = histories.problem, len(now.runs.stream)
     tally = DiscountedGap(problem.plan, StepWeights(problem.discount))
     engine = Engine(Setup(problem.form, histories.actor, (tally,)), histories.label, runs)
-    state = engine.advance(engine.start(now.runs.stream, now.runs.truth), until)
-    return {"value": _optimal(problem, now)[0] - fetch(engine.read(state), runs)["gap"]}
+    (found,) = engine.readings(engine.start(now.runs.stream, now.runs.truth), [until - 1])
+    return {"value": _optimal(problem, now)[0] - found["gap"]}
 
 
 def _optimal(problem: Problem, now: Snapshot) -> tuple[Array, Array]:

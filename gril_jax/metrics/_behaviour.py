@@ -15,12 +15,12 @@ from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
 from gril_jax._core._vectors import count
 from gril_jax._core._weighted import WeightSums
-from gril_jax._tallies import Absorbing, CountedSteps, Step, Tally, truth_slots
+from gril_jax._tallies import Absorbing, CountedSteps, Memory, Step, Tally, truth_slots
 from gril_jax.agents._contexts import Representations, representation_weights
 from gril_jax.agents._particles import ParticleBelief
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Memory
+from gril_jax.agents._protocol import Actor
 from gril_jax.agents._sampler import OverMembers, Sample, Sampler
 from gril_jax.agents._thompson import Merger, followed_plan
 from gril_jax.discounts._discount import Cycle
@@ -157,7 +157,7 @@ class LearningTime(BuiltIn):
         return _Episodes(slot, np.asarray(episode.gap) <= rounding)
 
 
-class _Progress(NamedTuple):
+class _EpisodeScore(NamedTuple):
     flawless: Flag  # whether every action of this episode has been optimal
     optimal: Index  # how many finished episodes were flawless
     learned_in: Index  # the first episode by which a tenth were flawless, or `NEVER`
@@ -167,18 +167,18 @@ class _Episodes(Tally):
     slot: Int[Array, " M"]  # each member's index among the truths
     best: Bool[Array, "T L S A"]  # whether an action is optimal, with 1 to L steps left
 
-    def start(self, world: World) -> _Progress:
-        return _Progress(jnp.bool_(True), jnp.int32(0), jnp.int32(NEVER))
+    def start(self, world: World) -> _EpisodeScore:
+        return _EpisodeScore(jnp.bool_(True), jnp.int32(0), jnp.int32(NEVER))
 
-    def update(self, count: _Progress, step: Step) -> _Progress:
+    def update(self, count: _EpisodeScore, step: Step) -> _EpisodeScore:
         before, taken = jnp.divmod(step.t - 1, self.best.shape[1])
         later, slot = self.best.shape[1] - 1 - taken, pick(self.slot, step.truth)
         flawless = count.flawless & pick(self.best, slot, later, step.world, step.action)
         optimal = count.optimal + (flawless & (later == 0))
         now = jnp.where(optimal > before // 10, before + 1, NEVER)
-        return _Progress(flawless | (later == 0), optimal, jnp.minimum(count.learned_in, now))
+        return _EpisodeScore(flawless | (later == 0), optimal, jnp.minimum(count.learned_in, now))
 
-    def read(self, count: _Progress, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+    def read(self, count: _EpisodeScore, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         episodes = jnp.minimum(count.learned_in, t // self.best.shape[1])
         return {"learning_time": episodes, "learned": count.learned_in < NEVER}
 
@@ -194,7 +194,7 @@ class Recorder(Tally):
     watches = True
 
     def start(self, world: World) -> dict[str, Any]:
-        whole = ("action", "drawn", "resampled", "learns")
+        whole = ("action", "drawn", "resampled")
         columns = {name: jnp.full(self.length, -1, jnp.int32) for name in whole}
         reals = ("observation", "state", "reward")
         columns |= {name: jnp.full(self.length, jnp.nan) for name in reals}
@@ -215,7 +215,6 @@ class Recorder(Tally):
             "state": _number(step.state),
             "drawn": self.actor.drawn(step.memory),
             "resampled": step.resampled,
-            "learns": log_weights is not None,
             "posterior": None if log_weights is None else jax.nn.softmax(log_weights),
         }
         place = (step.t - 1) % self.length

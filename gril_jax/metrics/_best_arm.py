@@ -10,10 +10,10 @@ from gril_jax._core._columns import Column
 from gril_jax._core._random import Key, noise_for, word_of
 from gril_jax._core._records import Array, Index
 from gril_jax._core._vectors import count_arm
-from gril_jax._tallies import Absorbing, CountedSteps, Step, Tally, arm_gap, require_arms
+from gril_jax._tallies import Absorbing, CountedSteps, Memory, Step, Tally, arm_gap, require_arms
 from gril_jax.agents._index import best_action
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Memory
+from gril_jax.agents._protocol import Actor
 from gril_jax.envs._model import Model, World
 from gril_jax.envs._tabular import Mdps
 from gril_jax.metrics._protocol import BuiltIn

@@ -26,12 +26,13 @@ from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import NEVER, Array, Formula, Index, Real, Series, pick, static
 from gril_jax._core._vectors import computed_once, exponential, from_top
-from gril_jax._tallies import Absorbing, AtCheckpoints, CountedSteps, KahanSum, Step, Tally
+from gril_jax._tallies import Absorbing, AtCheckpoints, CountedSteps, KahanSum, Memory, Step, Tally
 from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Agent, Memory, largest_gap
+from gril_jax.agents._protocol import Actor, Agent, largest_gap
 from gril_jax.agents._schedules import epochs_of
 from gril_jax.agents._thompson import InformedActor, followed_plan
-from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount, Epochs
+from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount
+from gril_jax.discounts._epochs import Epochs
 from gril_jax.envs._aligning import reader_for
 from gril_jax.envs._model import Model, World, is_bandit
 from gril_jax.envs._tabular import Mdps, plain_mdps

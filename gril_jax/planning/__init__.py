@@ -2,6 +2,6 @@
 
 from gril_jax.planning._plan import Optimum, Plan, Solver
 from gril_jax.planning._search import expectimax
-from gril_jax.planning._solvers import Solution, solve
+from gril_jax.planning._solve import Solution, solve
 
 __all__ = ["Optimum", "Plan", "Solution", "Solver", "expectimax", "solve"]

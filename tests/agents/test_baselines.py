@@ -9,7 +9,7 @@ import gril_jax as gril
 from gril_jax import agents as ag
 from gril_jax.agents._conjugate import Flips
 from gril_jax.discounts import ExpSqrt, Geometric
-from gril_jax.planning._solvers import gittins_indices
+from gril_jax.planning._gittins import gittins_indices
 from tests.support import assert_mean, random_mdps
 
 TRANSITIONS, REWARDS = random_mdps(5, members=3, states=4, actions=3)

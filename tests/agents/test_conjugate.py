@@ -14,7 +14,7 @@ import gril_jax as gril
 from gril_jax import agents as ag
 from gril_jax.agents import _index
 from gril_jax.discounts import ExpSqrt, Geometric
-from gril_jax.discounts._discount import Epochs
+from gril_jax.discounts._epochs import Epochs
 from gril_jax.envs import Percept
 from gril_jax.planning._tabular import _sampled
 from tests import oracle

@@ -6,7 +6,7 @@ from scipy.special import zeta
 
 from gril_jax import InputError
 from gril_jax.discounts import Epsilon, ExpSqrt, Finite, Geometric, Periodic, Power, Table
-from gril_jax.discounts._discount import Epochs
+from gril_jax.discounts._epochs import Epochs
 from tests.oracle import Weights
 
 

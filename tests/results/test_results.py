@@ -138,3 +138,11 @@ def test_entries_are_summarised_together_as_each_is_alone(trio, monkeypatch):
             for action in (0, 1):
                 rows = found[found["metric"] == f"pulls[{action}]"].reset_index(drop=True)
                 pd.testing.assert_frame_equal(rows, tabulate(pulls.sel(action=action)))
+
+
+def test_the_interval_of_an_entropy_does_not_go_below_0():
+    """Of 8 runs, most have learnt the truth and one has not, so Student's interval would."""
+    made, agent = gril.envs.bandits([[0.3, 0.5], [0.7, 0.5]]), gril.agents.Greedy()
+    rows = gril.summarise(gril.simulate(made, agent, steps=200, runs=8))
+    rows = rows[rows["metric"] == "posterior_entropy"]
+    assert rows["low"].min() == 0

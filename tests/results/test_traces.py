@@ -42,3 +42,9 @@ def test_a_trace_leaves_out_the_panels_that_would_be_empty():
     assert [ax.get_ylabel() for ax in figure.axes] == ["action", "reward"]
     assert figure.get_suptitle() == "Run 0, truth 0."
     plt.close("all")
+
+
+def test_the_table_has_no_posterior_columns_if_no_agent_has_a_posterior(tmp_path):
+    trace = gril.trace(gril.envs.bandits([[0.2, 0.8], [0.8, 0.2]]), gril.agents.Ucb1(), steps=3)
+    gril.save(trace, tmp_path)
+    assert "posterior" not in (tmp_path / "trace.csv").read_text()

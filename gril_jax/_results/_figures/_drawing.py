@@ -58,7 +58,8 @@ def over_steps(
     """The metric against the step, with a panel for each point of a sweep."""
     rows = _rows(summary, metric, keys)
     keys = [key for key in keys if rows[key].nunique() > 1]
-    variant = (_entries(rows, metric) + ", " + _truths(rows)).str.strip(", ")
+    truths = _told_apart(rows["truth"], "truth ", _MOST_TRUTHS)
+    variant = (_entries(rows, metric) + ", " + truths).str.strip(", ")
     rows = rows.assign(x=rows["t"], panel=_titles(rows, keys), variant=variant)
     if (panels := rows["panel"].nunique()) > MOST_PANELS:
         raise InputError(
@@ -131,19 +132,15 @@ def _rows(summary: pd.DataFrame, metric: str, keys: Sequence[str]) -> pd.DataFra
 
 
 def _entries(rows: pd.DataFrame, metric: str) -> pd.Series:
-    names = rows["metric"].unique().tolist()
-    labels = _style.short_labels([name[len(metric) + 1 : -1] for name in names], 24).values()
-    entries = dict(zip(names, map(_style.escaped, labels), strict=True))
-    return rows["metric"].map(entries if len(names) > 1 else lambda _: "").astype(str)
+    """Each row's entry, such as the 0 of `pulls[0]`, as a part of its label."""
+    return _told_apart(rows["metric"].str[len(metric) + 1 : -1])
 
 
-def _truths(rows: pd.DataFrame) -> pd.Series:
-    """Each row's truth as a part of its label, if the truths are several but few."""
-    names = rows["truth"].unique().tolist()
-    labels = {
-        x: _style.escaped(f"truth {text}") for x, text in _style.short_labels(names, 24).items()
-    }
-    return rows["truth"].map(labels if 1 < len(names) <= _MOST_TRUTHS else lambda _: "").astype(str)
+def _told_apart(names: pd.Series, prefix: str = "", most: float = math.inf) -> pd.Series:
+    """A short label for each row's name, if there are from 2 to `most` names. Otherwise ""."""
+    short = _style.short_labels(names.unique().tolist(), 24)
+    labels = {name: _style.escaped(prefix + text) for name, text in short.items()}
+    return names.map(labels if 1 < len(labels) <= most else lambda _: "").astype(str)
 
 
 def _titles(rows: pd.DataFrame, keys: Sequence[str]) -> pd.Series:

@@ -110,7 +110,7 @@ _METADATA: dict[str, dict[str, str | None]] = {  # with no date, so one figure g
 _SETTINGS: dict[Any, Any] = {"pdf.fonttype": 42, "savefig.bbox": "standard", "svg.hashsalt": _MAKER}
 
 
-def check_place(path: Path, overwrite: bool) -> None:
+def check_figure_path(path: Path, overwrite: bool) -> None:
     """Only a figure that `write_figure` made is replaced without `overwrite`."""
     if path.suffix.lower() not in _METADATA:
         raise InputError(f"{path} must end in one of {', '.join(_METADATA)}")

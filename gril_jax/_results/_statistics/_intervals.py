@@ -22,6 +22,7 @@ MANY_RUNS, NARROW = 256, 0.1  # a regret from so many runs, within this share of
 FAR_LESS_LIKELY = 5  # a member counts as rare if it is this many times less likely than others
 REGRETS = ("regret", "realised_regret", "expected_regret")
 _FIXED_FOR_INFORMED = ("regret", "expected_regret", "recent_regret", "optimal_actions", "value_gap")
+_NEVER_NEGATIVE = ("posterior_entropy", "pulls", "draws", "states_visited", "learning_time")
 _SLAB = 2**20  # the most numbers that are read from a stored result at once
 
 
@@ -31,6 +32,12 @@ class Estimate(NamedTuple):
     low: Cells
     high: Cells
     doubtful: Flags
+
+
+def clopper_pearson(counts: Any, n: int, alpha: float = 0.05) -> tuple[Cells, Cells]:
+    """The exact interval for the chance of an event, from its `counts` in `n` runs."""
+    low = np.where(counts > 0, betaincinv(counts, n - counts + 1, alpha / 2), 0)
+    return low, np.where(counts < n, betaincinv(counts + 1, n - counts, 1 - alpha / 2), 1)
 
 
 class Moments(NamedTuple):
@@ -75,8 +82,7 @@ class Moments(NamedTuple):
         n, size, nonzero = self.runs, self.event[cells], self.nonzero[cells]
         ups = np.rint((nonzero + n * self.mean[cells] / size) / 2)
         counts = np.stack([ups, nonzero - ups])
-        lows = np.where(counts > 0, betaincinv(counts, n - counts + 1, alpha / 2), 0)
-        highs = np.where(counts < n, betaincinv(counts + 1, n - counts, 1 - alpha / 2), 1)
+        lows, highs = clopper_pearson(counts, n, alpha)
         ends = np.stack([lows[0], highs[0]])
         if self.paired:
             shares = counts / n
@@ -268,6 +274,8 @@ class StudyFacts(NamedTuple):
         found = moments.estimate(alpha, 1e-12 * self.t * self.ordinary * in_rewards, fewest, exact)
         if column.is_share and not moments.paired:
             found = found._replace(low=found.low.clip(0, 1), high=found.high.clip(0, 1))
+        elif column.name in _NEVER_NEGATIVE and not moments.paired:
+            found = found._replace(low=found.low.clip(0))
         # A binomial interval holds for any count, unless the runs have yet to show larger values.
         doubtful = found.doubtful & ((moments.event != 1) | in_rewards | (moments.runs < 2))
         if column.is_regret and fewest == FEWEST_EFFECTIVE and moments.runs >= MANY_RUNS:

@@ -115,7 +115,7 @@ def commit_trace(
     """A trace has an identity of its own, so that it never replaces its experiment's result."""
     from matplotlib.figure import Figure  # slow to import
 
-    from gril_jax._results._figures._plots import draw_trace, tabulate
+    from gril_jax._results._figures._traces import draw_trace, tabulate
 
     with claim(out, f"trace of {digest}", overwrite=overwrite) as folder:
         trace = compute()

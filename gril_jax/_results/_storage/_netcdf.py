@@ -23,7 +23,7 @@ from gril_jax._core._errors import InputError, inside
 from gril_jax._core._limits import power_of_two
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import AXES, Notice, Shard
-from gril_jax._results._statistics._summary import with_findings
+from gril_jax._results._statistics._findings import with_findings
 
 _SIGNATURE, _TAG = b"\x89HDF\r\n\x1a\n", b"gril-crc"
 _TRAILER = struct.Struct("<8sI")

@@ -59,7 +59,7 @@ def write_experiment(
     path.write_text(comment + tomli_w.dumps(experiment), encoding="utf-8")
 
 
-def check_place(path: Path, overwrite: bool) -> None:
+def check_plan_path(path: Path, overwrite: bool) -> None:
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"{path} must end in one of {', '.join(_WRITERS)}")
     if not path.absolute().parent.is_dir():
@@ -69,7 +69,7 @@ def check_place(path: Path, overwrite: bool) -> None:
 
 
 def write_solution(solution: Any, path: Path, overwrite: bool) -> None:
-    check_place(path, overwrite)
+    check_plan_path(path, overwrite)
     with atomic(path) as partial:
         _WRITERS[path.suffix.lower()](solution, partial)
 

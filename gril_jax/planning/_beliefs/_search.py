@@ -304,6 +304,12 @@ class Search:
         alphas = values - to_fall[:, None, None]
         return controller, bounds._replace(alphas=alphas, actions=controller.actions)
 
+    def solution(self, weight: float) -> tuple[Array, Array, float, int]:
+        """For `solve`: α-vectors, their actions, the start's upper bound, and how many beliefs."""
+        alphas, actions, upper, _ = (np.asarray(x[0]) for x in self.round.bounds)
+        kept = np.unique((np.asarray(self.graph.beliefs)[0] @ alphas.T).argmax(axis=-1))
+        return alphas[kept], actions[kept], upper[self.start], int(self.counts[0])
+
     def add_roots(self, beliefs: Sequence[Array], weights: Sequence[Array]) -> None:
         """Add each member's `beliefs` as roots of these `weights`, in up to 1/4 of the room."""
         for member, (points, weight) in enumerate(zip(beliefs, weights, strict=True)):

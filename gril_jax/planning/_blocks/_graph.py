@@ -19,7 +19,7 @@ from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 from threadpoolctl import ThreadpoolController
 
-from gril_jax.envs._sparse_pomdps import offsets, ranges
+from gril_jax._core._sparse import offsets, ranges
 from gril_jax.planning._beliefs._backups import nearness
 from gril_jax.planning._beliefs._search import STANDARD_WORK, belief_key
 from gril_jax.planning._blocks._member import Member, check_room, row_max

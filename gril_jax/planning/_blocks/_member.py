@@ -11,10 +11,11 @@ from collections.abc import Iterable
 import numpy as np
 from jaxtyping import Float, Int
 from scipy.sparse import coo_array, csr_array
-from scipy.sparse.csgraph import breadth_first_order, connected_components
+from scipy.sparse.csgraph import connected_components
 
 from gril_jax._core import _limits
-from gril_jax.envs._sparse_pomdps import SparsePomdps, offsets, ranges
+from gril_jax._core._sparse import offsets, ranges, reachable
+from gril_jax.envs._sparse_pomdps import SparsePomdps
 from gril_jax.planning._plan import RewardUnits
 
 _MOST_MERGES = 64  # rounds of `_visible_classes`
@@ -43,7 +44,7 @@ class Member:
         self._first_kind = np.searchsorted(kinds // form.outcomes, np.arange(reward.size))
         self.informed_cost = actions * (self._joint.nnz + 8 * len(kinds))
 
-        reached = _reachable(branches.state, branches.after, self.start)[branches.state]
+        reached = reachable(branches.state, branches.after, self.start > 0)[branches.state]
         branches, outcome = branches.take(reached), outcome[reached]
         percept = branches.action.astype(int) * form.outcomes + outcome
         classes = _visible_classes(branches.state, percept, branches.after, self.start)
@@ -93,14 +94,6 @@ def row_max(table: Float[np.ndarray, "N A"]) -> Float[np.ndarray, " N"]:
 
 def check_room(size: float) -> None:
     _limits.check_memory("planning", size, "use fewer states, members or observations")
-
-
-def _reachable(state: np.ndarray, after: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """Whether some actions can lead from the start to each state."""
-    first, root = np.flatnonzero(start), len(start)
-    edges = np.append(state, np.full(len(first), root)), np.append(after, first)
-    graph = csr_array((np.ones(len(edges[0])), edges), (root + 1, root + 1))
-    return np.isin(np.arange(root), breadth_first_order(graph, root, return_predecessors=False))
 
 
 def _visible_classes(

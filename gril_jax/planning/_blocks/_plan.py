@@ -14,15 +14,16 @@ from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core._records import Array, Index, Real, pick, static
+from gril_jax._core._sparse import offsets
 from gril_jax._core._vectors import computed_once, only_if
 from gril_jax.envs._pomdp_forms import HiddenState
-from gril_jax.envs._sparse_pomdps import SparsePomdps, offsets
+from gril_jax.envs._sparse_pomdps import SparsePomdps
 from gril_jax.planning._blocks._graph import Bounds, Graph
 from gril_jax.planning._blocks._member import check_room
 from gril_jax.planning._plan import Plan
 
 
-class Layout(NamedTuple):
+class Blocks(NamedTuple):
     """One member's blocks, but for the start. Padding repeats a cell, a block or a node."""
 
     state: Int[Array, "*members C"]  # of each cell
@@ -33,7 +34,7 @@ class Layout(NamedTuple):
     reward: Float[Array, "*members A S"]
 
 
-class Values(NamedTuple):
+class PackedBounds(NamedTuple):
     """Both bounds at one step."""
 
     alphas: Float[Array, "*rows C K"]
@@ -72,27 +73,27 @@ class Packing:
             indices = np.resize(state, cells), np.resize(first, blocks), np.resize(width, blocks)
             tables = graph.beliefs[self._entries[-1]], member.reward.T
             layouts.append(
-                Layout._make([*(x.astype(np.int32) for x in (*indices, around)), *tables])
+                Blocks._make([*(x.astype(np.int32) for x in (*indices, around)), *tables])
             )
-        self.layout: Layout = _stacked(layouts)
+        self.layout: Blocks = _stacked(layouts)
 
     def by_block(self, flags: Sequence[np.ndarray]) -> Bool[np.ndarray, "M B K"]:
         """From a flag for each node of each member."""
         return np.stack([x[nodes] for x, nodes in zip(flags, self._nodes, strict=True)])
 
-    def values(self, steps: Sequence[Sequence[Bounds]]) -> Values:
+    def values(self, steps: Sequence[Sequence[Bounds]]) -> PackedBounds:
         """From each step's bounds for each member."""
         own = self.graphs, self._nodes, self._entries
         return _stacked([_stacked(list(map(_values, bounds, *own))) for bounds in steps])
 
 
-def _values(bounds: Bounds, graph: Graph, nodes: np.ndarray, entries: np.ndarray) -> Values:
+def _values(bounds: Bounds, graph: Graph, nodes: np.ndarray, entries: np.ndarray) -> PackedBounds:
     member, (alphas, actions, upper, informed) = graph.member, bounds
     corners = np.where(graph.corner > 0, upper[graph.corner], informed.max(axis=1))
     gains = graph.values(corners[member.state[graph.cell]]) - upper
     start, actions = graph.spread(alphas, 0), actions.astype(np.int32)
     tables = alphas[entries], actions[nodes], gains[nodes], corners, informed
-    return Values(*tables, start, actions[0], gains[0])
+    return PackedBounds(*tables, start, actions[0], gains[0])
 
 
 def _stacked(trees: Sequence[Any]) -> Any:
@@ -103,8 +104,8 @@ class BlockPlan(Plan):
     """The policy takes the first action of the best α-vector, and so earns the lower bound."""
 
     form: SparsePomdps
-    layout: Layout
-    values: Values  # for the window's W steps, and then for the next unless it repeats
+    layout: Blocks
+    values: PackedBounds  # for the window's W steps, and then for the next unless it repeats
     ties: Bool[Array, "M B K"]  # whether several actions are best at each node
     widest: int = static()  # of the blocks
 
@@ -182,7 +183,7 @@ class BlockPlan(Plan):
         A refuted member's belief may be in no block. Outside one, any plan earns the least reward.
         """
         blocks, cells, parts = self._parts(member, belief)
-        own = Values(*(pick(x, slot, member) for x in self.values))
+        own = PackedBounds(*(pick(x, slot, member) for x in self.values))
         tables = pick(self.values.alphas, slot, member, cells)
         values = jnp.sum(parts[..., None] * tables, axis=1)
         holds = jnp.sum(parts > 0, axis=1) == jnp.sum(belief > 0)
@@ -196,7 +197,7 @@ class BlockPlan(Plan):
     def _width(self, member: Index, belief: Array, slot: Index) -> Real:
         """The distance between the bounds, in reward units. The upper one is the sawtooth's."""
         blocks, cells, parts = self._parts(member, belief)
-        own, start = Values(*(pick(x, slot, member) for x in self.values)), self.form.initial
+        own, start = PackedBounds(*(pick(x, slot, member) for x in self.values)), self.form.initial
         inside = np.arange(self.widest)[None] < pick(self.layout.width, member, blocks)[:, None]
         nodes = pick(self.layout.beliefs, member, cells) * inside[..., None]
         gains = _share(parts[..., None], nodes, 1) * pick(self.values.gains, slot, member, blocks)

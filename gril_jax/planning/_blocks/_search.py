@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from gril_jax.envs._sparse_pomdps import ranges
+from gril_jax._core._sparse import ranges
 from gril_jax.planning._beliefs._backups import PULLS
 from gril_jax.planning._beliefs._search import Budget
 from gril_jax.planning._blocks._graph import (
@@ -30,10 +30,11 @@ _IMPROVEMENTS = 2  # of the policy, in one round under a geometric discount
 _GROWTH = 1.15  # of the number of nodes, in one round
 _FLOW_STEPS = 64  # of a finite horizon, for which visits are counted
 _MOVES = 3  # tries at a controller with its beliefs moved
+_MOST_ALPHA_ENTRIES = 2**24  # of a `solution`
 _EXPLORE = 0.2  # off policy, the share of visits that take any action
 
 
-class _Step(NamedTuple):
+class _Flow(NamedTuple):
     """For each row, given a visit to its node."""
 
     loss: Float[np.ndarray, " R"]  # what it adds to the gap
@@ -102,7 +103,7 @@ class BlockSearch:
 
         def solve() -> tuple[float, np.ndarray, Choice]:
             bounds, gap, total = graph.trivial_bounds(), 0.0, np.zeros(len(graph))
-            steps: list[_Step] = []
+            steps: list[_Flow] = []
             for t in reversed(range(self._depth)):
                 later, (bounds, choice) = bounds, graph.backup(bounds, weights[t])
                 if t < _FLOW_STEPS:
@@ -138,6 +139,13 @@ class BlockSearch:
             tried.append((np.sum(starts * values), found, values))
         _, found, values = max(tried, key=lambda x: x[0])
         return found, Bounds(values, found.actions, upper, informed)
+
+    def solution(self, weight: float) -> tuple[np.ndarray, np.ndarray, float, int]:
+        """As `Search.solution`. It keeps the start's vector, and those that follow some node."""
+        graph, (flat, actions, upper, _) = self.graph, self.bounds
+        kept = np.union1d(0, graph.choose(flat, weight).follow)
+        kept = kept[: max(_MOST_ALPHA_ENTRIES // len(graph.corner), 1)]
+        return np.array([graph.spread(flat, x) for x in kept]), actions[kept], upper[0], len(graph)
 
     @on_one_thread
     def _refine(
@@ -191,7 +199,7 @@ class BlockSearch:
     def _gap(self, bounds: Bounds) -> float:
         return float(np.max((bounds.upper - self.graph.values(bounds.alphas))[: self._roots]))
 
-    def _step(self, later: Bounds, choice: Choice, weight: float) -> _Step:
+    def _step(self, later: Bounds, choice: Choice, weight: float) -> _Flow:
         graph = self.graph
         mixed, ceiling = graph.mix @ later.upper, graph.ceiling(later.informed)
         hopeful = graph.action_values(np.minimum(mixed, ceiling), weight).argmax(axis=1)
@@ -199,9 +207,9 @@ class BlockSearch:
         policy = (1 - self._explore) * taken + self._explore / graph.reward.shape[1]
         reach, interpolated = (1 - weight) * policy * graph.row_mass, mixed <= ceiling + 1e-14
         above = np.where(interpolated, graph.mix @ graph.values(later.alphas), ceiling)
-        return _Step(reach * np.maximum(above - choice.lower, 0), reach * interpolated)
+        return _Flow(reach * np.maximum(above - choice.lower, 0), reach * interpolated)
 
-    def _gap_shares(self, steps: list[_Step], restarts: np.ndarray) -> Float[np.ndarray, " R"]:
+    def _gap_shares(self, steps: list[_Flow], restarts: np.ndarray) -> Float[np.ndarray, " R"]:
         graph, back = self.graph, self.graph.mix.T
         visits, shares = np.zeros(len(graph)), np.zeros(len(graph.near))
         for (loss, flow), restart in zip(steps, restarts, strict=False):

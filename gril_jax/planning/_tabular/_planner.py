@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jax import lax
 from jaxtyping import Bool, Float, Int, Integer, UInt8
 from scipy.sparse import csc_array, eye_array
@@ -19,6 +18,7 @@ from scipy.sparse.linalg import splu
 
 from gril_jax._core._compiling import tuned_jit
 from gril_jax._core._records import NEVER, Array, Index, Indices, Real, flat_index, pick
+from gril_jax._core._sparse import reachable
 from gril_jax._core._vectors import across
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount
 from gril_jax.envs._model import Filter, Model, steps_as
@@ -251,15 +251,10 @@ def _rounds(
 
 def states_met(form: MdpArrays, taken: Bool[np.ndarray, "M S A"]) -> Bool[np.ndarray, "M S"]:
     """The states that each member can reach from its start by the `taken` actions."""
-    size = form.members * form.states  # also the index of one more node, which leads to the starts
     member, _, state, _, _ = edges = np.nonzero((form.probs > 0) & taken[:, None, ..., None])
     after = np.broadcast_to(form.next_state, form.probs.shape)[edges]
-    starts = np.flatnonzero(np.broadcast_to(form.initial, taken.shape[:2]))
-    tails = np.append(member * form.states + state, np.full_like(starts, size))
-    heads = np.append(member * form.states + after, starts)
-    graph = scipy.sparse.csr_array((np.ones(len(heads)), (tails, heads)), shape=(size + 1,) * 2)
-    met = scipy.sparse.csgraph.breadth_first_order(graph, size, return_predecessors=False)
-    return np.isin(np.arange(size), met).reshape(taken.shape[:2])
+    starts, first = np.broadcast_to(form.initial > 0, taken.shape[:2]), member * form.states
+    return reachable(first + state, first + after, starts.ravel()).reshape(starts.shape)
 
 
 _WORK = 10**11  # the most outcomes that value iteration visits before it accepts an error bound

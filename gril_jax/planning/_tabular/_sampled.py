@@ -13,7 +13,8 @@ from jaxtyping import Bool, Float, Int, Integer
 from gril_jax._core._random import Key, uniforms
 from gril_jax._core._records import NEVER, Array, Index, Piecewise, Real, pick
 from gril_jax._core._vectors import across, computed_once, on_cpu, runs_last
-from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, Epochs, lookahead
+from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
+from gril_jax.discounts._epochs import Epochs
 from gril_jax.planning._plan import tie_slack
 
 _FEW_STATES = 16
