@@ -120,7 +120,7 @@ def simulate(
 
 
 def open_pool(workers: Any, scheduler: Any) -> AbstractContextManager[Pool]:
-    """Call it before JAX starts, which by default takes most of the GPU that a worker needs.
+    """What computes the shards. Call it before JAX starts, which takes most of a GPU's memory.
 
     No worker starts until the context is entered.
     """

@@ -77,7 +77,7 @@ def arm_means(model: Any, truth: Index, world: World, t: Index) -> Float[Array, 
 
 
 def arm_gap(model: Any, truth: Index, world: World, t: Index, arm: Index) -> Real:
-    """It is 0 for an arm whose mean is the best but for the rounding of its sum."""
+    """The best mean reward minus that of `arm`. A difference of mere rounding counts as 0."""
     if is_bandit(model):
         return model.action_gap(truth, world, t, arm)
     means = arm_means(model, truth, world, t)
@@ -141,7 +141,7 @@ class KahanSum(NamedTuple):
 
     @classmethod
     def zeros(cls, number: int) -> tuple["KahanSum", ...]:
-        """So many empty sums. Apart, they are faster than one sum of short vectors."""
+        """A tuple of `number` empty sums, which is faster than one sum of short vectors."""
         return (cls(jnp.zeros(()), jnp.zeros(())),) * number
 
     def add(self, term: Array | float) -> "KahanSum":

@@ -116,7 +116,7 @@ def _print_result(summary: pd.DataFrame, out: Path, brief: bool) -> None:
 
 
 def _print_means(last: pd.DataFrame, columns: dict[str, Column]) -> bool:
-    """Returns whether it explained the mark of doubt."""
+    """Print the last means. Returns whether it also explained the mark of a doubtful interval."""
     last = _tables.worst_case_if_many(last, _tables.printed(last, columns))
     metrics = _tables.printed(last, columns)
     table = _tables.wide(last, ["agent", "truth"], metrics)

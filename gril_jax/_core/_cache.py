@@ -27,7 +27,7 @@ def option(name: str) -> Any:
 
 
 def compiled(lowered: jax.stages.Lowered, name: str, on: tuple[Any, ...]) -> jax.stages.Compiled:
-    """`lowered`, compiled `on` these devices. Equal `name`s must stand for equal programs."""
+    """Load the program called `name` from the disk, or else compile `lowered` and store it."""
     began = time.time()
     if (file := _file_for(name, on)) is None:
         return lowered.compile()
@@ -44,7 +44,7 @@ def compiled(lowered: jax.stages.Lowered, name: str, on: tuple[Any, ...]) -> jax
 
 
 def _file_for(name: str, on: tuple[Any, ...]) -> Path | None:
-    """None if the user has turned caching off, or has given JAX a folder of their own."""
+    """The cache file, or None if the user has turned caching off or given JAX their own folder."""
     if not option("jax_enable_compilation_cache") or option("jax_compilation_cache_dir"):
         return None
     with suppress(ImportError, OSError, jax.errors.JaxRuntimeError):  # only speed needs a cache
@@ -60,7 +60,7 @@ def _file_for(name: str, on: tuple[Any, ...]) -> Path | None:
 
 @functools.cache
 def _with_room(folder: Path) -> Path:
-    """Once in a process, the files that were used the longest ago make room."""
+    """Make the cache folder, and once in a process delete its least recently used files."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     files = sorted(folder.glob("*.program"), key=os.path.getmtime, reverse=True)
     for file, total in zip(files, np.cumsum(list(map(os.path.getsize, files))), strict=True):

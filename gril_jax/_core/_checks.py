@@ -181,7 +181,7 @@ def require(name: str, values: Any, valid: Any, rule: str, *, verb: str = "is") 
 
 
 def _scalar(value: Any) -> Any:
-    """`value` as a Python number, or NaN, which fails every comparison."""
+    """`value` as a Python number. Anything else becomes NaN, which fails every comparison."""
     if getattr(value, "shape", None) == ():
         value = value.item()
     is_number = isinstance(value, Real) and not isinstance(value, bool)

@@ -30,7 +30,7 @@ class GroupedLogs(Record):
 
     @classmethod
     def if_small(cls, log_prior: Float[Array, " M"], table: Float[Array, "C M"]) -> Self | None:
-        """None if the sums over C and K are too long to be written out."""
+        """The grouped tables, or None if the sums over C and K are too long to be unrolled."""
         if len(table) > 16 or len(log_prior) > 1024:
             return None
         rows = np.stack([in_groups(log_prior, -np.inf), *(in_groups(row, 0) for row in table)])
@@ -84,7 +84,7 @@ def _sum_of_terms(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, Arra
 
 
 def _tops(rows: Array, counts: Float[Array, "C N"]) -> tuple[Float[Array, "G N"], Array]:
-    """The largest log-weight in each group, and of all. None is stored, since that is slower."""
+    """Each group's largest log-weight, and the largest of all. Storing them all is slower."""
     logs = jax.jit(lambda x, counts: _log_weights(x.T[..., None], counts[:, None]))  # noqa: TID251
     counts = computed_once(counts)
     tops = computed_once(reduce(larger, (logs(x, counts) for x in jnp.unstack(rows, axis=2))))

@@ -98,7 +98,7 @@ def _cpu_quotas(root: Path) -> list[int]:
 
 
 def power_of_two(most: int) -> int:
-    """The largest up to `most`, or 1. Blocks, shards and stored chunks of such sizes line up."""
+    """The largest power of 2 up to `most`, or 1. Such blocks, shards and chunks line up."""
     return 1 << (max(int(most), 1).bit_length() - 1)
 
 

@@ -57,7 +57,7 @@ class BareKey(NamedTuple):
         return cls((word >> np.uint64(32)).astype(np.uint32), word.astype(np.uint32))
 
     def at(self, purpose: Purpose, t: Index) -> "BareKey":
-        """If this is a run's stream: the same key as `key_for` gives."""
+        """Where `self` is a run's stream: the key that `key_for` gives for `purpose` and `t`."""
         high, low = BareKey.of(_word_at(purpose, t))
         return BareKey(self.high ^ high, self.low ^ low)
 
@@ -69,7 +69,7 @@ def mix(word: Words) -> Words:
 
 
 def fold(word: Words, number: Indices) -> Words:
-    """A fresh word for each `number`. Serves NumPy and JAX arrays."""
+    """Hash `number` into `word`, which gives a fresh word. It serves NumPy and JAX arrays."""
     return mix(word + _splitmix(number))
 
 
@@ -169,7 +169,7 @@ def below(key: Key, limit: Index) -> Int[Array, ""]:
 
 
 def one_of(marked: Bool[Array, "*rows K"], key: Key = None) -> Int[Array, "*rows"]:
-    """The first that is marked in each row. With a `key`: any in the one row, uniformly."""
+    """The index of each row's first mark. With a `key`: any mark of the one row, uniformly."""
     if key is None:
         return jnp.argmax(marked, axis=-1).astype(jnp.int32)
     ones = jnp.asarray(marked, jnp.int32)
@@ -196,7 +196,7 @@ def thresholds(probs: Float[Array, "*rows K"]) -> Array:
 
 
 def outcome_number(key: Key, table: Array) -> Array | float:
-    """The outcome is how many thresholds of a row of `table` this reaches: never the last."""
+    """A random number on the scale of `table`. The thresholds that it reaches give the outcome."""
     return jnp.minimum(bits(key), _TOP - 1) if table.dtype == np.uint32 else uniform(key)
 
 
@@ -222,7 +222,7 @@ _SINE = [(-1) ** k * (math.pi / 2) ** (2 * k + 1) / math.factorial(2 * k + 1) fo
 
 
 def normals(key: Key, *shape: int, deviation: float = 1.0) -> Float[Array, "..."]:
-    """Of mean 0, as float32. None is beyond 6.66 deviations, which has a chance below 2⁻³⁵."""
+    """Normal draws of mean 0, in float32. The tail past 6.66 deviations, of 2⁻³⁵, is cut off."""
 
     size = math.prod(shape)
 
@@ -242,7 +242,7 @@ def normals(key: Key, *shape: int, deviation: float = 1.0) -> Float[Array, "..."
 
 
 def uniforms(key: Key, *shape: int) -> Float[Array, "..."]:
-    """Draws from (0, 1], as float32."""
+    """Uniform draws from (0, 1], in float32."""
     places = np.arange(math.prod(shape), dtype=np.uint32)[:, None]
     return next(units_of(halves(key)[:, None], places)).reshape(shape)
 
@@ -264,7 +264,7 @@ def units_of(key: Halves, number: UInt32[Array, "*K"]) -> Iterator[Float[Array, 
 
 
 def _words(key: Halves, number: UInt32[Array, "*K"]) -> Iterator[UInt32[Array, "*K N"]]:
-    """Fresh for each `number`: the later rounds of a Feistel network.
+    """An endless stream of random words for each `number`, from rounds of a Feistel network.
 
     It works in 32 bits, since one 64-bit number would halve the vectors of all that follows.
     """
@@ -292,7 +292,7 @@ def gammas(key: Key, shape: Float[Array, " K"]) -> Float[Array, " K"]:
 
 
 def log_gammas(key: Key, shape: Float[Array, "*K"]) -> Float[Array, "*K"]:
-    """Their logarithms, for any `shape` above 0. The draws of a small one would underflow."""
+    """The logs of Gamma draws, for any `shape` above 0. Small shapes' draws would underflow."""
     flat = shape.astype(jnp.float32).ravel()
     draws, shrink = runs_last(_boosted)(halves(key), flat)
     return (jnp.log(draws) + shrink).reshape(shape.shape)
@@ -329,7 +329,7 @@ def by_all_attempts(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K 
 
 
 def accepted(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
-    """The same draws. A CPU takes them in rounds, and cuts a long row into groups."""
+    """The draws of `by_all_attempts`. A CPU retries only those that failed, in rounds."""
     if not _vectors.on_cpu():  # a GPU would wait for the host at each round
         return by_all_attempts(key, shape)
     size, runs = shape.shape
@@ -343,7 +343,7 @@ def accepted(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
 
 
 def _in_rounds(key: Halves, shape: Array, first: Array, apart: int, each: int) -> Array:
-    """Try all once, by a quick test. Few fail, so each later round takes just one of each column.
+    """Attempt every draw with a quick test. Each later round retries one failure of each run.
 
     Row i is draw `first` + i × `apart`, of `each`. One that waits for attempt j holds −j.
     """
@@ -382,9 +382,9 @@ def _attempt(units: Iterator[Array], shape: Array, accepts: Callable[..., Array]
 
 
 def _accepts(d: Array, y: Array, unit: Array) -> Array:
-    """With chance exp(3d × what is left of log(1 + y) after three terms of its series).
+    """Accept with chance exp(3d × r), where r is log(1 + y) less three terms of its series.
 
-    Near 0 that is summed, since the usual formula cancels badly for a large shape.
+    Near 0, r is summed as a series, since the usual formula cancels badly for a large shape.
     """
     far = jnp.log(1 + y) - y * (1 - y * (1 / 2 - y / 3))
     left = jnp.where(jnp.abs(y) < 0.25, y**4 * polynomial(_LOG_REMAINDER, y), far)
@@ -392,5 +392,5 @@ def _accepts(d: Array, y: Array, unit: Array) -> Array:
 
 
 def _surely_accepts(d: Array, y: Array, unit: Array) -> Array:
-    """What is left is at least −y⁴ / (4 min(1, 1 + y)), and exp(z) is at least 1 + z."""
+    """A quick test that implies `_accepts`: r ≥ −y⁴ / (4 min(1, 1 + y)), and exp(z) ≥ 1 + z."""
     return (1 - unit) * jnp.where(y < 0, 1 + y, 1) > 0.75 * d * y**4

@@ -54,7 +54,7 @@ class Record:
 
 @functools.cache
 def _fields(cls: Any) -> tuple[list[str], list[str]]:
-    """The arrays and the constants. A class that is sent to a worker gets its fields late."""
+    """The names of a record's arrays and constants. Found on first use, as unpickling needs."""
     constant = {field.name: "static" in field.metadata for field in dataclasses.fields(cls)}
     return [x for x in constant if not constant[x]], [x for x in constant if constant[x]]
 
@@ -64,7 +64,7 @@ def _flatten(record: Any) -> Any:
 
 
 def _unflatten(cls: Any, constants: Any, arrays: Any) -> Any:
-    """Not by `__init__`, whose annotations do not hold for batches, shapes or JAX's stand-ins."""
+    """Rebuild a record without `__init__`, whose annotations do not hold for batches or shapes."""
     record, (first, second) = object.__new__(cls), _fields(cls)
     vars(record).update(zip(first + second, (*arrays, *constants), strict=True))
     if hasattr(cls, "__post_init__"):
@@ -130,9 +130,10 @@ Tree = TypeVar("Tree")
 
 
 class Timeline(ABC):
-    """It stands as a leaf in an actor or a tally, and offers the same methods as its windows.
+    """Data that changes over the steps, and is held on the host a *window* of steps at a time.
 
-    Before each call of a kernel, the driver puts the present window in its place.
+    It is a leaf of an actor or a tally, and offers its windows' methods. Before each call of a
+    kernel, the driver puts the present window in its place.
     """
 
     _stays_on_host = True

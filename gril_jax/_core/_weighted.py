@@ -87,7 +87,7 @@ def _invert_in_lanes(unit: Float[Array, " N"], weights: Float[Array, "K N"]) -> 
 
 
 class WeightSums(NamedTuple):
-    """Of the weights w = exp(log-weights − `top`)."""
+    """Σ w and Σ w log w, for the weights w = exp(log-weights − `top`)."""
 
     top: Real
     terms: Complex[Array, ""]  # the sum of their `weight_terms`

@@ -46,7 +46,7 @@ class Compiled(NamedTuple):
         return self._replace(functions={k: x.for_study(setup) for k, x in self.functions.items()})
 
     def program(self, name: str, setup: Setup, run: Run, shape: tuple[int, int]) -> Program:
-        """One of the three, for blocks of this `shape` whose runs are like `run`."""
+        """The function `name` for blocks of this `shape`, whose runs are like `run`."""
         one = (run.stream, run.truth) if name == "start" else run
         block = jax.tree.map(lambda x: x.update(shape=shape + x.shape), one)
         return self.functions[name].program(setup, block, np.zeros(3, np.int32))
@@ -58,7 +58,7 @@ def describe(on: tuple[Any, ...]) -> str:
 
 @functools.cache
 def compiled(kernel: Kernel, on: tuple[Any, ...], tiny: bool) -> Compiled:
-    """`tiny` says that a device takes a few small runs at a time."""
+    """`kernel` over the devices `on`. `tiny` says that each takes a few small runs at a time."""
     mesh = Mesh(np.array(on), ("runs",))
     shared, split = (NamedSharding(mesh, x) for x in (PartitionSpec(), PartitionSpec(None, "runs")))
 
@@ -142,7 +142,7 @@ def bytes_of(program: jax.stages.Compiled) -> int:
 
 
 def _room(device: Any) -> int:
-    """For one block. The rest is for fragments, other agents' tables, and metrics on their way."""
+    """The bytes for one block: 3/5 of the device. The rest is for tables, metrics and waste."""
     return int((device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)) * 3 // 5
 
 
@@ -218,7 +218,7 @@ class Engine:
                 self._lay_out(self._shape[1] // len(self._on), self._shape[0])
 
     def programs(self) -> Iterator[Program]:
-        """What it will run, the longest to compile first."""
+        """The programs that this engine will run, the slowest to compile first."""
         for name in self._kernels.functions:
             with inside(f"agents.{self.label}"):
                 program = self._program(name, self._window(1))
@@ -300,7 +300,7 @@ class Engine:
         return window.programs[name]
 
     def _window(self, t: int) -> "_Window":
-        """Only arrays that are new to the window of step `t` are sent to the devices."""
+        """The setup for step `t`. Only arrays that the last window lacked go to the devices."""
         if t in self._current.steps:
             return self._current
         setup, end = windows(self._setup, t)
@@ -323,7 +323,7 @@ class _Window(NamedTuple):
 
 
 def compile_together(engines: Iterable[Engine]) -> None:
-    """This thread traces one program while others compile those before it."""
+    """Compile the engines' programs in threads, while this thread traces the next one."""
 
     def compile(program: Program) -> None:
         with jax.enable_x64(True):

@@ -178,7 +178,7 @@ def goes_on(setup: Setup, first: Index, stop: Index, carry: tuple[Index, Run]) -
 
 
 def checked_action(action: Any, truths: Model, world: World, fault: Fault) -> tuple[Index, Fault]:
-    """Look-ups are unchecked, so an impossible action is noted, and 0 is taken in its place."""
+    """A user's action, or 0 and a `Fault` if it is impossible. Look-ups check no index."""
     if np.shape(action) != ():
         raise InputError(f"its action has shape {list(np.shape(action))}; it must be one number")
     given = jnp.asarray(action).astype(float)

@@ -48,7 +48,7 @@ class ExperimentFile(NamedTuple):
         return Path("results") / f"{self.path.stem}-{digest[:8]}{suffix}"
 
     def experiment(self) -> Experiment:
-        """For the commands that take no sweep."""
+        """The file's one experiment, for the commands that take no sweep."""
         with inside(self.title):
             if self.lists:
                 raise InputError(
@@ -181,7 +181,7 @@ def _check_names(key: str, names: list[Any], number: int) -> None:
 
 
 def _lists(table: Any, prefix: str) -> Iterator[tuple[str, list[Any]]]:
-    """A dotted key may be typed with or without quotes."""
+    """Each dotted key and its list of values. A key may be typed with or without quotes."""
     if not isinstance(table, dict):
         raise InputError(f"it is {shown(table)}; it must be a table of lists")
     for key, values in table.items():

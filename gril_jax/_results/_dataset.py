@@ -200,7 +200,7 @@ def cost_details(shards: Sequence[Shard], results: Sequence[xr.Dataset] = ()) ->
 
 
 def notice_details(notices: Sequence[Notice]) -> dict[str, Any]:
-    """As a result's details list them: as sentences for people, and as records for programs."""
+    """`notices` for a result's details: as sentences for people, and as records for programs."""
     return {"notices": list(map(str, notices)), "notice_records": [x._asdict() for x in notices]}
 
 
@@ -233,7 +233,7 @@ def arrays_of(result: xr.Dataset) -> dict[str, NDArray[Any]]:
 
 
 def arrays_for(table: str, arrays: dict[str, Any]) -> dict[str, Any]:
-    """Those that the `table` "environments" or "truths" has, by their keys in it."""
+    """The `arrays` that belong to the `table` "environments" or "truths", by their keys there."""
     own = (key for key in arrays if key.startswith(TRUTHS) == (table == "truths"))
     return {key.removeprefix(TRUTHS): arrays[key] for key in own}
 

@@ -73,7 +73,7 @@ def as_cell(value: Any) -> Any:
 
 
 def join(points: Sequence[Values], results: Sequence[xr.Dataset]) -> xr.Dataset:
-    """The `points` are every combination of the keys' values, with the last key changing first."""
+    """One Dataset of all `results`. The `points` are a full grid, whose last key changes first."""
     variables = [
         {name: x[name].variable for name in [*_dataset.metrics_of(x), "member"]} for x in results
     ]
@@ -160,5 +160,5 @@ class _Padded(BackendArray):
 
 
 def _as_slice(places: NDArray[np.intp]) -> slice | NDArray[np.intp]:
-    """HDF5 reads a slice far faster than a list."""
+    """`places` as a slice if they are consecutive, which HDF5 reads far faster than a list."""
     return slice(places[0], places[-1] + 1) if (np.diff(places) == 1).all() else places

@@ -91,7 +91,7 @@ class Cluster(_execute.Pool):
     def run(
         self, study: Study, jobs: Iterable[Job], progress: Progress, *, saving: bool = False
     ) -> Iterator[Shard]:
-        """A task returns its state after `SAVE_SECONDS`, so a lost worker costs no more."""
+        """Yields shards. Each returns its state after `SAVE_SECONDS`, so little can be lost."""
         study.plan_ahead()
         name, waiting = f"gril-{uuid.uuid4().hex}", iter(jobs)
         sent: dict[Any, tuple[str | None, int]] = {}  # by future: its worker, and the steps before
@@ -130,7 +130,7 @@ class Cluster(_execute.Pool):
                 self.client.unregister_worker_plugin(name)
 
     def _slots(self) -> int:
-        """A worker runs one shard at a time, however many threads it has."""
+        """How many shards run at once: one on each worker, however many threads it has."""
         return max(len(self.client.nthreads()), 1)
 
 

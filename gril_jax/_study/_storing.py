@@ -103,7 +103,7 @@ class ShardFiles(Sink):
         _check_disk(self.out, (runs - self.earlier_runs) * self.study.run_bytes)
 
     def scan(self, within: range) -> Iterator[Shard]:
-        """A file that fails its checksums is dropped."""
+        """The stored shards that start in `within`. A file that fails its checksums is deleted."""
         if self.earlier is not None:
             pieces = (runs for runs in self.pieces if runs.start in within)
             yield from (_dataset.shard_of(self.earlier, runs, []) for runs in pieces)
@@ -191,7 +191,7 @@ def _earlier_result(
 
 
 def _check_disk(out: Path, size: int) -> None:
-    """`size` is the result's. Its shards take as much again, but may be on the disk already."""
+    """Refuse a result of `size` bytes that cannot fit. Its shards may be on the disk already."""
     free = shutil.disk_usage(next(x for x in (out, *out.absolute().parents) if x.exists())).free
     if size > free:
         raise InputError(

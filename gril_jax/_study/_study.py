@@ -94,7 +94,7 @@ _FIRST_RUNS = 2**13  # it takes them from the truths of so many runs
 
 
 class Study:
-    """Making one is quick, and finds any fault of the experiment. Plans are made when first used.
+    """A checked experiment, with its actors. Making one is quick, since plans are made on demand.
 
     `problem` is about the truths, for metrics and informed agents. `agents_problem` is about the
     class that the other agents are given. They are one object unless `truths` was given.
@@ -295,7 +295,7 @@ class Study:
             return self._trace_user_code()
 
     def _trace_user_code(self) -> list[Traced]:
-        """Leaves out the arrays that gril_jax alone computed, since rounding varies by machine."""
+        """The user's programs and arrays. Ours are left out, since rounding varies by machine."""
         experiment, problem, actors = self.experiment, self.problem, self.actors
         all_arrays = experiment.has_user_model
         families = [made.family for made in experiment.classes.values() if made.family]

@@ -189,7 +189,7 @@ def _objective(found: Batch, *, worst: bool) -> tuple[Any, Any]:
 
 
 def _compare(result: xr.Dataset) -> pd.DataFrame:
-    """The change of a maximum is max_μ min_ν (after_μ − before_ν), with Bonferroni intervals."""
+    """Regret before, after, and the change max_μ min_ν (after_μ − before_ν), by Bonferroni."""
     rows = summarise(result).query("metric == 'regret'").groupby("agent", sort=False).last()
     before, after = result["regret"].to_numpy()[..., 0]
     (truths, runs), means = before.shape, after.mean(axis=1)[:, None] - before.mean(axis=1)

@@ -225,7 +225,7 @@ class GaussianArms(Belief):
         return self._means(knowledge, jnp.zeros(self.arms))
 
     def evidence_against(self, knowledge: ArmTotals, leader: Index) -> tuple[Array, Array]:
-        """As in `BetaArms`."""
+        """For `TopTwo`: each arm's pulls, and the log-likelihood lost if it tied `leader`."""
         means, pulls = self.mean_rewards(knowledge, None), self.weight + knowledge.number
         variances = computed_once(self.noise**2 / pulls)
         spread = variances + row_of(variances, leader)
@@ -298,7 +298,7 @@ class LinearWeights(Belief):
 
     @classmethod
     def of(cls, problem: Problem, scale: float | None = None, noise: float | None = None) -> Self:
-        """Each is by default the class's, or else 1."""
+        """The belief for `problem`. `scale` and `noise` are by default the class's, or else 1."""
         model = jax.tree.map(jnp.asarray, problem.model)  # a traced index cannot read NumPy's
         features = np.asarray(model.arm_features(model.reset(0, jax.random.key(0))[1].state))
         if features.ndim != 2 or len(features) != model.actions:
@@ -457,7 +457,7 @@ class DirichletMdp(Belief):
         return Outlook(probs, mean + total / weight + spread * normal(split(key, 2), visits.shape))
 
     def mean_rewards(self, knowledge: Moves, place: Index) -> Float[Array, " A"]:
-        """Under a Beta prior."""
+        """Each action's posterior mean reward in the state `place`, under a Beta prior."""
         visits = knowledge.counts.reshape(self.shape)[place].sum(axis=-1)
         wins = knowledge.sums[0].reshape(self.shape[:2])[place]
         return (self.reward_prior[0] + wins) / (self.reward_prior.sum(axis=0) + visits)

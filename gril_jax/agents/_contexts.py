@@ -35,7 +35,7 @@ _MOST_COUNTS = _limits.ENTRIES // 256  # of one run, so that a few hundred fit i
 
 
 def _tables(name: str, given: Any) -> tuple[Any, ...]:
-    """As nested tuples, since settings are plain data."""
+    """Check a user's `representations`, and give them as nested tuples, which are plain data."""
     is_list = isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 4
     if not (is_list and 0 < len(given) <= _MOST_REPRESENTATIONS):
         rule = f"it must list 1 to {_MOST_REPRESENTATIONS} tables next_state[S, A, E]"
@@ -101,7 +101,7 @@ class ContextPsrl(Agent):
 
 
 def _suffixes(depth: int, actions: int, percepts: int) -> tuple[Int[np.ndarray, "_ A E"], ...]:
-    """A context's digits are its pairs, the latest last."""
+    """For each k up to `depth`, the table whose state has the last k pairs as its digits."""
     pairs = actions * percepts
     fits = [k for k in range(depth + 1) if pairs ** (k + 1) <= _MOST_COUNTS]
     if depth not in fits:
@@ -129,7 +129,7 @@ def _numbered(listed: Any) -> tuple[Int[np.ndarray, "S A B"], Float[np.ndarray, 
 
 
 class Contexts(NamedTuple):
-    each: tuple[Index, ...]  # representation's
+    each: tuple[Index, ...]  # each representation's context
     state: Index  # of an MDP, only to tell which percept an outcome is
 
 
@@ -166,7 +166,7 @@ class Representations(Belief):
         return Contexts(tuple(after), seen_state(percept, len(self.percepts))), (pairs, seen)
 
     def learn(self, knowledge: ContextCounts, evidence: tuple[Any, Index]) -> ContextCounts:
-        """Each representation gave the percept the chance (n + c) / (its visits + E c)."""
+        """Count the percept, and weigh each representation by its chance (n + c) / (N + E c)."""
         (pairs, seen), size, c = evidence, len(self.rewards), self.concentration
         moves, visits, chances = [], [], []
         for pair, by_percept, by_pair in zip(pairs, *knowledge[1:], strict=True):

@@ -33,7 +33,7 @@ _NEEDS = (_needs.seen_state, _needs.bounded_rewards, _needs.listed_mdp)
 
 class SeenCounts(NamedTuple):
     outcomes: Int[Array, " SAB"]
-    plans: Index  # that have been made
+    plans: Index  # how many have been made
 
 
 class SeenOutcomes(Belief):
@@ -148,7 +148,7 @@ class WithNoise(SeenOutcomes):
     per_step: Real  # the part of the deviation that is this times h / n
 
     def draw(self, knowledge: SeenCounts, key: Key) -> Outlook:
-        """Outcomes that were not seen count as 0."""
+        """The empirical MDP, shrunk toward the prior, with Gaussian noise on each Q."""
         counts = super().draw(knowledge, key)
         n, z = jnp.sum(counts, axis=-1) + self.weight, normals(key, *counts.shape[:2])
         reward = (jnp.sum(counts * self.reward, axis=-1) + self.weight * self.mean) / n
@@ -216,7 +216,7 @@ class BestPlausible(Use):
 
 
 class Ucrl2Actor(Sampler):
-    """It goes on with its plan until it is about to take a pair whose count has doubled."""
+    """Keeps its plan until it is about to take a state and action whose count has doubled."""
 
     schedule: Doubling
 

@@ -66,7 +66,7 @@ class Waiting(NamedTuple):
 
 
 class _Around(Actor):
-    """Leaves all but learning to `actor`."""
+    """A wrapper that delays the learning of `actor`, and passes everything else on to it."""
 
     actor: Actor
 
@@ -146,7 +146,7 @@ class Late(_Around):
 
 
 class Cut(NamedTuple):
-    """For step t."""
+    """The cuts that matter at step t. `Cuts` says what a cut is."""
 
     step: Int[Array, "..."]  # the first cut from t on
     number: Int[Array, "..."]  # of that cut
@@ -193,7 +193,7 @@ class Totals(NamedTuple):
 
 
 class LateInBulk(_Around):
-    """The same for a sampler that learns from counts. It keeps those at each cut, and no steps."""
+    """`Late` for a sampler that learns from counts. It keeps the counts at each cut, not steps."""
 
     cuts: Series[Cut]
     shape: tuple[int, ...] = static()  # the slots, S, A and B
@@ -221,7 +221,7 @@ class LateInBulk(_Around):
         return self.actor.pace()._replace(idle=4 * int(np.prod(self.shape)))
 
     def epoch_end(self, t: Index) -> Index:
-        """Its steps are also taken apart at each cut, where no draw is due."""
+        """The end of the epoch, or the next cut if that comes first. No draw is due at a cut."""
         return jnp.minimum(self.actor.epoch_end(t), self.cuts.at(t).step + 1)
 
     def action_in(self, memory: Waiting, state: Index, t: Index, key: Key) -> Index:

@@ -37,7 +37,7 @@ _FORGOTTEN = 1e-200  # pulls that have faded to this count as none, so that no b
 
 
 def best_action(values: Float[Array, " A"], key: Key) -> Index:
-    """The first that is the largest, to rounding. With a `key`, any of those."""
+    """The first action whose value is the largest, to rounding. With a `key`, any such action."""
     tied = _tied(values)
     return largest(tied.astype(values.dtype)) if key is None else one_of(tied, key)
 
@@ -49,7 +49,7 @@ def _tied(values: Float[Array, " A"]) -> Bool[Array, " A"]:
 
 
 def law_of_best(values: Float[Array, " A"], random_ties: bool) -> Float[Array, " A"]:
-    """The chance that `best_action` gives each."""
+    """Each action's probability of being the one that `best_action` gives."""
     tied = _tied(values) if random_ties else np.arange(len(values)) == best_action(values, None)
     return tied / jnp.sum(tied, dtype=float)
 
@@ -170,7 +170,7 @@ class UpperBound(Indexed):
 
     @abstractmethod
     def bound(self, mean: Float[Array, " A"], budget: Float[Array, " A"]) -> Float[Array, " A"]:
-        """For rewards of range 1, where the `budget` is ln n over the arm's pulls."""
+        """Each arm's upper bound, for rewards of range 1. `budget` is ln n / the arm's pulls."""
 
     def indices(self, knowledge: ArmTotals, place: Any, t: Index, key: Key) -> Float[Array, " A"]:
         (pulls, total), fades = knowledge, self.belief.retention is not None
@@ -271,7 +271,7 @@ class Gittins(Choosing):
 
 class GittinsTable(Indexed):
     tables: Float[Array, "K D D"]  # by prior, pulls and wins
-    table_of: Int[Array, " #A"]  # each arm
+    table_of: Int[Array, " #A"]  # each arm's table
     weight: Float[Array, " #A"]  # how many pulls its prior is worth
 
     def indices(self, knowledge: Flips, place: None, t: Index, key: Key) -> Float[Array, " A"]:

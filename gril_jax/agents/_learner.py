@@ -75,7 +75,7 @@ class Learner(Actor):
     random_ties: bool = static()
 
     def first(self) -> Any:
-        """What else it keeps, before the first step."""
+        """What the agent keeps beside the posterior, before the first step."""
         return None
 
     def start(self, percept: Percept, key: Key) -> Learnt:
@@ -251,7 +251,7 @@ class Exploration(Record, ABC):
     def propose(
         self, own: Any, posterior: Posterior, t: Index, key: Key, ties: Key
     ) -> tuple[Any, Flag, Index]:
-        """What it keeps, whether step `t` explores, and the action if it does."""
+        """Its next memory, whether step `t` explores, and the action to take if it does."""
 
     def seek(
         self, posterior: Posterior, t: Index, steps: Index, ties: Key, utility: str
@@ -319,7 +319,7 @@ class _NextReward(BayesPolicy):
 
 
 class _LeastGap(BayesPolicy):
-    """A bandit's model knows its means, so it need not list outcomes."""
+    """`Greedy` on a bandit whose model gives the arms' gaps, and need not list outcomes."""
 
     scratch = 0
 
@@ -450,7 +450,7 @@ class BayesExp(Bayesian):
 
 
 class _InSpells(_Always):
-    """It keeps the steps of the present spell that are still to come."""
+    """`BayesExp`'s exploration. Its memory is the number of steps left in the present spell."""
 
     def first(self) -> Index:
         return jnp.int32(0)
@@ -491,7 +491,7 @@ class Inq(Bayesian):
 
 
 class _Expeditions(Exploration):
-    """It keeps the V of each expedition, by k and m − 1."""
+    """`Inq`'s exploration. Its memory is the V of each expedition, by k and m − 1."""
 
     eta: Real
 

@@ -28,7 +28,7 @@ class QMemory(NamedTuple):
 
 
 class Bootstrapping(Actor):
-    """Its target is r + γ × a value of the next state, and r alone at an episode's end."""
+    """Learns toward r + γ × a value of the next state, or r alone at an episode's end."""
 
     gamma: Real
     episode_length: int = static()
@@ -48,7 +48,7 @@ class Bootstrapping(Actor):
         return memory
 
     def _weight(self, t: Index) -> Real:
-        """Of the next state's value, after step `t`."""
+        """The weight of the next state's value in the target of step `t`."""
         if not self.episode_length:
             return self.gamma
         return jnp.where(t % self.episode_length == 0, 0, self.gamma)
@@ -163,7 +163,7 @@ class NormalGamma(NamedTuple):
 
     @property
     def variance(self) -> Array:
-        """Of a return."""
+        """The variance of one return."""
         return (self.number + 1) / self.number * self.rate / (self.shape - 1)
 
     @property
@@ -172,7 +172,7 @@ class NormalGamma(NamedTuple):
         return jnp.sqrt(self.rate / (self.shape * self.number))
 
     def change(self, mean: Real, variance: Real) -> "NormalGamma":
-        """What one sample with these moments adds."""
+        """What one sample with these moments adds to each of the four parameters."""
         surprise, more = mean - self.mean, self.number + 1
         rate = (variance + self.number * surprise**2 / more) / 2
         return NormalGamma(surprise / more, jnp.ones(()), jnp.full((), 0.5), rate)

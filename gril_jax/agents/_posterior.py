@@ -17,7 +17,7 @@ from gril_jax.envs._model import Filter, Model, Percept
 
 
 class Misses(NamedTuple):
-    """The limit of giving each impossible percept a chance that tends to 0."""
+    """Ranks refuted members, as if each impossible percept had a chance that tends to 0."""
 
     number: Int[Array, " M"]  # of impossible percepts; `NEVER` for a member of prior 0
     rest: Float[Array, " M"]  # the log of the prior times the likelihood of the other percepts

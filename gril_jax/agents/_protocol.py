@@ -174,12 +174,12 @@ _STEP = ("start", "due", "resample", "act", "observe")
 
 
 def pace_of(actor: Actor) -> Pace:
-    """Its `pace`, unless a subclass has changed the steps that this describes."""
+    """`actor.pace`, unless a subclass has changed the steps that this describes."""
     return actor.pace() if covers(actor, "pace", *_STEP) else Actor.pace(actor)
 
 
 def specialised(actor: Actor, conditions: Conditions) -> Actor:
-    """The same for its `specialised`."""
+    """`actor.specialised`, unless a subclass has changed the steps that this stands in for."""
     return actor.specialised(conditions) if covers(actor, "specialised", *_STEP) else actor
 
 
@@ -218,7 +218,7 @@ class Choosing(Agent):
 
 
 def tie_key(key: Key, random_ties: bool, number: int = 0) -> Key:
-    """For the `number`-th tie of a step, or None if ties go to the lowest index."""
+    """The key for the `number`-th tie of a step, or None if ties go to the lowest index."""
     return split(key, 2**33 + number) if random_ties else None
 
 

@@ -25,7 +25,7 @@ class InEpochs(Schedule):
 
     @classmethod
     def of(cls, problem: Problem, epsilon: Any = None, *, length: int | None = None) -> Schedule:
-        """With the arguments of `problem.epochs`."""
+        """The schedule of `problem.epochs(epsilon, length=length)`."""
         epochs = problem.epochs(epsilon, length=length)
         draws = epochs.count(problem.steps)
         problem.note(epochs=draws, first_epochs=epochs.starts(min(draws, 8)))
@@ -79,7 +79,7 @@ class Never(Schedule):
 
 
 def seen_state(percept: Percept, states: int) -> Index:
-    """A bandit has one state, whatever else its percepts show."""
+    """The state that the agent sees in `percept`. On a bandit it is 0, whatever that shows."""
     return jnp.int32(0 if states == 1 or percept.state is None else percept.state)
 
 
@@ -149,7 +149,7 @@ class Doubling(_OnVisits):
 
 
 class Known(_OnVisits):
-    """When some state and action is taken for the `known`-th time."""
+    """Draws when some state and action is taken for the `known`-th time."""
 
     known: Index
 

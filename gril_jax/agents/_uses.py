@@ -53,7 +53,7 @@ class FollowPlan(Use):
         return policy
 
     def law(self, memory: Sample, t: Index, drew: Flag) -> Float[Array, " A"] | None:
-        """Where ρ has just been drawn, it is averaged over the posterior."""
+        """Each action's probability. If ρ has just been drawn, its mean over the posterior."""
         if not is_ours(memory.belief):  # which may not draw from its posterior
             return None
 
@@ -193,7 +193,7 @@ class TopTwo(BestArm):
 
 
 class BestArmOfEachStep(BestArm):
-    """The same, for arms whose features change while ρ stays. The policy is ρ itself."""
+    """`BestArm` for arms whose features change while ρ stays. The policy is ρ itself."""
 
     blank: Draw = None
 

@@ -28,7 +28,7 @@ class Reader(Record, ABC):
     checks: bool = static()  # whether an unknown percept can arrive, and so must be checked for
 
     def first(self, percept: Percept) -> tuple[Any, Percept]:
-        """The first context, and the translated percept before the first action."""
+        """The context at the start, and the translation of the percept before the first action."""
         return None, percept
 
     @abstractmethod

@@ -246,7 +246,7 @@ class _FileReader:
         )
 
     def _words(self, name: str) -> list[lark.Token] | None:
-        """Go to a declaration, if there is one. Its runs of numbers are taken apart."""
+        """The words of the declaration `name`, with each number apart, or None. Sets `line`."""
         if not (statement := self._declared.get(name)):
             self.line = self._last_line
             return None

@@ -189,7 +189,7 @@ class DensePomdps(Pomdps):
     def update(
         self, filter: Float[Array, "M S"], t: Index, action: Index, percept: Percept
     ) -> tuple[Float[Array, "M S"], Float[Array, " M"]]:
-        """A member that cannot give the percept ignores it, and only predicts its next state."""
+        """Bayes' rule for each belief. A member that rules the percept out only predicts."""
         joint = pick(jnp.moveaxis(self.joint, 0, 2), action, percept.outcome)
         moves = pick(jnp.moveaxis(self.transitions, 0, 1), action)
         after = computed_once(belief_times(filter, joint))

@@ -175,7 +175,7 @@ class SparsePomdps(Pomdps):
     def update(
         self, filter: Float[Array, "M S"], t: Index, action: Index, percept: Percept
     ) -> tuple[Float[Array, "M S"], Float[Array, " M"]]:
-        """A member that cannot give the percept ignores it, and only predicts its next state."""
+        """Bayes' rule for each belief. A member that rules the percept out only predicts."""
         moved, likelihood = self._conditioned(filter, action, percept.outcome)
         return moved, logarithm(likelihood)
 

@@ -229,7 +229,7 @@ class Recorder(Tally):
 
 
 def _number(value: Any) -> Any:
-    """A user's model may have any pytree for a state or an observation."""
+    """`value` if it is one number. A user's state or observation may be any pytree."""
     return value if jnp.isscalar(value) else None
 
 
@@ -250,7 +250,7 @@ class PosteriorMetrics(BuiltIn):
 
 
 def _may_have_posterior(actor: Actor) -> bool:
-    """Over the members. It is told without tracing, so a user's belief is taken to have one."""
+    """Whether `actor` may have a posterior over the members. A user's belief is assumed to."""
     if isinstance(actor, Sampler) and unchanged(actor, Sampler, "log_posterior"):
         belief = actor.belief.inner if isinstance(actor.belief, Merger) else actor.belief
         return isinstance(belief, OverMembers) or not is_ours(belief)

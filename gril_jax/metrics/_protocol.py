@@ -52,7 +52,7 @@ class BuiltIn(Metric):
         self.name = self.COLUMNS[0].name
 
     def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
-        """All of them, if it suits some agent. Override this if `prepare` is slow."""
+        """All its `COLUMNS`, if it suits some agent. Override this if `prepare` is slow."""
         return self.COLUMNS if any(self.prepare(problem, actor) for actor in actors) else ()
 
     def notices(self, problem: Problem) -> list[str]:

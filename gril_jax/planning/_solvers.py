@@ -1,4 +1,4 @@
-"""The solver of each built-in form. That of Gaussian arms is here in full."""
+"""Which planner and which optimum each built-in form gets, and the plan for Gaussian arms."""
 
 from typing import Any
 

@@ -87,7 +87,7 @@ def _loose_optimum(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
 
 
 def _rare_outcomes(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
-    """Both regrets have the same expectation. If their means differ, outcomes were missed."""
+    """Whether the runs missed rare outcomes, which makes the means of the two regrets differ."""
     if not (rare := details["rare"]):
         return
     last = runs.isel(t=[-1])

@@ -59,7 +59,7 @@ class Moments(NamedTuple):
         fewest: int = FEWEST_EFFECTIVE,
         exact: Flags | bool = True,
     ) -> Estimate:
-        """A standard error within `rounding`, or a billionth of the mean, is never in doubt.
+        """The 1 − `alpha` intervals. A standard error as small as `rounding` raises no doubt.
 
         `exact` marks the cells in which runs that all agree show that no other value can occur.
         """
@@ -159,7 +159,7 @@ class PowerSums:
 
 
 def worst_of(each: Moments, widened: Estimate, doubtful: Flags) -> Estimate:
-    """The largest mean over the truths is biased upward, so it takes `widened` intervals."""
+    """The largest mean over the truths. It is biased upward, so it takes `widened` intervals."""
     worst = each.mean.argmax(axis=-2, keepdims=True)
     low, high = (x.max(axis=-2, keepdims=True) for x in (widened.low, widened.high))
     return Estimate(
@@ -266,7 +266,7 @@ class StudyFacts(NamedTuple):
     def estimate(
         self, moments: Moments, column: Column, agents: ArrayLike, alpha: float = 0.05
     ) -> Estimate:
-        """The interval is also in doubt if undrawn members could move the mean by a half-width."""
+        """A column's intervals, also doubted if undrawn members could move the mean beyond them."""
         in_rewards = column.is_regret or column.name == "total_reward"
         # The variance of expected_regret comes from rare runs, so it needs twice as many.
         fewest = self.caution * FEWEST_EFFECTIVE * (2 if column.name == "expected_regret" else 1)

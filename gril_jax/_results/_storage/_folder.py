@@ -112,7 +112,7 @@ def commit_sweep(
 def commit_trace(
     out: Path, digest: str, compute: Callable[[], xr.Dataset], *, overwrite: bool
 ) -> None:
-    """A trace has an identity of its own, so that it never replaces its experiment's result."""
+    """Claim `out`, and write a trace there. It never replaces its experiment's result."""
     from matplotlib.figure import Figure  # slow to import
 
     from gril_jax._results._figures._traces import draw_trace, tabulate

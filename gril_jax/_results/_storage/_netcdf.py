@@ -143,7 +143,7 @@ def open_result(path: Path) -> xr.Dataset:
 
 
 def open_verified(file: Path) -> xr.Dataset:
-    """Skips the checksum, for a file that was written or verified just now."""
+    """Open a result.nc without its checksum, if it was written or verified just now."""
     try:
         opened = xr.open_dataset(file, engine="h5netcdf", cache=False)
     except Exception as error:  # HDF5 raises many types, for damage that no checksum has caught
@@ -191,7 +191,7 @@ def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> li
 
 
 def _variable(file: Any, name: str, axes: tuple[str, ...], dtype: Any) -> Any:
-    """A chunk holds many runs at few checkpoints, since users most often read one checkpoint."""
+    """The file's variable `name`. A new one is chunked for reading one checkpoint at a time."""
     if name not in file.variables:
         sizes = {axis: dimension.size for axis, dimension in file.dimensions.items()}
         chunk = {"agent": 1} | {x: min(sizes[x], _CHUNK_ENTRIES) for x in axes if x not in AXES}

@@ -17,7 +17,7 @@ _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    """Write `table`. Text that a spreadsheet would take for a formula gets an apostrophe first."""
     table = table.copy()
     for name in table.select_dtypes(exclude=["number", "bool"]):
         places, distinct = pd.factorize(table[name].astype(str), use_na_sentinel=False)

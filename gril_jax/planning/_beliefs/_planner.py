@@ -85,7 +85,7 @@ class BeliefPlan(Plan):
         return self._in_reward_units(jax.vmap(lower_at)(filter, alphas), t)
 
     def gap(self, member: Index, world: HiddenState, t: Index, action: Index) -> Real:
-        """Measured from the lower bound L, so the discounted gaps sum to L − the agent's value."""
+        """The action's gap from the lower bound L. Discounted, the gaps sum to L − V^π."""
         taken = Pomdp(*(pick(table, member, action) for table in self.model))
         q = self._lookahead(taken, pick(self.onward, self._slot(t), member), world.belief, t)
         return self.scale.units.size * (self._lower(member, world.belief, t) - q)

@@ -232,7 +232,7 @@ class Graph:
     def action_values(
         self, later: Float[np.ndarray, " R"], weight: float
     ) -> Float[np.ndarray, "N A"]:
-        """From a value for each row's point."""
+        """Q at each node, from the value of each row's point one step `later`."""
         sums = np.bincount(self.row_choice, self.row_mass * later, self.reward.size)
         return weight * self.reward + (1 - weight) * sums.reshape(self.reward.shape)
 
@@ -253,7 +253,7 @@ class Graph:
         return Choice(np.argmax(q >= top - 1e-14 * (1 + np.abs(top)), axis=1), follow, lower)
 
     def controller(self, choice: Choice) -> Controller:
-        """After an outcome that its own belief rules out, a node does as its block's first does."""
+        """After an outcome that its belief rules out, a node follows its block's first node."""
         member, actions = self.member, self.for_entries(choice.actions)
         usual, of_first = member.target.copy(), self.row_node < len(self.rows)
         usual[self.row_link[of_first]] = choice.follow[of_first]

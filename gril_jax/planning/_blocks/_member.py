@@ -27,7 +27,7 @@ def members_of(form: SparsePomdps, units: RewardUnits, members: Iterable[int]) -
 
 
 class Member:
-    """States that the start cannot lead to are in no block."""
+    """One POMDP's transitions between blocks. States that it cannot reach are in no block."""
 
     def __init__(self, form: SparsePomdps, member: int, reward: Float[np.ndarray, "S A"]) -> None:
         self.reward, self.start = reward, np.asarray(form.initial[member])

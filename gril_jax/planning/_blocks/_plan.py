@@ -78,11 +78,11 @@ class Packing:
         self.layout: Blocks = _stacked(layouts)
 
     def by_block(self, flags: Sequence[np.ndarray]) -> Bool[np.ndarray, "M B K"]:
-        """From a flag for each node of each member."""
+        """A flag for each node of each member, laid out by block."""
         return np.stack([x[nodes] for x, nodes in zip(flags, self._nodes, strict=True)])
 
     def values(self, steps: Sequence[Sequence[Bounds]]) -> PackedBounds:
-        """From each step's bounds for each member."""
+        """The members' bounds at each of some steps, laid out in tables of one shape."""
         own = self.graphs, self._nodes, self._entries
         return _stacked([_stacked(list(map(_values, bounds, *own))) for bounds in steps])
 
@@ -140,7 +140,7 @@ class BlockPlan(Plan):
         return self._for_members(lambda m, b: self._lower(m, b, self._slot(t)), filter, t)
 
     def gap(self, member: Index, world: HiddenState, t: Index, action: Index) -> Real:
-        """Measured from the lower bound L, so the discounted gaps sum to L − the agent's value."""
+        """The action's gap from the lower bound L. Discounted, the gaps sum to L − V^π."""
         lower = self._lower(member, world.belief, self._slot(t))
         return self.scale.units.size * (lower - self._lookahead(member, world.belief, t, action))
 
@@ -155,7 +155,7 @@ class BlockPlan(Plan):
         return lax.map(lambda action: self._lookahead(member, world.belief, t, action), actions)
 
     def _for_members(self, value: Callable[[Array, Array], Any], filter: Array, t: Index) -> Array:
-        """One member at a time, since a search calls this for many filters at once."""
+        """`value` for each member, one at a time, to save memory in a search of many filters."""
         found = lax.map(lambda x: value(*x), (jnp.arange(len(filter)), jnp.asarray(filter)))
         return self._in_reward_units(found, t)
 

@@ -35,7 +35,7 @@ _EXPLORE = 0.2  # off policy, the share of visits that take any action
 
 
 class _Flow(NamedTuple):
-    """For each row, given a visit to its node."""
+    """What each row contributes, for one visit to its node."""
 
     loss: Float[np.ndarray, " R"]  # what it adds to the gap
     flow: Float[np.ndarray, " R"]  # the visits that it passes on to the nodes that interpolate it

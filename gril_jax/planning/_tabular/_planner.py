@@ -300,7 +300,7 @@ class TablePlan(Plan):
         return jax.vmap(jax.vmap(of, (None, 0)), (0, None))(members, states)
 
     def shares(self, random: bool, rows: Any = ...) -> Float[np.ndarray, "... S A"]:
-        """For the host: `action_law` in every state, for these `rows` of (step, member)."""
+        """On the host: each action's probability in each state, for `rows` of (step, member)."""
         actions = self.form.actions
         if self.ties is None or not random:
             return 1.0 * (np.asarray(self.policy)[rows][..., None] == np.arange(actions))

@@ -108,7 +108,7 @@ def _induct(
     outlook: Outlook,
     ranks: Array,
 ) -> Integer[Array, "W S N"]:
-    """For N runs, which are the last axis. All is float64, since mixed widths are slow on a CPU."""
+    """`optimal_policy` for N runs, the last axis. All is float64: mixed widths are slow."""
     (probs, reward, bonus), ranks = computed_once((outlook, ranks.astype(float)))
     states, actions, _ = reward.shape
 
@@ -128,7 +128,7 @@ def _induct(
         return top[:, 0], _highest_rank(q >= top - tie_slack(top, weight), ranks)
 
     def backward(step: Any, value: Array, steps: Array) -> Any:
-        """A GPU waits at each turn of a loop of unknown length, and launches at each of any."""
+        """A reverse scan. On a GPU it is unrolled, since each turn costs launches."""
         unroll = 1 if on_cpu() else len(steps) if len(steps) <= 24 else 8
         return lax.scan(step, value, steps, reverse=True, unroll=max(unroll, 1))
 
@@ -181,7 +181,7 @@ class Plausible(NamedTuple):
     reward: Float[Array, "S A"]
 
     def q(self, value: Float[Array, " S"]) -> Float[Array, "S A"]:
-        """The best of them moves up to half the radius from the worst states to the best one."""
+        """The largest Q of any: move up to half the radius from the worst states to the best."""
         order = jnp.argsort(value)
         levels, at_most = value[order], jnp.cumsum(self.probs[..., order[:-1]], axis=-1)
         left = jnp.maximum(at_most - self.radius[..., None] / 2, 0)
