@@ -45,6 +45,7 @@ nav:
       - docs/api/planning.md
   - CHANGELOG.md
 
+extra_css: [docs/tables.css]
 theme:
   font: false
   features: [content.code.copy, navigation.footer, toc.integrate]
@@ -59,6 +60,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [scripts/api_pages.py]
             filters: public
             members_order: source
             merge_init_into_class: true
@@ -69,4 +71,7 @@ plugins:
             show_bases: false
             show_source: false
             docstring_section_style: list
-            docstring_options: { warn_missing_types: false }
+            docstring_options:
+              warn_missing_types: false
+              returns_multiple_items: false
+              returns_named_value: false

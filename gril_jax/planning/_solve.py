@@ -39,12 +39,10 @@ class Solution(NamedTuple):
     action: str | None  # the first of the best plan found; None for an MDP
     beliefs: int  # how many the search kept
     seconds: float
-    # Of an MDP. With a horizon or episodes, each has the step as one more, first axis.
-    policy: Int[np.ndarray, "... S"] | None = None
-    q: Float[np.ndarray, "... S A"] | None = None  # infinitely bad where an action is not allowed
-    # Of a POMDP: the values of some plans in each state, and the first action of each.
-    alphas: Float[np.ndarray, "K S"] | None = None
-    alpha_actions: Int[np.ndarray, " K"] | None = None
+    policy: Int[np.ndarray, "... S"] | None = None  # an MDP's; by step, with a horizon or episodes
+    q: Float[np.ndarray, "... S A"] | None = None  # as `policy`; infinitely bad if not allowed
+    alphas: Float[np.ndarray, "K S"] | None = None  # a POMDP's: some plans' values in each state
+    alpha_actions: Int[np.ndarray, " K"] | None = None  # the first action of each of those plans
     state_names: Sequence[str] = ()
     action_names: Sequence[str] = ()
     costs: bool = False  # if so, the least value is the best
