@@ -1,4 +1,4 @@
-"""Any member of any class as a Gymnasium environment, and the exact regret of an agent in it.
+"""A member of a class as a Gymnasium environment, and the exact regret of an agent in it.
 
 Importing this registers `gril_jax/Member-v0`.
 """
