@@ -19,7 +19,7 @@ from gril_jax._core import _compiling
 from gril_jax._core._compiling import GRAPHS, QUICK, Jitted, Options, Program
 from gril_jax._core._errors import InputError, inside
 from gril_jax._core._limits import cores, power_of_two
-from gril_jax._core._records import Array, Index, is_built_in, size_of, windows
+from gril_jax._core._records import Array, Index, size_of, windows
 from gril_jax._engine._choice import choose
 from gril_jax._engine._reference import Fault, Kernel, Run, Setup, explained, start
 
@@ -339,9 +339,7 @@ def compile_together(engines: Iterable[Engine]) -> None:
 
 def layout(setup: Setup) -> Run:
     """The shapes and types of what one run carries."""
-    first, _ = windows(setup, 1)
-    function = start if is_built_in(first) else _compiling.afresh(start)
-    return jax.eval_shape(function, first, np.uint64(0), np.int32(0))
+    return _compiling.shapes_of(start, windows(setup, 1)[0], np.uint64(0), np.int32(0))
 
 
 def fetch(blocks: list[Any], runs: int | Array) -> Any:

@@ -14,10 +14,10 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from gril_jax._core import _checks, _limits
-from gril_jax._core._compiling import afresh, jit, tuned_jit
+from gril_jax._core._compiling import jit, shapes_of, tuned_jit
 from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._core._random import Purpose, fold, key_for, split
-from gril_jax._core._records import Array, Index, Real, is_built_in, pick, windows
+from gril_jax._core._records import Array, Index, Real, pick, windows
 from gril_jax._engine._driver import Engine, fetch, layout
 from gril_jax._engine._reference import Run, Setup
 from gril_jax._results._statistics._intervals import clopper_pearson
@@ -125,8 +125,7 @@ class Brancher:
         with inside(f"agent {histories.label}"):  # refuse at once an agent that cannot branch
             past, _ = windows(histories._setup, 1)
             rebranch = type(past.actor).rebranch
-            rebranch = rebranch if is_built_in(past) else afresh(rebranch)
-            jax.eval_shape(rebranch, past.actor, layout(past).memory, 1, jax.random.key(0))
+            shapes_of(rebranch, past.actor, layout(past).memory, 1, jax.random.key(0))
         self._branch = _branch.for_study(past)
 
     def futures(self, now: Snapshot, until: int) -> dict[str, Array]:
