@@ -11,7 +11,7 @@ from gril_jax._engine._reference import Setup
 from gril_jax._experiments._build import AGENTS
 from gril_jax.agents import Problem
 from gril_jax.agents._protocol import lacking
-from gril_jax.metrics._behaviour import Recorder
+from gril_jax.metrics._behaviour import Recorder, _may_have_posterior
 from tests.support import random_machines
 
 CLASSES = {
@@ -71,6 +71,6 @@ def test_conformance(kind, form, x64):
     for name in whole:
         np.testing.assert_array_equal(whole[name][:2:-1], pieces[name])
     assert set(np.unique(whole["action"])) <= set(range(problem.model.actions))
-    if whole["learns"].any():
+    if _may_have_posterior(actor):
         np.testing.assert_allclose(whole["posterior"].sum(axis=-1), 1)
         assert (whole["posterior"][streams, :, streams % 2] > 0).all()
