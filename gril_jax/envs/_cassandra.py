@@ -409,6 +409,7 @@ def stacked(files: list[FileTables], by_name: bool) -> dict[str, Any]:
         ("observations", (members, actions, states, signals)),
     ):
         _limits.check_entries(name, *shape)
+        _limits.check_memory(name, 24 * math.prod(shape), "use a smaller model")
         places, values = Assignments.of(found[name], *shape).distributions(name)
         found[name] = np.zeros(shape)
         found[name][places] = values
