@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from gril_jax._core._checks import unchanged
-from gril_jax._core._compiling import afresh
+from gril_jax._core._compiling import shapes_of
 from gril_jax._core._errors import InputError
 from gril_jax._core._limits import format_bytes
 from gril_jax._core._random import Key
@@ -29,16 +29,11 @@ _MOST_EPOCHS, _MOST_COUNTS = 2**22, 2**20  # for which an agent hears of its ste
 
 def with_feedback(actor: Actor, problem: Problem, truths: Model, reader: Reader | None) -> Actor:
     """`actor` under the problem's feedback. It gets the `truths`' percepts through `reader`."""
-    feedback, one = problem.feedback, np.int32(1)
+    feedback = problem.feedback
     if not feedback.is_late or unchanged(actor, Actor, "observe"):
         return actor
 
-    def a_percept(truths: Model, reader: Reader | None, key: Key) -> Percept:
-        world, first = truths.reset(one, key)
-        percept = truths.step(one, world, one, one, key)[1]
-        return reader.read(reader.first(first)[0], one, percept)[1] if reader else percept
-
-    percept = jax.eval_shape(afresh(a_percept), truths, reader, jax.random.key(0))
+    percept = shapes_of(_a_percept, truths, reader, jax.random.key(0))
     stays_put = problem.has_arms and (percept.state is None or isinstance(problem.model, Mdps))
     if unchanged(actor, Actor, "place_in") and not stays_put:
         raise InputError(
@@ -58,6 +53,14 @@ def with_feedback(actor: Actor, problem: Problem, truths: Model, reader: Reader 
         )
     as_arrays, cuts = Feedback(*np.array(feedback, np.int32)), Cuts.of(actor, problem)
     return Late(actor, as_arrays, form, blank, cuts, length)
+
+
+def _a_percept(truths: Model, reader: Reader | None, key: Key) -> Percept:
+    """The percept of some step, as the agent gets it."""
+    one = np.int32(1)
+    world, first = truths.reset(one, key)
+    percept = truths.step(one, world, one, one, key)[1]
+    return reader.read(reader.first(first)[0], one, percept)[1] if reader else percept
 
 
 class Waiting(NamedTuple):

@@ -298,6 +298,7 @@ def _distinct(bounds: Bounds) -> Bounds:
 
 LONGEST_SEARCH = 32  # steps before each checkpoint
 _FULL_BACKUPS = 512  # steps
+_TRIAL_SWEEPS = 300  # enough to tell whether a controller loses value, at λ = 1/100
 _BIAS_VECTORS = 6  # α-vectors of the control variate h; each adds to the cost of a step
 
 
@@ -375,7 +376,7 @@ def _bounds(
         return found, bias
 
     # Use the discounted controller: without a discount waiting is free, so one may wait for ever.
-    controller = search.controller(precision, 300)[0]
+    controller = search.controller(precision, _TRIAL_SWEEPS)[0]
     model, graph, controller = jax.tree.map(lambda x: np.asarray(x)[0], (model, graph, controller))
     follow = Recursion(_ControllerBackup(model, controller))
     mix = Recursion(_InterpolationBackup(graph.interpolation, graph.beliefs @ model.reward.T))
