@@ -12,8 +12,7 @@ from pathlib import Path
 import psutil
 import xarray as xr
 
-from gril_jax._core._compiling import devices
-from gril_jax._engine._driver import describe
+from gril_jax._core._devices import describe, devices
 
 CORES = len(psutil.Process().cpu_affinity())
 

@@ -23,6 +23,7 @@ from gril_jax._core._errors import InputError, needs_extra, shown
 from gril_jax._core._progress import is_watched, progress_bar
 from gril_jax._core._random import Key, halves
 from gril_jax._core._records import Index, is_built_in, wholes
+from gril_jax._core._settings import own_settings
 from gril_jax._engine import _reference
 from gril_jax._engine._driver import Engine
 from gril_jax._engine._reference import Run, Setup
@@ -178,7 +179,7 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
     if experiment.truth == "each":
         warnings.warn(f"the trace is of the truth {truth}; set truth for another", stacklevel=3)
 
-    with jax.enable_x64(True):
+    with own_settings():
         study = Study(experiment)
         actors = study.actors
         if experiment.truths.is_random:

@@ -18,7 +18,9 @@ from gril_jax._core._compiling import jit, timed
 from gril_jax._core._errors import InputError, needs_extra, shown
 from gril_jax._core._random import Key, Purpose, key_for
 from gril_jax._core._records import Array, Index, pick
-from gril_jax._engine._driver import Engine, fetch
+from gril_jax._core._settings import own_settings
+from gril_jax._engine._blocks import fetch
+from gril_jax._engine._driver import Engine
 from gril_jax._results._dataset import Shard
 from gril_jax._study import _experiment
 from gril_jax._study._execute import Pool, prepare, result_of
@@ -100,7 +102,7 @@ class MemberEnv(gymnasium.Env[Any, Any]):
         environments = seeded.environments
         streams, members = _experiment.assign(seeded, [self._run])
         self._stream, self._member, self._actions = streams[0, 0], members[0, 0], []
-        with jax.enable_x64(True):
+        with own_settings():
             if environments.is_random:
                 self._form = jax.device_put(environments.draw_truths(streams[0]))
             self._form = self._form or jax.device_put(environments.form)
@@ -122,7 +124,7 @@ class MemberEnv(gymnasium.Env[Any, Any]):
             raise InputError(f"action {action} is not allowed in state {int(self._world)}")
         self._actions.append(int(action))
         self._space.untaken = None
-        with jax.enable_x64(True):
+        with own_settings():
             given = (self._stream, self._member, self._world, np.int32(t), np.int32(action))
             self._world, percept = self._step(self._form, *given)
         seen, reward = int(percept.observation), float(np.nan_to_num(float(percept.reward)))
@@ -200,7 +202,7 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
         )
         study = prepare(experiment)
         study.problem.truths = np.unique(members)
-        with jax.enable_x64(True), timed() as seconds:
+        with own_settings(), timed() as seconds:
             setups, truths = study.setups_for(streams, members)
             engine = Engine(setups[label], label, len(streams))
             runs = fetch(engine.start(streams, truths).blocks, len(streams))

@@ -21,8 +21,9 @@ import jax  # noqa: E402
 import numpy as np  # noqa: E402
 from workloads import Job, continuous, workloads  # noqa: E402
 
+from gril_jax._engine._blocks import fetch  # noqa: E402
 from gril_jax._engine._choice import choose, serving  # noqa: E402
-from gril_jax._engine._driver import Engine, compile_together, fetch  # noqa: E402
+from gril_jax._engine._driver import Engine, compile_together  # noqa: E402
 from gril_jax._study._experiment import assign  # noqa: E402
 
 CHECKED_RUNS, CHECKED_STEPS = 512, 300

@@ -16,6 +16,7 @@ from jaxtyping import Bool, Float, Int, Integer
 from gril_jax._core import _limits
 from gril_jax._core._checks import is_ours
 from gril_jax._core._errors import InputError
+from gril_jax._core._settings import own_settings
 
 Array: TypeAlias = jax.Array | np.ndarray  # NumPy's on the host, and JAX's in a kernel
 Index: TypeAlias = Integer[Array, ""] | np.integer | int  # a step, member, state or action
@@ -149,7 +150,7 @@ class Timeline(ABC):
     def _serving(self, t: Index) -> Any:
         if isinstance(t, jax.core.Tracer):
             raise InputError("a plan or a schedule must be a field of the actor that reads it")
-        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        with own_settings(), jax.ensure_compile_time_eval():
             return self.window(int(t))[0]
 
 

@@ -1,4 +1,4 @@
-"""The Python driver: windows of steps outside, and blocks of runs on the devices inside."""
+"""The Python driver: windows of steps outside, and inside a thread for each core or GPU."""
 
 import functools
 import math
@@ -6,145 +6,24 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import cycle
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gril_jax._core import _compiling
-from gril_jax._core._compiling import GRAPHS, QUICK, Jitted, Options, Program
+from gril_jax._core._compiling import Program, shapes_of
+from gril_jax._core._devices import Device, devices
 from gril_jax._core._errors import InputError, inside
-from gril_jax._core._limits import cores, power_of_two
-from gril_jax._core._records import Array, Index, size_of, windows
+from gril_jax._core._limits import cores
+from gril_jax._core._records import Array, is_built_in, size_of, windows
+from gril_jax._core._settings import own_settings
+from gril_jax._engine import _blocks
+from gril_jax._engine._blocks import Shape, bytes_of, deal, fetch, narrowed
 from gril_jax._engine._choice import choose
-from gril_jax._engine._reference import Fault, Kernel, Run, Setup, explained, start
-
-_CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2 cache
-_CPU_WIDTH, _GPU_WIDTH = 1024, 2**19  # the most runs that a device takes at a time
-_UNKNOWN_MEMORY = 2**32  # bytes, taken for a device that does not tell
-_USUAL_WIDTH, _SHORT_STUDY = 256, 2**24  # a width, and the steps of all runs
-_CPU_TURNS, _CPU_CALL = 32, 2**13  # the most such turns, and runs, of a device in one call
-
-
-class Compiled(NamedTuple):
-    """A kernel's methods on a block of runs, whose arrays have the axes (turn, run, ...).
-
-    The second is split between the devices. Each function takes the setup, the block, and three
-    numbers: how many turns are in use, and its steps. So other numbers of runs share its program.
-    """
-
-    functions: dict[str, Jitted[..., Any]]  # start, advance and read
-    shared: NamedSharding  # for what every device needs whole
-    split: NamedSharding
-
-    def for_study(self, setup: Setup) -> "Compiled":
-        """The same functions, unless `setup` has a user's code, which each study traces again."""
-        return self._replace(functions={k: x.for_study(setup) for k, x in self.functions.items()})
-
-    def program(self, name: str, setup: Setup, run: Run, shape: tuple[int, int]) -> Program:
-        """The function `name` for blocks of this `shape`, whose runs are like `run`."""
-        one = (run.stream, run.truth) if name == "start" else run
-        block = jax.tree.map(lambda x: x.update(shape=shape + x.shape), one)
-        return self.functions[name].program(setup, block, np.zeros(3, np.int32))
-
-
-def describe(on: tuple[Any, ...]) -> str:
-    return f"{len(on)} × {on[0].device_kind}"
-
-
-@functools.cache
-def compiled(kernel: Kernel, on: tuple[Any, ...], tiny: bool) -> Compiled:
-    """`kernel` over the devices `on`. `tiny` says that each takes a few small runs at a time."""
-    mesh = Mesh(np.array(on), ("runs",))
-    shared, split = (NamedSharding(mesh, x) for x in (PartitionSpec(), PartitionSpec(None, "runs")))
-
-    def over_runs(method: Callable[..., Any], steps: int, tuning: Options, **options: Any) -> Any:
-        """`method` takes the setup, what the runs have of their own, and so many step numbers."""
-        turn = jax.jit(lambda *args: method(*args))  # noqa: TID251  # so that it is traced once
-
-        @functools.wraps(method, assigned=["__name__"])
-        def block(setup: Setup, runs: Any, numbers: Array) -> Any:
-            used, *t = numbers[: 1 + steps]
-            first, turns = _row(runs, 0), len(jax.tree.leaves(runs)[0])
-            if turns == 1:
-                return jax.tree.map(lambda x: x[None], turn(setup, first, *t))
-            in_place = method == kernel.advance
-
-            def take(i: Array, done: Any) -> Any:
-                found = turn(setup, _row(done if in_place else runs, i), *t)
-                put = partial(lax.dynamic_update_index_in_dim, index=i, axis=0)
-                return jax.tree.map(put, done, found)
-
-            def blank(x: Any) -> Array:
-                return jnp.zeros((turns, *x.shape), x.dtype)
-
-            done = runs if in_place else jax.tree.map(blank, turn.eval_shape(setup, first, *t))
-            return lax.fori_loop(0, used, take, done)
-
-        specs = shared.spec, (runs := split.spec), shared.spec
-        spread = jax.shard_map(block, mesh=mesh, in_specs=specs, out_specs=runs, check_vma=False)
-        places = {"on": on, "in_shardings": (shared, split, shared), "out_shardings": split}
-        return _compiling.jit(spread, tuning, **places, **options)
-
-    # Several devices already give each core its own work.
-    tuned = _compiling.cpu_options(threads=len(on) == 1, barriers=not tiny)
-    functions = {
-        "advance": over_runs(kernel.advance, 2, tuned | GRAPHS, donate_argnums=1),
-        "read": over_runs(kernel.read, 1, tuned),
-        "start": over_runs(kernel.start, 0, QUICK),
-    }
-    return Compiled(functions, shared, split)
-
-
-def _row(tree: Any, i: Index) -> Any:
-    return jax.tree.map(partial(lax.dynamic_index_in_dim, index=i, keepdims=False), tree)
-
-
-def block_size(
-    on: tuple[Any, ...], runs: int, run_bytes: int, steps: float = math.inf
-) -> tuple[int, int]:
-    """How many runs a device takes at a time, and how many such turns a block has.
-
-    The first is at most what fits the cache of a CPU, or the memory of a GPU. A CPU's widths are a
-    factor of 4 apart, so that few programs serve all numbers of runs.
-    """
-    share = math.ceil(runs / len(on))
-    if on[0].platform != "cpu":  # a first guess, which `narrowed` corrects
-        fit = min(_room(on[0]) // (2 * run_bytes), _GPU_WIDTH)
-        return power_of_two(min(fit, 2 * share - 1)), 1
-    fit = min(max(_CACHE_BYTES * 5 // 4 // run_bytes, 2), _CPU_WIDTH, 2**26 // run_bytes)
-    widest = power_of_two(fit)
-    if short := runs * steps <= _SHORT_STUDY and min(widest, 2 * share) >= _USUAL_WIDTH:
-        widest = _USUAL_WIDTH  # compiling takes longer than running, so all such share a program
-    width = widest
-    while width > 1 and share < 3 / 4 * width and not short:
-        width = max(width // 4, 1)
-    turns = min(_CPU_TURNS, _CPU_CALL // width) if width == widest else 3
-    turns = min(turns, 40 * _CACHE_BYTES // (width * run_bytes))
-    return width, max(turns, 1)
-
-
-def narrowed(device: Any, width: int, needs: Callable[[int], int]) -> int:
-    """The first width from this one down whose compiled programs fit the device's memory."""
-    while width > 1 and (size := needs(width)) > _room(device):
-        width = power_of_two(width * _room(device) // size)
-    return width
-
-
-def bytes_of(program: jax.stages.Compiled) -> int:
-    sizes: Any = program.memory_analysis()
-    parts = sizes.argument_size_in_bytes, sizes.output_size_in_bytes, sizes.temp_size_in_bytes
-    return int(sum(parts) - sizes.alias_size_in_bytes)
-
-
-def _room(device: Any) -> int:
-    """The bytes for one block: 3/5 of the device. The rest is for tables, metrics and waste."""
-    return int((device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)) * 3 // 5
-
+from gril_jax._engine._programs import METHODS, compiled, interpreted
+from gril_jax._engine._reference import Fault, Run, Setup, explained, start
 
 _PAUSE = 0.3  # seconds between returns to Python, where progress shows and Ctrl-C is heard
 _CALL_BYTES = 2**27  # of a device's runs in one call, idle memory included
@@ -156,7 +35,8 @@ class State(NamedTuple):
 
     t: int
     runs: int
-    blocks: list[Run]  # by (turn, run); the last is filled up with copies of the last run
+    blocks: list[Run]
+    used: list[int]  # how many of each block's turns hold runs
 
 
 class Engine:
@@ -173,17 +53,18 @@ class Engine:
         steps: float = math.inf,
     ) -> None:
         """Get ready for about `runs` runs at a time, of so many `steps`. See `choose`."""
-        self.label, self._on = label, _compiling.devices()
+        self.label, self._on = label, devices()
+        self._debugging = bool(jax.config.jax_disable_jit) and not is_built_in(setup)
         self._choose = partial(
             choose,
             platform=self._on[0].platform,
             runs=math.ceil(runs / len(self._on)),
-            wanted=kernel,
+            wanted="reference" if self._debugging else kernel,
             keeping_memory=keeping_memory,
         )
         self._given, (self.name, self._kernel, self._setup) = setup, self._choose(setup)
         self._placed: dict[int, tuple[Any, Any]] = {}  # arrays and their copies on the devices
-        self._current, self._stride = _Window(range(0), setup, [], {}), 1
+        self._current, self._stride = _Window(range(0), setup, {}, {}), 1
         self.layout = layout(self._setup)
         self.run_bytes = size_of(self.layout)
         counts = jax.tree.leaves(self.layout.tallied)
@@ -191,22 +72,29 @@ class Engine:
         untouched = pace.idle + sum(max(size_of(x) - _HOT_COUNTS, 0) for x in counts)
         busy = int((self.run_bytes - untouched) * self._kernel.busy_share) + untouched // 64
         busy += 2 * pace.scratch
-        width, turns = block_size(self._on, runs, busy, steps)
-        self._lay_out(width, min(turns, max(_CALL_BYTES // (width * self.run_bytes), 1)))
-        if self._on[0].platform != "cpu":
-            self._lay_out(narrowed(self._on[0], width, self._bytes_at), turns)
+        turns, width = _blocks.block_shape(self._on, runs, busy, steps)
+        self._lay_out(Shape(min(turns, max(_CALL_BYTES // (width * self.run_bytes), 1)), width))
+        if self._debugging:
+            self._on, self._shape = self._on[:1], Shape(1, 1)
+        elif self._on[0].platform != "cpu":
+            self._lay_out(Shape(turns, narrowed(self._on[0], width, self._bytes_at)))
 
-    def _lay_out(self, width: int, turns: int) -> None:
-        self._shape = (turns, width * len(self._on))
-        self.block = math.prod(self._shape)
-        tiny = width < 32 and width * self._setup.actor.pace().scratch < 2**14
-        shared = compiled(self._kernel, self._on, tiny)
-        self._kernels = shared.for_study(windows(self._setup, 1)[0])
+    @property
+    def block(self) -> int:
+        """How many runs fill a block on every thread."""
+        return math.prod(self._shape) * len(self._on)
+
+    def _lay_out(self, shape: Shape) -> None:
+        self._shape, setup = shape, windows(self._setup, 1)[0]
+        tiny = shape.width < 32 and shape.width * self._setup.actor.pace().scratch < 2**14
+        shared = partial(compiled, self._kernel, alone=len(self._on) == 1, tiny=tiny)
+        self._kernels = {device: shared(device).for_study(setup) for device in set(self._on)}
         self._current.programs.clear()
 
     def _bytes_at(self, width: int) -> int:
-        self._lay_out(width, 1)
-        return max(bytes_of(program.compile()) for program in self.programs())
+        self._lay_out(Shape(1, width))
+        on_one = (x for x in self.programs() if x.device == self._on[0])
+        return max(bytes_of(program.compile()) for program in on_one)
 
     def use(self, setup: Setup) -> None:
         """Go on with other arrays of the same shapes."""
@@ -215,26 +103,32 @@ class Engine:
             self._current = self._current._replace(steps=range(0))
             self.name, self._kernel, self._setup = self._choose(setup)
             if self._kernel != before:  # as when only some of a family's truths have ties
-                self._lay_out(self._shape[1] // len(self._on), self._shape[0])
+                self._lay_out(self._shape)
 
     def programs(self) -> Iterator[Program]:
         """The programs that this engine will run, the slowest to compile first."""
-        for name in self._kernels.functions:
+        for name in () if self._debugging else METHODS:
             with inside(f"agents.{self.label}"):
-                program = self._program(name, self._window(1))
-            yield program
+                programs = self._programs(name, self._window(1))
+            yield from programs.values()
 
     def start(self, streams: Array, truths: Array) -> State:
         """One run for each stream, in the member of that place in `truths`."""
-        blocks = [(streams[rows], truths[rows]) for rows in self._rows(len(streams))]
-        origins = State(1, len(streams), jax.device_put(blocks, self._kernels.split))
+        origins = self._dealt((streams, truths), 1)
         return origins._replace(blocks=self._each("start", origins, 1))
 
     def resume(self, runs: Run, t: int) -> State:
         """Runs that were fetched from a state before step `t`."""
-        size = len(runs.stream)
-        blocks = [jax.tree.map(itemgetter(rows), runs) for rows in self._rows(size)]
-        return State(t, size, jax.device_put(blocks, self._kernels.split))
+        return self._dealt(runs, t)
+
+    def _dealt(self, by_run: Any, t: int) -> State:
+        runs = len(jax.tree.leaves(by_run)[0])
+        places, used = deal(runs, self._shape, len(self._on))
+        blocks = [
+            jax.device_put(jax.tree.map(itemgetter(rows), by_run), device)
+            for rows, device in zip(places, cycle(self._on))
+        ]
+        return State(t, runs, blocks, used)
 
     def freeze(self, state: State) -> list[np.ndarray]:
         """The state as plain arrays, which `thaw` takes on any machine."""
@@ -258,10 +152,11 @@ class Engine:
             began = time.perf_counter()
             with inside(f"agents.{self.label}"):
                 blocks = self._each("advance", state, state.t, until)
-                self._check(jax.block_until_ready(blocks), until - 1)
+                self._check(blocks, until - 1)
             pace = (until - state.t) / max(time.perf_counter() - began, 1e-6)
             self._stride = int(np.clip(pace * _PAUSE, 1, 16 * self._stride))
-            taken, state = (until - state.t) * state.runs, State(until, state.runs, blocks)
+            taken = (until - state.t) * state.runs
+            state = state._replace(t=until, blocks=blocks)
             if halts and halts(taken):
                 break
         return state
@@ -281,22 +176,30 @@ class Engine:
             for place in np.argwhere(faults.kind > 0):
                 raise InputError(explained(Fault(*(x[*place] for x in faults)), self._setup, t))
 
-    def _rows(self, runs: int) -> Array:
-        """Which run each place of each block holds."""
-        return np.minimum(np.arange(runs + -runs % self.block), runs - 1).reshape(-1, *self._shape)
-
     def _each(self, name: str, state: State, t: int, stop: int = 0) -> list[Any]:
         """Call one of the kernel's methods on each block, with the setup for step `t`."""
-        window, (turns, each) = self._window(t), self._shape
-        program, left = self._program(name, window), math.ceil(state.runs / each)
-        used = (min(left - first, turns) for first in range(0, left, turns))
-        numbers = (np.array([n, t, stop], np.int32) for n in used)
-        return [program(window.arrays, *x) for x in zip(state.blocks, numbers, strict=True)]
+        window = self._window(t)
+        programs = self._programs(name, window)
 
-    def _program(self, name: str, window: "_Window") -> Program:
+        def call(device: Device, block: Any, used: int) -> Any:
+            numbers = np.array([used, t, stop], np.int32)
+            with jax.enable_x64(True):
+                return jax.block_until_ready(
+                    programs[device](window.arrays[device], block, numbers)
+                )
+
+        in_threads = len(self._on) > 1 and len(state.blocks) > 1
+        each = _threads(len(self._on)).map if in_threads else map
+        return list(each(call, cycle(self._on), state.blocks, state.used))
+
+    def _programs(self, name: str, window: "_Window") -> dict[Device, Any]:
+        if self._debugging:
+            return {self._on[0]: partial(interpreted, name, window.setup)}
         if name not in window.programs:
-            found = self._kernels.program(name, window.setup, self.layout, self._shape)
-            window.programs[name] = found
+            window.programs[name] = {
+                device: kernel.program(name, window.setup, self.layout, self._shape)
+                for device, kernel in self._kernels.items()
+            }
         return window.programs[name]
 
     def _window(self, t: int) -> "_Window":
@@ -307,10 +210,13 @@ class Engine:
         leaves, before, self._placed = jax.tree.leaves(setup), self._placed, {}
         for leaf in leaves:
             if id(leaf) not in self._placed:
-                placed = before.get(id(leaf)) or (leaf, jax.device_put(leaf, self._kernels.shared))
-                self._placed[id(leaf)] = placed
-        self._current = _Window(range(t, end), setup, [self._placed[id(x)][1] for x in leaves], {})
+                self._placed[id(leaf)] = before.get(id(leaf)) or (leaf, self._copies(leaf))
+        arrays = {x: [self._placed[id(leaf)][1][x] for leaf in leaves] for x in self._kernels}
+        self._current = _Window(range(t, end), setup, arrays, {})
         return self._current
+
+    def _copies(self, array: Array) -> dict[Device, jax.Array]:
+        return {device: jax.device_put(array, device) for device in self._kernels}
 
 
 class _Window(NamedTuple):
@@ -318,15 +224,20 @@ class _Window(NamedTuple):
 
     steps: range
     setup: Setup
-    arrays: list[jax.Array]  # its leaves on the devices. Finding them costs as much as a short call
-    programs: dict[str, Program]  # that have been looked up for it
+    arrays: dict[Device, list[jax.Array]]  # its leaves. Finding them costs as much as a short call
+    programs: dict[str, dict[Device, Program]]  # that have been looked up for it
+
+
+@functools.cache
+def _threads(number: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(number, "gril_jax")
 
 
 def compile_together(engines: Iterable[Engine]) -> None:
     """Compile the engines' programs in threads, while this thread traces the next one."""
 
     def compile(program: Program) -> None:
-        with jax.enable_x64(True):
+        with own_settings():
             program.compile()
 
     with ThreadPoolExecutor(cores()) as threads:
@@ -339,17 +250,7 @@ def compile_together(engines: Iterable[Engine]) -> None:
 
 def layout(setup: Setup) -> Run:
     """The shapes and types of what one run carries."""
-    return _compiling.shapes_of(start, windows(setup, 1)[0], np.uint64(0), np.int32(0))
-
-
-def fetch(blocks: list[Any], runs: int | Array) -> Any:
-    """One pytree of NumPy arrays, with the first `runs` of `blocks`, or those at these places."""
-    chosen = slice(runs) if isinstance(runs, int) else runs
-
-    def join(*parts: Array) -> Array:
-        return np.concatenate([turn for part in parts for turn in part])[chosen]
-
-    return jax.tree.map(join, *jax.device_get(blocks))
+    return shapes_of(start, windows(setup, 1)[0], np.uint64(0), np.int32(0))
 
 
 def _is_key(leaf: Array) -> bool:

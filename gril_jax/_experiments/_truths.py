@@ -3,11 +3,11 @@
 import inspect
 from pathlib import Path
 
-import jax
 import xarray as xr
 
 import gril_jax
 from gril_jax._core._errors import InputError
+from gril_jax._core._settings import own_settings
 from gril_jax._experiments._build import ENVIRONMENTS, class_of
 from gril_jax._results import _dataset
 from gril_jax._study._experiment import Experiment, assign
@@ -53,6 +53,6 @@ def drawn_truths(result: xr.Dataset, family: EnvironmentClass | None = None) -> 
     if not isinstance(truths := experiment.truths, RandomFamily):
         raise InputError("family must be a random family, such as gril_jax.envs.random_bandits(2)")
     runs = point["run"].to_numpy()
-    with jax.enable_x64(True):
+    with own_settings():
         found = truths.parameters(assign(experiment, runs)[0][0])
     return xr.Dataset({k: (("run", *dims), x) for k, (dims, x) in found.items()}, {"run": runs})

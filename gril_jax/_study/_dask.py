@@ -20,9 +20,10 @@ import jax
 import numpy as np
 
 import gril_jax
-from gril_jax._core._compiling import devices
+from gril_jax._core._devices import devices
 from gril_jax._core._errors import InputError
 from gril_jax._core._limits import core_ids, cores, power_of_two
+from gril_jax._core._settings import own_settings
 from gril_jax._results._dataset import Shard
 from gril_jax._study import _execute
 from gril_jax._study._execute import Job, Progress, Runner, steps_done
@@ -153,14 +154,14 @@ class _StudyPlugin(distributed.WorkerPlugin):
     @cached_property
     def runner(self) -> Runner:
         """One runner serves all of a worker's tasks, so that a user's code is traced once."""
-        with jax.enable_x64(True):
+        with own_settings():
             study: Study = pickle.loads(self.pickled)
         study.check_copy()
         return Runner(study)
 
 
 class _ThreadsPlugin(distributed.WorkerPlugin):
-    """Makes each of a worker's threads a CPU device, so that its one shard uses them all."""
+    """Makes a worker's one shard use as many cores as the worker has threads."""
 
     def setup(self, worker: Any) -> None:
         if "JAX_NUM_CPU_DEVICES" not in os.environ:

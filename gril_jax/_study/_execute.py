@@ -21,11 +21,13 @@ import numpy as np
 import xarray as xr
 
 from gril_jax._core import _limits
-from gril_jax._core._compiling import devices, timed
+from gril_jax._core._compiling import timed
+from gril_jax._core._devices import describe, devices
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import Array
-from gril_jax._engine import _driver
-from gril_jax._engine._driver import Engine, State, compile_together, fetch
+from gril_jax._core._settings import own_settings
+from gril_jax._engine._blocks import fetch
+from gril_jax._engine._driver import Engine, State, compile_together
 from gril_jax._results._dataset import Notice, Shard, assemble, columns_of, cost_details
 from gril_jax._results._statistics._findings import with_findings
 from gril_jax._results._statistics._intervals import StudyFacts
@@ -54,7 +56,7 @@ class Runner:
             return time.monotonic() > deadline
 
         try:
-            with jax.enable_x64(True), timed() as seconds:
+            with own_settings(), timed() as seconds:
                 shard = self._continue(
                     job if isinstance(job, Shard) else self._blank(job), should_pause
                 )
@@ -183,7 +185,7 @@ class Pool:
 
     @property
     def device(self) -> str:
-        return _driver.describe(devices())
+        return describe(devices())
 
     def split(self, study: Study, missing: list[range]) -> list[range]:
         """Divide the `missing` runs into the runs of each shard."""
@@ -302,7 +304,7 @@ class Sink:
 
 
 def prepare(experiment: Experiment, twin: Study | None = None) -> Study:
-    with jax.enable_x64(True):
+    with own_settings():
         return Study(experiment, twin)
 
 

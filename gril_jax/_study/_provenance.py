@@ -12,6 +12,7 @@ from scipy.special import rel_entr
 import gril_jax
 from gril_jax._core._random import Key
 from gril_jax._core._records import Index, windows
+from gril_jax._core._settings import own_settings
 from gril_jax._core._sparse import reachable
 from gril_jax._engine._reference import Setup
 from gril_jax._results._dataset import Notice, notice_details, outline
@@ -38,7 +39,7 @@ def outline_of(
     """The result of these runs without its metrics. `notices` and `more` join its details."""
     experiment, model = study.experiment, study.problem.model
     planners = [x.planner for x in (study.problem, study.agents_problem) if x.planner]
-    with jax.enable_x64(True):  # a bound may still have to be planned for
+    with own_settings():  # a bound may still have to be planned for
         bounds = {"planning": max(x.bound for x in planners)} if planners else {}
         agents = {
             label: {key: x.bound if isinstance(x, Planner) else x for key, x in use.notes.items()}

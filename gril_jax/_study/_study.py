@@ -15,10 +15,12 @@ from jaxtyping import Int
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import has_user_code, is_ours
 from gril_jax._core._columns import Column
-from gril_jax._core._compiling import Program, afresh, devices
+from gril_jax._core._compiling import Program, afresh
+from gril_jax._core._devices import devices, traced_for
 from gril_jax._core._errors import InputError, inside
 from gril_jax._core._limits import power_of_two
 from gril_jax._core._records import Array, Index, is_built_in, size_of, windows
+from gril_jax._core._settings import own_settings
 from gril_jax._engine._driver import key_as_data
 from gril_jax._engine._reference import Kernel, Setup
 from gril_jax._results._dataset import OPAQUE, Notice
@@ -54,7 +56,7 @@ def digest_of(settings: Any, parts: list[Traced], last: int) -> str:
     """A hash that is the same in every process, or random if a program has no hash of its own."""
     programs = [part.program or uuid.uuid4().hex for part in parts]
     digest = hashlib.sha256(repr((settings, programs)).encode())
-    with jax.enable_x64(True):
+    with own_settings():
         for array in (x for part in parts for leaf in part.leaves for x in _over_time(leaf, last)):
             digest.update(repr((array.shape, array.dtype.name)).encode() + array.tobytes())
     return digest.hexdigest() + ("" if all(part.program for part in parts) else OPAQUE)
@@ -82,7 +84,8 @@ def _program(function: Callable[..., Any], *args: Any) -> str | None:
         one = jax.typeof(x)
         return jax.ShapeDtypeStruct(one.shape, one.dtype, weak_type=one.weak_type)
 
-    return Program(afresh(function), jax.tree.map(like, args), platform="cpu").digest
+    with traced_for("cpu"):
+        return Program(afresh(function), jax.tree.map(like, args), platform="cpu").digest
 
 
 SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that advance together
@@ -251,7 +254,7 @@ class Study:
         """Whether `expected_regret` was not asked for, and would have far less noise."""
         if "expected_regret" in self.columns or self.experiment.truth != "prior":
             return False
-        with jax.enable_x64(True):
+        with own_settings():
             samplers = (x for x in self.actors.values() if followed_plan(x))
             return any(obstacle(self.problem, actor) is None for actor in samplers)
 
@@ -281,7 +284,7 @@ class Study:
 
     def check_copy(self) -> None:
         """On a worker, refuse if the user's code traces to another program than it first did."""
-        with jax.enable_x64(True):
+        with own_settings():
             here = [x.program for x in self._trace_user_code()]
         if here != [x.program for x in self._user_code]:
             raise InputError(
@@ -291,7 +294,7 @@ class Study:
 
     @cached_property
     def _user_code(self) -> list[Traced]:
-        with jax.enable_x64(True):
+        with own_settings():
             return self._trace_user_code()
 
     def _trace_user_code(self) -> list[Traced]:
@@ -368,7 +371,7 @@ class Study:
     def plan_ahead(self) -> None:
         """Make every plan now, so that copies of this study need not."""
         _ = self._user_code  # for `check_copy`
-        with jax.enable_x64(True):
+        with own_settings():
             if not self.experiment.truths.is_random:
                 windows(self.setups, 1)
 

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import optax
 import pandas as pd
@@ -16,6 +15,7 @@ from gril_jax._core import _checks, _limits
 from gril_jax._core._compiling import Retraced, jit
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._records import Array
+from gril_jax._core._settings import own_settings
 from gril_jax._engine._driver import Engine
 from gril_jax._engine._reference import Setup
 from gril_jax._results._statistics._summary import summarise
@@ -150,7 +150,7 @@ def tune(
     iterations = _checks.integer("iterations", iterations, 1, 10**5)
     size = max(_checks.integer("batch", batch, 2, 2**20) // len(experiment.truth_names), 2)
     optimiser = optimiser or optax.adam(optax.cosine_decay_schedule(0.2, iterations), b2=0.95)
-    with jax.enable_x64(True):
+    with own_settings():
         estimator, curve = GradientEstimator(experiment, size), []
         start = estimator.actor.belief.prior
         for member in estimator.truths[start[estimator.truths] == 0][:1]:

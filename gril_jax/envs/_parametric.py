@@ -14,10 +14,12 @@ from jaxtyping import Float, UInt64
 from numpy.typing import ArrayLike
 
 from gril_jax._core import _checks, _limits
-from gril_jax._core._compiling import QUICK, Retraced, afresh, jit
+from gril_jax._core._compiling import Retraced, afresh, jit
 from gril_jax._core._errors import InputError, inside, shown, tracing
 from gril_jax._core._random import Purpose, key_for
 from gril_jax._core._records import Array, is_built_in
+from gril_jax._core._settings import own_settings
+from gril_jax._core._xla import QUICK
 from gril_jax.envs._arrays import fill_forbidden, mdps
 from gril_jax.envs._class import FiniteClass, RandomFamily, finite_class, with_recipe
 from gril_jax.envs._model import Model, Percept
@@ -42,7 +44,7 @@ def from_model(
     broadcast to `[S, A, B]`. The rest is as in `mdps`.
     """
     rows = _checks.array("parameters", parameters, "M", "M D", "M D E")
-    with jax.enable_x64(True):
+    with own_settings():
         states, actions, branches = shape = _shape_of(model, rows[0])
         factors = {"members": len(rows), "states": states, "actions": actions, "branches": branches}
         _limits.check_factors("the class", factors)
@@ -107,7 +109,7 @@ def parametric(
         raise InputError(f"prior is {shown(prior)}; it must have the methods sample and log_prob")
     law = Law(model, prior)
     sampler = _from_streams.for_study(law)
-    with jax.enable_x64(True):
+    with own_settings():
         theta, dimension = _example(law)
         shape = _shape_of(model, theta)
         _limits.check_entries("a few hundred runs' truths", _PROBES, *shape)
@@ -239,7 +241,7 @@ def custom(
         raise InputError(f"solver is {shown(solver)}; it must be an object of a subclass of Solver")
     _checks.integer("the model's members", model.members, 1, _limits.ENTRIES)
     _checks.integer("the model's actions", model.actions, 1, _limits.ENTRIES)
-    with jax.enable_x64(True):
+    with own_settings():
         _check_steps(model)
     made = dataclasses.replace(finite_class(model, prior, names), solver=solver)
     return with_recipe(made, "custom", {"prior": prior, "names": names}, model=model, solver=solver)

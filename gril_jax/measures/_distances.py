@@ -20,6 +20,7 @@ from gril_jax._core._compiling import jit
 from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._core._random import Purpose, fold
 from gril_jax._core._records import Array, Index, windows
+from gril_jax._core._settings import own_settings
 from gril_jax.agents import Agent, Problem
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
@@ -191,7 +192,7 @@ def distances(
     branches = _checks.integer("branches", branches, 2, 2**20)
     last = _checks.integers("at", at, "C", "", low=1, high=_limits.STEPS - lookahead + 1).max()
     settings = {"steps": last + lookahead - 1, "discount": discount, "seed": seed, "truth": truth}
-    with jax.enable_x64(True):
+    with own_settings():
         histories = Histories(environments, agent, at=at, runs=runs, **settings)
         problem = histories.problem
         laws = [_law(problem, given) for given in _pair("between", between)]
@@ -263,7 +264,7 @@ def posterior_shifts(
     lookahead = _checks.integer("lookahead", lookahead, 1, _limits.STEPS)
     last = _checks.integers("at", at, "C", "", low=1, high=_limits.STEPS - lookahead + 1).max()
     settings = {"steps": last + lookahead - 1, "discount": discount, "seed": seed, "truth": truth}
-    with jax.enable_x64(True):
+    with own_settings():
         histories = Histories(environments, agent, at=at, runs=runs, **settings)
         brancher = Brancher(histories, histories.observer, branches)
 

@@ -18,7 +18,9 @@ from gril_jax._core._compiling import jit, shapes_of, tuned_jit
 from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._core._random import Purpose, fold, key_for, split
 from gril_jax._core._records import Array, Index, Real, pick, windows
-from gril_jax._engine._driver import Engine, fetch, layout
+from gril_jax._core._settings import own_settings
+from gril_jax._engine._blocks import fetch
+from gril_jax._engine._driver import Engine, layout
 from gril_jax._engine._reference import Run, Setup
 from gril_jax._results._statistics._intervals import clopper_pearson
 from gril_jax._results._statistics._summary import estimate
@@ -190,7 +192,7 @@ def value_gaps(
         the most by which the end of the futures and the plan's own error can have lowered it.
     """
     settings = {"discount": discount, "seed": seed, "truth": truth}
-    with jax.enable_x64(True):
+    with own_settings():
         histories = Histories(environments, agent, at=at, steps=steps, runs=runs, **settings)
         problem = histories.problem
         tally = DiscountedGap(problem.plan, StepWeights(problem.discount))
@@ -292,7 +294,7 @@ def bayes_value(
         the runs can have added to `mean`, and `low` includes it.
     """
     rows = []
-    with jax.enable_x64(True):
+    with own_settings():
         for label, agent in labelled(agents).items():
             settings = {"discount": discount, "runs": runs, "seed": seed}
             histories = Histories(environments, agent, at=1, steps=1, **settings)
@@ -352,7 +354,7 @@ def recoverability_gaps(
     experiment = Experiment.of(
         environments, Informed(), steps=steps[-1], discount=discount, checkpoints=steps
     )
-    with jax.enable_x64(True):
+    with own_settings():
         problem = Problem(experiment.environments, discount, experiment.steps)
         if not isinstance(problem.form, Tabular):
             raise InputError("the recoverability gap is known for mdps and machines, not pomdps")

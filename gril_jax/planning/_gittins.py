@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from gril_jax._core._compiling import jit
 from gril_jax._core._records import Array, Index, Real, pick
+from gril_jax._core._settings import own_settings
 
 # The grid of retirement rewards. Like a posterior's deviation, it is finer near 0 and 1.
 _RETIREMENT = np.sin(np.linspace(0, np.pi / 2, 768)) ** 2
@@ -33,7 +34,7 @@ def gittins_indices(alpha: float, beta: float, gamma: float, depth: int) -> Gitt
     upper bound (the mean is revealed). The true index lies between the two results.
     """
     ahead = min(math.ceil(math.log(1e-3 * (1 - gamma)) / math.log(gamma)) + 1, _MOST_LOOKAHEAD)
-    with jax.enable_x64(True):
+    with own_settings():
         (table, low), (_, high) = (
             jax.device_get(_calibrated(alpha, beta, gamma, learns, depth, ahead))
             for learns in (0.0, 1.0)

@@ -21,6 +21,7 @@ from gril_jax._core._checks import covers, unchanged
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._random import Key, one_of
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Record, Series, Timeline, pick
+from gril_jax._core._settings import own_settings
 from gril_jax._tallies import AtCheckpoints, KahanSum, Memory, Step, Tally, truth_slots
 from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount, lookahead, plan_lookahead
 from gril_jax.envs._model import Filter, Form, Model, World
@@ -236,7 +237,7 @@ def _of_window(name: str) -> Any:
 
     def method(self: "Planner[Any]", *args: Any, **kwargs: Any) -> Any:
         window = self._serving(signature.bind(self, *args, **kwargs).arguments["t"])
-        with jax.enable_x64(True):
+        with own_settings():
             return getattr(window, name)(*args, **kwargs)
 
     return method

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError, inside, shown
+from gril_jax._core._settings import own_settings
 from gril_jax.envs._class import EnvironmentClass, FiniteClass
 from gril_jax.envs._pomdp_forms import Pomdps
 from gril_jax.envs._pomdps import of_file
@@ -94,7 +95,7 @@ def solve(
         f"{key}_names": tuple(map(str, labels.get(key, range(size))))
         for key, size in (("state", form.states), ("action", form.actions))
     }
-    with jax.enable_x64(True):
+    with own_settings():
         if isinstance(form, Pomdps):
             bounds, plan, first, beliefs = _solve_pomdp(form, weights, horizon, precision, budget)
             action = names["action_names"][first]

@@ -6,7 +6,8 @@ import pytest
 
 import gril_jax as gril
 from gril_jax._core._records import windows
-from gril_jax._engine._driver import Engine, fetch
+from gril_jax._engine._blocks import fetch
+from gril_jax._engine._driver import Engine
 from gril_jax._engine._reference import Setup
 from gril_jax._experiments._build import AGENTS
 from gril_jax.agents import Problem

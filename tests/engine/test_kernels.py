@@ -14,7 +14,8 @@ import pytest
 import gril_jax as gril
 from gril_jax._core import _limits
 from gril_jax._engine import _choice, _driver
-from gril_jax._engine._driver import Engine, fetch
+from gril_jax._engine._blocks import fetch
+from gril_jax._engine._driver import Engine
 from gril_jax._study import _execute
 from gril_jax._study._execute import complete, prepare
 from gril_jax._study._experiment import Experiment, assign

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int, Integer
 
+from gril_jax._core._linear import solve_dominant
 from gril_jax._core._random import Key, uniforms
 from gril_jax._core._records import NEVER, Array, Index, Piecewise, Real, pick
 from gril_jax._core._vectors import across, computed_once, on_cpu, runs_last
@@ -164,7 +165,7 @@ def stationary_policy(sweep: Sweep, outlook: Outlook) -> Int[Array, "1 S"]:
     def improve(carry: tuple[Index, Array]) -> tuple[Index, Array]:
         left, policy = carry
         system = jnp.eye(len(states)) - (1 - weight) * pick(probs, states, policy)
-        q = reward + (1 - weight) * probs @ jnp.linalg.solve(system, pick(reward, states, policy))
+        q = reward + (1 - weight) * probs @ solve_dominant(system, pick(reward, states, policy))
         top = jnp.max(q, axis=1)
         better = pick(q, states, policy) < top - tie_slack(top, weight)
         return (left - 1) * jnp.any(better), jnp.where(better, jnp.argmax(q, axis=1), policy)
