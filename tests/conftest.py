@@ -41,7 +41,7 @@ def optimised():
 
 @pytest.fixture
 def as_on_a_gpu():
-    from tests.support import pretending_a_gpu
+    from gril_jax._core._devices import traced_for
 
-    with pretending_a_gpu():
+    with traced_for("gpu"):
         yield

@@ -1,10 +1,10 @@
 """What several test files share."""
 
 import functools
+import os
 import subprocess
 import sys
-from types import SimpleNamespace
-from unittest import mock
+import textwrap
 
 import jax
 import numpy as np
@@ -136,14 +136,22 @@ def assert_same_runs(first, second, metrics=METRICS):
         np.testing.assert_allclose(first[metric], second[metric], rtol=1e-9, atol=1e-9)
 
 
-def pretending_a_gpu():
-    """Within, what is traced for the first time takes a GPU's branches, and runs on the CPU."""
-    mesh = SimpleNamespace(abstract_device=SimpleNamespace(device_kind="a GPU"))
-    return mock.patch("jax.sharding.get_abstract_mesh", return_value=mesh)
-
-
 def command(*arguments):
     return [sys.executable, "-m", "gril_jax", *map(str, arguments)]
+
+
+def script(text, seconds=150, **env):
+    """What some Python prints in a process of its own, where a hang or a crash is a failure."""
+    head = "import warnings, gril_jax as gril; warnings.simplefilter('ignore')\n"
+    done = subprocess.run(
+        [sys.executable, "-c", head + textwrap.dedent(text)],
+        capture_output=True,
+        text=True,
+        timeout=seconds,
+        env=os.environ | env,
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
 
 
 def in_subprocess(*arguments, **options):

@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 
 import gril_jax as gril
+from gril_jax._core._devices import traced_for
 from gril_jax._study._execute import prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax.agents import Actor, Agent, Random, Thompson
@@ -301,3 +302,41 @@ def test_a_zero_in_a_prior_matters_before_any_run_draws_that_truth(tmp_path):
     with run(runs=100, out=tmp_path) as extended:
         assert extended["member"].any()
         assert extended.equals(run(runs=100))
+
+
+class Counting(gril.agents.Agent):
+    """Beta Thompson sampling with a belief of the user's, which lists the steps that it sees."""
+
+    def __init__(self):
+        self.seen = seen = []
+
+        class Watched(gril.agents.BetaArms):
+            def learn(self, knowledge, evidence):
+                seen.append(evidence.t)
+                return super().learn(knowledge, evidence)
+
+        self.belief = Watched
+
+    def prepare(self, problem):
+        ag = gril.agents
+        return ag.Sampler(self.belief.of(problem), ag.EveryStep(), ag.BestArm())
+
+
+def test_with_jit_disabled_an_agent_gets_plain_values():
+    made, run = gril.envs.bandits([0.3, 0.6]), {"steps": 4, "runs": 2, "checkpoints": [3]}
+    compiled = gril.simulate(made, Counting(), **run)
+    with jax.disable_jit():
+        plain = gril.simulate(made, agent := Counting(), **run)
+    steps = [int(t) for t in agent.seen if not isinstance(t, jax.core.Tracer)]
+    assert sorted(steps) == [1, 1, 2, 2, 3, 3, 4, 4]
+    np.testing.assert_array_equal(plain["regret"], compiled["regret"])
+    assert plain.attrs["digest"] == compiled.attrs["digest"]
+
+
+def test_a_digest_is_the_same_on_a_gpu():
+    def digest():
+        return prepare(Experiment.of(gril.envs.bandits([0.3, 0.6]), Counting(), steps=4)).digest
+
+    with traced_for("gpu"):
+        on_a_gpu = digest()
+    assert digest() == on_a_gpu

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import re
 import sys
@@ -31,6 +32,7 @@ def main() -> None:
     gc.set_threshold(200_000)  # importing and tracing make many objects, and little garbage
     atexit.register(gc.freeze)
     _ready_jaxs_cache()
+    _print_any_text()
     warnings.showwarning = lambda message, *_, **__: say(f"note: {message}")
     try:
         app(prog_name="gril")
@@ -45,6 +47,13 @@ def main() -> None:
             raise
         say("interrupted")
         sys.exit(1)
+
+
+def _print_any_text() -> None:
+    """A file or a pipe gets UTF-8, as gril's own files do. A console escapes what it lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def _ready_jaxs_cache() -> None:

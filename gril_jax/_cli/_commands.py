@@ -423,9 +423,9 @@ def merge(
     no_plot: _terminal.NoPlot = False,
 ) -> None:
     """Join the parts of one experiment."""
-    from gril_jax._results._storage import _folder
+    from gril_jax._results._storage import _merging
 
-    _folder.merge(parts, out, overwrite=overwrite, plots=not no_plot)
+    _merging.merge(parts, out, overwrite=overwrite, plots=not no_plot)
     print(printable(f"Wrote {out}"))
 
 

@@ -253,17 +253,3 @@ def as_table(value: Any) -> Any:
 def has_user_code(settings: Any) -> bool:
     """Whether `settings` holds a Python object that cannot be written to a file, only named."""
     return f'"{PYTHON_OBJECT}":' in json.dumps(as_table(settings))
-
-
-def covers(part: object, shortcut: str, *methods: str) -> bool:
-    """Whether the method `shortcut` is still equivalent to `part`'s `methods`.
-
-    It is, unless a subclass of the class that defines `shortcut` overrides one of them.
-    """
-    owner = next(cls for cls in type(part).__mro__ if shortcut in vars(cls))
-    return unchanged(part, owner, *methods)
-
-
-def unchanged(part: object, base: type, *methods: str) -> bool:
-    """Whether `part` inherits all of these `methods` from `base`, with no override."""
-    return all(getattr(type(part), name) is getattr(base, name) for name in methods)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import jax
 
 from gril_jax._core._limits import cores
+from gril_jax._core._settings import option
 
 Device: TypeAlias = Any  # one of JAX's
 
@@ -35,7 +36,7 @@ def devices() -> tuple[Device, ...]:
 
 def _stated_cpu_devices() -> int:
     flag = _COUNT_FLAG.search(os.environ.get("XLA_FLAGS", ""))
-    return max(jax.config.values["jax_num_cpu_devices"], 0) or (int(flag[1]) if flag else 0)
+    return max(option("jax_num_cpu_devices"), 0) or (int(flag[1]) if flag else 0)
 
 
 def describe(on: tuple[Device, ...]) -> str:

@@ -10,13 +10,18 @@ class InputError(ValueError):
     """Input that cannot be used. The message names the field, what it held and what it allows."""
 
 
+class DamagedError(InputError):
+    """A stored file fails its checksum, or is cut short. No error of the system shows that."""
+
+
 @contextmanager
 def inside(place: object) -> Iterator[None]:
     """Put `place`, a file or a table, before the message of any `InputError` raised within."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        kind = DamagedError if isinstance(error, DamagedError) else InputError
+        raise kind(f"{place}: {error}") from None
 
 
 @contextmanager

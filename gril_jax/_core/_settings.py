@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import jax
 
@@ -17,3 +18,8 @@ def own_settings() -> Iterator[None]:
         jax.numpy_dtype_promotion("standard"),
     ):
         yield
+
+
+def option(name: str) -> Any:
+    """The value of one of JAX's options in this thread."""
+    return jax.config.values[name]

@@ -21,6 +21,7 @@ import jax
 import numpy as np
 
 from gril_jax._core._devices import Device
+from gril_jax._core._settings import option
 
 Options: TypeAlias = dict[str, str | int]
 
@@ -126,7 +127,7 @@ def _file_for(name: str, device: Device) -> Path | None:
     import platformdirs
 
     topology_of = _unstable("jaxlib.xla_client", "get_topology_for_devices")
-    wanted = jax.config.jax_enable_compilation_cache and not jax.config.jax_compilation_cache_dir
+    wanted = option("jax_enable_compilation_cache") and not option("jax_compilation_cache_dir")
     if not (wanted and topology_of and hasattr(os, "geteuid")):
         return None
     folder = platformdirs.user_cache_path("gril_jax")
@@ -136,7 +137,7 @@ def _file_for(name: str, device: Device) -> Path | None:
     _make_room(folder)
     hardware = device, topology_of([device]).fingerprint()
     software = jax.__version__, version("jaxlib"), device.client.platform_version
-    flags = os.environ.get("XLA_FLAGS"), jax.config.values["jax_disable_most_optimizations"]
+    flags = os.environ.get("XLA_FLAGS"), option("jax_disable_most_optimizations")
     key = hashlib.sha256(repr((name, hardware, software, flags)).encode()).hexdigest()
     return folder / f"{key}.program"
 

@@ -18,10 +18,10 @@ from gril_jax._core._devices import Device, devices
 from gril_jax._core._errors import InputError, inside
 from gril_jax._core._limits import cores
 from gril_jax._core._records import Array, is_built_in, size_of, windows
-from gril_jax._core._settings import own_settings
+from gril_jax._core._settings import option, own_settings
 from gril_jax._engine import _blocks
 from gril_jax._engine._blocks import Shape, bytes_of, deal, fetch, narrowed
-from gril_jax._engine._choice import choose
+from gril_jax._engine._choice import choose, is_cheap_to_copy
 from gril_jax._engine._programs import METHODS, compiled, interpreted
 from gril_jax._engine._reference import Fault, Run, Setup, explained, start
 
@@ -51,16 +51,22 @@ class Engine:
         *,
         keeping_memory: bool = False,
         steps: float = math.inf,
+        checkpoints: int = 1,
+        grows: bool = False,
     ) -> None:
-        """Get ready for about `runs` runs at a time, of so many `steps`. See `choose`."""
+        """Get ready for about `runs` runs at a time, of so many `steps` and `checkpoints`.
+
+        `grows` says that more runs may follow, so the study does not count as short.
+        """
         self.label, self._on = label, devices()
-        self._debugging = bool(jax.config.jax_disable_jit) and not is_built_in(setup)
+        self._debugging = option("jax_disable_jit") and not is_built_in(setup)
         self._choose = partial(
             choose,
             platform=self._on[0].platform,
             runs=math.ceil(runs / len(self._on)),
             wanted="reference" if self._debugging else kernel,
             keeping_memory=keeping_memory,
+            steps_per_call=steps / checkpoints,
         )
         self._given, (self.name, self._kernel, self._setup) = setup, self._choose(setup)
         self._placed: dict[int, tuple[Any, Any]] = {}  # arrays and their copies on the devices
@@ -72,8 +78,10 @@ class Engine:
         untouched = pace.idle + sum(max(size_of(x) - _HOT_COUNTS, 0) for x in counts)
         busy = int((self.run_bytes - untouched) * self._kernel.busy_share) + untouched // 64
         busy += 2 * pace.scratch
-        turns, width = _blocks.block_shape(self._on, runs, busy, steps)
-        self._lay_out(Shape(min(turns, max(_CALL_BYTES // (width * self.run_bytes), 1)), width))
+        turns, width = _blocks.block_shape(self._on, runs, busy, math.inf if grows else steps)
+        turns = min(turns, max(_CALL_BYTES // (width * self.run_bytes), 1))
+        # Each turn is copied out of its block and back, unless it is the only one.
+        self._lay_out(Shape(turns if is_cheap_to_copy(pace, steps / checkpoints) else 1, width))
         if self._debugging:
             self._on, self._shape = self._on[:1], Shape(1, 1)
         elif self._on[0].platform != "cpu":

@@ -29,6 +29,7 @@ class Packed(Kernel):
     """
 
     name = "packed"
+    transposes = True
 
     def advance(self, setup: Setup, block: Run, t: Index, stop: Index) -> Run:
         actor, truths = setup.actor, cast(Mdps, setup.truths)

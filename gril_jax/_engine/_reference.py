@@ -130,6 +130,7 @@ class Kernel:
     """
 
     name: ClassVar[str] = "reference"
+    transposes: ClassVar[bool] = False  # whether each call moves the runs to the last axis and back
 
     @property
     def busy_share(self) -> float:

@@ -199,6 +199,14 @@ def cost_details(shards: Sequence[Shard], results: Sequence[xr.Dataset] = ()) ->
     }
 
 
+def joint_versions(each: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Every version of each package with which some part of a result was made."""
+    found: dict[str, set[str]] = {}
+    for package, versions in (pair for part in each for pair in part.items()):
+        found.setdefault(package, set()).update(versions.split(", "))
+    return {package: ", ".join(sorted(versions)) for package, versions in found.items()}
+
+
 def notice_details(notices: Sequence[Notice]) -> dict[str, Any]:
     """`notices` for a result's details: as sentences for people, and as records for programs."""
     return {"notices": list(map(str, notices)), "notice_records": [x._asdict() for x in notices]}

@@ -1,4 +1,4 @@
-"""Bring what versions 0.1 and 0.2 stored up to the present layout, as it is opened.
+"""Bring what earlier versions stored up to the present layout, as it is opened.
 
 No file is changed, and no other module needs to know what an earlier version left out.
 """
@@ -6,7 +6,7 @@ No file is changed, and no other module needs to know what an earlier version le
 from collections.abc import Collection
 from typing import Any
 
-# Those versions stored a notice as a sentence alone. These words of theirs show its kind.
+# Versions 0.1 and 0.2 stored a notice as a sentence alone. These words of theirs show its kind.
 _KIND_BY_WORDS = {
     "the optimum is known only to within": "loose_optimum",
     "too rare for this study to meet": "rare_outcomes",
@@ -24,6 +24,7 @@ def migrated_details(details: dict[str, Any], variables: Collection[Any]) -> dic
         "informed": None,
         "rare": None,
         "kernels": {},
+        "searched": [],
         "know_truth": [],
         "deterministic": [],
         "possible_truths": details["class"]["members"],

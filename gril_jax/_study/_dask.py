@@ -100,7 +100,7 @@ class Cluster(_execute.Pool):
         running = distributed.as_completed(loop=self.client.loop)
 
         def submit(job: Job) -> None:
-            task = (_compute, name, gril_jax.__version__, _BoxedJob(job), _execute.SAVE_SECONDS)
+            task = (_compute, name, _versions(), _BoxedJob(job), _execute.SAVE_SECONDS)
             # Dask would give a worker a task for each of its threads, while another had none.
             load = Counter(worker for worker, _ in sent.values())
             worker = min(self.client.nthreads(), key=load.__getitem__, default=None)
@@ -193,9 +193,13 @@ def _platform() -> str:
     return str(devices()[0].platform)
 
 
-def _compute(name: str, version: str, boxed: _BoxedJob, save_after: float) -> tuple[Shard, str]:
-    if version != gril_jax.__version__:
-        raise InputError(f"a worker has gril_jax {gril_jax.__version__}, and this is {version}")
+def _versions() -> str:
+    return f"gril_jax {gril_jax.__version__} and JAX {jax.__version__}"
+
+
+def _compute(name: str, versions: str, boxed: _BoxedJob, save_after: float) -> tuple[Shard, str]:
+    if versions != _versions():
+        raise InputError(f"a worker has {_versions()}, and this process has {versions}")
     plugin: Any = distributed.get_worker().plugins[name]
     with plugin.lock:
         shard = plugin.runner.compute(boxed.job, lambda _: None, save_after)

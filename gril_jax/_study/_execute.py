@@ -85,8 +85,15 @@ class Runner:
         # Under `until`, blocks made for the most runs would be nearly all padding at first.
         expected = len(shard.runs) if study.experiment.until else study.experiment.runs
         if (runs := min(expected, study.shard_runs) * len(shard.member)) > self._ready_for:
-            self._ready_for, steps = runs, math.inf if study.experiment.until else study.last
-            made = partial(Engine, runs=runs, kernel=study.experiment.kernel, steps=steps)
+            self._ready_for = runs
+            made = partial(
+                Engine,
+                runs=runs,
+                kernel=study.experiment.kernel,
+                steps=study.last,
+                checkpoints=len(study.experiment.checkpoints),
+                grows=bool(study.experiment.until),
+            )
             self._engines = {name: made(setup, name) for name, setup in setups.items()}
             compile_together(self._engines.values())
         place, *saved = shard.pending or [np.array([0, 0, 1])]

@@ -64,12 +64,8 @@ def outline_of(
         "agents": agents,
         "lai_robbins": _lai_robbins(experiment),
         **notice_details([*study.notices, *notices]),
-        "versions": {
-            "gril_jax": gril_jax.__version__,
-            "jax": jax.__version__,
-            "numpy": np.__version__,
-            "python": platform.python_version(),
-        },
+        "versions": versions(),
+        "searched": study.basis.searched,
         "metrics": [column._asdict() for column in study.columns.values()],
         **more,
     }
@@ -82,6 +78,15 @@ def outline_of(
     return outline(
         axes, study.digest, experiment.table, details, experiment.arrays, experiment.sources
     )
+
+
+def versions() -> dict[str, str]:
+    return {
+        "gril_jax": gril_jax.__version__,
+        "jax": jax.__version__,
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+    }
 
 
 def _number_of_truths(experiment: Experiment) -> int | None:

@@ -1,9 +1,10 @@
 """Compute an experiment into a folder, going on from whatever the folder holds."""
 
+import io
+import json
 import re
 import shutil
 import warnings
-import zipfile
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
@@ -15,15 +16,23 @@ import pandas as pd
 import xarray as xr
 
 import gril_jax
-from gril_jax._core._errors import InputError, shown
+from gril_jax._core._errors import DamagedError, InputError, shown
 from gril_jax._core._files import atomic
 from gril_jax._core._limits import format_bytes
 from gril_jax._results import _dataset
+from gril_jax._results._basis import Basis
 from gril_jax._results._dataset import Shard, details_of, metrics_of
 from gril_jax._results._storage._folder import Folder, claim, file_names, identity_of
-from gril_jax._results._storage._netcdf import RESULT, open_result, open_verified, write_shards
+from gril_jax._results._storage._netcdf import (
+    RESULT,
+    is_damage,
+    open_result,
+    open_verified,
+    stored_shards,
+    write_shards,
+)
 from gril_jax._study._execute import Display, Pool, Sink, compute, notify
-from gril_jax._study._provenance import outline_of
+from gril_jax._study._provenance import outline_of, versions
 from gril_jax._study._study import Study
 
 
@@ -64,7 +73,7 @@ def store(study: Study, out: Path, options: StoreOptions) -> tuple[pd.DataFrame,
     with (
         claim(out, identity, overwrite=overwrite, names=names) as folder,
         closing(
-            ShardFiles(study, folder, _earlier_result(folder, study, wanted, overwrite))
+            ShardFiles(study, folder, _earlier_result(folder, study, wanted, overwrite), overwrite)
         ) as sink,
     ):
         runs, done, notices = compute(study, wanted, sink, pool, display)
@@ -78,6 +87,9 @@ def store(study: Study, out: Path, options: StoreOptions) -> tuple[pd.DataFrame,
             else:
                 more = _dataset.cost_details(done, [] if sink.earlier is None else [sink.earlier])
                 more |= {"part": part} if part else {}
+                if sink.earlier is not None:
+                    before = details_of(sink.earlier)["versions"]
+                    more["versions"] = _dataset.joint_versions([before, versions()])
                 outline = outline_of(study, runs, notices, device=pool.device, **more)
                 notify(write_shards(outline, (sink.get(shard.runs) for shard in done), path))
             sink.close()  # since the earlier result is about to be replaced
@@ -93,8 +105,11 @@ class ShardFiles(Sink):
 
     resumable = True
 
-    def __init__(self, study: Study, folder: Folder, earlier: xr.Dataset | None) -> None:
+    def __init__(
+        self, study: Study, folder: Folder, earlier: xr.Dataset | None, overwrite: bool
+    ) -> None:
         self.study, self.out, self.earlier = study, folder.path, earlier
+        self.overwrite = overwrite
         self.path = folder.shard_folder
         self.earlier_runs = 0 if earlier is None else earlier.sizes["run"]
         self.pieces = [] if earlier is None else _dataset.pieces_of(earlier)
@@ -109,14 +124,22 @@ class ShardFiles(Sink):
             yield from (_dataset.shard_of(self.earlier, runs, []) for runs in pieces)
         for runs in (x for x in self._ranges() if x.start in within[self.earlier_runs :]):
             try:
-                yield self.get(runs)
-            except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
+                shard, basis = self._read(runs)
+            except DamagedError:
                 warnings.warn(f"{self._file(runs)} is damaged, and is computed again", stacklevel=2)
                 self._file(runs).unlink()
+                continue
+            if not (unlike := basis.difference(self.study.basis)):
+                yield shard
+            elif self.overwrite:
+                self._file(runs).unlink()
+            else:
+                raise _cannot_go_on(self.path, unlike)
 
     def put(self, shard: Shard) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         arrays: dict[str, Any] = {x: getattr(shard, x) for x in ("member", "seconds", "kernels")}
+        arrays["basis"] = json.dumps(self.study.basis)
         arrays |= {f"metric {name}": values for name, values in shard.metrics.items()}
         arrays |= {f"pending {i}": values for i, values in enumerate(shard.pending)}
         with atomic(self._file(shard.runs)) as partial, partial.open("wb") as file:
@@ -125,15 +148,25 @@ class ShardFiles(Sink):
     def get(self, runs: range) -> Shard:
         if self.earlier is not None and runs in self.pieces:
             return _dataset.shard_of(self.earlier, runs, self.study.columns)
-        with self._file(runs).open("rb") as file, np.load(file, allow_pickle=False) as stored:
-            arrays = dict(stored)
+        return self._read(runs)[0]
+
+    def _read(self, runs: range) -> tuple[Shard, Basis]:
+        content = io.BytesIO(self._file(runs).read_bytes())  # so that no later error is the disk's
+        try:
+            with np.load(content, allow_pickle=False) as stored:
+                arrays = dict(stored)
+            kernels, basis = arrays["kernels"].tolist(), Basis(*json.loads(str(arrays["basis"])))
+            member, seconds = arrays["member"], arrays["seconds"]
+        except Exception as error:  # a failed checksum has many types
+            if not is_damage(error):
+                raise
+            raise DamagedError(f"{self._file(runs)} is damaged") from None
         metrics, pending = (
             {key.removeprefix(word): x for key, x in arrays.items() if key.startswith(word)}
             for word in ("metric ", "pending ")
         )
-        kernels = tuple(map(tuple, arrays["kernels"].tolist()))
         state = tuple(pending.values())
-        return Shard(runs, arrays["member"], metrics, arrays["seconds"], state, kernels)
+        return Shard(runs, member, metrics, seconds, state, tuple(map(tuple, kernels))), basis
 
     def close(self) -> None:
         if self.earlier is not None:
@@ -160,34 +193,49 @@ def _earlier_result(
     folder: Folder, study: Study, wanted: range, overwrite: bool
 ) -> xr.Dataset | None:
     """The folder's result, if it is intact and holds the first of the runs that are wanted."""
-    experiment, file = study.experiment, folder.path / RESULT
+    file = folder.path / RESULT
     if not file.exists():
         return None
     try:
         with open_result(file) as stored:
-            same = stored.attrs["digest"] == study.digest
-            fits = (
-                details_of(stored)["versions"]["gril_jax"] == gril_jax.__version__
-                and np.array_equal(stored["run"], wanted.start + np.arange(stored.sizes["run"]))
-                and stored["agent"].to_numpy().tolist() == list(experiment.agents)
-                and stored["truth"].to_numpy().tolist() == list(experiment.truth_names)
-                and np.array_equal(stored["t"], experiment.checkpoints)
-                and {*metrics_of(stored), "member"} == {*study.columns, "member"} <= set(stored)
-            )
-            if same and fits:
-                deque(_dataset.shards_of(stored), maxlen=0)  # HDF5 checks each chunk that it reads
-                return open_verified(file)
-    except (OSError, InputError) as error:
-        if isinstance(error, InputError) and "damaged" not in str(error) and not overwrite:
-            raise
-        warnings.warn(f"{file} cannot be read, and is computed again", stacklevel=2)
+            _check_fit(stored, study, wanted, file)
+            deque(stored_shards(stored), maxlen=0)
+    except DamagedError:
+        warnings.warn(f"{file} is damaged, and is computed again", stacklevel=2)
         return None
-    if not overwrite:
+    except InputError:
+        if not overwrite:
+            raise
+        return None
+    return open_verified(file)
+
+
+def _check_fit(stored: xr.Dataset, study: Study, wanted: range, file: Path) -> None:
+    """Refuse a stored result that is not the beginning of the study's."""
+    experiment, basis = study.experiment, Basis.of(details_of(stored))
+    fits = (
+        stored.attrs["digest"] == study.digest
+        and basis.gril_jax == gril_jax.__version__
+        and np.array_equal(stored["run"], wanted.start + np.arange(stored.sizes["run"]))
+        and stored["agent"].to_numpy().tolist() == list(experiment.agents)
+        and stored["truth"].to_numpy().tolist() == list(experiment.truth_names)
+        and np.array_equal(stored["t"], experiment.checkpoints)
+        and {*metrics_of(stored), "member"} == {*study.columns, "member"} <= set(stored)
+    )
+    if not fits:
         raise InputError(
             f"{file} is a selection of this experiment, or from another version of gril_jax, so it "
             "cannot be extended; choose another folder, or replace it with --overwrite"
         )
-    return None
+    if stored.sizes["run"] < len(wanted) and (unlike := basis.difference(study.basis)):
+        raise _cannot_go_on(file, unlike)
+
+
+def _cannot_go_on(stored: Path, unlike: str) -> InputError:
+    return InputError(
+        f"the runs in {stored} and those that would be added are made with {unlike}. To start "
+        "afresh, choose another folder, or give --overwrite"
+    )
 
 
 def _check_disk(out: Path, size: int) -> None:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+import gril_jax
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import has_user_code, is_ours
 from gril_jax._core._columns import Column
@@ -23,6 +24,7 @@ from gril_jax._core._records import Array, Index, is_built_in, size_of, windows
 from gril_jax._core._settings import own_settings
 from gril_jax._engine._driver import key_as_data
 from gril_jax._engine._reference import Kernel, Setup
+from gril_jax._results._basis import Basis
 from gril_jax._results._dataset import OPAQUE, Notice
 from gril_jax._study import _experiment
 from gril_jax._study._experiment import Experiment
@@ -40,7 +42,7 @@ from gril_jax.envs._tabular import Machines, Tabular, among
 from gril_jax.metrics._protocol import Metric
 from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
 from gril_jax.metrics._regret import obstacle
-from gril_jax.planning._solvers import TableSolver
+from gril_jax.planning._solvers import PomdpSolver, TableSolver
 from gril_jax.planning._tabular._comparator import planned_totals
 from gril_jax.planning._tabular._planner import TablePlanner
 
@@ -281,6 +283,20 @@ class Study:
             return self.experiment.digest
         known = self.experiment.digest, list(self.columns.values())
         return digest_of(known, self._user_code, self.last)
+
+    @cached_property
+    def basis(self) -> Basis:
+        """What its runs depend on beyond the digest. With a search, this makes the plans."""
+        problems = dict.fromkeys([self.problem, self.agents_problem])
+        searching = [x for x in problems if isinstance(x.solver, PomdpSolver)]
+        with own_settings():
+            bounds = [x.planner.bound for x in searching if x.planner]
+            if self.problem in searching:
+                optimum = self.problem.optimum
+                bounds += [
+                    float(np.mean(x)) for x in (optimum.total, optimum.upper) if x is not None
+                ]
+        return Basis(gril_jax.__version__, jax.__version__, list(map(float, bounds)))
 
     def check_copy(self) -> None:
         """On a worker, refuse if the user's code traces to another program than it first did."""

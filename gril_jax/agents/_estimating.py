@@ -103,6 +103,8 @@ class Ucbvi(Choosing):
 class WithBonus(SeenOutcomes):
     constant: Real | None
 
+    absorb = SeenOutcomes.absorb  # offered again, since overriding `draw` would void it
+
     def draw(self, knowledge: SeenCounts, key: Key) -> Outlook:
         counts = super().draw(knowledge, key)
         visits, usual = jnp.sum(counts, axis=-1), jnp.sqrt(2 * jnp.log(2.0 + knowledge.plans))
@@ -146,6 +148,8 @@ class WithNoise(SeenOutcomes):
     weight: Real  # how many visits the prior is worth
     noise: Real
     per_step: Real  # the part of the deviation that is this times h / n
+
+    absorb = SeenOutcomes.absorb  # offered again, since overriding `draw` would void it
 
     def draw(self, knowledge: SeenCounts, key: Key) -> Outlook:
         """The empirical MDP, shrunk toward the prior, with Gaussian noise on each Q."""

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int
 
-from gril_jax._core._checks import unchanged
 from gril_jax._core._compiling import shapes_of
 from gril_jax._core._errors import InputError
 from gril_jax._core._limits import format_bytes
+from gril_jax._core._overriding import overrides
 from gril_jax._core._random import Key
 from gril_jax._core._records import Array, Flag, Formula, Index, Series, flat_index, size_of, static
 from gril_jax._core._rings import Ring, at_row, empty_ring, over_rows, with_row
@@ -30,12 +30,12 @@ _MOST_EPOCHS, _MOST_COUNTS = 2**22, 2**20  # for which an agent hears of its ste
 def with_feedback(actor: Actor, problem: Problem, truths: Model, reader: Reader | None) -> Actor:
     """`actor` under the problem's feedback. It gets the `truths`' percepts through `reader`."""
     feedback = problem.feedback
-    if not feedback.is_late or unchanged(actor, Actor, "observe"):
+    if not feedback.is_late or not overrides(actor, Actor, "observe"):
         return actor
 
     percept = shapes_of(_a_percept, truths, reader, jax.random.key(0))
     stays_put = problem.has_arms and (percept.state is None or isinstance(problem.model, Mdps))
-    if unchanged(actor, Actor, "place_in") and not stays_put:
+    if not overrides(actor, Actor, "place_in") and not stays_put:
         raise InputError(
             "with late feedback it must know where it is before it learns, and its observe does "
             "both at once. Give its actor the methods place_in and with_place"

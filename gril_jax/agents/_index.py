@@ -11,7 +11,8 @@ from jax.scipy.special import entr
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core import _checks, _limits
-from gril_jax._core._checks import PerArm, checked, unchanged
+from gril_jax._core._checks import PerArm, checked
+from gril_jax._core._overriding import overrides
 from gril_jax._core._random import Key, one_of, uniform
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
 from gril_jax._core._vectors import across, computed_once, largest
@@ -86,7 +87,7 @@ class Indexed(Actor):
         )
 
     def action_law(self, memory: Statistics, t: Index, drew: Flag) -> Float[Array, " A"] | None:
-        if not unchanged(self.belief, Belief, "before_draw"):  # which draws particles
+        if overrides(self.belief, Belief, "before_draw"):  # which draws particles
             return None
         values = self._allowed(self.indices(*memory, t, None), memory.place)
         return law_of_best(values, self.random_ties)
@@ -225,6 +226,8 @@ class EpsilonGreedy(Agent):
 
 class Dithering(Indexed):
     rate: Real
+
+    pace = Indexed.pace  # offered again, since overriding `action_law` would void it
 
     def indices(self, knowledge: ArmTotals, place: Any, t: Index, key: Key) -> Float[Array, " A"]:
         return self._values(knowledge, place, computed_once(uniform(key) < self.rate))

@@ -12,8 +12,9 @@ from jax import lax
 from jaxtyping import Bool, Float
 
 from gril_jax._core import _checks
-from gril_jax._core._checks import checked, covers
+from gril_jax._core._checks import checked
 from gril_jax._core._errors import InputError
+from gril_jax._core._overriding import offers
 from gril_jax._core._random import Key, below, cumulative, draw_outcome, one_of, split, uniform
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Record, Series, static
 from gril_jax._core._vectors import log_prior
@@ -199,7 +200,7 @@ class MdlActor(Learner):
         return memory.own.member
 
     def for_branching(self) -> Actor:
-        return self.replace(branches=self.bursts and covers(self, "for_branching", "act"))
+        return self.replace(branches=self.bursts and offers(self, "for_branching"))
 
     def rebranch(self, memory: Learnt, t: Index, key: Key) -> Learnt:
         if not self.branches:

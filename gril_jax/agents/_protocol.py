@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core import _checks
-from gril_jax._core._checks import Settings, checked, covers, is_ours, unchanged
+from gril_jax._core._checks import Settings, checked, is_ours
 from gril_jax._core._errors import InputError
+from gril_jax._core._overriding import offers, overrides
 from gril_jax._core._random import Key, split
 from gril_jax._core._records import NEVER, Array, Flag, Index, Record
 from gril_jax._tallies import Memory
@@ -128,7 +129,7 @@ class Actor(Record, ABC):
         """
         return self
 
-    # For speed alone. A subclass that overrides a step's methods loses its parent's `pace`.
+    # For speed alone. A subclass that overrides any method loses its parent's shortcuts.
 
     def specialised(self, conditions: Conditions) -> "Actor":
         """An actor that takes the same steps with less work, given these `conditions`."""
@@ -136,7 +137,7 @@ class Actor(Record, ABC):
 
     def pace(self) -> Pace:
         """How often it resamples, and which shortcuts for speed it supports, such as `absorb`."""
-        return Pace((NEVER,) if unchanged(self, Actor, "due") else None)
+        return Pace(None if overrides(self, Actor, "due") else (NEVER,))
 
     def epoch_end(self, t: Index) -> Index:
         """The first step after `t` at which it is due."""
@@ -170,17 +171,14 @@ class Actor(Record, ABC):
         return memory
 
 
-_STEP = ("start", "due", "resample", "act", "observe")
-
-
 def pace_of(actor: Actor) -> Pace:
-    """`actor.pace`, unless a subclass has changed the steps that this describes."""
-    return actor.pace() if covers(actor, "pace", *_STEP) else Actor.pace(actor)
+    """`actor.pace`, unless a subclass has overridden a method that this describes."""
+    return actor.pace() if offers(actor, "pace") else Actor.pace(actor)
 
 
 def specialised(actor: Actor, conditions: Conditions) -> Actor:
-    """`actor.specialised`, unless a subclass has changed the steps that this stands in for."""
-    return actor.specialised(conditions) if covers(actor, "specialised", *_STEP) else actor
+    """`actor.specialised`, unless a subclass has overridden a method that this stands in for."""
+    return actor.specialised(conditions) if offers(actor, "specialised") else actor
 
 
 class Agent(Settings, ABC):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
-from gril_jax._core._checks import covers
+from gril_jax._core._overriding import offers
 from gril_jax._core._random import Key, split
 from gril_jax._core._records import Array, Flag, Index, Record, is_built_in
 from gril_jax._core._vectors import only_if
@@ -107,35 +107,41 @@ class Sampler(Actor):
         return self.use.member(memory.policy)
 
     def action_law(self, memory: Sample, t: Index, drew: Flag) -> Float[Array, " A"] | None:
-        known = covers(self, "action_law", "resample") and covers(
-            self.use, "law", "adopt", "action"
-        )
+        known = offers(self, "action_law") and offers(self.use, "law")
         return self.use.law(memory, t, drew) if known else None
 
     def rebranch(self, memory: Sample, t: Index, key: Key) -> Sample:
-        as_written = covers(self, "rebranch", "act")
-        if as_written and self.schedule.draws_are_fleeting and not self.belief.has_private_draws:
+        if offers(self, "rebranch") and self.forgets_draws and not self.belief.has_private_draws:
             return memory
         return super().rebranch(memory, t, key)
 
     def for_branching(self) -> Actor:
-        as_written = covers(self, "for_branching", "resample", "act")
+        as_written = offers(self, "for_branching") and offers(self.use, "for_branching")
         return self.use.for_branching(self) if as_written else self
+
+    @property
+    def forgets_draws(self) -> bool:
+        """Whether no draw outlasts its step."""
+        return self.schedule.draws_are_fleeting and offers(self.schedule, "draws_are_fleeting")
+
+    @property
+    def _acts_by_policy(self) -> bool:
+        return self.use.acts_by_policy and offers(self.use, "acts_by_policy")
 
     def specialised(self, conditions: Conditions) -> Self:
         belief, use = self.belief, self.use
-        if covers(use, "specialised", "adopt", "action"):
+        if offers(use, "specialised"):
             watched = conditions.watched or self.schedule.has_clock  # which is told each action
             use = use.specialised(conditions._replace(watched=watched))
-        if covers(belief, "specialised", "start", "track", "learn", "before_draw", "draw"):
+        if offers(belief, "specialised") and self._acts_by_policy:
             belief = belief.specialised(self, conditions)
         may_be_read = conditions.watched or not is_built_in(self)
         return self.replace(belief=belief, use=use, keeps_draw=may_be_read)
 
     def pace(self) -> Pace:
         pace, schedule = self.belief.pace(), self.schedule
-        absorbs = pace.absorbs and covers(self.belief, "absorb", "track", "learn")
-        lengths = schedule.lengths if covers(schedule, "epoch_end", "due") else None
+        absorbs = pace.absorbs and offers(self.belief, "absorb") and self._acts_by_policy
+        lengths = schedule.lengths if offers(schedule, "epoch_end") else None
         pace = pace._replace(lengths=lengths, mean_epoch=schedule.mean_epoch, in_lockstep=True)
         return pace._replace(absorbs=absorbs and not schedule.has_clock)
 
@@ -149,7 +155,7 @@ class Sampler(Actor):
         return self.use.choices(self.shown(memory.replace(place=state)), t)
 
     def policy_holds(self, t: Index) -> Index | None:
-        return self.use.holds(t) if covers(self.use, "holds", "action") else None
+        return self.use.holds(t) if offers(self.use, "holds") else None
 
     def absorb(self, memory: Sample, counts: Int[Array, "S A B"], state: Index, t: Index) -> Sample:
         return memory.replace(knowledge=self.belief.absorb(memory.knowledge, counts), place=state)
@@ -345,6 +351,11 @@ class Use(Record, ABC):
 
     def law(self, memory: Sample, t: Index, drew: Flag) -> Float[Array, " A"] | None:
         return None
+
+    @property
+    def acts_by_policy(self) -> bool:
+        """Whether it never reads the knowledge, which may then be kept in another form, or lag."""
+        return False
 
     @property
     def reads_one_filter(self) -> bool:

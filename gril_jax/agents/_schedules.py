@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from gril_jax._core._checks import unchanged
 from gril_jax._core._errors import InputError
+from gril_jax._core._overriding import is_plain
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Series, pick, static
 from gril_jax._core._vectors import count
 from gril_jax.agents import _needs
@@ -60,10 +60,9 @@ class EveryStep(Schedule):
 
 def epochs_of(schedule: Schedule) -> Epochs | None:
     """On the host: its epochs, if they depend on the step alone."""
-    if isinstance(schedule, EveryStep) and unchanged(schedule, EveryStep, "due"):
+    if is_plain(schedule, EveryStep):
         return Epochs.fixed(1)
-    known = isinstance(schedule, InEpochs) and unchanged(schedule, InEpochs, "due")
-    return cast(Epochs, cast(InEpochs, schedule).epochs) if known else None
+    return cast(Epochs, schedule.epochs) if is_plain(schedule, InEpochs) else None
 
 
 class Never(Schedule):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Float
 
 from gril_jax._core import _checks, _limits
-from gril_jax._core._checks import PerArm, checked, unchanged
+from gril_jax._core._checks import PerArm, checked
 from gril_jax._core._errors import InputError, shown
+from gril_jax._core._overriding import is_plain, overrides
 from gril_jax._core._random import Key, split
 from gril_jax._core._records import Array, Index, pick, static
 from gril_jax.agents import _needs
@@ -69,19 +70,16 @@ class Thompson(Bayesian):
         if problem.environments.is_random:
             return Sampler(belief, schedule, _acting_on(belief, schedule, problem, self))
         cut = problem.environments.facts.get("cut")  # if these are the first of infinitely many
-        if cut and unchanged(self, Thompson, "prepare"):
+        if cut and not overrides(self, Thompson, "prepare"):
             problem.note(cut_bound=cut["bound"])
         return Sampler(belief, schedule, FollowPlan(problem.plan, self.random_ties))
 
 
 def followed_plan(actor: Actor) -> Plan | None:
     """If `actor` is Thompson sampling on a finite class, on any schedule: the members' plan."""
-    if not (isinstance(actor, Sampler) and unchanged(actor, Sampler, "resample", "act", "observe")):
-        return None
-    belief, use = actor.belief, actor.use
-    exact = isinstance(belief, Members) and unchanged(belief, Members, "track", "learn", "draw")
-    follows = isinstance(use, FollowPlan) and unchanged(use, FollowPlan, "adopt", "action")
-    return cast(FollowPlan, use).plan if exact and follows else None
+    if is_plain(actor, Sampler) and is_plain(actor.belief, Members):
+        return actor.use.plan if is_plain(actor.use, FollowPlan) else None
+    return None
 
 
 def _acting_on(
@@ -323,6 +321,12 @@ class Informed(Choosing):
 
 
 class InformedActor(Sampler):
+    # Its overrides would void these shortcuts, which still hold.
+    specialised = Sampler.specialised
+    pace = Sampler.pace
+    action_law = Sampler.action_law
+    rebranch = Sampler.rebranch
+
     def given_truth(self, memory: Sample, truth: Index) -> Sample:
         return memory.replace(knowledge=truth, policy=truth)
 

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._core import _limits
-from gril_jax._core._checks import is_ours, unchanged
+from gril_jax._core._checks import is_ours
 from gril_jax._core._errors import InputError
+from gril_jax._core._overriding import offers, overrides
 from gril_jax._core._random import Key, below, one_of, split, uniform
 from gril_jax._core._records import NEVER, Array, Fixed, Flag, Index, Real, Series, pick, static
 from gril_jax._core._vectors import computed_once, from_top, largest, logarithm, row_of
@@ -39,6 +40,8 @@ class FollowPlan(Use):
 
     plan: Plan  # a `Planner`; `_records.windows` swaps in its `TablePlan` for a kernel
     random_ties: bool = static(default=True)
+
+    acts_by_policy = True
 
     def adopt(self, memory: Sample, rho: Draw, t: Index, key: Key) -> Index:
         if not jnp.isscalar(rho):
@@ -75,7 +78,8 @@ class FollowPlan(Use):
         return self.plan.tied(memory.policy, memory.place, t) if draws else None
 
     def holds(self, t: Index) -> Index | None:
-        return self.plan.holds(t) if unchanged(self.plan, Plan, "choose") else None
+        as_written = offers(self.plan, "holds") and not overrides(self.plan, Plan, "choose")
+        return self.plan.holds(t) if as_written else None
 
     def specialised(self, conditions: Conditions) -> Use:
         """A choice among identical actions needs no draw, unless a metric looks at it."""
@@ -85,9 +89,9 @@ class FollowPlan(Use):
         return self
 
     def for_branching(self, sampler: Sampler) -> Actor:
-        lasting = not sampler.schedule.draws_are_fleeting
-        exact = not sampler.belief.has_private_draws and type(self).action is FollowPlan.action
-        return _Branching(sampler, sampler.use) if lasting and exact else sampler
+        if sampler.forgets_draws or sampler.belief.has_private_draws:
+            return sampler
+        return _Branching(sampler, sampler.use)
 
 
 class _Branching(Actor):
@@ -213,6 +217,8 @@ class AtRandom(Use):
     actions: int = static()
     allowed: Bool[Array, "S A"] | None
 
+    acts_by_policy = True
+
     def action(self, memory: Sample, t: Index, key: Key) -> Index:
         if self.allowed is None:
             return below(key, self.actions)
@@ -246,6 +252,8 @@ class Replan(Use):
     random_ties: bool = static()
     copies: int = static()
     ceiling: float = static()  # of a normalised Q
+
+    acts_by_policy = True
 
     @classmethod
     def of(

@@ -13,10 +13,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from gril_jax._core._errors import InputError, shown
+from gril_jax._core._overriding import is_plain
 from gril_jax._core._records import Array, Flag, Index, Real, Record, pick, static
 from gril_jax.envs._class import FiniteClass, RandomFamily
 from gril_jax.envs._gaussian import Arms, FreshArms
-from gril_jax.envs._model import Form, Model, Percept, Percepts, steps_as
+from gril_jax.envs._model import Form, Model, Percept, Percepts
 from gril_jax.envs._pomdp_forms import DensePomdps, Pomdps
 from gril_jax.envs._sparse_pomdps import SparsePomdps
 from gril_jax.envs._tabular import Layout, Machines, Mdps, stack_machines
@@ -122,10 +123,10 @@ def aligned(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClass, Fin
         _require_same("as their actions", *(list(x.labels["action"]) for x in (members, truths)))
     if not _same_form(ours, theirs):
         return _able_to_read(members, theirs), truths
-    if steps_as(ours, DensePomdps) or steps_as(ours, SparsePomdps):
+    if is_plain(ours, DensePomdps) or is_plain(ours, SparsePomdps):
         return _align_pomdps(members, truths)
     for form, align in ((Mdps, _align_mdps), (Machines, _align_machines)):
-        if steps_as(ours, form):
+        if is_plain(ours, form):
             return align(members, truths)
     return members, truths
 
@@ -323,9 +324,9 @@ def can_refute_all(model: Model, prior: Array, truths: Model, possible: Array) -
     """
     if model is truths and np.all(prior[possible] > 0):
         return False
-    if steps_as(model, Mdps) and steps_as(truths, Mdps) and model.states == truths.states:
+    if is_plain(model, Mdps) and is_plain(truths, Mdps) and model.states == truths.states:
         occurs = np.any(truths.probs[possible] > 0, axis=0)
         return not any(np.all(model.probs[m][occurs] > 0) for m in np.flatnonzero(prior))
-    if steps_as(model, Machines):
+    if is_plain(model, Machines):
         return not np.all(model.probs[prior > 0] > 0, axis=(1, 2, 3, 4)).any()
     return True

@@ -2,20 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeGuard, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from gril_jax._core._checks import unchanged
 from gril_jax._core._errors import InputError
+from gril_jax._core._overriding import overrides
 from gril_jax._core._random import Key
 from gril_jax._core._records import Array, Index, Real, Record
 
 World: TypeAlias = Any  # one truth's state, as a pytree; agents never see it
 Filter: TypeAlias = Any  # every member's state or belief given the history, as a pytree
-_Form = TypeVar("_Form", bound="Model")
 
 
 class Percept(NamedTuple):
@@ -122,12 +121,7 @@ class Model(Record, ABC):
 
 def has(model: Model, method: str) -> bool:
     """Whether `model` overrides this optional method of `Model`."""
-    return not unchanged(model, Model, method)
-
-
-def steps_as(model: Model, form: type[_Form]) -> TypeGuard[_Form]:
-    """Whether `model` is such a `form` with no override of its dynamics, so its arrays say all."""
-    return isinstance(model, form) and unchanged(model, form, "step", "paid", "update")
+    return overrides(model, Model, method)
 
 
 def is_bandit(model: Model) -> bool:

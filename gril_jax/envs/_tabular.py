@@ -11,9 +11,10 @@ from jax.scipy.special import entr
 from jaxtyping import Bool, Float, Int, Shaped, UInt
 
 from gril_jax._core import _limits
+from gril_jax._core._overriding import is_plain
 from gril_jax._core._random import Key, cumulative, draw_outcome, split, thresholds
 from gril_jax._core._records import NEVER, Array, Index, Indices, Record, pick, size_along, static
-from gril_jax.envs._model import Filter, Forecast, Form, Model, Percept, Percepts, steps_as
+from gril_jax.envs._model import Filter, Forecast, Form, Model, Percept, Percepts
 from gril_jax.functional import Mdp
 
 
@@ -200,7 +201,7 @@ class Mdps(Tabular):
 
 def plain_mdps(model: Model) -> Mdps | None:
     """`model` if it is MDPs with no episodes or overrides, so that counts summarise a run."""
-    return model if steps_as(model, Mdps) and not model.episode_length else None
+    return model if is_plain(model, Mdps) and not model.episode_length else None
 
 
 def stand_ins(allowed: Bool[np.ndarray, "S A"]) -> Int[np.ndarray, "S A"]:

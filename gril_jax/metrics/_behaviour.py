@@ -9,9 +9,10 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float, Int
 
-from gril_jax._core._checks import covers, is_ours, unchanged
+from gril_jax._core._checks import is_ours
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
+from gril_jax._core._overriding import is_plain, offers, overrides
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
 from gril_jax._core._vectors import count
 from gril_jax._core._weighted import WeightSums
@@ -204,7 +205,7 @@ class Recorder(Tally):
 
     def update(self, count: dict[str, Any], step: Step) -> dict[str, Any]:
         log_weights = self.actor.log_posterior(step.memory)
-        as_written = covers(self.actor, "action_law", "act")
+        as_written = offers(self.actor, "action_law")
         law = self.actor.action_law(step.acted_on, step.t, step.resampled) if as_written else None
         row = {
             "probability": law,
@@ -251,10 +252,10 @@ class PosteriorMetrics(BuiltIn):
 
 def _may_have_posterior(actor: Actor) -> bool:
     """Whether `actor` may have a posterior over the members. A user's belief is assumed to."""
-    if isinstance(actor, Sampler) and unchanged(actor, Sampler, "log_posterior"):
+    if isinstance(actor, Sampler) and not overrides(actor, Sampler, "log_posterior"):
         belief = actor.belief.inner if isinstance(actor.belief, Merger) else actor.belief
         return isinstance(belief, OverMembers) or not is_ours(belief)
-    return not unchanged(actor, Actor, "log_posterior")
+    return overrides(actor, Actor, "log_posterior")
 
 
 class PosteriorTally(Absorbing):
@@ -265,7 +266,7 @@ class PosteriorTally(Absorbing):
         log_weights = self.actor.log_posterior(memory)
         if log_weights is None:
             return {}
-        of_belief = isinstance(memory, Sample) and unchanged(self.actor, Sampler, "log_posterior")
+        of_belief = is_plain(self.actor, Sampler)
         quick = memory.belief.weight_sums(memory.knowledge) if of_belief else None
         sums = quick or WeightSums.of(log_weights)
         found = {"posterior_entropy": sums.entropy}

@@ -21,9 +21,9 @@ from jax.tree_util import Partial
 from jaxtyping import Float, Int
 
 from gril_jax import _tallies
-from gril_jax._core._checks import unchanged
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
+from gril_jax._core._overriding import is_plain, overrides
 from gril_jax._core._records import NEVER, Array, Formula, Index, Real, Series, pick, static
 from gril_jax._core._vectors import computed_once, exponential, from_top
 from gril_jax._tallies import Absorbing, AtCheckpoints, CountedSteps, KahanSum, Memory, Step, Tally
@@ -153,7 +153,7 @@ def obstacle(problem: Problem, actor: Any) -> str | None:
     """Why `actor` can have no expected regret, or None if it can."""
     if problem.environments.is_random or not plain_mdps(problem.model):
         return "it needs a finite class of MDPs or Bernoulli bandits as truths, without episodes"
-    informed = isinstance(actor, InformedActor) and unchanged(actor, InformedActor, "act")
+    informed = is_plain(actor, InformedActor)
     if not informed and not (followed_plan(actor) and epochs_of(actor.schedule)):
         return "it serves informed, and thompson in epochs"
     if getattr(actor.use.plan, "cycle", None) != Cycle(1, 1):
@@ -314,7 +314,7 @@ class ValueGap(BuiltIn):
         return [early] if mass > GAP_MASS else []
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally:
-        if unchanged(problem.truth_plan, Plan, "most_lost"):
+        if not overrides(problem.truth_plan, Plan, "most_lost"):
             _ = problem.form  # raises unless the model lists its outcomes, which the bound needs
         return GapTally(problem.truth_plan, SinceCheckpoint(problem.discount, problem.checkpoints))
 

@@ -17,8 +17,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core import _checks, _limits
-from gril_jax._core._checks import covers, unchanged
 from gril_jax._core._errors import InputError, shown
+from gril_jax._core._overriding import overrides
 from gril_jax._core._random import Key, one_of
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Record, Series, Timeline, pick
 from gril_jax._core._settings import own_settings
@@ -169,7 +169,7 @@ class Plan(Record, ABC):
     @property
     def has_ties(self) -> bool:
         """Whether ties can be drawn. Not if a subclass overrides `action` and leaves `tied`."""
-        return covers(self, "tied", "action")
+        return overrides(self, Plan, "tied") or not overrides(self, Plan, "action")
 
     def value(self, filter: Filter, t: Index) -> Float[Array, " M"]:
         """Each member's optimal value."""
@@ -396,7 +396,7 @@ class Solver(ABC):
 def checked_optimum(found: object, shape: tuple[int, int]) -> Optimum:
     if not isinstance(found, Optimum):
         raise InputError(f"the solver's optimum is {shown(found)}; it must be an Optimum")
-    if not unchanged(found, Optimum, "estimator"):  # it has fields of its own
+    if overrides(found, Optimum, "estimator"):  # it has fields of its own
         return found
 
     def table(name: str, given: Array) -> Array:

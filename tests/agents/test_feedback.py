@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gril_jax as gril
-from gril_jax._engine._driver import layout
+from gril_jax._engine._driver import Engine, layout
 from gril_jax._study._execute import Runner, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax.agents import Actor, Agent, EpsilonGreedy, QLearning, Thompson, Ucb1, Ucbvi
@@ -205,3 +205,14 @@ def test_memory_grows_with_the_delay_and_not_with_the_steps(x64):
 def test_bad_feedback_is_refused(feedback, message):
     with pytest.raises(gril.InputError, match=message):
         gril.simulate(RIVERS, Ucbvi(), steps=5, feedback=feedback)
+
+
+@pytest.mark.parametrize(("checkpoints", "transposes"), [(1, True), (2000, False)])
+@pytest.mark.parametrize("agent", [gril.agents.Thompson(), gril.agents.BetaThompson()])
+def test_a_long_log_is_not_copied_at_many_checkpoints(agent, checkpoints, transposes, x64):
+    made, usual = gril.envs.bandits([[0.3, 0.6], [0.6, 0.3]]), gril.discounts.Geometric(0.95)
+    at = np.linspace(2000, 1, checkpoints).round()
+    run = {"discount": usual, "steps": 2000, "checkpoints": at, "feedback": {"delay": 1000}}
+    (setup,) = prepare(Experiment.of(made, agent, **run)).setups.values()
+    engine = Engine(setup, "a", 256, steps=2000, checkpoints=checkpoints)
+    assert (engine.name in ("cpu-packed", "cpu-lanes")) == transposes

@@ -1,5 +1,7 @@
+import io
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -85,3 +87,12 @@ def test_bad_options(cli, options, message):
 def test_bad_names_of_points(cli, names, message):
     Path("a.toml").write_text(cli("examples", "bandit").out + f"[sweep]\nseed = [1, 2]\n{names}\n")
     assert message in cli("check", "a.toml").err
+
+
+@pytest.mark.parametrize(("console", "printed"), [(True, rb"\u03b5"), (False, "ε".encode())])
+def test_a_table_is_printed_where_only_ascii_is_known(cli, console, printed, monkeypatch):
+    raw = io.BytesIO()
+    monkeypatch.setattr(raw, "isatty", lambda: console)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw, "ascii", write_through=True))
+    assert cli("table", SWEEP, "--label", "thompson=ε").status == 0
+    assert printed in raw.getvalue()

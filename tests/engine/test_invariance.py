@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gril_jax as gril
-from gril_jax._core import _compiling
-from gril_jax._engine import _driver
+from gril_jax._core._devices import devices
+from gril_jax._engine import _blocks
 from gril_jax._study import _study
 from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric
 from gril_jax.planning import _plan
-from tests.support import METRICS, assert_mean, assert_same_runs, in_subprocess, random_mdps
+from tests.support import METRICS, assert_mean, assert_same_runs, in_subprocess, random_mdps, script
 
 
 def rivers(agents=None, **changes):
@@ -26,7 +26,7 @@ def rivers(agents=None, **changes):
 
 def test_blocks_shards_and_windows(monkeypatch):
     plain = rivers()
-    monkeypatch.setattr(_driver, "block_size", lambda *_: (7, 3))
+    monkeypatch.setattr(_blocks, "block_shape", lambda *_: (3, 7))
     monkeypatch.setattr(_study.Study, "shard_runs_on", lambda *_: 33)
     monkeypatch.setattr(_study, "SHARD_BYTES", 1)
     monkeypatch.setattr(_plan, "_WINDOW_BYTES", 1)
@@ -47,13 +47,49 @@ def test_a_fixed_truth_is_its_row_of_each():
 
 def test_several_devices(tmp_path):
     changes = ["--set", "runs=50", "--set", "steps=200", "--no-plot", "--quiet"]
-    for devices in "13":
-        arguments = ["run", "--example", "needle", "--out", tmp_path / devices, *changes]
-        done = in_subprocess(*arguments, env=os.environ | {"JAX_NUM_CPU_DEVICES": devices})
+    for number in "13":
+        arguments = ["run", "--example", "needle", "--out", tmp_path / number, *changes]
+        done = in_subprocess(*arguments, env=os.environ | {"JAX_NUM_CPU_DEVICES": number})
         assert done.returncode == 0, done.stderr
     with gril.load(tmp_path / "1") as one, gril.load(tmp_path / "3") as three:
         assert "3 \\u00d7 cpu" in three.attrs["details"]
         assert_same_runs(one, three)
+
+
+def test_distinct_devices_as_several_gpus_are():
+    text = """
+        import jax
+        from gril_jax._engine import _driver
+
+        def totals():
+            made, agent = gril.envs.bandits([0.3, 0.6]), gril.agents.Ucb1()
+            return gril.simulate(made, agent, steps=30, runs=100)["total_reward"].values
+
+        alike = totals()
+        _driver.devices = lambda: tuple(jax.devices())
+        print(len(set(_driver.devices())), (alike == totals()).all())
+    """
+    assert script(text, JAX_NUM_CPU_DEVICES="3") == "3 True\n"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: jax.threefry_partitionable(False),
+        lambda: jax.default_prng_impl("rbg"),
+        lambda: jax.numpy_dtype_promotion("strict"),
+        jax.disable_jit,
+    ],
+)
+def test_a_users_options_of_jax(setting):
+    def study():
+        made = gril.envs.random_river_swim(states=2, particles=32, moves=1)
+        return gril.simulate(made, Thompson(), discount=Geometric(0.5), steps=12, runs=8)
+
+    usual = study()
+    jax.clear_caches()
+    with setting():
+        assert_same_runs(usual, study())
 
 
 @pytest.mark.filterwarnings("ignore:.*one arm each")
@@ -112,8 +148,8 @@ def test_another_number_of_runs_compiles_nothing(monkeypatch):
         events.append(event)
 
     events = []
-    monkeypatch.setattr(_driver, "_CPU_WIDTH", 4)
-    fewer = rivers(runs=4 * len(_compiling.devices()) + 1, truth=3)
+    monkeypatch.setattr(_blocks, "_CPU_WIDTH", 4)
+    fewer = rivers(runs=4 * len(devices()) + 1, truth=3)
     jax.monitoring.register_event_duration_secs_listener(listen)
     more = rivers(runs=300, truth=3)
     jax.monitoring.unregister_event_duration_listener(listen)
@@ -141,7 +177,7 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_compiles_nothing(edit, monkeypatch):
-    EDITS[edit](128 * len(_compiling.devices()), 0.6)
+    EDITS[edit](128 * len(devices()), 0.6)
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda *_: pytest.fail("it compiled"))
     EDITS[edit](3000, 0.9)
 

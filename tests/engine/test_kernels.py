@@ -13,7 +13,8 @@ import pytest
 
 import gril_jax as gril
 from gril_jax._core import _limits
-from gril_jax._engine import _choice, _driver
+from gril_jax._core._devices import traced_for
+from gril_jax._engine import _blocks, _choice
 from gril_jax._engine._blocks import fetch
 from gril_jax._engine._driver import Engine
 from gril_jax._study import _execute
@@ -32,7 +33,7 @@ from gril_jax.planning._tabular._sampled import (
     stationary_policy,
     tie_ranks,
 )
-from tests.support import assert_same_runs, pretending_a_gpu, random_mdps
+from tests.support import assert_same_runs, random_mdps
 
 USUAL, LONG = Geometric(0.9), Thompson(epoch_length=600)
 ALLOWED = np.array([[1, 1], [0, 1], [1, 0], [1, 1]], bool)
@@ -268,7 +269,7 @@ def test_conformance(case, optimised):
         quick = not name.startswith("cpu") and not (made.model.stated_noise() or made.family)
         jax.config.update("jax_disable_most_optimizations", quick)
         experiment = dataclasses.replace(Experiment.of(made, agent, **run), kernel=name)
-        with pretending_a_gpu() if name.startswith("gpu") else nullcontext():
+        with traced_for("gpu") if name.startswith("gpu") else nullcontext():
             found[name] = complete(prepare(experiment), _execute.Pool())
     reference = found.pop("reference")
     assert kernel_of(reference) == "reference"
@@ -397,7 +398,7 @@ def test_what_a_gpu_gets_has_no_barrier(case, runs, name, x64):
     (given,) = prepare(Experiment.of(make(), agent, discount=discount, steps=700)).setups.values()
     assert _choice.choose(given, "gpu", runs)[0] == name
     assert _choice.choose(given, "gpu", runs, "reference")[0] == "reference"
-    with pretending_a_gpu():
+    with traced_for("gpu"):
         program = next(Engine(given, "a", 2, name).programs())
     assert "optimization_barrier" not in program.lowered.as_text()
 
@@ -419,9 +420,9 @@ def test_on_a_gpu_t_stays_shared_where_it_may_select_a_table(agent, metrics, cop
 @pytest.mark.parametrize(("stats", "width"), [(None, 2**11), ({"bytes_limit": 80 * 2**30}, 2**15)])
 def test_a_gpus_block_shrinks_until_its_program_fits(stats, width):
     device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-    guess, turns = _driver.block_size((device,), 10**6, 1000)
+    turns, guess = _blocks.block_shape((device,), 10**6, 1000)
     assert (guess, turns) == (2**19, 1)
-    assert _driver.narrowed(device, guess, lambda runs: 10**6 * runs + 10**8) == width
+    assert _blocks.narrowed(device, guess, lambda runs: 10**6 * runs + 10**8) == width
 
 
 def test_a_gpus_shard_is_large(monkeypatch):

@@ -9,7 +9,7 @@ import gril_jax as gril
 from gril_jax import InputError
 from gril_jax._results._figures._plots import standard_figures
 from gril_jax._results._figures._style import COLOURS
-from tests.support import AWKWARD_AGENT
+from tests.support import AWKWARD_AGENT, script
 
 
 @pytest.fixture(autouse=True)
@@ -178,3 +178,22 @@ def test_a_swept_key_takes_a_label(trio):
     sweep, labels = gril.sweep(lambda n: trio, {"n": [1, 2]}), {"n": "Delay $d$"}
     assert gril.plot(sweep, against="n", labels=labels).axes[0].get_xlabel() == "Delay $d$"
     assert gril.table(sweep, labels=labels).startswith("| Delay $d$ | agent |")
+
+
+def test_a_first_figure_leaves_a_notebooks_back_end_working(tmp_path):
+    """Such a back end turns the interactive mode on as it is loaded, and shows open figures."""
+    (tmp_path / "like_inline.py").write_text(
+        "import matplotlib\n"
+        "from matplotlib.backends.backend_agg import FigureCanvasAgg as FigureCanvas\n"
+        "matplotlib.interactive(True)\n"
+    )
+    text = """
+        result = gril.simulate(gril.envs.bandits([0.3, 0.6]), gril.agents.Ucb1(), steps=9, runs=8)
+        figure = gril.plot(result)
+        import matplotlib.pyplot as plt
+        print(plt.isinteractive(), plt.rcParams["axes.spines.top"], plt.get_fignums())
+        figure._repr_html_()  # as when it is a cell's value
+        print(plt.get_fignums())
+    """
+    said = script(text, MPLBACKEND="module://like_inline", PYTHONPATH=str(tmp_path))
+    assert said == "True True [1]\n[]\n"

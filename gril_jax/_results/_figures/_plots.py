@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from gril_jax._results._figures import _drawing
 from gril_jax._results._figures._drawing import PER_STEP, Chart, draw_figure, draw_panels
 from gril_jax._results._figures._style import (
     AgentStyles,
+    ShownOnce,
     escaped,
     house_style,
     shortened,
@@ -132,11 +134,12 @@ def plot(
     """
     import matplotlib.pyplot as plt  # chooses a backend, which saving a result does not need
 
+    new_figure = partial(plt.figure, FigureClass=ShownOnce)
     width = None if width is None else _checks.number("width", width, 1, 100)
     if _dataset.is_trace(result):
         if ax is not None:
             raise InputError("a trace fills a figure of its own, so it takes no ax")
-        return draw_trace(plt.figure(), result)
+        return draw_trace(new_figure(), result)
     for name, scale in (("xscale", xscale), ("yscale", yscale)):
         _checks.choice(name, "linear" if scale is None else scale, _SCALES)
     labels = checked_labels(labels, _dataset.nameable(result))
@@ -152,9 +155,9 @@ def plot(
     with house_style():
         if ax is None and len(charts) == 1:
             scales = {"xscale": xscale, "yscale": yscale}
-            return draw_figure(plt.figure(), charts[0], styles, width=width, **scales)
+            return draw_figure(new_figure(), charts[0], styles, width=width, **scales)
         if ax is None:
-            ax = _drawing.side_by_side(plt.figure(), max(rows), len(charts), width)
+            ax = _drawing.side_by_side(new_figure(), max(rows), len(charts), width)
         axes = np.ravel(np.array(ax, dtype=object)).tolist()
         if not all(isinstance(x, Axes) for x in axes):
             raise InputError(f"ax is {shown(ax)}; it must be matplotlib's Axes")

@@ -2,7 +2,8 @@
 
 import io
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,8 +40,25 @@ def is_default(setting: Any) -> bool:
     return bool(mpl.rcParams[setting] == mpl.rcParamsDefault[setting])
 
 
-def house_style() -> AbstractContextManager[None]:
-    return mpl.rc_context({key: x for key, x in _HOUSE.items() if is_default(key)})
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Not `rc_context`, which would also undo what a notebook's back end sets as it is loaded."""
+    ours = {key: x for key, x in _HOUSE.items() if is_default(key)}
+    mpl.rcParams.update(ours)
+    try:
+        yield
+    finally:
+        untouched = (key for key, x in mpl.RcParams(ours).items() if mpl.rcParams[key] == x)
+        mpl.rcParams.update({key: mpl.rcParamsDefault[key] for key in untouched})
+
+
+class ShownOnce(Figure):
+    """A notebook shows a cell's value, and then each figure that pyplot still holds."""
+
+    def _repr_html_(self) -> Any:
+        if "inline" in mpl.get_backend():
+            import_module("matplotlib.pyplot").close(self)
+        return super()._repr_html_()
 
 
 class AgentStyles(NamedTuple):

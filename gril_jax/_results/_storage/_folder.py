@@ -8,30 +8,25 @@ import hashlib
 import json
 import os
 import shutil
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from itertools import chain
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
-import numpy as np
 import pandas as pd
 import xarray as xr
 
 import gril_jax
 from gril_jax._core._columns import Column
-from gril_jax._core._errors import InputError, shown
+from gril_jax._core._errors import InputError
 from gril_jax._core._files import atomic, flush
 from gril_jax._results import _dataset
-from gril_jax._results._dataset import OPAQUE, Shard
+from gril_jax._results._dataset import OPAQUE
 from gril_jax._results._statistics._summary import compare, summarise
 from gril_jax._results._storage import _netcdf, _sweeps, _text
+from gril_jax._results._storage._locking import locked
 from gril_jax._results._storage._netcdf import RESULT, SWEEP
-from gril_jax._results._storage._sweeps import read_sweep
 
 _MANIFEST = "gril.json"
 _WORK = "unfinished"  # the subfolder for shards, and for files that are still being written
@@ -127,8 +122,11 @@ def commit_trace(
 class Folder:
     """A folder that this process alone may write to."""
 
-    def __init__(self, path: Path, identity: str, written: list[str]) -> None:
+    def __init__(
+        self, path: Path, identity: str, written: list[str], check_lock: Callable[[], None]
+    ) -> None:
         self.path, self.identity, self._written = path, identity, written
+        self.check_lock = check_lock
         name = hashlib.sha256(f"{identity} {gril_jax.__version__}".encode()).hexdigest()
         self.shard_folder = path / _WORK / name[:16]
 
@@ -177,11 +175,13 @@ class Folder:
         Each file is replaced in one step, so none is ever absent or partly written. Once they are
         all on the disk the change is sure: if this process dies, the next one completes it.
         """
+        self.check_lock()
         stage = self.path / _WORK / "stage"
         shutil.rmtree(stage, ignore_errors=True)
         stage.mkdir(parents=True)
         try:
             yield stage
+            self.check_lock()
             names = sorted(file.name for file in stage.iterdir())
             _refuse_foreign_files(self.path, names, self._written)
             (stage / _MANIFEST).write_text(self._listing(names))
@@ -215,18 +215,10 @@ def claim(
 
     `names` are the files that will be written.
     """
-    lock = filelock.FileLock(path / ".gril.lock", blocking=False)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"another gril command is writing to {path}") from None
-    except OSError as error:
-        raise InputError(f"cannot write to the folder {path}: {error.strerror}") from None
-    try:
+    with locked(path) as check_lock:
         _move_in(path)
         owner, written = _manifest(path) or _recovered_manifest(path, names)
-        folder = Folder(path, identity, written)
+        folder = Folder(path, identity, written, check_lock)
         other_work = any(place != folder.shard_folder for place in (path / _WORK).glob("*"))
         in_use = set(written) - {_WORK} or other_work
         if in_use and owner != identity and not overwrite:
@@ -237,8 +229,6 @@ def claim(
         if not in_use or (owner == identity and not _manifest(path)):
             folder._record(sorted(set(written) - {_WORK}))
         yield folder
-    finally:
-        lock.release()
 
 
 def identity_of(digest: str, part: Sequence[int] | None, runs: int | None = None) -> str:
@@ -291,7 +281,7 @@ def _manifest(path: Path) -> tuple[str | None, list[str]] | None:
         return manifest["digest"], [name for name in manifest["files"] if name in here]
     except FileNotFoundError:
         return None, []
-    except (ValueError, KeyError, TypeError, OSError) as error:
+    except (ValueError, KeyError, TypeError, IsADirectoryError) as error:
         begins_as_ours = b'{"digest": "'.startswith(text.strip(b"\0")[:12])
         has_result = (path / RESULT).exists() or (path / SWEEP).exists()
         if isinstance(error, ValueError) and (begins_as_ours or has_result):
@@ -302,7 +292,7 @@ def _manifest(path: Path) -> tuple[str | None, list[str]] | None:
 def _recovered_manifest(path: Path, names: Sequence[str]) -> tuple[str | None, list[str]]:
     """Rebuild a damaged manifest from the result. Files with gril's names count as gril's."""
     identity, names = None, [*names, "report.html"]
-    with suppress(InputError, OSError, ValueError, KeyError):
+    with suppress(InputError, ValueError, KeyError):
         if (path / SWEEP).exists():
             identity = _sweeps.read_sweep(path).identity
             names += [file.name for file in path.glob("*_by_[0-9]*.png")]
@@ -329,68 +319,3 @@ def _refuse_foreign_files(path: Path, names: list[str], written: list[str]) -> N
                 f"{path / name} was not written by gril, and is never replaced; "
                 "move it, or choose another folder"
             )
-
-
-def merge(parts: Sequence[Path], out: Path, *, overwrite: bool, plots: bool = True) -> None:
-    if not any((path / SWEEP).exists() for path in parts):
-        _merge_results(parts, out, overwrite, plots)
-        return
-    points, experiment, _ = read_sweep(parts[0])
-    for path in parts:
-        if read_sweep(path).points != points:
-            raise InputError(f"{path} and {parts[0]} are parts of different sweeps")
-    results = (
-        (x, _merge_results([path / x.folder for path in parts], out / x.folder, overwrite, plots))
-        for x in points
-    )
-    digest = digest_in(str(identity_in(parts[0])))
-    commit_sweep(out, digest, experiment, results, lambda _: points, overwrite, plots)
-
-
-def _merge_results(parts: Sequence[Path], out: Path, overwrite: bool, plots: bool) -> pd.DataFrame:
-    with ExitStack() as stack:
-        results = [stack.enter_context(_netcdf.open_result(path)) for path in parts]
-        details = list(map(_dataset.details_of, results))
-        _check(parts, results, details)
-        results.sort(key=lambda result: _dataset.details_of(result)["part"])
-        runs = _dataset.experiment_of(results[0])["runs"]
-        joint = {key: x for key, x in details[0].items() if key != "part"}
-        joint |= _dataset.cost_details([], results)
-        joint["device"] = "; ".join(sorted({x["device"] for x in details}))
-        outline = results[0].drop_dims("run").assign_coords(run=np.arange(runs))
-        outline = outline.assign_attrs(details=json.dumps(joint))
-        write = partial(_netcdf.write_shards, outline, chain.from_iterable(map(_read, results)))
-        return commit_result(out, outline, write, overwrite=overwrite, plots=plots)
-
-
-def _check(parts: Sequence[Path], results: list[xr.Dataset], details: list[dict[str, Any]]) -> None:
-    def identity(i: int) -> dict[str, Any]:
-        return {
-            "experiments": results[i].attrs["digest"],
-            "numbers of runs": _dataset.experiment_of(results[i])["runs"],
-            "numbers of parts": details[i]["part"][1],
-            "versions of gril_jax": details[i]["versions"]["gril_jax"],
-        }
-
-    for i, path in enumerate(parts):
-        if "part" not in details[i]:
-            raise InputError(f"{path} is a whole result, and not one that --part wrote")
-        for what in (what for what, value in identity(i).items() if value != identity(0)[what]):
-            opaque = what == "experiments" and is_opaque(results[i].attrs["digest"])
-            cause = f", or of one. {OPAQUE_CAUSE}" if opaque else ""
-            raise InputError(f"{path} and {parts[0]} are parts of different {what}{cause}")
-    found, total = Counter(x["part"][0] for x in details), details[0]["part"][1]
-    faults = {
-        "missing": [n for n in range(1, total + 1) if n not in found],
-        "given more than once": sorted(n for n in found if found[n] > 1),
-    }
-    if told := [f"{what}: {shown(ns)[1:].rstrip(']')}" for what, ns in faults.items() if ns]:
-        raise InputError(f"of the {total:,} parts, these are {'; and these are '.join(told)}")
-
-
-def _read(result: xr.Dataset) -> Iterator[Shard]:
-    try:
-        yield from _dataset.shards_of(result)
-    except OSError:
-        number, total = _dataset.details_of(result)["part"]
-        raise InputError(f"part {number}/{total} is damaged; run its command again") from None

@@ -4,14 +4,17 @@ A result.nc has a CRC-32 after the end of its HDF5 data, where other readers ign
 file itself, so that no copy or kill can separate the two.
 """
 
+import atexit
 import io
 import json
 import math
 import os
 import struct
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,15 +22,17 @@ import h5netcdf
 import numpy as np
 import xarray as xr
 
-from gril_jax._core._errors import InputError, inside
+from gril_jax._core._errors import DamagedError, InputError, inside
 from gril_jax._core._limits import power_of_two
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import AXES, Notice, Shard
 from gril_jax._results._statistics._findings import with_findings
+from gril_jax._results._storage._opened import OpenedFile, Reader
 
 _SIGNATURE, _TAG = b"\x89HDF\r\n\x1a\n", b"gril-crc"
 _TRAILER = struct.Struct("<8sI")
 _END_FIELD = {0: 40, 1: 44, 2: 28, 3: 28}  # where each version of the superblock says the data end
+_WRITER_FLAG = 20  # the byte that is 1 while some program has the file open for writing
 _PIECE = 2**22
 
 
@@ -40,30 +45,43 @@ def append_checksum(path: Path) -> None:
         file.write(trailer)
 
 
-def verify(path: Path) -> None:
+def _verify(file: BinaryIO) -> None:
     """Refuse a damaged file. One with no checksum, as xarray writes it, has its size checked."""
-    with path.open("rb") as file:
-        end, size = _end_of_data(file), file.seek(0, os.SEEK_END)
-        if size < end:
-            raise InputError(f"it is damaged: it has {size:,} of its {end:,} bytes")
-        file.seek(-_TRAILER.size, os.SEEK_END)
-        tail = file.read()
-        has_checksum = size == end + _TRAILER.size or tail.startswith(_TAG)
-        if has_checksum and tail != _TRAILER.pack(_TAG, _checksum(file, end)):
-            raise InputError("it is damaged: its checksum is wrong")
+    end, size = _end_of_data(file), file.seek(0, os.SEEK_END)
+    if size < end:
+        raise DamagedError(f"it is damaged: it has {size:,} of its {end:,} bytes")
+    tail = _tail(file)
+    has_checksum = size == end + _TRAILER.size or tail.startswith(_TAG)
+    if has_checksum and tail != _TRAILER.pack(_TAG, _checksum(file, end)):
+        file.seek(_WRITER_FLAG)
+        if file.read(1) == b"\x01":
+            raise InputError("another program is changing it, or ended while it did")
+        raise DamagedError("it is damaged: its checksum is wrong")
+
+
+def _tail(file: BinaryIO) -> bytes:
+    file.seek(max(file.seek(0, os.SEEK_END) - _TRAILER.size, 0))
+    return file.read()
+
+
+def _mark(file: BinaryIO) -> tuple[int, bytes | int]:
+    """What tells this file from any other: its size, and its checksum or else its time."""
+    tail, status = _tail(file), os.fstat(file.fileno())
+    return status.st_size, tail if tail.startswith(_TAG) else status.st_mtime_ns
 
 
 def _end_of_data(file: BinaryIO) -> int:
+    file.seek(0)
     head = file.read(64)
     if len(head) < 64 or not head.startswith(_SIGNATURE) or head[8] not in _END_FIELD:
-        raise InputError("it is damaged, or not a result: it does not begin as netCDF-4 does")
+        raise DamagedError("it is damaged, or not a result: it does not begin as netCDF-4 does")
     return int(struct.unpack_from("<Q", head, _END_FIELD[head[8]])[0])
 
 
 def _checksum(file: BinaryIO, end: int) -> int:
     file.seek(0)
-    checksum = 0
-    for start in range(0, end, _PIECE):
+    checksum = zlib.crc32(file.read(_WRITER_FLAG + 1)[:-1] + b"\0")
+    for start in range(_WRITER_FLAG + 1, end, _PIECE):
         checksum = zlib.crc32(file.read(min(_PIECE, end - start)), checksum)
     return checksum
 
@@ -128,6 +146,7 @@ def deferring_errors(path: Path, mode: str) -> Iterator[ErrorDeferringFile]:
 RESULT, SWEEP = "result.nc", "sweep.json"
 _CHUNK = 2**14  # numbers that are stored, and checked, together
 _CHUNK_ENTRIES = 64  # the most along a metric's own axis, such as the actions of `pulls`
+_readers: weakref.WeakValueDictionary[int, h5netcdf.File] = weakref.WeakValueDictionary()
 
 
 def open_result(path: Path) -> xr.Dataset:
@@ -138,20 +157,62 @@ def open_result(path: Path) -> xr.Dataset:
     if not file.is_file():
         raise InputError(f"{path} holds no finished result: there is no {file}")
     with inside(file):
-        verify(file)
-        return open_verified(file)
+        opened = OpenedFile(file, _mark)
+        with opened.reading() as content:
+            _verify(content)
+        return _as_dataset(opened)
 
 
 def open_verified(file: Path) -> xr.Dataset:
     """Open a result.nc without its checksum, if it was written or verified just now."""
+    return _as_dataset(OpenedFile(file, _mark))
+
+
+def _as_dataset(opened: OpenedFile) -> xr.Dataset:
+    """Its values are read when they are used, and always from that very file."""
+    manager = xr.backends.CachingFileManager(_as_hdf5, opened)
     try:
-        opened = xr.open_dataset(file, engine="h5netcdf", cache=False)
+        stored = xr.open_dataset(xr.backends.H5NetCDFStore(manager), cache=False)
     except Exception as error:  # HDF5 raises many types, for damage that no checksum has caught
-        raise InputError(f"it is damaged, or not a result ({error})") from None
-    result = _dataset.checked(opened)
-    if result is not opened:
-        result.set_close(opened.close)
+        if not is_damage(error):
+            raise
+        raise DamagedError(f"it is damaged, or not a result ({error})") from None
+    result = _dataset.checked(stored)
+    result.set_close(partial(_close, manager, opened))
     return result
+
+
+def _as_hdf5(opened: OpenedFile, mode: str = "r") -> h5netcdf.File:
+    file = h5netcdf.File(Reader(opened), "r", decode_vlen_strings=True)
+    _readers[id(file)] = file
+    return file
+
+
+@atexit.register
+def _close_readers() -> None:
+    """HDF5 would close them after Python has ended, and crash as it calls their file objects."""
+    for file in list(_readers.values()):
+        file.close()
+
+
+def _close(manager: xr.backends.CachingFileManager[Any], opened: OpenedFile) -> None:
+    manager.close()
+    opened.release()
+
+
+def is_damage(error: Exception) -> bool:
+    """Whether a reader's `error` is about the file's bytes, and not about the system."""
+    return not (getattr(error, "errno", None) or isinstance(error, InputError | MemoryError))
+
+
+def stored_shards(result: xr.Dataset) -> Iterator[Shard]:
+    """All runs of an open result. HDF5 checks each chunk that it reads against its checksum."""
+    try:
+        yield from _dataset.shards_of(result)
+    except OSError as error:
+        if not is_damage(error):
+            raise
+        raise DamagedError(f"it is damaged: {error}") from None
 
 
 def write_netcdf(result: xr.Dataset, path: Path) -> None:

@@ -52,7 +52,7 @@ def read_sweep(path: Path) -> StoredSweep:
         index = migrated_sweep(json.loads((path / SWEEP).read_bytes()))
         points = [Point(Path(folder).name, values) for folder, values in index["points"]]
         return StoredSweep(points, index["experiment"], index["mark"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{path / SWEEP} is damaged ({error}); run the sweep again with --overwrite"
         ) from None

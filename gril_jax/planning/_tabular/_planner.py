@@ -17,11 +17,12 @@ from scipy.sparse import csc_array, eye_array
 from scipy.sparse.linalg import splu
 
 from gril_jax._core._compiling import tuned_jit
+from gril_jax._core._overriding import is_plain
 from gril_jax._core._records import NEVER, Array, Index, Indices, Real, flat_index, pick
 from gril_jax._core._sparse import reachable
 from gril_jax._core._vectors import across
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount
-from gril_jax.envs._model import Filter, Model, steps_as
+from gril_jax.envs._model import Filter, Model
 from gril_jax.envs._tabular import Machines, MdpArrays, Tabular, among, plain_mdps
 from gril_jax.functional import one_step
 from gril_jax.planning._plan import EPS, Plan, Planner, RewardUnits, WindowInfo
@@ -461,7 +462,7 @@ class LeadPlanner(Planner[LeadPlan]):
     @classmethod
     def if_smaller(cls, form: Tabular, discount: Discount, steps: int) -> Self | None:
         """A planner, if the class suits one and its table is at most 1/4 of the usual size."""
-        if not steps_as(form, Machines) or form.phases != 2 or discount.cycle != Cycle(1, 1):
+        if not is_plain(form, Machines) or form.phases != 2 or discount.cycle != Cycle(1, 1):
             return None
         tables = [x.reshape(form.members, -1) for x in (form.probs, form.next_state, form.initial)]
         rows = np.hstack(tables)
