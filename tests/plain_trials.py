@@ -5,6 +5,7 @@ tiny class is enumerated exactly.
 """
 
 from collections import defaultdict, namedtuple
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from tests import oracle
 
 # `choose(rng, pulls, sums, taken)` gives each run's arm from three arrays [runs, A]: the heard,
 # discounted pulls, the sums of their rewards, and all the pulls made so far, heard or not.
-Agent = namedtuple("Agent", "choose forgetting")
+# `estimate(pulls, sums)` gives the means [runs, A] by which the agent ranks the arms to recommend.
+Agent = namedtuple("Agent", "choose estimate forgetting")
 
 
 def heard(t, delay, batch):
@@ -63,6 +65,16 @@ def beta_posterior(alpha, beta, pulls, sums):
     return np.asarray(alpha) + sums, np.asarray(beta) + (pulls - sums)
 
 
+def beta_mean(alpha, beta, pulls, sums):
+    a, b = beta_posterior(alpha, beta, pulls, sums)
+    return a / (a + b)
+
+
+def heard_mean(pulls, sums):
+    """Each arm's mean of the heard, discounted rewards. An unheard arm has -inf, and ranks last."""
+    return np.divide(sums, pulls, out=np.full(pulls.shape, -np.inf), where=pulls > 0)
+
+
 def beta_thompson(alpha=1, beta=1, forgetting=0, top_two=1):
     """Thompson sampling with a Beta prior on each arm, for rewards of 0 or 1."""
 
@@ -72,7 +84,7 @@ def beta_thompson(alpha=1, beta=1, forgetting=0, top_two=1):
         cost = bernoulli_cost(leader, means, counts)
         return leader_or_challenger(rng, top_two, leader, means, counts, cost)
 
-    return Agent(choose, forgetting)
+    return Agent(choose, partial(beta_mean, alpha, beta), forgetting)
 
 
 def gaussian_thompson(mean, scale, noise, forgetting=0, top_two=1):
@@ -80,14 +92,17 @@ def gaussian_thompson(mean, scale, noise, forgetting=0, top_two=1):
     mean, scale, noise = (np.asarray(x, float) for x in (mean, scale, noise))
     prior_pulls = (noise / scale) ** 2
 
+    def posterior_mean(pulls, sums):
+        return (prior_pulls * mean + sums) / (prior_pulls + pulls)
+
     def choose(rng, pulls, sums, taken):
         counts = prior_pulls + pulls
-        means, variances = (prior_pulls * mean + sums) / counts, noise**2 / counts
+        means, variances = posterior_mean(pulls, sums), noise**2 / counts
         leader = argmax(rng, rng.normal(means, np.sqrt(variances)))
         cost = gaussian_cost(leader, means, variances)
         return leader_or_challenger(rng, top_two, leader, means, counts, cost)
 
-    return Agent(choose, forgetting)
+    return Agent(choose, posterior_mean, forgetting)
 
 
 def ucb1(constant=2, span=1, forgetting=0):
@@ -101,45 +116,47 @@ def ucb1(constant=2, span=1, forgetting=0):
         least_taken = np.where(unheard, -taken, -np.inf)
         return argmax(rng, np.where(unheard.any(axis=1, keepdims=True), least_taken, bound))
 
-    return Agent(choose, forgetting)
+    return Agent(choose, heard_mean, forgetting)
 
 
 def beta_greedy(alpha, beta):
     """The arm with the largest posterior mean, for rewards of 0 or 1."""
 
     def choose(rng, pulls, sums, taken):
-        a, b = beta_posterior(alpha, beta, pulls, sums)
-        return argmax(rng, a / (a + b))
+        return argmax(rng, beta_mean(alpha, beta, pulls, sums))
 
-    return Agent(choose, 0)
+    return Agent(choose, partial(beta_mean, alpha, beta), 0)
 
 
 def bandit_runs(agent, draw_means, *, steps, runs, seed, noise=None, hazard=0, delay=0, batch=1):
     """Cumulative `regret`, `simple_regret` and `wrong_arm` after each step, each [runs, steps].
 
     `draw_means(rng, runs)` gives means [runs, A], at the start and wherever `hazard` redraws one.
-    Rewards are Bernoulli, or Gaussian with the deviation `noise`. The recommendation is the pulled
-    arm with the highest mean of all its rewards, heard or not, and is judged by that step's means.
+    Rewards are Bernoulli, or Gaussian with the deviation `noise`.
+
+    The recommendation after step t rests on what the agent has heard before step t + 1, under its
+    own forgetting. It is the arm of the highest posterior mean, or for an agent with no posterior
+    that of the highest mean reward heard. Ties are drawn at random, and step t's means judge it.
     """
     rng = np.random.default_rng(seed)
     means = np.asarray(draw_means(rng, runs), float)
-    pulls, sums, taken, earned = np.zeros((4, *means.shape))
+    pulls, sums, taken = np.zeros((3, *means.shape))
     history, learnt, regrets, simple_regrets = [], 0, [], []
     for t in range(1, steps + 1):
         if hazard and t > 1:
             means = np.where(rng.random(means.shape) < hazard, draw_means(rng, runs), means)
-        for pulled, paid in history[learnt : heard(t, delay, batch)]:
-            pulls = (1 - agent.forgetting) * pulls + pulled
-            sums = (1 - agent.forgetting) * sums + paid
-            learnt += 1
 
         arm = agent.choose(rng, pulls, sums, taken)
         rewards = rng.random(means.shape) < means if noise is None else rng.normal(means, noise)
         pulled = arm[:, None] == np.arange(means.shape[1])
         history.append((pulled, pulled * rewards))
-        taken, earned = taken + pulled, earned + pulled * rewards
+        taken = taken + pulled
+        for pulled, paid in history[learnt : heard(t + 1, delay, batch)]:
+            pulls = (1 - agent.forgetting) * pulls + pulled
+            sums = (1 - agent.forgetting) * sums + paid
+            learnt += 1
 
-        recommended = argmax(rng, np.where(taken > 0, earned / np.maximum(taken, 1), -np.inf))
+        recommended = argmax(rng, agent.estimate(pulls, sums))
         gaps = means.max(axis=1, keepdims=True) - means
         regrets.append(of_arm(gaps, arm))
         simple_regrets.append(of_arm(gaps, recommended))
