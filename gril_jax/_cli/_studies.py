@@ -59,7 +59,7 @@ def run_sweep(
 def run_one(
     title: str, study: Study, out: Path, options: StoreOptions, quiet: bool, brief: bool = False
 ) -> pd.DataFrame:
-    """`brief`, for a point of a sweep, prints only the means and their differences."""
+    """`brief`, for a point of a sweep, puts a title above its table, and gives no advice."""
     runs, steps = study.experiment.runs, study.experiment.steps
     if not quiet:
         share = f"part {options.part.number} of {options.part.of} of " if options.part else ""
@@ -69,7 +69,7 @@ def run_one(
         summary, _ = store(study, out, options)
     if not quiet:
         print(printable(f"\n{title}\n") * brief, end="")
-        _print_result(summary, out, brief)
+        _print_result(summary, out)
     if not (quiet or brief):
         last = summary[(summary["metric"] == "regret") & (summary["t"] == steps)]
         if (last["stderr"] > last["mean"].abs() / 50).any() and study.could_average:
@@ -106,13 +106,10 @@ def _hidden(module: str) -> Iterator[None]:
             del sys.modules[module]
 
 
-def _print_result(summary: pd.DataFrame, out: Path, brief: bool) -> None:
+def _print_result(summary: pd.DataFrame, out: Path) -> None:
     with open_verified(out / RESULT) as result:
         explained = _print_means(_tables.last_rows(summary), columns_in(result))
         _print_differences(result, explained)
-        if not brief and result.sizes["truth"] == 1 and (rows := _tables.regret_exponents(result)):
-            print("\nGrowth exponent of the regret, over the last tenfold of steps")
-            print_table([agent, text] for agent, _, text in rows)
 
 
 def _print_means(last: pd.DataFrame, columns: dict[str, Column]) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 from pathlib import Path
 
+import jax
 import xarray as xr
 
 import gril_jax
@@ -11,6 +12,7 @@ from gril_jax._core._settings import own_settings
 from gril_jax._experiments._build import ENVIRONMENTS, class_of
 from gril_jax._results import _dataset
 from gril_jax._study._experiment import Experiment, assign
+from gril_jax._study._study import family_digest
 from gril_jax.agents import Random
 from gril_jax.envs._class import EnvironmentClass, RandomFamily
 
@@ -18,7 +20,7 @@ from gril_jax.envs._class import EnvironmentClass, RandomFamily
 def drawn_truths(result: xr.Dataset, family: EnvironmentClass | None = None) -> xr.Dataset:
     """The truth that each run of `result` drew from a random family, by `run`.
 
-    They are drawn again from the result's seed, so it must be from this version of gril_jax.
+    They are drawn again from its seed, so it must be from these versions of gril_jax and JAX.
 
     Args:
         result: what `simulate` or `load` returned, or one point of a sweep.
@@ -31,12 +33,16 @@ def drawn_truths(result: xr.Dataset, family: EnvironmentClass | None = None) -> 
     (_, point), *others = _dataset.points_of(result)
     if others:
         raise InputError("each point of a sweep has its own truths; select one")
-    if (version := _dataset.details_of(point)["versions"]["gril_jax"]) != gril_jax.__version__:
+    details = _dataset.details_of(point)
+    made_with = details["versions"]["gril_jax"], details["versions"]["jax"]
+    if made_with != (gril_jax.__version__, jax.__version__):
         raise InputError(
-            f"the result is from gril_jax {version}; draw its truths with that version"
+            "the result is from gril_jax {} and JAX {}; draw its truths with those".format(
+                *made_with
+            )
         )
     table = _dataset.experiment_of(point)
-    if _dataset.details_of(point)["possible_truths"] is not None:
+    if details["possible_truths"] is not None:
         raise InputError("its truths are members of a finite class; see its variable member")
     if family is None:
         key = "truths" if "truths" in table else "environments"
@@ -52,6 +58,8 @@ def drawn_truths(result: xr.Dataset, family: EnvironmentClass | None = None) -> 
     experiment = Experiment.of(family, Random(), steps=1, seed=table["seed"])
     if not isinstance(truths := experiment.truths, RandomFamily):
         raise InputError("family must be a random family, such as gril_jax.envs.random_bandits(2)")
+    if family_digest(truths) != details["family"]:
+        raise InputError("family is not the one that the result's truths were drawn from")
     runs = point["run"].to_numpy()
     with own_settings():
         found = truths.parameters(assign(experiment, runs)[0][0])

@@ -240,6 +240,12 @@ def arrays_of(result: xr.Dataset) -> dict[str, NDArray[Any]]:
     return {name.removeprefix(_ARRAY): result[name].to_numpy() for name in names}
 
 
+def inputs_of(result: xr.Dataset) -> xr.Dataset:
+    """The class's arrays and the Python files, which a point of a sweep lacks."""
+    arrays = {k: x.variable for k, x in result.data_vars.items() if str(k).startswith(_ARRAY)}
+    return xr.Dataset(arrays, attrs={"sources": result.attrs.get("sources", "{}")})
+
+
 def arrays_for(table: str, arrays: dict[str, Any]) -> dict[str, Any]:
     """The `arrays` that belong to the `table` "environments" or "truths", by their keys there."""
     own = (key for key in arrays if key.startswith(TRUTHS) == (table == "truths"))
@@ -257,6 +263,7 @@ def read_ahead(items: Iterable[_T]) -> Iterator[_T]:
 
 
 POINT = "sweep.point"  # the coordinate that gives each point's place in the attribute `points`
+INPUTS = "inputs"  # the key, in a sweep's encoding, of each point's `inputs_of`
 Values = dict[str, Any]  # of one point, by swept key
 
 
@@ -288,8 +295,11 @@ def keys_of(result: xr.Dataset) -> list[str]:
     return list(dict.fromkeys([*listed, *map(str, result[POINT].dims)]))
 
 
-def points_of(result: xr.Dataset) -> Iterator[tuple[Values, xr.Dataset]]:
-    """Each point's values, and its result without the padding. A plain result is one point."""
+def points_of(result: xr.Dataset, *, whole: bool = False) -> Iterator[tuple[Values, xr.Dataset]]:
+    """Each point's values, and its result without the padding. A plain result is one point.
+
+    If `whole`, each also has its class's arrays and Python files, where the sweep has kept them.
+    """
     if not (keys := keys_of(result)):
         result = checked(result)
         if not all(result.sizes[axis] for axis in AXES):
@@ -300,6 +310,10 @@ def points_of(result: xr.Dataset) -> Iterator[tuple[Values, xr.Dataset]]:
     for place in np.ndindex(places.shape):
         point = result.isel(dict(zip(places.dims, place, strict=True)))
         own = _unpadded(point.drop_vars([*keys, POINT]), records[int(point[POINT])])
+        if whole:
+            kept = result.encoding.get(INPUTS)
+            inputs = kept[int(point[POINT])] if kept else inputs_of(own)
+            own = own.assign(inputs.variables).assign_attrs(inputs.attrs)
         if all(own.sizes.values()):
             found = True
             yield {key: point[key].item() for key in keys}, own

@@ -16,7 +16,7 @@ from xarray.core import indexing
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._results import _dataset
-from gril_jax._results._dataset import FORMAT_VERSION, POINT, Values
+from gril_jax._results._dataset import FORMAT_VERSION, INPUTS, POINT, Values
 
 MOST_POINTS = 10**4
 
@@ -101,6 +101,8 @@ def join(points: Sequence[Values], results: Sequence[xr.Dataset]) -> xr.Dataset:
         lazy: Any = indexing.LazilyIndexedArray(padded)
         sweep[name] = xr.Variable([*keys, *own], indexing.CopyOnWriteArray(lazy))
     records = [_record(x, list(own), axes) for x, own in zip(results, variables, strict=True)]
+    # Only `save` needs each point's class and Python files, so they are no part of the data.
+    sweep.encoding[INPUTS] = [_dataset.inputs_of(result) for result in results]
     return sweep.assign_attrs(
         format_version=FORMAT_VERSION, keys=json.dumps(list(keys)), points=json.dumps(records)
     )

@@ -25,6 +25,7 @@ def migrated_details(details: dict[str, Any], variables: Collection[Any]) -> dic
         "rare": None,
         "kernels": {},
         "searched": [],
+        "family": None,
         "know_truth": [],
         "deterministic": [],
         "possible_truths": details["class"]["members"],

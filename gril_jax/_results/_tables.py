@@ -222,6 +222,12 @@ def wide(rows: pd.DataFrame, about: list[str], metrics: Sequence[str] | None = N
             for row in group.to_dict("records")
         }
         if cells.keys() & set(shown):
+            first = group[group["metric"] == next(x for x in shown if x in cells)].iloc[0]
+            if member := first.get("worst_truth"):
+                labels = tuple(
+                    f"worst: {member}" if key == "truth" else x
+                    for key, x in zip(about, labels, strict=True)
+                )
             texts = (
                 f"{x:,}" if key in ("t", "runs") else str(x)
                 for key, x in zip(about, labels, strict=True)

@@ -18,7 +18,7 @@ from gril_jax._engine._reference import Setup
 from gril_jax._results._dataset import Notice, notice_details, outline
 from gril_jax._results._statistics._intervals import FAR_LESS_LIKELY
 from gril_jax._study._experiment import Experiment, fixed_truths, possible_truths
-from gril_jax._study._study import Study
+from gril_jax._study._study import Study, family_digest
 from gril_jax.agents import Informed, Thompson
 from gril_jax.discounts import Epsilon
 from gril_jax.discounts._epochs import as_tolerance
@@ -65,6 +65,7 @@ def outline_of(
         "lai_robbins": _lai_robbins(experiment),
         **notice_details([*study.notices, *notices]),
         "versions": versions(),
+        "family": family_digest(experiment.truths),
         "searched": study.basis.searched,
         "metrics": [column._asdict() for column in study.columns.values()],
         **more,
@@ -98,9 +99,7 @@ def _number_of_truths(experiment: Experiment) -> int | None:
 
 def _knows_truth(study: Study, label: str) -> bool:
     """Whether the agent is told the truth, or has a prior on a class with no other member."""
-    prior = study.preparations[label].prior
-    lone = study.agents_problem is study.problem and prior is not None and len(prior) == 1
-    return lone or study.experiment.agents[label].knows_truth
+    return study.has_lone_member(label) or study.experiment.agents[label].knows_truth
 
 
 def _deterministic(study: Study) -> list[str]:

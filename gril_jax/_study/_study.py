@@ -2,11 +2,12 @@
 
 import hashlib
 import itertools
+import json
 import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from jaxtyping import Int
 
 import gril_jax
 from gril_jax._core import _checks, _limits
-from gril_jax._core._checks import has_user_code, is_ours
+from gril_jax._core._checks import as_table, has_user_code, is_ours
 from gril_jax._core._columns import Column
 from gril_jax._core._compiling import Program, afresh
 from gril_jax._core._devices import devices, traced_for
@@ -29,22 +30,22 @@ from gril_jax._results._dataset import OPAQUE, Notice
 from gril_jax._study import _experiment
 from gril_jax._study._experiment import Experiment
 from gril_jax._tallies import Tally
-from gril_jax.agents import Actor, Problem
+from gril_jax.agents import Actor, Agent, Problem
 from gril_jax.agents._feedback import with_feedback
 from gril_jax.agents._problem import Preparation
 from gril_jax.agents._protocol import prepared
 from gril_jax.agents._thompson import followed_plan
+from gril_jax.discounts._discount import Cycle
 from gril_jax.envs._aligning import InRange, can_refute_all, reader_for
 from gril_jax.envs._class import FiniteClass, finite_class
 from gril_jax.envs._model import Model
 from gril_jax.envs._priors import Law
-from gril_jax.envs._tabular import Machines, Tabular, among
+from gril_jax.envs._tabular import Tabular
 from gril_jax.metrics._protocol import Metric
 from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
 from gril_jax.metrics._regret import obstacle
 from gril_jax.planning._solvers import PomdpSolver, TableSolver
-from gril_jax.planning._tabular._comparator import planned_totals
-from gril_jax.planning._tabular._planner import TablePlanner
+from gril_jax.planning._tabular._informed import planned_totals
 
 
 class Traced(NamedTuple):
@@ -88,6 +89,23 @@ def _program(function: Callable[..., Any], *args: Any) -> str | None:
 
     with traced_for("cpu"):
         return Program(afresh(function), jax.tree.map(like, args), platform="cpu").digest
+
+
+def family_digest(family: FiniteClass) -> str | None:
+    """A hash of what decides the truths that a random family draws. None for a finite class."""
+    if not family.is_random:
+        return None
+    recipe = {k: x.tolist() if isinstance(x, np.ndarray) else x for k, x in family.recipe.items()}
+    with own_settings():
+        programs = [traced.program for traced in _traced_laws([family])]
+    text = json.dumps([as_table(recipe), programs], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _traced_laws(classes: Iterable[FiniteClass]) -> list[Traced]:
+    """The priors of those that are a user's parametric families."""
+    families = [made.family for made in classes if made.family and not is_built_in(made.family)]
+    return [Traced(_program(Law.draw, x.law, jax.random.key(0)), []) for x in families]
 
 
 SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that advance together
@@ -154,6 +172,7 @@ class Study:
             given.steps,
             truths=truths,
             checkpoints=given.checkpoints,
+            agents_class=given.environments,
             shares_members=given.truths is given.environments,
             under_prior=given.truth == "prior" and truths is not None and len(truths) == possible,
             feedback=given.feedback,
@@ -236,8 +255,15 @@ class Study:
                 "to choose; for one member with several arms, write one row, as in [[0.1, 0.2]]"
             )
             notices.append(Notice("one_arm", text))
-        if "hazard" in self.experiment.truths.facts:
-            text = "the arms change, and no agent is told so: each posterior is that of fixed arms"
+        if told := [label for label in self.actors if self.has_lone_member(label)]:
+            text = (
+                f"the class has one member, so {_listed(told)} told the truth, with nothing to "
+                f"learn. For an agent that must learn it, use {self.problem.learner}"
+            )
+            notices.append(Notice("one_member", text))
+        steady = [label for label, x in self.experiment.agents.items() if _never_forgets(x)]
+        if "hazard" in self.experiment.truths.facts and steady:
+            text = f"the arms change, and {_listed(steady)} learning as if they were fixed"
             notices.append(Notice("hazard", text))
         discount = self.experiment.discount
         in_files = environments.facts.get("discounts_in_files", [])
@@ -250,6 +276,11 @@ class Study:
                 notices.append(Notice("metric", remark, label))
         general = (text for metric in self.built_in for text in metric.notices(self.problem))
         return notices + [Notice("metric", text) for text in general]
+
+    def has_lone_member(self, label: str) -> bool:
+        """Whether the agent has a prior on the truths' own class, which has no other member."""
+        prior = self.preparations[label].prior
+        return self.agents_problem is self.problem and prior is not None and len(prior) == 1
 
     @property
     def could_average(self) -> bool:
@@ -317,12 +348,7 @@ class Study:
         """The user's programs and arrays. Ours are left out, since rounding varies by machine."""
         experiment, problem, actors = self.experiment, self.problem, self.actors
         all_arrays = experiment.has_user_model
-        families = [made.family for made in experiment.classes.values() if made.family]
-        found = [
-            Traced(_program(Law.draw, x.law, jax.random.key(0)), [])
-            for x in families
-            if not is_built_in(x)
-        ]
+        found = _traced_laws(experiment.classes.values())
         metrics = [x for x in self.metrics if x not in BUILT_IN or all_arrays]
         agents = [k for k, x in experiment.agents.items() if has_user_code(x) or all_arrays]
         if experiment.truths.is_random and (metrics or agents):
@@ -346,43 +372,37 @@ class Study:
 
     @cached_property
     def setups(self) -> dict[str, Setup]:
-        _ = self.informed_totals  # before any run, while the planner still holds the first steps
         return self._setups(self.problem, self.actors)
 
     @cached_property
     def informed_totals(self) -> dict[str, Any] | None:
-        """What `informed` would earn in a sample of the truths. It costs up to 3% of the study."""
+        """What `informed` would earn in a sample of the truths, if its policy never changes."""
         experiment, problem, form = self.experiment, self.problem, self.problem.model
         learners = [
             label
             for label, agent in experiment.agents.items()
             if self.preparations[label].discounts and agent.seeks_reward and not agent.knows_truth
         ]
-        if not learners or not isinstance(form, Tabular):
+        if not learners or experiment.truths.is_random or experiment.truths.solver:
             return None
-        if experiment.truths.is_random or experiment.truths.solver:
+        if not isinstance(form, Tabular) or form.states == 1:  # where the horizon changes no action
             return None
-        if form.states == 1 and problem.discount.assumptions.positive:
-            return None  # the best action now is the best for every horizon
+        if form.phases > 1 or form.episode_length or problem.discount.cycle != Cycle(1, 1):
+            return None
         planner: Any = problem.planner or TableSolver(form).plan(problem.discount, problem.steps)
         runs = min(experiment.runs, _FIRST_RUNS // len(experiment.truth_names) + 1)
         truths = _experiment.assign(experiment, range(runs))[1].ravel()
         distinct = np.random.default_rng(0).permutation(np.unique(truths))
-        stationary = planner.cycle and planner.end == 1  # otherwise each step has its own policy
-        most = _MOST_MEMBERS if stationary else _MOST_MEMBERS // 8
-        members = np.sort(distinct[: np.clip(_MOST_STATES // form.states, 4, most)])
-        steps = experiment.runs * len(experiment.truth_names) * experiment.steps
-        places = members
-        if not isinstance(planner, TablePlanner):  # it holds no table for each step
-            few = among(cast(Machines, form), members)
-            planner = TablePlanner(few, problem.discount, problem.steps)
-            places = np.arange(len(members))
+        members = np.sort(distinct[: np.clip(_MOST_STATES // form.states, 4, _MOST_MEMBERS)])
+        work = 0.02 * (experiment.runs * len(experiment.truth_names) * experiment.steps + 4e8)
         ties = any(getattr(experiment.agents[x], "random_ties", True) for x in learners)
-        t, totals = planned_totals(
-            planner, places, experiment.checkpoints, 0.02 * (steps + 4e8), ties
-        )
-        found = {"t": t, "members": members.tolist(), "totals": totals.tolist(), "agents": learners}
-        return found if t else None
+        totals = planned_totals(planner, members, experiment.steps, work, ties).tolist()
+        return {
+            "t": experiment.steps,
+            "members": members.tolist(),
+            "totals": totals,
+            "agents": learners,
+        }
 
     def plan_ahead(self) -> None:
         """Make every plan now, so that copies of this study need not."""
@@ -406,3 +426,15 @@ class Study:
 def _tally(metric: Metric, problem: Problem, actor: Actor) -> Tally | None:
     with inside(f"metrics: {metric.name}"):
         return metric.prepare(problem, actor)
+
+
+def _listed(labels: list[str]) -> str:
+    """Agents as the subject of a sentence, with its verb."""
+    more = f" and {len(labels) - 5:,} more" * (len(labels) > 5)
+    return f"{', '.join(labels[:5])}{more} {'are' if len(labels) > 1 else 'is'}"
+
+
+def _never_forgets(agent: Agent) -> bool:
+    """Whether it is built in, learns, and weighs its first step as much as its last."""
+    fades = getattr(agent, "forgetting", 0) or getattr(agent, "step_size", 0)
+    return is_ours(agent) and not (agent.ignores_feedback or fades)

@@ -48,6 +48,7 @@ from gril_jax.envs._model import Form, Model, Percept, has
 from gril_jax.planning._tabular._sampled import Outlook
 
 _FLAT = 1e-200  # the pulls that a flat prior is worth
+FORGOTTEN = 1e-200  # pulls that have faded to this count as none, so that no bonus overflows
 _MOST_SIGNAL = 1e13  # times the noise. A larger mean is rounded by over a 500th of that
 
 
@@ -223,6 +224,11 @@ class GaussianArms(Belief):
 
     def mean_rewards(self, knowledge: ArmTotals, place: None) -> Float[Array, " A"]:
         return self._means(knowledge, jnp.zeros(self.arms))
+
+    def arm_estimates(self, knowledge: ArmTotals, place: Any, key: Key) -> Float[Array, " A"]:
+        """An arm that is unheard, under a flat prior, has no mean."""
+        has_mean = (knowledge.number > FORGOTTEN) | (self.weight > 2 * _FLAT)
+        return jnp.where(has_mean, self.mean_rewards(knowledge, None), jnp.nan)
 
     def evidence_against(self, knowledge: ArmTotals, leader: Index) -> tuple[Array, Array]:
         """For `TopTwo`: each arm's pulls, and the log-likelihood lost if it tied `leader`."""
@@ -457,10 +463,13 @@ class DirichletMdp(Belief):
         return Outlook(probs, mean + total / weight + spread * normal(split(key, 2), visits.shape))
 
     def mean_rewards(self, knowledge: Moves, place: Index) -> Float[Array, " A"]:
-        """Each action's posterior mean reward in the state `place`, under a Beta prior."""
+        """Each action's posterior mean reward in the state `place`, in the `units`."""
         visits = knowledge.counts.reshape(self.shape)[place].sum(axis=-1)
-        wins = knowledge.sums[0].reshape(self.shape[:2])[place]
-        return (self.reward_prior[0] + wins) / (self.reward_prior.sum(axis=0) + visits)
+        total = knowledge.sums[0].reshape(self.shape[:2])[place]
+        if len(self.reward_prior) == 2:
+            return (self.reward_prior[0] + total) / (self.reward_prior.sum(axis=0) + visits)
+        mean, weight, *_ = self.reward_prior
+        return mean + total / (weight + visits)
 
     @property
     def has_private_draws(self) -> bool:

@@ -118,9 +118,10 @@ class Rlsvi(Agent):
     """At each episode's start, fit Q to the steps so far with noise added, and follow that.
 
     This is the tabular case of Osband, Van Roy, Russo and Wen (2019). With n visits, the prior's
-    included, and h steps left, the noise on Q has the deviation 1 / √n + h / n, as in rlberry. One
-    draw for each state and action serves the whole plan. Without episodes it plans as `Psrl` does,
-    with `epsilon`.
+    included, and h steps left, the noise on Q has the deviation 1 / √n + h / n, which is rlberry's.
+    The rest is not: here one draw for each state and action serves the whole plan, and no value is
+    capped. The manual lists every difference. Without episodes it plans as `Psrl` does, with
+    `epsilon`.
 
     Args:
         mean: of the Gaussian prior on each Q,

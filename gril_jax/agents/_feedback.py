@@ -89,6 +89,9 @@ class _Around(Actor):
     def shown(self, memory: Waiting) -> Memory:
         return self.actor.shown(memory.own)
 
+    def arm_estimates(self, memory: Memory, t: Index, key: Key) -> Array | None:
+        return self.actor.arm_estimates(memory, t, key)
+
 
 class Log(NamedTuple):
     steps: Ring

@@ -18,6 +18,7 @@ from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, stati
 from gril_jax._core._vectors import across, computed_once, largest
 from gril_jax.agents import _needs
 from gril_jax.agents._conjugate import (
+    FORGOTTEN,
     ArmTotals,
     Averages,
     BetaArms,
@@ -34,7 +35,6 @@ from gril_jax.planning._plan import EPS
 
 _NEWTON_STEPS = 6
 _UNTRIED = 1e300  # the index of an arm that has not been pulled
-_FORGOTTEN = 1e-200  # pulls that have faded to this count as none, so that no bonus overflows
 
 
 def best_action(values: Float[Array, " A"], key: Key) -> Index:
@@ -95,6 +95,9 @@ class Indexed(Actor):
     def observe(self, memory: Statistics, t: Index, action: Index, percept: Percept) -> Statistics:
         place, evidence = self.belief.track(memory.place, t, action, percept)
         return Statistics(self.belief.learn(memory.posterior, evidence), place)
+
+    def arm_estimates(self, memory: Statistics, t: Index, key: Key) -> Float[Array, " A"] | None:
+        return self.belief.arm_estimates(memory.posterior, memory.place, key)
 
     def place_in(self, memory: Statistics) -> Place:
         return memory.place
@@ -178,7 +181,7 @@ class UpperBound(Indexed):
         n = across(jnp.add, pulls, 0) if fades else jnp.float64(self.feedback.heard(t))
         index = self.bound(total / (pulls * self.span), jnp.log(n) / pulls)
         untried = _UNTRIED if place is None else _UNTRIED / (1 + place)
-        return jnp.where(pulls > _FORGOTTEN, index, untried)
+        return jnp.where(pulls > FORGOTTEN, index, untried)
 
 
 class Hoeffding(UpperBound):

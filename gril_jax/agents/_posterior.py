@@ -81,6 +81,14 @@ class Posterior(Record):
         return self.replace(log_weights=log_weights), draw_member(key, log_weights)
 
 
+def posteriors_in(memory: Any) -> list[Posterior]:
+    """Those that an agent keeps, given its memory as metrics get it."""
+    parts = jax.tree.leaves(
+        getattr(memory, "posterior", memory), is_leaf=lambda part: isinstance(part, Posterior)
+    )
+    return [part for part in parts if isinstance(part, Posterior)]
+
+
 def outliving_refutation(memory: Any) -> Any:
     """A first memory, in which each `Posterior` can go on after every member is refuted."""
 

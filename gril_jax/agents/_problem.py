@@ -71,7 +71,7 @@ class Problem:
     `truths` are the members that can be the truth, in ascending order, and `checkpoints` the steps
     at which metrics are read. By default they are all members, and the last step. `shares_members`
     says that the agents' class is the truths', and `under_prior` that each run draws its truth and
-    `truths` are all that it can.
+    `truths` are all that it can. `agents_class` is the class that the agents are given.
     """
 
     def __init__(
@@ -82,6 +82,7 @@ class Problem:
         *,
         truths: Int[np.ndarray, " T"] | None = None,
         checkpoints: Int[np.ndarray, " C"] | None = None,
+        agents_class: FiniteClass | None = None,
         shares_members: bool = True,
         under_prior: bool = False,
         feedback: Feedback = Feedback(),
@@ -92,6 +93,7 @@ class Problem:
         self.solver = solver_of(environments)
         self.shares_members, self.under_prior = shares_members, under_prior
         self.feedback = feedback
+        self.agents_class = environments if agents_class is None else agents_class
         self.answers: dict[Any, Any] = {}  # the solver's, which studies of one problem may share
         self._preparation = Preparation()
 
@@ -155,6 +157,14 @@ class Problem:
         model = self.model
         one_state = isinstance(model, Form) and model.states == 1
         return is_bandit(model) or (one_state and getattr(model, "rewards_seen", True))
+
+    @property
+    def learner(self) -> str:
+        """The kind of Thompson sampling that learns such a problem without a list of members."""
+        if self.has_arms:
+            low, high = self.reward_range
+            return "beta_thompson" if low >= 0 and high <= 1 else "gaussian_thompson"
+        return "psrl" if self.states else "context_psrl"
 
     @property
     def states(self) -> int | None:
@@ -224,6 +234,8 @@ class Problem:
             raise InputError(
                 "it needs a discount, and none was given; add one, such as [discount] with "
                 'kind = "geometric" and gamma = 0.95'
+                + f". On arms, the agent {self.learner} needs none"
+                * self.has_arms
             )
         self._preparation.discounts = True
         return self._discount

@@ -110,6 +110,14 @@ class Actor(Record, ABC):
         """
         return None
 
+    def arm_estimates(self, memory: Memory, t: Index, key: Key) -> Float[Array, " A"] | None:
+        """On a bandit, a value for each arm after step `t`. The highest is the one it recommends.
+
+        NaN ranks last. Without these, it recommends by its `log_posterior` if it has one, and
+        otherwise by the mean of the rewards that it has heard.
+        """
+        return None
+
     def given_truth(self, memory: Memory, truth: Index) -> Memory:
         """The first memory, for an agent that `knows_truth`."""
         return memory

@@ -110,6 +110,9 @@ class Sampler(Actor):
         known = offers(self, "action_law") and offers(self.use, "law")
         return self.use.law(memory, t, drew) if known else None
 
+    def arm_estimates(self, memory: Sample, t: Index, key: Key) -> Float[Array, " A"] | None:
+        return (memory.belief or self.belief).arm_estimates(memory.knowledge, memory.place, key)
+
     def rebranch(self, memory: Sample, t: Index, key: Key) -> Sample:
         if offers(self, "rebranch") and self.forgets_draws and not self.belief.has_private_draws:
             return memory
@@ -219,6 +222,11 @@ class Belief(Record, ABC):
     def arm_means(self, rho: Draw, place: Place, t: Index) -> Draw:
         """Each arm's mean under ρ, up to a constant. By default ρ is the array of those means."""
         return rho
+
+    def arm_estimates(self, knowledge: Knowledge, place: Place, key: Key) -> Array | None:
+        """For the recommended arm: its `mean_rewards`, if it has that method."""
+        mean_rewards = getattr(self, "mean_rewards", None)
+        return mean_rewards and mean_rewards(self.before_draw(knowledge, key), place)
 
     def outlook(self, rho: Draw) -> Any:
         """The MDP that `Replan` plans in for the draw ρ. By default that is ρ itself."""

@@ -154,6 +154,7 @@ class Merger(Belief):
 
     start, locate, track, learn = map(_of_inner, ("start", "locate", "track", "learn"))
     before_draw, posterior = map(_of_inner, ("before_draw", "posterior"))
+    arm_estimates = _of_inner("arm_estimates")
 
     def draw(self, knowledge: Knowledge, key: Key) -> Draw:
         numbers = jnp.arange(self.samples)

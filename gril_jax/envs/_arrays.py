@@ -2,8 +2,10 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
@@ -22,7 +24,7 @@ from gril_jax._core._records import NEVER, Array
 from gril_jax.envs import _class
 from gril_jax.envs._class import FamilyPrior, FiniteClass, RandomFamily, finite_class, kind
 from gril_jax.envs._drifting import DriftingCoins, drifting
-from gril_jax.envs._rates import read_rates
+from gril_jax.envs._rates import read_arms
 from gril_jax.envs._tabular import Mdps, from_branches, stack_machines, stand_ins
 
 Mask: TypeAlias = Bool[np.ndarray, "S A"] | None
@@ -233,6 +235,7 @@ def bandits(
     *,
     path: str | os.PathLike[str] | None = None,
     column: str | None = None,
+    arm: str | None = None,
     arm_names: Sequence[str] | None = None,
     prior: ArrayLike | None = None,
     names: Sequence[str] | None = None,
@@ -241,18 +244,23 @@ def bandits(
 
     Args:
         means: `[M, A]`, or `[A]` for one member.
-        path: in place of that, a CSV file with a row for each arm of one member,
-        column: and the heading of its rates. The rows' labels name the arms.
+        path: in place of that, a CSV file of one member. It has a row for each arm, or is a log
+            with a row for each visitor, whose reward is 0 or 1, or true or false.
+        column: the heading of its rates or rewards.
+        arm: the heading of the arms' labels, if several columns could be that.
         arm_names: one for each arm; by default their indices.
         prior: `[M]` non-negative weights; uniform by default.
         names: one for each member; by default their indices.
     """
-    if path is not None or column is not None:
+    if path is not None or column is not None or arm is not None:
         if path is None or column is None or means is not None:
             raise InputError("give either means, or the path of a CSV file and its column of rates")
-        rates, labels = read_rates(path, _checks.label("column", column))
-        arm_names = labels if arm_names is None else arm_names
-        return bandits([rates], arm_names=arm_names, prior=prior, names=names)
+        heading = None if arm is None else _checks.label("arm", arm)
+        arms = read_arms(path, _checks.label("column", column), heading)
+        arm_names = arms.names if arm_names is None else arm_names
+        made = bandits([arms.rates], arm_names=arm_names, prior=prior, names=names)
+        warnings.warn(f"{Path(path).name} has {arms}", stacklevel=3)
+        return made
     if means is None:
         raise InputError("means is missing")
     table = np.atleast_2d(_checks.array("means", means, "M A", "A", low=0, high=1))

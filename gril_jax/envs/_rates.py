@@ -1,203 +1,153 @@
-"""Read the arms' rates from a spreadsheet, and refuse a row of totals."""
+"""A bandit's arms from a spreadsheet: a row for each arm, or a log with a row for each visitor."""
 
-import csv
-import io
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gril_jax._core._errors import InputError, inside, shown
-from gril_jax._core._files import read_text
-
-_WORDS = {"total", "totals", "grand total", "subtotal", "sum", "mean", "average", "overall"}
-# Between any currency signs: digits in groups, then decimals. "1,200" and "1.200" are both 1200.
-_AMOUNT = re.compile(r"[^\w.,-]*(-?(?:[1-9]\d{0,2}(?:[., '’]\d{2,3})*?|\d+))(?:[.,](\d+))?[^\w%]*")
-_CHANCE = 0.01  # a row is a total if the chance that an arm matches as well is below this
-
-
-def find_total(rows: list[list[str]], place: int, rates: Sequence[Decimal]) -> int | None:
-    """The index of a row that sums up those above it or those below. `place` is the rates' column.
-
-    It may sum up all of them, or those since the last subtotal.
-    """
-    for i, cells in enumerate(rows):
-        if cells[0].partition(":")[0].strip().casefold() in _WORDS:
-            return i
-    if (down := _Sheet(rows, place, rates).first_total()) is not None:
-        return down
-    up = _Sheet(rows[::-1], place, rates[::-1]).first_total()
-    return None if up is None else len(rows) - 1 - up
-
-
-class _Sheet:
-    def __init__(self, rows: list[list[str]], place: int, rates: Sequence[Decimal]) -> None:
-        amounts, texts = [], []
-        for cells in (x for k, x in enumerate(zip(*rows, strict=True)) if k != place):
-            column = np.array(list(map(_amount, cells)))
-            is_text = 2 * np.isnan(column).sum() > len(rows)
-            numbers_the_rows = set(np.diff(column[~np.isnan(column)])) in ({1}, {-1})
-            if is_text or numbers_the_rows:
-                texts.append(cells)
-            else:
-                amounts.append(column)
-        self.amounts = np.reshape(amounts, (-1, len(rows))).T  # NaN where a cell has no number
-        self.sums = np.cumsum(np.nan_to_num(self.amounts), axis=0)
-        self.is_count = np.all(np.nan_to_num(self.amounts) % 1 == 0, axis=0)
-        labels = next((cells for cells in texts if 2 * sum(map(bool, cells)) > len(rows)), ())
-        self.unlabelled = {i for i, label in enumerate(labels) if not label}
-        self.rates = np.array(rates, float)
-        self.last_digit = np.array([10.0 ** min(int(x.as_tuple().exponent), 0) for x in rates])
-
-    def first_total(self) -> int | None:
-        start, last = 0, len(self.rates) - 1
-        for i in range(1, last + 1):
-            chance, first = min((self._chance_of_sum(x, i), x) for x in {0, start} - {i})
-            # Round numbers often add up by chance, so they must also stand where a total would.
-            placed = i == last or i in self.unlabelled or start > 0
-            if chance < 1 and i - first > 1 and (chance < _CHANCE or placed):
-                return i
-            start = i + 1 if chance < 1 else start
-        return last if last > 1 and self._ends_in_a_summary() else None
-
-    def _chance_of_sum(self, first: int, i: int) -> float:
-        """The chance that row `i` matches the sums of rows `first` to `i` − 1 by coincidence.
-
-        It is 1 if the row does not match them.
-        """
-        own, sums = self.amounts[i], self.sums[i - 1] - (self.sums[first - 1] if first else 0)
-        # The most that rounding can lose.
-        cents = np.where(self.is_count, 0, 0.005 * (i - first + 1))
-        adds_up = (abs(own - sums) <= cents) & (own >= 0.01)
-        if adds_up.sum() <= np.sum(self.is_count & (abs(own - sums) > 0)):
-            return 1
-        parts, rates = np.nan_to_num(self.amounts[first:i, adds_up]), self.rates[first:i]
-        resolution = np.gcd.reduce(np.rint(100 * parts).astype(np.int64)) / 100
-        chance = float(np.prod(np.maximum(resolution, 2 * cents[adds_up]) / own[adds_up]))
-        # A column may count the trials behind the rates, or their successes.
-        trials = np.hstack([parts, parts / np.where(rates > 0, rates, np.inf)[:, None]])
-        pooled = rates @ trials / np.maximum(trials.sum(axis=0), 1e-300)
-        if self._rounds_to([*pooled, rates.mean(), rates.sum()], first, i):
-            return min(chance, 0.5)
-        return chance if chance < _CHANCE and rates.min() <= self.rates[i] <= rates.max() else 1
-
-    def _ends_in_a_summary(self) -> bool:
-        """Whether the last row's rate is the others' sum or mean, and no count contradicts that."""
-        last, own = len(self.rates) - 1, self.amounts[-1]
-        rates, means = self.rates[:-1], self.sums[-2] / last
-        if np.any(self.is_count & (abs(own - means) > 0.5) & (own != self.sums[-2])):
-            return False
-        is_mean = self._rounds_to([rates.mean()], 0, last)
-        is_sum = self._rounds_to([rates.sum()], 0, last, last**0.5)  # rounding errors add up
-        if self.unlabelled == {last}:
-            return bool(is_sum or rates.min() <= self.rates[-1] <= rates.max())
-        # A match says little if the rates lie on a coarse grid. A mean often needs a finer one.
-        divisors = np.gcd.accumulate(np.rint(1e12 * self.rates).astype(np.int64))
-        coarser, resolution = divisors[-2:] / 1e12
-        is_fine = resolution < _CHANCE * np.ptp(rates) * (2 if resolution < coarser else 0.5)
-        averaged = np.any((abs(own - means) <= 0.5) & (np.ptp(self.amounts, axis=0) > 50))
-        return last > 2 and bool(
-            (is_sum and resolution < 2 * _CHANCE * last * self.rates[-1])
-            or (is_mean and (averaged or is_fine))
-        )
-
-    def _rounds_to(self, candidates: Sequence[float], first: int, i: int, slack: float = 1) -> bool:
-        """Whether row `i`'s rate is one of the `candidates`, to the digits that the sheet shows."""
-        digit = self.last_digit[first : i + 1].min()
-        nearest = np.nanmin(abs(np.array(candidates) - self.rates[i]))
-        return bool(nearest < 0.99 * slack * max(digit, 1e-12))
-
-
-def _amount(cell: str) -> float:
-    if not (found := _AMOUNT.fullmatch(cell)) or len(cell) > 20:
-        return np.nan
-    whole, decimals = re.sub(r"[^\d-]", "", found[1]), found[2] or ""
-    is_group = len(decimals) == 3 and whole.lstrip("-") != "0"
-    return float(f"{whole}{'' if is_group else '.'}{decimals}")
-
-
-Row = tuple[int, list[str]]  # its line, and its cells
+from gril_jax.envs._sheets import Sheet, amount, read_sheet
+from gril_jax.envs._totals import named_total, summed_total, unlabelled_total
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_TRUTH_VALUES = {"true": 1, "false": 0, "yes": 1, "no": 0}
+_MOST_CERTAIN = 20  # arms that all pay 0 or 1 for sure. More such rows are surely visitors
+_MOST_LISTED = 12
 
 
-def read_rates(path: Any, column: str) -> tuple[list[float], list[str] | None]:
-    """The rates, and the rows' labels if some other column tells all rows apart."""
+class Arms(NamedTuple):
+    rates: list[float]
+    names: list[str] | None
+    visitors: list[int] | None = None  # of each arm, in a log
+
+    def __str__(self) -> str:
+        names = self.names or [str(number) for number in range(len(self.rates))]
+        listed = [f"{name} {rate:.4g}" for name, rate in zip(names, self.rates, strict=True)]
+        if self.visitors:
+            listed = [f"{x} ({rows:,} rows)" for x, rows in zip(listed, self.visitors, strict=True)]
+        more = ", ..." * (len(listed) > _MOST_LISTED)
+        return f"{len(listed):,} arms: {', '.join(listed[:_MOST_LISTED])}{more}"
+
+
+def read_arms(path: Any, column: str, arm: str | None) -> Arms:
+    """`column` is the heading of the rates or rewards, and `arm` that of the labels."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path is {shown(path)}; it must name a CSV file")
     with inside(path):
-        header, place, rows = _table(read_text(Path(path)), column)
-        rows = [(line, _padded(line, cells, header)) for line, cells in rows]
-        if not rows:
-            raise InputError(f"it has no row under the heading {header[place]!r}")
-        in_percent = "%" in header[place]
-        percent_row = next((line for line, cells in rows if "%" in cells[place]), None)
-        rates = []
-        for line, cells in rows:
-            with inside(f"row {line}"):
-                rates.append(_rate(cells[place], in_percent, percent_row))
-        if (total := find_total([cells for _, cells in rows], place, rates)) is not None:
-            line, cells = rows[total]
-            raise InputError(
-                f"row {line}, {shown(cells)}, looks like a total or a mean of other rows. Remove "
-                "all such rows; if it is an arm, give the rates as a list in means"
-            )
-        return list(map(float, rates)), _labels(rows, place)
+        sheet = read_sheet(Path(path), column)
+        place = sheet.place_of(column)
+        others = [k for k, cells in enumerate(sheet.columns) if k != place and any(cells)]
+        texts = [k for k in others if _is_text(sheet.columns[k])]
+        given = None if arm is None else sheet.place_of(arm)
+        if given == place:
+            raise InputError(f"arm and column are both {arm!r}; arm must head the arms' labels")
+        for k in {0, *texts[:1], given or 0}:
+            _refuse_total(sheet, named_total(sheet.columns[k]))
+        rates = _rates(sheet, place)
+        if set(rates) <= {0, 1}:
+            labels = _labels_of_log(sheet, others, texts) if given is None else given
+            if labels is not None and _repeats(sheet.columns[labels]):
+                return _from_log(sheet, labels, rates)
+        return _from_table(sheet, others, texts if given is None else [given], rates)
 
 
-def _key(cell: str) -> str:
-    return " ".join(cell.replace("_", " ").split()).casefold()
+def _is_text(cells: list[str]) -> bool:
+    """Whether most of the distinct cells are neither numbers nor amounts, such as $1,200 or 3%."""
+    filled = set(cells) - {""}
+    words = sum(np.isnan(amount(x)) and not _NUMBER.fullmatch(x.rstrip("% ")) for x in filled)
+    return bool(2 * words >= len(filled))
 
 
-def _rows(text: str, separator: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [" ".join(cell.split()) for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise InputError(f"row {reader.line_num}: {error}") from None
-    return [(line, cells) for line, cells in rows if any(cells)]
+def _repeats(cells: list[str]) -> bool:
+    return len(set(cells) - {""}) < len(cells) - cells.count("")
 
 
-def _table(text: str, column: str) -> tuple[list[str], int, list[Row]]:
-    """The header, the index of `column` in it, and the rows below.
-
-    Every separator is tried. The header is the row with the most cells that includes `column`.
-    """
-    tables = [_rows(text, separator) for separator in ";\t,|"]
-    headers = [
-        (rows, i)
-        for rows in tables
-        for i, (_, cells) in enumerate(rows)
-        if _key(column) in map(_key, cells)
-    ]
-    if not headers:
-        fullest = max((cells for rows in tables for _, cells in rows[:20]), key=len, default=[])
-        raise InputError(f"no row has the heading {column!r}; its fullest is {shown(fullest)}")
-    rows, i = max(headers, key=lambda found: sum(map(bool, found[0][found[1]][1])))
-    line, header = rows[i]
-    place, *others = (k for k, cell in enumerate(header) if _key(cell) == _key(column))
-    if others:
-        raise InputError(f"row {line} has the heading {column!r} twice; rename one")
-    return header, place, [row for row in rows[i + 1 :] if row[1] != header]
-
-
-def _padded(line: int, cells: list[str], header: list[str]) -> list[str]:
-    if any(cells[len(header) :]):
+def _labels_of_log(sheet: Sheet, others: list[int], texts: list[int]) -> int | None:
+    """Where every reward is 0 or 1: the one column that can name the arms, or None for no log."""
+    repeating = [k for k in others if _repeats(sheet.columns[k])]
+    varying = [k for k in repeating if len(set(sheet.columns[k])) > 1] or repeating
+    words = [k for k in varying if k in texts]
+    if len(words) == 1:
+        return words[0]
+    if varying:
+        candidates = ", ".join(repr(sheet.header[k]) for k in words or varying)
         raise InputError(
-            f"row {line} has more cells than the header, {shown(cells)}; put quotes around a cell "
-            "that has a comma"
+            "every reward is 0 or 1, so it seems to have a row for each visitor; give arm, the "
+            f"heading of the arms' labels. Those whose cells repeat are {candidates}"
         )
-    return (cells + [""] * len(header))[: len(header)]
+    if len(sheet.lines) > _MOST_CERTAIN:
+        raise InputError(
+            "every reward is 0 or 1, so it seems to have a row for each visitor, but no column "
+            "says which arm each met. If each row is an arm, give arm, the heading of its label"
+        )
+    return None
+
+
+def _from_log(sheet: Sheet, place: int, rewards: list[Decimal]) -> Arms:
+    labels = sheet.columns[place]
+    if "" in labels:
+        line = sheet.lines[labels.index("")]
+        raise InputError(f"row {line} has nothing under {sheet.header[place]!r}; name its arm")
+    visitors = Counter(labels)
+    wins = Counter(label for label, reward in zip(labels, rewards, strict=True) if reward)
+    names = sorted(visitors, key=_natural_order)
+    return Arms([wins[x] / visitors[x] for x in names], names, [visitors[x] for x in names])
+
+
+def _natural_order(label: str) -> str:
+    """With this key, "v2" comes before "v10"."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), label)
+
+
+def _from_table(sheet: Sheet, others: list[int], naming: list[int], rates: list[Decimal]) -> Arms:
+    """A row for each arm. `naming` are the columns that may name the arms."""
+    numbers = {k: np.array(list(map(amount, sheet.columns[k]))) for k in others if k not in naming}
+    numbering = [k for k, x in numbers.items() if set(np.diff(x[~np.isnan(x)])) == {1}]
+    counts = [x for k, x in numbers.items() if k not in numbering and not np.any(x % 1 > 0)]
+    distinct = [k for k in naming if not _repeats(sheet.columns[k])]
+    if naming and not distinct:
+        label, _ = Counter(filter(None, sheet.columns[naming[0]])).most_common(1)[0]
+        raise InputError(
+            f"{shown(label)} has several rows, whose weights are unknown. Give a row for each arm, "
+            "or a row for each visitor with rewards of 0 or 1; or give arm, the heading of labels "
+            "that tell the rows apart"
+        )
+    serials = [k for k in numbering if k == 0 and numbers[k][0] in (0, 1)]
+    labels = [sheet.columns[k] for k in distinct + serials]
+    for cells in labels[:1]:
+        _refuse_total(sheet, unlabelled_total(cells))
+    _refuse_total(sheet, summed_total(np.reshape(counts, (-1, len(rates))).T, rates))
+    return Arms(list(map(float, rates)), next(filter(all, labels), None))
+
+
+def _refuse_total(sheet: Sheet, row: int | None) -> None:
+    if row is not None:
+        raise InputError(
+            f"row {sheet.lines[row]}, {shown([cells[row] for cells in sheet.columns])}, looks like "
+            "a total of other rows. Remove it; if it is an arm, give the rates as a list in means"
+        )
+
+
+def _rates(sheet: Sheet, place: int) -> list[Decimal]:
+    cells, known = sheet.columns[place], dict[str, Decimal]()
+    percent_row = next((line for line, x in zip(sheet.lines, cells, strict=True) if "%" in x), None)
+    for line, cell in zip(sheet.lines, cells, strict=True):
+        if cell not in known:
+            with inside(f"row {line}"):
+                known[cell] = _rate(cell, "%" in sheet.header[place], percent_row)
+    return [known[cell] for cell in cells]
 
 
 def _rate(cell: str, in_percent: bool, percent_row: int | None) -> Decimal:
     """`percent_row` is the line of some rate that has a percent sign, if any has."""
     cell = unicodedata.normalize("NFKC", cell)
+    if cell.casefold() in _TRUTH_VALUES:
+        return Decimal(_TRUTH_VALUES[cell.casefold()])
     digits = cell.removeprefix("'").removesuffix("%").strip()
     if not _NUMBER.fullmatch(digits):
         raise InputError(f"the rate is {shown(cell)}; it must be a number, as in 0.12 or 12%")
@@ -213,14 +163,3 @@ def _rate(cell: str, in_percent: bool, percent_row: int | None) -> Decimal:
     if not 0 <= rate <= 1:
         raise InputError(f"the rate is {shown(cell)}; it must be from 0 to 1, or from 0% to 100%")
     return rate
-
-
-def _labels(rows: list[Row], place: int) -> list[str] | None:
-    """The first column of text whose cells all differ."""
-    for k, cells in enumerate(zip(*(cells for _, cells in rows), strict=True)):
-        numbers = all(_NUMBER.fullmatch(cell.rstrip("% ")) for cell in cells)
-        if k != place and all(cells) and len(set(cells)) == len(cells) and not numbers:
-            return list(cells)
-    first = [cells[0] for _, cells in rows]  # such as the arms' numbers
-    whole = place > 0 and all(map(str.isdigit, first)) and len(set(first)) == len(first)
-    return first if whole else None

@@ -19,10 +19,10 @@ from gril_jax._core._weighted import WeightSums
 from gril_jax._tallies import Absorbing, CountedSteps, Memory, Step, Tally, truth_slots
 from gril_jax.agents._contexts import Representations, representation_weights
 from gril_jax.agents._particles import ParticleBelief
-from gril_jax.agents._posterior import Posterior
+from gril_jax.agents._posterior import Posterior, posteriors_in
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor
-from gril_jax.agents._sampler import OverMembers, Sample, Sampler
+from gril_jax.agents._sampler import OverMembers, Sampler
 from gril_jax.agents._thompson import Merger, followed_plan
 from gril_jax.discounts._discount import Cycle
 from gril_jax.envs._model import Form, Model, Percept, World, is_bandit, state_in
@@ -300,9 +300,7 @@ class Refuted(BuiltIn):
 
 class _Refuted(Absorbing):
     def read(self, count: None, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
-        memory = memory.posterior if isinstance(memory, Sample) else memory
-        parts = jax.tree.leaves(memory, is_leaf=lambda part: isinstance(part, Posterior))
-        found = [part.refuted for part in parts if isinstance(part, Posterior)]
+        found = [part.refuted for part in posteriors_in(memory)]
         return {"refuted": jnp.all(jnp.array(found)).astype(float)} if found else {}
 
 

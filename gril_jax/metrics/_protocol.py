@@ -247,17 +247,25 @@ class _CountedFirstTime(_FirstTime, Absorbing):
 
 def _example(model: Model, actor: Actor) -> Step:
     """A `Step` of shapes and dtypes, for tracing a user's function."""
+    return shapes_at_a_step(lambda actor, step, key: step, model, actor)
+
+
+def shapes_at_a_step(
+    function: Callable[[Actor, Step, Key], Any], model: Model, actor: Actor
+) -> Any:
+    """The shapes and dtypes of what `function` gives for some step of `actor` in `model`."""
     leaves, structure = jax.tree.flatten(actor)
     # Trace the actor's arrays as a kernel does. Leave its timelines, so no planning starts.
     arrays = {i: x for i, x in enumerate(leaves) if not isinstance(x, Timeline)}
 
-    def first(model: Model, arrays: dict[int, Any], key: Key) -> Step:
+    def first(model: Model, arrays: dict[int, Any], key: Key) -> Any:
         actor = jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(leaves)])
         one = jnp.int32(1)
         world, percept = model.reset(one, key)
         memory = actor.shown(actor.start(percept, key))
         after, percept = model.step(one, world, one, one, key)
         reward = model.paid(after, percept)
-        return Step(one, one, after, one, percept, reward, after, memory, jnp.bool_(True), model)
+        step = Step(one, one, after, one, percept, reward, after, memory, jnp.bool_(True), model)
+        return function(actor, step, key)
 
     return jax.eval_shape(afresh(first), model, arrays, jax.random.key(0))

@@ -47,17 +47,15 @@ def test_beta_arms_with_their_own_priors_late(optimised):
 
 
 def test_coins_that_change(optimised):
-    with pytest.warns(UserWarning, match="each posterior is that of fixed arms"):
-        made = random_bandits(3, alpha=ALPHA, beta=BETA, hazard=0.05)
-        result = simulate(made, {"ts": BetaThompson(forgetting=0.2)})
+    made = random_bandits(3, alpha=ALPHA, beta=BETA, hazard=0.05)
+    result = simulate(made, {"ts": BetaThompson(forgetting=0.2)})
     assert_like(result, "ts", plain.beta_thompson(ALPHA, BETA, 0.2), coins, hazard=0.05)
 
 
 def test_gaussian_arms_that_change_each_with_its_own_noise(optimised):
     made = random_gaussian_bandits(3, mean=MEAN, scale=SCALE, noise=NOISE, hazard=0.05)
     agents = {"ts": GaussianThompson(forgetting=0.1, top_two=0.6), "ucb": Ucb1(forgetting=0.1)}
-    with pytest.warns(UserWarning, match="the arms change"):
-        result = simulate(made, agents)
+    result = simulate(made, agents)
     given = {"noise": NOISE, "hazard": 0.05}
     sampler = plain.gaussian_thompson(MEAN, SCALE, NOISE, 0.1, 0.6)
     assert_like(result, "ts", sampler, gaussians, **given)

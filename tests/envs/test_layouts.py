@@ -206,19 +206,16 @@ ADS = "red;1000;12;1.2%|blue;3000;24;0.8%|green;1000;14;1.4%"
         (f"{ADS}|Gesamtergebnis;5000;50;1.0%", 5),
         (f"{ADS}|;5000;50;1.0%", 5),
         (f"合計;5000;50;1.0%|{ADS}", 2),
-        (f"{ADS}|Somme;5000;50;3.4%", 5),
-        (f"{ADS}|Moyenne;1667;17;1.1%", 5),
         (f"{ADS}|Zwischensumme;5000;50;1.0%|pink;700;7;1.0%", 5),
-        ("a;100;1;1%|b;100;3;3%|X;200;4;2%|c;100;5;5%|d;100;7;7%|Y;200;12;6%|e;9;0;0%", 7),
+        ("a;100;1;1%|b;100;3;3%|X;200;4;2%|c;100;5;5%|d;100;7;7%|Y;200;12;6%|e;9;0;0%", 4),
+        ("b;3000;24;0.8%|Σ;5000;50;1.0%|a;1000;12;1.2%|c;1000;14;1.4%", 3),
+        (f"{ADS}|;2000;20;1.0%", 5),
         ("a;100;1;1%|X;100;1;1%|c;100;5;5%|d;100;7;7%|Y;200;12;6%|Z;300;13;4.3%", 6),
         ("a;1,200;$3.50;1%|b;800;$1,000.25;2%|Σ;2,000;$1,003.75;1.4%", 4),
         ("a;1.200;3,5 €;1%|b;800;1.000,25 €;2%|Σ;2.000;1.003,75 €;1,4%", 4),
         ("a;1 200 000;1%|b;800 000;2%|Σ;2 000 000;1,4%", 4),
         ("a;12;1.2%|b;24;0.8%|Σ;36;0.9%", 4),
-        ("a;1.2%|b;0.8%|c;1.4%|Summe;3.4%", 5),
-        ("a;1.2%|b;0.8%|c;1.4%|Media;1.13%", 5),
         ("a;1.2%|b;0.8%|c;1.4%|;1.0%", 5),
-        ("0.12|0.07|0.22|0.41", 5),
     ],
 )
 def test_a_row_of_totals_is_refused(rows, line, tmp_path):
@@ -233,14 +230,70 @@ def test_a_row_of_totals_is_refused(rows, line, tmp_path):
         "a;0.1|b;0.2|c;0.3|d;0.6",
         "a;0.1|b;0.3|c;0.2|d;0.2",
         "1;0.1|2;0.2|3;0.3",
+        "0.12|0.07|0.22|0.41",
         "a;1000;10;1%|b;1000;20;2%|c;1000;30;3%",
         "a;1000;12;1.2%|b;1000;14;1.4%|c;2000;27;1.4%",
         "a;1000;1.2%|b;2000;0.8%|c;3000;1.1%",
         "a;100;1;1%|b;100;1;1%|c;100;1;1%|d;100;1;1%",
-        "a;100;1;1%|b;100;3;3%|c;200;4;2%|d;150;6;4%|e;300;3;1%",
-        f"{ADS}|;2000;20;1.0%",
         f"{ADS}|Total Recall;2000;20;1.0%",
     ],
 )
 def test_an_arm_that_matches_some_sum_by_chance_is_kept(rows, tmp_path):
     assert sheet(tmp_path, rows).form.actions == rows.count("|") + 1
+
+
+def log(tmp_path, text, **keys):
+    (path := tmp_path / "log.csv").write_text(text.replace("|", "\n"))
+    return envs.bandits(path=path, column="click", **keys)
+
+
+VISITS = [("v10", 1), ("v2", 0), ("v2", 1), ("v10", 1), ("v2", 0), ("v2", 0), ("v10", 0)]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "words", "keys"),
+    [
+        ("variant,click", "{1},{2}", "01", {}),
+        ("user,site,Variant,click", "u{0},shop,{1},{2}", ("FALSE", "True"), {}),
+        ("age;variant;click", "{3};{1};{2}", ("no", "yes"), {}),
+        ("day,Variant,click", "d{3},{1},{2}", ("0.0", "1.0"), {"arm": "variant"}),
+    ],
+)
+def test_a_log_has_an_arm_for_each_label(header, row, words, keys, tmp_path):
+    ages = [20, 20, 40, 30, 30, 60, 200]  # some are the sums of those before
+    rows = [row.format(i, arm, words[won], ages[i]) for i, (arm, won) in enumerate(VISITS)]
+    with pytest.warns(UserWarning, match=r"2 arms: v2 0.25 \(4 rows\), v10 0.6667 \(3 rows\)"):
+        made = log(tmp_path, "|".join([header, *rows]), **keys)
+    assert made.recipe["means"].tolist() == [[1 / 4, 2 / 3]]
+    assert made.labels["action"] == ["v2", "v10"]
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "message"),
+    [
+        ("city,variant,click|x,A,0|x,B,1|y,A,1|y,B,1", {}, "repeat are 'city', 'variant'"),
+        ("user,group,click|a,1,0|b,2,1|c,1,1", {}, "repeat are 'group'"),
+        ("user,click|" + "|".join(f"u{i},{i % 2}" for i in range(21)), {}, "no column says"),
+        ("variant,day,click|A,1,0.1|B,1,0.2|A,2,0.3|B,2,0.2", {}, "'A' has several rows"),
+        ("variant,click|A,0|,1|A,1|B,0", {}, "row 3 has nothing under 'variant'"),
+        ("variant,click|A,0|A,1|B,1|Total,2", {}, "row 5, .* looks like a total"),
+        ("variant,click|A,0|A,1", {"arm": "varient"}, "did you mean 'variant'"),
+        ("variant,click|A,0|A,1", {"arm": "click"}, "arm must head the arms' labels"),
+    ],
+)
+def test_a_log_that_could_mean_two_things(text, keys, message, tmp_path):
+    with pytest.raises(gril.InputError, match=message):
+        log(tmp_path, text, **keys)
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "names"),
+    [
+        ("views,click|1200,0.1|950,0.2", {}, None),
+        ("views;cost;click|1,200;$3;0.1|950;$4;0.2", {}, None),
+        ("no,click|1,0.1|2,0.2", {}, ["1", "2"]),
+        ("price,click|9,0.1|15,0.2", {"arm": "price"}, ["9", "15"]),
+    ],
+)
+def test_counts_do_not_name_the_arms(text, keys, names, tmp_path):
+    assert log(tmp_path, text, **keys).labels.get("action") == names

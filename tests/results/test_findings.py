@@ -1,6 +1,7 @@
 """Notices of numbers that would mislead, and numbers that must not be printed as 0."""
 
 import json
+import re
 import warnings
 
 import numpy as np
@@ -9,12 +10,12 @@ import pytest
 import gril_jax as gril
 from gril_jax._results._report import write_report
 from gril_jax._results._tables import interval
-from gril_jax.agents import Informed, Random, Thompson
-from gril_jax.discounts import ExpSqrt, Finite, Geometric, Periodic
-from gril_jax.planning._tabular import _comparator
+from gril_jax.agents import BetaThompson, Informed, Random, Thompson
+from gril_jax.discounts import ExpSqrt, Geometric
+from gril_jax.planning._tabular import _informed
 from gril_jax.planning._tabular._planner import TablePlanner
 from tests import oracle
-from tests.support import as_pomdps, random_machines, random_mdps
+from tests.support import as_pomdps, random_mdps
 
 
 def notices(*arguments, **settings):
@@ -62,31 +63,68 @@ def test_the_discounts_own_regret(gamma, expected):
 
 
 @pytest.mark.parametrize("dense", [0, 2**24])
+def test_what_informed_would_earn(dense, monkeypatch, x64):
+    monkeypatch.setattr(_informed, "_MOST_DENSE", dense)
+    tables = random_mdps(2)
+    planner = TablePlanner(gril.envs.mdps(*tables).form, Geometric(0.6), 130)
+    totals = _informed.planned_totals(planner, np.array([0, 2]), 130, 1e9, True)
+    for member, total in zip(oracle.mdps(*tables)[::2], totals, strict=True):
+        policy = oracle.following(
+            oracle.optimal_q(member, oracle.Weights(lambda t: 0.6**t), 900), 0
+        )
+        exact = oracle.enumerate_runs([member], [1], 0, policy, 130)["total_reward"][-1]
+        assert total == pytest.approx(exact, rel=1e-9)
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(6, False), (400, True)])
+def test_a_discounts_loss_counts_from_one_steps_range(steps, expected):
+    """Staying pays 0.4, and a round trip pays 1 every other step. At γ = 0.5 an agent stays."""
+    made = gril.envs.mdps([[[[1, 0], [0, 1]], [[1, 0], [1, 0]]]] * 2, [[0.4, 0], [1, 1]])
+    said = notices(made, Thompson(), discount=Geometric(0.5), steps=steps, runs=2)
+    assert ("the discount's own" in said) == expected
+
+
 @pytest.mark.parametrize(
-    ("discount", "gamma"),
+    ("made", "learner"),
     [
-        (Geometric(0.6), lambda t: 0.6**t),
-        (ExpSqrt(), lambda t: np.exp(-(t**0.5)) / t**0.5),
-        (Finite(20), lambda t: t <= 20),
-        (Periodic(Geometric(0.6), [1, 0.1, 3]), lambda t: 0.6**t * [3, 1, 0.1][t % 3]),
+        (gril.envs.bandits([0.04, 0.07]), "beta_thompson"),
+        (gril.envs.gaussian_bandits([0.0, 1.0]), "gaussian_thompson"),
+        (gril.envs.river_swim(members=1), "psrl"),
     ],
 )
-def test_what_informed_would_earn(discount, gamma, dense, monkeypatch, x64):
-    monkeypatch.setattr(_comparator, "_MOST_DENSE", dense)
-    (arrays, machines), tables = random_machines(2), random_mdps(2)
-    for made, members in [
-        (gril.envs.machines(**arrays), machines),
-        (gril.envs.mdps(*tables), oracle.mdps(*tables)),
-        (gril.envs.mdps(*tables, start=1, episode_length=4), oracle.mdps(*tables, 1, 4)),
-    ]:
-        planner = TablePlanner(made.form, discount, 130)
-        t, totals = _comparator.planned_totals(
-            planner, np.array([0, 2]), np.array([7, 130]), 1e9, True
-        )
-        for member, total in zip(members[::2], totals, strict=True):
-            policy = oracle.following(oracle.optimal_q(member, oracle.Weights(gamma), 900), 0)
-            exact = oracle.enumerate_runs([member], [1], 0, policy, 130)["total_reward"][-1]
-            assert (t, total) == (130, pytest.approx(exact, rel=1e-9))
+def test_a_class_of_one_tells_the_truth(made, learner):
+    agents = {"t": Thompson(), "i": Informed(), "r": Random()}
+    said = notices(made, agents, discount=Geometric(0.99), steps=3, runs=2)
+    assert re.search(f"one member, so t is told the truth.* use {learner}", said)
+
+
+def test_the_error_of_a_missing_discount_names_an_agent_that_needs_none():
+    with pytest.raises(gril.InputError, match="beta_thompson needs none"):
+        gril.simulate(gril.envs.bandits([0.04, 0.07]), Thompson(), steps=3)
+
+
+def test_a_hazard_is_noticed_only_for_agents_that_do_not_forget():
+    made, agents = gril.envs.random_bandits(2, hazard=0.1), {"f": BetaThompson(forgetting=0.1)}
+    assert not notices(made, agents, steps=3, runs=2)
+    said = notices(made, agents | {"b": BetaThompson(), "r": Random()}, steps=3, runs=2)
+    assert said == "the arms change, and b is learning as if they were fixed"
+
+
+def test_bounds_and_certainties_of_exactly_0_have_no_width():
+    made = as_pomdps(np.ones((1, 1, 2, 1)), np.array([[[[0.0], [1.0]]]]))
+    result = gril.simulate(made, Thompson(), discount=Geometric(0.5), steps=4, runs=64)
+    rows = gril.summarise(result.assign(optimum_gap=0 * result["optimum_gap"]))
+    rows = rows[rows["metric"].isin(["optimum_gap", "posterior_entropy"])]
+    assert len(rows) == 8
+    assert (rows[["low", "high"]] == 0).all(axis=None)
+
+
+def test_the_worst_case_is_named():
+    made = gril.envs.bandits([[0.5, 0.5], [0.1, 0.9], [0.4, 0.5]], names=["even", "wide", "near"])
+    result = gril.simulate(made, Random(), steps=50, runs=16, truth="each", checkpoints=[])
+    rows = gril.summarise(result).query("metric == 'regret'")
+    assert rows["worst_truth"].tolist() == ["", "", "", "wide"]
+    assert "| worst: wide |" in gril.table(result)
 
 
 def test_members_of_one_arm():

@@ -12,6 +12,7 @@ import xarray as xr
 import gril_jax as gril
 from gril_jax import InputError
 from gril_jax._results import _joining
+from gril_jax._results._report import write_report
 
 STORED = Path(__file__).with_name("stored")
 
@@ -73,8 +74,8 @@ def test_a_selection_is_still_a_result(ragged):
         gril.summarise(sweep.sel({"a.b": "one", "sweep.runs": 2}, drop=True))
     with pytest.raises(InputError, match="no point"):
         gril.summarise(sweep.sel({"sweep.runs": 2, "run": [100]}))
-    with pytest.raises(InputError, match="to_netcdf"):
-        gril.save(sweep, "nowhere")
+    with pytest.raises(InputError, match="no runs in this selection"):
+        gril.save(sweep.sel(run=[100]), "nowhere")
 
 
 def test_points_pair_run_by_run(ragged):
@@ -181,3 +182,32 @@ def test_a_sweep_in_python(trio):
 def test_a_bad_sweep_in_python(values, message):
     with pytest.raises(InputError, match=message):
         gril.sweep(lambda x: x, values)
+
+
+def test_recent_regret_is_compared_only_over_the_same_steps():
+    def study(steps):
+        run = {"steps": steps, "runs": 16, "checkpoints": [5, steps // 2, 40]}
+        return gril.simulate(
+            gril.envs.bandits([0.4, 0.6]), gril.agents.Ucb1(), metrics=["recent_regret"], **run
+        )
+
+    rows = gril.compare(gril.sweep(study, {"steps": [40, 60]}), {"steps": 40})
+    assert rows.query("metric == 'regret'")["t"].tolist() == [5, 40]
+    assert rows.query("metric == 'recent_regret'")["t"].tolist() == [5]
+
+
+def test_a_sweep_from_python_is_saved_whole(tmp_path):
+    def study(gap, runs):
+        made = gril.envs.bandits([0.5, 0.5 - gap])
+        return gril.simulate(made, gril.agents.Ucb1(), steps=4, runs=runs)
+
+    swept = gril.sweep(study, {"gap": {"near": 0.1, "far": 0.3}, "runs": [4, 6]})
+    gril.save(swept, tmp_path / "all")
+    with gril.load(tmp_path / "all") as stored:
+        pd.testing.assert_frame_equal(gril.summarise(stored), gril.summarise(swept))
+        gril.save(stored.sel(gap="far").isel({"sweep.runs": [0]}), tmp_path / "one")
+    (point,) = (tmp_path / "one").glob("gap-far-*")
+    assert gril.load(point)["environments_means"].to_numpy().tolist() == [0.5, 0.2]
+    assert "far" in write_report(tmp_path / "one").read_text(encoding="utf-8")
+    with pytest.raises(gril.InputError, match="another experiment"):
+        gril.save(swept, tmp_path / "one")

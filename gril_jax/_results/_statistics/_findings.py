@@ -106,7 +106,10 @@ def _rare_outcomes(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
 
 
 def _discount_regret(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]:
-    """Whether an agent that knew the truth would have over half of this agent's regret."""
+    """Whether an agent that knew the truth would have over half of this agent's regret.
+
+    A loss that is less than one step's range of rewards is not worth a notice.
+    """
     informed = details["informed"]
     if not informed or runs["agent"].item() not in informed["agents"]:
         return
@@ -118,7 +121,8 @@ def _discount_regret(runs: xr.Dataset, details: dict[str, Any]) -> Iterator[str]
         best = (runs["realised_regret"] + runs["total_reward"]).to_numpy()[known]
         own = np.mean(best - totals[np.searchsorted(members, truths[known])])
         regret = runs["regret"].to_numpy()[known].mean()
-        if own > max(regret / 2, _rounding(runs, details)):
+        low, high = details["class"]["reward_range"]
+        if own > max(regret / 2, _rounding(runs, details)) and own >= high - low:
             some = "" if known.all() else f", on {len(members):,} of the truths"
             yield (
                 f"much of its regret is the discount's own. By step {informed['t']:,} it has "

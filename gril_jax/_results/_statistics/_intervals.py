@@ -21,7 +21,12 @@ FEWEST_EFFECTIVE = 10
 MANY_RUNS, NARROW = 256, 0.1  # a regret from so many runs, within this share of itself, is sound
 FAR_LESS_LIKELY = 5  # a member counts as rare if it is this many times less likely than others
 REGRETS = ("regret", "realised_regret", "expected_regret")
-_FIXED_FOR_INFORMED = ("regret", "expected_regret", "recent_regret", "optimal_actions", "value_gap")
+_FIXED_FOR_INFORMED = (  # given the truth, for an agent that knows it
+    *("regret", "expected_regret", "recent_regret", "optimal_actions", "value_gap", "draws"),
+    *("simple_regret", "wrong_arm", "posterior_entropy", "posterior_truth", "refuted"),
+)
+# Where the runs of one of these all agree, that is no sign of an event too rare to have been met.
+_NO_EVENTS = (*REGRETS, "optimum_gap", "value_gap_bound", "draw_gap", "largest_draw_gap")
 _NEVER_NEGATIVE = ("posterior_entropy", "pulls", "draws", "states_visited", "learning_time")
 _SLAB = 2**20  # the most numbers that are read from a stored result at once
 
@@ -270,7 +275,7 @@ class StudyFacts(NamedTuple):
         in_rewards = column.is_regret or column.name == "total_reward"
         # The variance of expected_regret comes from rare runs, so it needs twice as many.
         fewest = self.caution * FEWEST_EFFECTIVE * (2 if column.name == "expected_regret" else 1)
-        exact = self.is_exact(column, agents) | (column.name in REGRETS)  # a regret is no event
+        exact = self.is_exact(column, agents) | (column.name in _NO_EVENTS)
         found = moments.estimate(alpha, 1e-12 * self.t * self.ordinary * in_rewards, fewest, exact)
         if column.is_share and not moments.paired:
             found = found._replace(low=found.low.clip(0, 1), high=found.high.clip(0, 1))

@@ -18,6 +18,7 @@ from gril_jax._results._statistics import _intervals
 from gril_jax._results._statistics._intervals import Estimate, Flags, PowerSums, StudyFacts
 
 _COLUMNS = ["agent", "truth", "metric", "t", "mean", "stderr", "low", "high", "runs", "doubtful"]
+_SUMMARY_COLUMNS = [*_COLUMNS, "worst_truth"]
 _PAIRED_COLUMNS = ["agent", "baseline", *_COLUMNS[1:]]
 
 Baseline = str | Mapping[str, Any]
@@ -25,12 +26,12 @@ _Points = list[tuple[Values, xr.Dataset]]
 
 
 def summarise(result: xr.Dataset) -> pd.DataFrame:
-    """A tidy table of agent, truth, metric, t, mean, stderr, low, high, runs and doubtful.
+    """Rows of agent, truth, metric, t, mean, stderr, low, high, runs, doubtful and worst_truth.
 
     `low` and `high` are a 95% interval for the mean, corrected for skew, or binomial where the runs
     are all 0 or 1. `doubtful` is true where it cannot be trusted. If each member was the truth in
-    turn, the regrets also have rows for the truth `worst`. A sweep adds a column for each swept
-    key.
+    turn, the regrets also have rows for the truth `worst`, whose `worst_truth` names that member.
+    A sweep adds a column for each swept key.
     """
     return _dataset.at_each_point(result, _summarise)
 
@@ -52,8 +53,11 @@ def _summarise(result: xr.Dataset) -> pd.DataFrame:
             worst = _intervals.worst_of(
                 each, widened._replace(high=widened.high + slack), found.doubtful
             )
-            frames.append(_tidy(result, worst, entries, agent=agents).assign(truth="worst"))
-    return _joined(frames, _COLUMNS)
+            rows = _tidy(result, worst, entries, each.mean.argmax(axis=-2), agent=agents)
+            frames.append(rows.assign(worst_truth=rows["truth"], truth="worst"))
+    return _joined(
+        [x.assign(worst_truth=x.get("worst_truth", "")) for x in frames], _SUMMARY_COLUMNS
+    )
 
 
 def compare(result: xr.Dataset, baseline: Baseline | None = None) -> pd.DataFrame:
@@ -66,7 +70,8 @@ def compare(result: xr.Dataset, baseline: Baseline | None = None) -> pd.DataFram
         result: what `simulate` or `load` returned.
         baseline: an agent's label; by default each agent is compared with every earlier one. For a
             sweep it may be swept values, as in `{"discount.gamma": 0.9}`: each agent is then
-            compared with itself at those values, over the runs and checkpoints that both have. A
+            compared with itself at those values, over the runs and checkpoints that both have, and
+            for `recent_regret` only where the checkpoint before is the same too. A
             sweep of a lone agent is by default compared with its first point.
     """
     points = list(_dataset.points_of(result))
@@ -125,6 +130,7 @@ def _across_points(points: _Points, baseline: Values) -> Iterator[tuple[Values, 
 def _differences(result: xr.Dataset, base: xr.Dataset, name: str) -> Iterator[pd.DataFrame]:
     """`result` minus `base`, run by run. The uncertainty of each optimum widens the interval."""
     both_facts = StudyFacts.of(result), StudyFacts.of(base)
+    same_windows = [end for _, end in _windows(result) & _windows(base)]
     result, base = xr.align(result, base, join="inner", copy=False)
     if not all(result.sizes[axis] for axis in AXES):
         return
@@ -143,7 +149,13 @@ def _differences(result: xr.Dataset, base: xr.Dataset, name: str) -> Iterator[pd
                 high=np.maximum(found.high, again.high) + above,
                 doubtful=found.doubtful | again.doubtful,
             )
-            yield _tidy(result, found, entries, agent=agents, baseline=[name] * len(agents))
+            rows = _tidy(result, found, entries, agent=agents, baseline=[name] * len(agents))
+            yield rows[rows["t"].isin(same_windows)] if metric == "recent_regret" else rows
+
+
+def _windows(result: xr.Dataset) -> set[tuple[int, int]]:
+    """Each of the study's checkpoints with the one before, even if a selection lacks that."""
+    return set(itertools.pairwise([0, *_dataset.experiment_of(result)["checkpoints"]]))
 
 
 def growth_exponent(
@@ -269,13 +281,19 @@ def estimate(values: xr.DataArray, less: xr.DataArray | None = None) -> Estimate
 
 
 def _tidy(
-    result: xr.Dataset, found: Estimate, entries: list[str], **labels: list[str]
+    result: xr.Dataset,
+    found: Estimate,
+    entries: list[str],
+    truths: NDArray[np.intp] | None = None,
+    **labels: list[str],
 ) -> pd.DataFrame:
     """`found` as rows, indexed by its second axis, which the `labels` name.
 
-    An agent that lacks an entry, so that its means are all NaN, gets no rows for it.
+    An agent that lacks an entry, so that its means are all NaN, gets no rows for it. `truths`
+    gives each row's truth, by its index, if `found` has only one for each.
     """
     entry, place, truth, c = np.indices(found.mean.shape).reshape(4, -1)
+    truth = truth if truths is None else truths.ravel()
     named = {key: np.array(names, dtype=object)[place] for key, names in labels.items()}
     named["truth"] = result["truth"].to_numpy().astype(object)[truth]
     named |= {"metric": np.array(entries, dtype=object)[entry], "t": result["t"].to_numpy()[c]}

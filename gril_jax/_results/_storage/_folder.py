@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,13 @@ import pandas as pd
 import xarray as xr
 
 import gril_jax
+from gril_jax._core._checks import PYTHON_OBJECT
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError
 from gril_jax._core._files import atomic, flush
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import OPAQUE
+from gril_jax._results._joining import as_cell
 from gril_jax._results._statistics._summary import compare, summarise
 from gril_jax._results._storage import _netcdf, _sweeps, _text
 from gril_jax._results._storage._locking import locked
@@ -44,7 +47,7 @@ def file_names(columns: Iterable[Column]) -> list[str]:
 
 
 def save(result: Any, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    """Write the folder that `gril run --out` writes, or for a trace `gril trace --out`.
+    """Write a result or a sweep as `gril run --out` does, or a trace as `gril trace --out` does.
 
     A folder that holds another experiment, or more of this one, is refused unless `overwrite`.
     The plan of a `planning.Solution` goes to one file: .csv, .npz, or pomdp-solve's .alpha.
@@ -55,12 +58,29 @@ def save(result: Any, out: str | os.PathLike[str], *, overwrite: bool = False) -
     elif _dataset.is_trace(result):
         commit_trace(out, result.attrs["digest"], lambda: result, overwrite=overwrite)
     elif _dataset.is_sweep(result):
-        raise InputError("a sweep is stored by `gril run`; to keep a selection, use its to_netcdf")
+        _save_sweep(result, out, overwrite)
     else:
-        result = _dataset.checked(result)
-        commit_result(
-            out, result, lambda path: _netcdf.write_netcdf(result, path), overwrite=overwrite
-        )
+        _save_result(_dataset.checked(result), out, overwrite)
+
+
+def _save_result(result: xr.Dataset, out: Path, overwrite: bool) -> pd.DataFrame:
+    return commit_result(out, result, partial(_netcdf.write_netcdf, result), overwrite=overwrite)
+
+
+def _save_sweep(sweep: xr.Dataset, out: Path, overwrite: bool) -> None:
+    results = {}
+    for values, result in _dataset.points_of(sweep, whole=True):
+        cells = {_dataset.key_of(key): as_cell(x) for key, x in values.items()}
+        point = _sweeps.point_of(cells, result.attrs["digest"])
+        results[point.folder] = point, result
+    if len(results) < sweep[_dataset.POINT].size:
+        raise InputError("some points of the sweep have no runs in this selection; leave them out")
+    points = [point for point, _ in results.values()]
+    lists = {key: list(dict.fromkeys(x.values[key] for x in points)) for key in points[0].values}
+    identity = hashlib.sha256(json.dumps(list(results)).encode()).hexdigest()
+    saved = ((x, _save_result(own, out / x.folder, overwrite)) for x, own in results.values())
+    experiment = {PYTHON_OBJECT: "sweep", "sweep": lists}  # only each point's own file can be run
+    commit_sweep(out, identity, experiment, saved, lambda _: points, overwrite, plots=True)
 
 
 def commit_result(

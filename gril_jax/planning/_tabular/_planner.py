@@ -414,17 +414,17 @@ def _unpacked(best: UInt8[np.ndarray, "*rows bytes"], actions: int) -> Bool[np.n
 
 def _distinct(rows: np.ndarray) -> np.ndarray:
     """`rows` without those that equal the row before."""
-    return rows[np.append(True, changes(rows))[: len(rows)]]
+    return rows[np.append(True, _changes(rows))[: len(rows)]]
 
 
-def changes(rows: Array) -> Bool[Array, " later"]:
+def _changes(rows: Array) -> Bool[Array, " later"]:
     """Whether each step but the first differs from the one before."""
     return (rows[1:] != rows[:-1]).any(axis=tuple(range(1, rows.ndim)))
 
 
 def _steps_to_change(best: UInt8[Array, "W M S bytes"]) -> Int[Array, " W"]:
     """The steps from each one of a window to the next change of any best actions."""
-    ends = np.append(1 + np.flatnonzero(changes(best)), NEVER)
+    ends = np.append(1 + np.flatnonzero(_changes(best)), NEVER)
     slots = np.arange(len(best))
     return (ends[np.searchsorted(ends, slots, side="right")] - slots).astype(np.int32)
 
