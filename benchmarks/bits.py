@@ -12,7 +12,7 @@ import sys
 import jax
 import numpy as np
 
-from gril_jax._core._random import bits, noise_for, streams
+from gril_jax._fast._random import bits, noise_for, streams
 
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that it ends quietly with its reader
 jax.config.update("jax_enable_x64", True)

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,14 +19,16 @@ from numpy.typing import ArrayLike
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import check_shape
 from gril_jax._core._compiling import afresh
+from gril_jax._core._devices import on_device
 from gril_jax._core._errors import InputError, needs_extra, shown
 from gril_jax._core._progress import is_watched, progress_bar
-from gril_jax._core._random import Key, halves
 from gril_jax._core._records import Index, is_built_in, wholes
 from gril_jax._core._settings import own_settings
 from gril_jax._engine import _reference
+from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
 from gril_jax._engine._reference import Run, Setup
+from gril_jax._fast._random import Key, halves
 from gril_jax._study import _experiment
 from gril_jax._study._execute import Display, Pool, complete, prepare
 from gril_jax._study._experiment import Experiment
@@ -66,6 +68,7 @@ def simulate(
     truths: EnvironmentClass | None = None,
     until: Mapping[str, float | str] | None = None,
     feedback: Mapping[str, int] | None = None,
+    device: str | None = None,
 ) -> xr.Dataset:
     """Run agents on a class of environments. All of them meet the same truths and noise.
 
@@ -94,6 +97,8 @@ def simulate(
             from which the paired differences are then meant.
         feedback: makes every agent learn late. Percepts reach it after every `batch` (1) steps,
             once they are `delay` (0) steps old. It always knows where it is.
+        device: "cpu" or "gpu". By default a GPU if JAX finds one, unless the runs are too few to
+            fill it. The result's details say where they ran.
 
     Returns:
         A variable for each metric, by (agent, truth, run, t).
@@ -104,11 +109,12 @@ def simulate(
     arguments = dict(locals())
     opening = open_pool(workers, scheduler)
     experiment = Experiment.of(**{key: arguments[key] for key in _experiment.KEYS})
-    study = prepare(experiment)
     display = Display()
     if progress and is_watched():
         display = Display(partial(progress_bar, stays=False), partial(print, file=sys.stderr))
-    with opening as pool:
+    with on_device(device), ExitStack() as closing:
+        study = prepare(experiment)
+        pool = closing.enter_context(opening)
         if out is None:
             return complete(study, pool, display)  # whose `Runner` calls `Engine.advance`
         # Imported here, so that a study in memory needs neither h5netcdf nor tomli-w.
@@ -189,7 +195,7 @@ def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
         for label, actor in actors.items():
             recorder = Recorder(actor, len(names), form.actions, _PAGE)
             setup = study.setup_of(label, form, actor, [recorder])
-            engine = Engine(setup, label, 1, experiment.kernel)
+            engine = Engine.of(setup, label, Work(1, kernel=experiment.kernel))
             ends = [*range(_PAGE, until, _PAGE), until]
             pages = list(engine.readings(engine.start(streams, members), ends))
             traces.append({k: np.concatenate([x[k][0] for x in pages])[:until] for k in pages[0]})

@@ -14,9 +14,9 @@ from jaxtyping import Float, Int
 
 from gril_jax._core import _records
 from gril_jax._core._errors import InputError
-from gril_jax._core._random import Key
 from gril_jax._core._records import NEVER, Array, Flag, HostSeries, Index, Pieces, Real, Record
-from gril_jax._core._vectors import count, count_arm
+from gril_jax._fast._random import Key
+from gril_jax._fast._vectors import count, count_arm
 from gril_jax.envs._model import Model, Percept, World, is_bandit, state_in
 from gril_jax.envs._tabular import Tabular
 

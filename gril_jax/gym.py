@@ -16,14 +16,15 @@ from numpy.typing import ArrayLike, NDArray
 from gril_jax._core import _checks
 from gril_jax._core._compiling import jit, timed
 from gril_jax._core._errors import InputError, needs_extra, shown
-from gril_jax._core._random import Key, Purpose, key_for
 from gril_jax._core._records import Array, Index, pick
 from gril_jax._core._settings import own_settings
 from gril_jax._engine._blocks import fetch
+from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
+from gril_jax._fast._random import Key, Purpose, key_for
 from gril_jax._results._dataset import Shard
 from gril_jax._study import _experiment
-from gril_jax._study._execute import Pool, prepare, result_of
+from gril_jax._study._execute import prepare, result_of
 from gril_jax._study._experiment import Experiment, checked_checkpoints
 from gril_jax.agents import Actor, Agent, Problem, Random
 from gril_jax.envs import EnvironmentClass, Form, Percept
@@ -204,7 +205,7 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
         study.problem.truths = np.unique(members)
         with own_settings(), timed() as seconds:
             setups, truths = study.setups_for(streams, members)
-            engine = Engine(setups[label], label, len(streams))
+            engine = Engine.of(setups[label], label, Work(len(streams)))
             runs = fetch(engine.start(streams, truths).blocks, len(streams))
             state = engine.resume(runs._replace(memory=np.arange(len(streams), dtype=np.int32)), 1)
             columns = list(engine.readings(state, experiment.checkpoints))
@@ -212,9 +213,9 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
             name: np.stack([x[name] for x in columns], -1)[None, None] for name in columns[0]
         }
         drawn = members[None] - experiment.environments.is_random  # −1 for a random family
-        cost, kernels = (seconds.compiling, seconds.running), ((label, engine.name),)
-        shard = Shard(range(len(streams)), drawn, metrics, cost, kernels=kernels)
-        return result_of(study, [shard], Pool().device)
+        cost, ran_on = (seconds.compiling, seconds.running), ((label, engine.name, engine.device),)
+        shard = Shard(range(len(streams)), drawn, metrics, cost, ran_on=ran_on)
+        return result_of(study, [shard])
 
 
 class Outside(Agent):

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jaxtyping import Float, Int
 
-from gril_jax._core import _random
 from gril_jax._core._checks import check_shape
-from gril_jax._core._random import Key
 from gril_jax._core._records import Array
-from gril_jax._core._vectors import from_top
-from gril_jax._core._weighted import draw_member
+from gril_jax._fast import _gamma
+from gril_jax._fast._random import Key
+from gril_jax._fast._vectors import from_top
+from gril_jax._fast._weighted import draw_member
 
 __all__ = ["categorical", "dirichlet", "gamma"]
 
@@ -21,10 +21,10 @@ def categorical(key: Key, log_weights: Float[Array, " K"]) -> Int[Array, ""]:
 
 def gamma(key: Key, shape: Float[Array, "*K"]) -> Float[Array, "*K"]:
     """A Gamma draw of scale 1 for each entry of `shape`, to float32's precision."""
-    return jnp.exp(_random.log_gammas(key, jnp.asarray(shape)).astype(float))
+    return jnp.exp(_gamma.log_gammas(key, jnp.asarray(shape)).astype(float))
 
 
 def dirichlet(key: Key, concentration: Float[Array, "*rows K"]) -> Float[Array, "*rows K"]:
     """A distribution for each row. With K = 2, its entries are Beta draws."""
     check_shape("concentration", rows := jnp.asarray(concentration), (..., None))
-    return _random.dirichlet(key, rows)
+    return _gamma.dirichlet(key, rows)

@@ -11,7 +11,7 @@ import pytest
 import gril_jax as gril
 from gril_jax._core import _xla
 from gril_jax._core._compiling import jit
-from gril_jax._core._linear import solve_dominant
+from gril_jax._fast._linear import solve_dominant
 
 
 def test_a_reduction_after_a_product_is_right(x64, optimised):

@@ -102,7 +102,7 @@ def test_the_posterior_is_bayes_update(x64):
 def test_my_own_loop_takes_a_studys_steps(made, agent, discount, x64, monkeypatch):
     settings = {"discount": discount, "steps": 60}
     traced = gril.trace(made, agent, truth=2, **settings).isel(agent=0)
-    stream = int(gril._core._random.streams(0, np.array([2]), np.array([0]))[0])
+    stream = int(gril._fast._random.streams(0, np.array([2]), np.array([0]))[0])
     monkeypatch.setattr("gril_jax._simulate.halves", lambda _: jnp.array(divmod(stream, 2**32)))
     init, step = F.interaction(made, agent, **settings)
     state, seen = jax.lax.scan(lambda x, _: step(x), init(jax.random.key(0), 2), length=61)

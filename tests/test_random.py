@@ -5,7 +5,7 @@ from scipy import stats
 
 import gril_jax as gril
 from gril_jax._core import _random, _weighted
-from gril_jax._core._counted import GroupedLogs
+from gril_jax._fast._counted import GroupedLogs
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -1,6 +1,7 @@
 """What `gril run` and `gril check` do with a study, and print about it. It is slow to import."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ from gril_jax._results._storage._folder import commit_sweep, identity_of
 from gril_jax._results._storage._netcdf import RESULT, open_verified
 from gril_jax._results._storage._sweeps import Point, point_of
 from gril_jax._study._provenance import guarantees
-from gril_jax._study._storing import StoreOptions, store
+from gril_jax._study._storing import StoreOptions, store, store_each
 from gril_jax._study._study import Study
 from gril_jax.discounts._discount import plan_lookahead
 from gril_jax.envs._tabular import Tabular
@@ -43,12 +44,24 @@ def run_sweep(
     options: StoreOptions,
     quiet: bool,
 ) -> None:
-    def results() -> Iterator[tuple[Point, pd.DataFrame]]:
+    waiting = deque[Point]()  # that have been handed over, and are not yet stored
+
+    def titled() -> Iterator[tuple[str, Study, Path]]:
         for values, study in studies:
             with inside(described(values)):
                 point = point_of(values, study.digest)
-            title, folder = described(values), out / point.folder
-            yield point, run_one(title, study, folder, options, quiet, brief=True)
+            waiting.append(point)
+            if not quiet:
+                _announce(described(values), study, options)
+            yield described(values), study, out / point.folder
+
+    def results() -> Iterator[tuple[Point, pd.DataFrame]]:
+        for summary in store_each(titled(), options):
+            point = waiting.popleft()
+            if not quiet:
+                print(printable(f"\n{described(point.values)}"))
+                _print_result(summary, out / point.folder)
+            yield point, summary
 
     identity, table = identity_of(source.digest, options.part), source.with_absolute_paths
     commit_sweep(
@@ -56,25 +69,22 @@ def run_sweep(
     )
 
 
-def run_one(
-    title: str, study: Study, out: Path, options: StoreOptions, quiet: bool, brief: bool = False
-) -> pd.DataFrame:
-    """`brief`, for a point of a sweep, puts a title above its table, and gives no advice."""
-    runs, steps = study.experiment.runs, study.experiment.steps
+def run_one(title: str, study: Study, out: Path, options: StoreOptions, quiet: bool) -> None:
     if not quiet:
-        share = f"part {options.part.number} of {options.part.of} of " if options.part else ""
-        share += "up to " * bool(study.experiment.until)
-        say(f"{title}: {share}{runs:,} runs of {steps:,} steps on {options.pool.device}")
+        _announce(title, study, options)
     with inside(title):
         summary, _ = store(study, out, options)
     if not quiet:
-        print(printable(f"\n{title}\n") * brief, end="")
         _print_result(summary, out)
-    if not (quiet or brief):
-        last = summary[(summary["metric"] == "regret") & (summary["t"] == steps)]
+        last = summary[(summary["metric"] == "regret") & (summary["t"] == study.experiment.steps)]
         if (last["stderr"] > last["mean"].abs() / 50).any() and study.could_average:
             print('For the same mean with far less noise, add metrics = ["expected_regret"]')
-    return summary
+
+
+def _announce(title: str, study: Study, options: StoreOptions) -> None:
+    share = f"part {options.part.number} of {options.part.of} of " if options.part else ""
+    share += "up to " * bool(study.experiment.until)
+    say(f"{title}: {share}{study.experiment.runs:,} runs of {study.experiment.steps:,} steps")
 
 
 @contextmanager
@@ -110,6 +120,7 @@ def _print_result(summary: pd.DataFrame, out: Path) -> None:
     with open_verified(out / RESULT) as result:
         explained = _print_means(_tables.last_rows(summary), columns_in(result))
         _print_differences(result, explained)
+        print(printable(f"It ran on {details_of(result)['device']}"))
 
 
 def _print_means(last: pd.DataFrame, columns: dict[str, Column]) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gril_jax._core._errors import InputError, unknown
+from gril_jax._core._errors import InputError
 
 if TYPE_CHECKING:
     from gril_jax._experiments._sweep import ExperimentFile
@@ -32,14 +32,15 @@ Device = Annotated[str | None, option("cpu|gpu", "By default a GPU, if JAX finds
 
 def use_device(device: str | None) -> None:
     """Choose the platform. Call it before JAX starts."""
-    if device not in (None, "cpu", "gpu"):
-        raise unknown("device", device, ["cpu", "gpu"])
     import jax
 
+    from gril_jax._core._devices import on_device
+
     if device == "cpu":
-        jax.config.update("jax_platforms", "cpu")
-    if device == "gpu" and jax.default_backend() != "gpu":
-        raise InputError('JAX finds no GPU; for an NVIDIA one, pip install "jax[cuda13]"')
+        jax.config.update("jax_platforms", "cpu")  # so that no GPU's memory is taken
+    on_device(device)  # which refuses one that is not there
+    if device == "gpu":
+        jax.config.update("jax_default_device", "gpu")
 
 
 def read(file: Path | None, example: str | None, changes: list[str] | None) -> "ExperimentFile":

@@ -2,16 +2,20 @@
 
 import os
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeAlias
 
 import jax
 
+from gril_jax._core import _checks
+from gril_jax._core._errors import InputError
 from gril_jax._core._limits import cores
 from gril_jax._core._settings import option
 
 Device: TypeAlias = Any  # one of JAX's
 
+# With fewer runs than this for each of the host's cores, an H100 mostly waits for its launches.
+_RUNS_TO_A_CORE, _MOST_CORES = 1024, 16
 _COUNT_FLAG = re.compile(r"xla_force_host_platform_device_count=(\d+)")
 _TRACED_FOR = jax.make_user_context()  # its value is a part of the key of each of JAX's caches
 
@@ -34,6 +38,23 @@ def devices() -> tuple[Device, ...]:
     return (first,) if one_chosen else tuple(jax.local_devices(backend=first.platform))
 
 
+def devices_for(runs: float) -> tuple[Device, ...]:
+    """`devices`, or the CPU's if so many `runs` would leave a GPU idle and none was asked for."""
+    if jax.default_device.value is None and runs < _RUNS_TO_A_CORE * min(cores(), _MOST_CORES):
+        with suppress(RuntimeError), on_device("cpu"):  # JAX may have been started without a CPU
+            return devices()
+    return devices()
+
+
+def on_device(device: str | None) -> AbstractContextManager[Any]:
+    """Within, studies run on that kind of device, "cpu" or "gpu". None leaves the choice open."""
+    if device is None:
+        return nullcontext()
+    if _checks.choice("device", device, ["cpu", "gpu"]) == "gpu" and jax.default_backend() != "gpu":
+        raise InputError('JAX finds no GPU; for an NVIDIA one, pip install "jax[cuda13]"')
+    return jax.default_device(device)
+
+
 def _stated_cpu_devices() -> int:
     flag = _COUNT_FLAG.search(os.environ.get("XLA_FLAGS", ""))
     return max(option("jax_num_cpu_devices"), 0) or (int(flag[1]) if flag else 0)
@@ -51,3 +72,8 @@ def traced_for(platform: str) -> AbstractContextManager[None]:
 def platform_traced_for(device: Device | None = None) -> str:
     """The platform that `traced_for` has set, or else that of `device` or the default device."""
     return str(_TRACED_FOR.value or (device or default_device()).platform)
+
+
+def on_gpu() -> bool:
+    """Whether the primitives that are being traced should take their forms for a GPU."""
+    return platform_traced_for() != "cpu"

@@ -126,6 +126,14 @@ def size_of(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
 
 
+def is_key(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key))
+
+
+def key_as_data(leaf: Array) -> Array:
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
 T = TypeVar("T", covariant=True)
 Tree = TypeVar("Tree")
 

@@ -2,7 +2,7 @@
 
 `Thompson.prepare` makes a `Sampler` of three parts, and Algorithm 1 is these calls. The first
 column is `kernel="reference"`: `_reference.resample_if_due`, then `_reference.step`. The second is
-a CPU's default on small MDPs such as `river_swim`, for epochs of over 4 steps: `Packed.advance`,
+the default on small MDPs such as `river_swim`, for epochs of over 4 steps: `Packed.advance`,
 in which counts of outcomes stand in for the weights. Tests check that both take the same steps.
 
                                             a step at a time      an epoch at a time

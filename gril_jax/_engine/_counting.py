@@ -4,7 +4,6 @@ They take an epoch in three stages: `resample`; walk, and only count each step's
 the counts. A *move* is a flat index into [state, action, outcome]. `Lookups` is the plainest.
 """
 
-import dataclasses
 from functools import partial, reduce
 from typing import NamedTuple, cast
 
@@ -14,10 +13,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Int, Shaped, UInt32, UInt64
 
-from gril_jax._core._random import Purpose, key_for, noise_for
 from gril_jax._core._records import NEVER, Array, Flag, Index, Indices, flat_index, pick
-from gril_jax._core._vectors import computed_once, count, select
 from gril_jax._engine._reference import Fault, Kernel, Run, Setup, checked_action
+from gril_jax._fast._loops import repeat
+from gril_jax._fast._random import Purpose, key_for, noise_for
+from gril_jax._fast._vectors import computed_once, count, select
 from gril_jax._tallies import Absorbing, CountedSteps, Memory
 from gril_jax.agents._protocol import Actor
 from gril_jax.envs._tabular import Mdps
@@ -147,14 +147,8 @@ def same_policy_until(actor: Actor, t: Index, stop: Index, longest: int) -> Inde
     return t + jnp.minimum(jnp.minimum(actor.epoch_end(t), stop) - t, steps)
 
 
-@dataclasses.dataclass(frozen=True)
 class Lookups(Kernel):
-    """Each step looks its action and its outcome up.
-
-    A GPU takes a `turn` of so many steps at once, of which those past the end do nothing.
-    """
-
-    turn: int = 0
+    """Each step looks its action and its outcome up."""
 
     name = "lookups"
 
@@ -172,18 +166,4 @@ class Lookups(Kernel):
             move = own.move(pick(leads_to, sofar.last), t)
             return Walked(move, count(sofar.counts, move, 1))
 
-        def listed(last: Index, t: Index) -> tuple[Index, Index]:
-            move = own.move(pick(leads_to, last), jnp.minimum(t, end - 1))
-            return (jnp.where(t < end, move, last),) * 2
-
-        def turn(carry: tuple[Index, Walked]) -> tuple[Index, Walked]:
-            t, sofar = carry[0] + jnp.arange(self.turn, dtype=jnp.int32), carry[1]
-            last, seen = lax.scan(listed, sofar.last, t, unroll=12)
-            counts = jnp.asarray(sofar.counts).at[seen].add(t < end, mode="promise_in_bounds")
-            return carry[0] + self.turn, Walked(last, counts)
-
-        if self.turn:
-            walked = lax.while_loop(lambda carry: carry[0] < end, turn, (first, start))[1]
-        else:
-            walked = lax.fori_loop(first, end, step, start)
-        return end, absorb(setup, first, end, resampled, run, walked)
+        return end, absorb(setup, first, end, resampled, run, repeat(first, end, step, start))

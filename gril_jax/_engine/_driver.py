@@ -1,32 +1,32 @@
 """The Python driver: windows of steps outside, and inside a thread for each core or GPU."""
 
 import functools
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from gril_jax._core._compiling import Program, shapes_of
-from gril_jax._core._devices import Device, devices
+from gril_jax._core._compiling import Program
+from gril_jax._core._devices import Device, describe, platform_traced_for
 from gril_jax._core._errors import InputError, inside
 from gril_jax._core._limits import cores
-from gril_jax._core._records import Array, is_built_in, size_of, windows
+from gril_jax._core._records import Array, is_built_in, is_key, key_as_data, size_of, windows
 from gril_jax._core._settings import option, own_settings
 from gril_jax._engine import _blocks
-from gril_jax._engine._blocks import Shape, bytes_of, deal, fetch, narrowed
-from gril_jax._engine._choice import choose, is_cheap_to_copy
-from gril_jax._engine._programs import METHODS, compiled, interpreted
-from gril_jax._engine._reference import Fault, Run, Setup, explained, start
+from gril_jax._engine._blocks import Dealt, Shape, Sizes, bytes_of, deal, fetch, narrowed
+from gril_jax._engine._choice import Choice, Work, choose, is_cheap_to_copy
+from gril_jax._engine._programs import METHODS, Tuning, compiled, interpreted, turns_to_unroll
+from gril_jax._engine._reference import Fault, Kernel, Run, Setup, explained
+from gril_jax._engine._stacking import differing, layout, leaves_by_place, stacks
 
 _PAUSE = 0.3  # seconds between returns to Python, where progress shows and Ctrl-C is heard
-_CALL_BYTES = 2**27  # of a device's runs in one call, idle memory included
 _HOT_COUNTS = 2**12  # bytes of a tally; in a larger one, a run soon keeps to a small part
 
 
@@ -34,91 +34,128 @@ class State(NamedTuple):
     """Some runs, before step `t`."""
 
     t: int
-    runs: int
+    runs: int  # of all setups together
     blocks: list[Run]
-    used: list[int]  # how many of each block's turns hold runs
+    dealt: Dealt
+
+
+@dataclass
+class _Window:
+    """The setups for some steps. Finding their arrays costs as much as a short call."""
+
+    steps: range
+    setup: Setup  # the first
+    shared: dict[Device, list[jax.Array]]  # its leaves
+    own: dict[int, np.ndarray]  # by their place among those, the arrays that differ, by setup
+    programs: dict[str, dict[Device, Program]] = field(default_factory=dict)  # by method
+    in_blocks: dict[int, list[Any]] = field(default_factory=dict)  # `own`, by the number of runs
 
 
 class Engine:
-    """Runs one agent. `advance` is its one primitive, and stopping never ends an epoch."""
+    """Runs one setup, or a stack of them. `advance` is its one primitive.
+
+    Stopping never ends an epoch. In a stack, the runs of the first setup come first, and so on.
+    """
 
     def __init__(
-        self,
-        setup: Setup,
-        label: str,
-        runs: int,
-        kernel: str = "auto",
-        *,
-        keeping_memory: bool = False,
-        steps: float = math.inf,
-        checkpoints: int = 1,
-        grows: bool = False,
+        self, choices: Sequence[Choice], titles: Sequence[str], work: Work, on: tuple[Device, ...]
     ) -> None:
-        """Get ready for about `runs` runs at a time, of so many `steps` and `checkpoints`.
-
-        `grows` says that more runs may follow, so the study does not count as short.
-        """
-        self.label, self._on = label, devices()
-        self._debugging = option("jax_disable_jit") and not is_built_in(setup)
-        self._choose = partial(
-            choose,
-            platform=self._on[0].platform,
-            runs=math.ceil(runs / len(self._on)),
-            wanted="reference" if self._debugging else kernel,
-            keeping_memory=keeping_memory,
-            steps_per_call=steps / checkpoints,
-        )
-        self._given, (self.name, self._kernel, self._setup) = setup, self._choose(setup)
+        """`titles` say whose each setup is, in errors."""
+        self._titles, self._work, self._on = titles, work, on
+        self._kernel = choices[0].kernel
+        self._setups = [choice.setup for choice in choices]
         self._placed: dict[int, tuple[Any, Any]] = {}  # arrays and their copies on the devices
-        self._current, self._stride = _Window(range(0), setup, {}, {}), 1
-        self.layout = layout(self._setup)
+        self._differing: set[int] = set()  # it only grows, so that no window compiles again
+        self._current: _Window | None = None
+        self._stride = 1
+        self.layout = layout(self._setups[0])
         self.run_bytes = size_of(self.layout)
-        counts = jax.tree.leaves(self.layout.tallied)
-        pace = self._setup.actor.pace()
-        untouched = pace.idle + sum(max(size_of(x) - _HOT_COUNTS, 0) for x in counts)
-        busy = int((self.run_bytes - untouched) * self._kernel.busy_share) + untouched // 64
-        busy += 2 * pace.scratch
-        turns, width = _blocks.block_shape(self._on, runs, busy, math.inf if grows else steps)
-        turns = min(turns, max(_CALL_BYTES // (width * self.run_bytes), 1))
-        # Each turn is copied out of its block and back, unless it is the only one.
-        self._lay_out(Shape(turns if is_cheap_to_copy(pace, steps / checkpoints) else 1, width))
-        if self._debugging:
-            self._on, self._shape = self._on[:1], Shape(1, 1)
-        elif self._on[0].platform != "cpu":
-            self._lay_out(Shape(turns, narrowed(self._on[0], width, self._bytes_at)))
+        self._interpreting = _is_debugged(self._setups[0])
+        self._lay_out(self._best_shape())
+
+    @classmethod
+    def of(cls, setup: Setup, label: str, work: Work) -> Self:
+        """For the one agent `label`."""
+        ((_, engine),) = cls.for_each([setup], [f"agents.{label}"], work)
+        return engine
+
+    @classmethod
+    def for_each(
+        cls, setups: Sequence[Setup], titles: Sequence[str], work: Work
+    ) -> Iterator[tuple[list[int], Self]]:
+        """The indices of the `setups` in each stack, and its engine."""
+        if any(map(_is_debugged, setups)):
+            for index, (setup, title) in enumerate(zip(setups, titles, strict=True)):
+                (stack,) = stacks([setup], plain := work._replace(kernel=Kernel.name))
+                yield [index], cls([stack.choices[0]], [title], plain, stack.on[:1])
+            return
+        for choices, on in stacks(setups, work):
+            yield list(choices), cls([*choices.values()], [titles[i] for i in choices], work, on)
+
+    @property
+    def name(self) -> str:
+        """Its kernel's."""
+        return self._kernel.name
+
+    @property
+    def device(self) -> str:
+        return describe(self._on)
+
+    @property
+    def platform(self) -> str:
+        return platform_traced_for(self._on[0])
 
     @property
     def block(self) -> int:
         """How many runs fill a block on every thread."""
-        return math.prod(self._shape) * len(self._on)
+        return self._shape.turns * self._shape.width * len(self._on)
+
+    def _best_shape(self) -> Shape:
+        if self._interpreting:
+            return Shape(1, 1)
+        pace, counts = self._setups[0].actor.pace(), jax.tree.leaves(self.layout.tallied)
+        idle = pace.idle + sum(max(size_of(x) - _HOT_COUNTS, 0) for x in counts)
+        busy = int((self.run_bytes - idle) * self._kernel.busy_share) + idle // 64
+        own = size_of([x[0] for x in self._window(1).own.values()])
+        sizes = Sizes(self.run_bytes, busy + 2 * pace.scratch, own)
+        shape = _blocks.block_shape(self._on, self._work, len(self._setups), sizes)
+        if self._on[0].platform != "cpu":
+            return Shape(1, narrowed(self._on[0], shape.width, self._bytes_at)).in_strips(
+                self._work.runs
+            )
+        # Each turn is copied out of its block and back, unless it is the only one.
+        return shape if is_cheap_to_copy(pace, self._work) else shape._replace(turns=1)
 
     def _lay_out(self, shape: Shape) -> None:
-        self._shape, setup = shape, windows(self._setup, 1)[0]
-        tiny = shape.width < 32 and shape.width * self._setup.actor.pace().scratch < 2**14
-        shared = partial(compiled, self._kernel, alone=len(self._on) == 1, tiny=tiny)
-        self._kernels = {device: shared(device).for_study(setup) for device in set(self._on)}
-        self._current.programs.clear()
+        self._shape, window = shape, self._window(1)
+        tuning = Tuning(
+            alone=len(self._on) == 1,
+            tiny=shape.width < 32 and shape.width * self._setups[0].actor.pace().scratch < 2**14,
+            unrolled=turns_to_unroll(self._kernel, self._work, len(self._setups), self.platform),
+        )
+        self._compiled = {
+            device: compiled(self._kernel, device, tuning).for_study(window.setup)
+            for device in set(self._on)
+        }
+        window.programs.clear()
 
     def _bytes_at(self, width: int) -> int:
-        self._lay_out(Shape(1, width))
+        self._lay_out(Shape(1, width).in_strips(self._work.runs))
         on_one = (x for x in self.programs() if x.device == self._on[0])
         return max(bytes_of(program.compile()) for program in on_one)
 
-    def use(self, setup: Setup) -> None:
+    def use(self, setups: Sequence[Setup]) -> None:
         """Go on with other arrays of the same shapes."""
-        if setup is not self._given:
-            self._given, before = setup, self._kernel
-            self._current = self._current._replace(steps=range(0))
-            self.name, self._kernel, self._setup = self._choose(setup)
-            if self._kernel != before:  # as when only some of a family's truths have ties
-                self._lay_out(self._shape)
+        choices = [choose(setup, self._work, self.platform) for setup in setups]
+        self._setups, self._current = [choice.setup for choice in choices], None
+        if choices[0].kernel != self._kernel:  # as when only some of a family's truths have ties
+            self._kernel = choices[0].kernel
+            self._lay_out(self._shape)
 
     def programs(self) -> Iterator[Program]:
         """The programs that this engine will run, the slowest to compile first."""
-        for name in () if self._debugging else METHODS:
-            with inside(f"agents.{self.label}"):
-                programs = self._programs(name, self._window(1))
-            yield from programs.values()
+        for name in () if self._interpreting else METHODS:
+            yield from self._programs(name, self._window(1)).values()
 
     def start(self, streams: Array, truths: Array) -> State:
         """One run for each stream, in the member of that place in `truths`."""
@@ -130,22 +167,24 @@ class Engine:
         return self._dealt(runs, t)
 
     def _dealt(self, by_run: Any, t: int) -> State:
-        runs = len(jax.tree.leaves(by_run)[0])
-        places, used = deal(runs, self._shape, len(self._on))
-        blocks = [
-            jax.device_put(jax.tree.map(itemgetter(rows), by_run), device)
-            for rows, device in zip(places, cycle(self._on))
-        ]
-        return State(t, runs, blocks, used)
+        runs, setups = len(jax.tree.leaves(by_run)[0]), len(self._setups)
+        dealt = deal(setups, runs // setups, self._shape, len(self._on))
+        return State(t, runs, self._in_blocks(by_run, dealt.places), dealt)
+
+    def _in_blocks(self, tree: Any, rows: Array) -> list[Any]:
+        """For each block, its `rows` of every array, on its device."""
+        parts = (jax.tree.map(itemgetter(own), tree) for own in rows)
+        return list(map(jax.device_put, parts, cycle(self._on)))
 
     def freeze(self, state: State) -> list[np.ndarray]:
-        """The state as plain arrays, which `thaw` takes on any machine."""
-        return jax.tree.leaves(fetch(jax.tree.map(key_as_data, state.blocks), state.runs))
+        """The state as plain arrays by run, which `thaw` takes on any machine."""
+        plain = jax.tree.map(key_as_data, state.blocks)
+        return jax.tree.leaves(fetch(plain, state.dealt.positions))
 
     def thaw(self, arrays: Sequence[Array], t: int) -> State:
         leaves, structure = jax.tree.flatten(self.layout)
         typed = [
-            jax.random.wrap_key_data(jax.numpy.asarray(x)) if _is_key(leaf) else x
+            jax.random.wrap_key_data(jax.numpy.asarray(x)) if is_key(leaf) else x
             for x, leaf in zip(arrays, leaves, strict=True)
         ]
         return self.resume(jax.tree.unflatten(structure, typed), t)
@@ -157,15 +196,12 @@ class Engine:
         """
         while state.t < stop:
             until = min(stop, self._window(state.t).steps.stop, state.t + self._stride)
-            began = time.perf_counter()
-            with inside(f"agents.{self.label}"):
-                blocks = self._each("advance", state, state.t, until)
-                self._check(blocks, until - 1)
-            pace = (until - state.t) / max(time.perf_counter() - began, 1e-6)
-            self._stride = int(np.clip(pace * _PAUSE, 1, 16 * self._stride))
-            taken = (until - state.t) * state.runs
-            state = state._replace(t=until, blocks=blocks)
-            if halts and halts(taken):
+            began, steps = time.perf_counter(), until - state.t
+            state = state._replace(t=until, blocks=self._each("advance", state, state.t, until))
+            self._check(state)
+            pace = steps / max(time.perf_counter() - began, 1e-6)
+            self._stride = int(min(max(pace * _PAUSE, 1), 16 * self._stride))
+            if halts and halts(steps * state.runs):
                 break
         return state
 
@@ -177,63 +213,65 @@ class Engine:
         """Advance the runs, and yield their metrics by run after each of these `steps`."""
         for t in steps:
             state = self.advance(state, int(t) + 1)
-            yield fetch(self.read(state), state.runs)
+            yield fetch(self.read(state), state.dealt.positions)
 
-    def _check(self, blocks: list[Run], t: int) -> None:
-        for faults in (jax.device_get(block.fault) for block in blocks if block.fault is not None):
-            for place in np.argwhere(faults.kind > 0):
-                raise InputError(explained(Fault(*(x[*place] for x in faults)), self._setup, t))
+    def _check(self, state: State) -> None:
+        if self.layout.fault is None:
+            return
+        faults = fetch([block.fault for block in state.blocks], state.dealt.positions)
+        for run in np.flatnonzero(faults.kind)[:1]:
+            owner, fault = run * len(self._setups) // state.runs, Fault(*(x[run] for x in faults))
+            cause = explained(fault, self._setups[owner], state.t - 1)
+            raise InputError(f"{self._titles[owner]}: {cause}")
 
     def _each(self, name: str, state: State, t: int, stop: int = 0) -> list[Any]:
-        """Call one of the kernel's methods on each block, with the setup for step `t`."""
+        """Call one of the kernel's methods on each block, with the setups for step `t`."""
         window = self._window(t)
         programs = self._programs(name, window)
+        if state.runs not in window.in_blocks:
+            window.in_blocks[state.runs] = self._in_blocks(window.own, state.dealt.owners)
 
-        def call(device: Device, block: Any, used: int) -> Any:
-            numbers = np.array([used, t, stop], np.int32)
-            with jax.enable_x64(True):
-                return jax.block_until_ready(
-                    programs[device](window.arrays[device], block, numbers)
-                )
+        def call(device: Device, own: Any, block: Any, used: int) -> Any:
+            arguments = window.shared[device], own, block, np.array([used, t, stop], np.int32)
+            with jax.enable_x64(True), inside(self._titles[0]):
+                return jax.block_until_ready(programs[device](*arguments))
 
         in_threads = len(self._on) > 1 and len(state.blocks) > 1
         each = _threads(len(self._on)).map if in_threads else map
-        return list(each(call, cycle(self._on), state.blocks, state.used))
+        own = window.in_blocks[state.runs]
+        return list(each(call, cycle(self._on), own, state.blocks, state.dealt.used))
 
-    def _programs(self, name: str, window: "_Window") -> dict[Device, Any]:
-        if self._debugging:
+    def _programs(self, name: str, window: _Window) -> dict[Device, Any]:
+        if self._interpreting:
             return {self._on[0]: partial(interpreted, name, window.setup)}
         if name not in window.programs:
-            window.programs[name] = {
-                device: kernel.program(name, window.setup, self.layout, self._shape)
-                for device, kernel in self._kernels.items()
-            }
+            given = name, window.setup, self._differing, self.layout, self._shape
+            with inside(self._titles[0]):
+                window.programs[name] = {k: x.program(*given) for k, x in self._compiled.items()}
         return window.programs[name]
 
-    def _window(self, t: int) -> "_Window":
-        """The setup for step `t`. Only arrays that the last window lacked go to the devices."""
-        if t in self._current.steps:
+    def _window(self, t: int) -> _Window:
+        """The setups for step `t`. Only arrays that the last window lacked go to the devices."""
+        if self._current and t in self._current.steps:
             return self._current
-        setup, end = windows(self._setup, t)
-        leaves, before, self._placed = jax.tree.leaves(setup), self._placed, {}
-        for leaf in leaves:
+        setups, ends = zip(*(windows(setup, t) for setup in self._setups), strict=True)
+        columns, before, self._placed = leaves_by_place(setups), self._placed, {}
+        for leaf, *_ in columns:
             if id(leaf) not in self._placed:
                 self._placed[id(leaf)] = before.get(id(leaf)) or (leaf, self._copies(leaf))
-        arrays = {x: [self._placed[id(leaf)][1][x] for leaf in leaves] for x in self._kernels}
-        self._current = _Window(range(t, end), setup, arrays, {})
+        shared = {x: [self._placed[id(leaf)][1][x] for leaf, *_ in columns] for x in set(self._on)}
+        self._differing |= differing(columns)
+        own = {place: np.stack(columns[place]) for place in self._differing}
+        self._current = _Window(range(t, min(ends)), setups[0], shared, own)
         return self._current
 
     def _copies(self, array: Array) -> dict[Device, jax.Array]:
-        return {device: jax.device_put(array, device) for device in self._kernels}
+        return {device: jax.device_put(array, device) for device in set(self._on)}
 
 
-class _Window(NamedTuple):
-    """The setup for some steps."""
-
-    steps: range
-    setup: Setup
-    arrays: dict[Device, list[jax.Array]]  # its leaves. Finding them costs as much as a short call
-    programs: dict[str, dict[Device, Program]]  # that have been looked up for it
+def _is_debugged(setup: Setup) -> bool:
+    """Whether it has a user's code, and the user has turned `jit` off."""
+    return option("jax_disable_jit") and not is_built_in(setup)
 
 
 @functools.cache
@@ -254,16 +292,3 @@ def compile_together(engines: Iterable[Engine]) -> None:
             jobs[program] = jobs.get(program) or threads.submit(compile, program)
         for job in jobs.values():
             job.result()
-
-
-def layout(setup: Setup) -> Run:
-    """The shapes and types of what one run carries."""
-    return shapes_of(start, windows(setup, 1)[0], np.uint64(0), np.int32(0))
-
-
-def _is_key(leaf: Array) -> bool:
-    return bool(jax.numpy.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key))
-
-
-def key_as_data(leaf: Array) -> Array:
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf

@@ -1,4 +1,4 @@
-"""Algorithm 1 on small MDPs, as a CPU runs it. The N runs are the last axis of every array.
+"""Algorithm 1 on small MDPs. The N runs are the last axis of every array.
 
 Between two draws the agent keeps to one policy, so the truth is a Markov chain. The kernel walks
 that chain and counts its steps, and then the agent and the metrics learn from the counts.
@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Shaped, UInt32
 
-from gril_jax._core._random import BareKey, Purpose, bits, outcome_number
 from gril_jax._core._records import Array, Index, pick
-from gril_jax._core._vectors import computed_once, move_axis, over_lanes, select
 from gril_jax._engine._counting import ActionTable, Walked, absorb, same_policy_until
 from gril_jax._engine._reference import Kernel, Run, Setup, resample
 from gril_jax._engine._words import MOST_STEPS, count_edges
+from gril_jax._fast._random import BareKey, Purpose, bits, outcome_number
+from gril_jax._fast._vectors import computed_once, move_axis, over_lanes, select
 from gril_jax.envs._tabular import Mdps
 
 
@@ -30,6 +30,7 @@ class Packed(Kernel):
 
     name = "packed"
     transposes = True
+    steps_for_one = 16
 
     def advance(self, setup: Setup, block: Run, t: Index, stop: Index) -> Run:
         actor, truths = setup.actor, cast(Mdps, setup.truths)

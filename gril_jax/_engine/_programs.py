@@ -1,10 +1,12 @@
 """A kernel's three methods as programs, each of which takes one block on one device.
 
-A program takes the setup's arrays, the block, and three numbers: how many of the block's turns are
-in use, the first step, and the step to stop before. So other numbers of runs and steps share it.
+A program takes the setup's arrays, those that each strip of a stack has of its own, the block, and
+three numbers: how many of the block's turns are in use, the first step, and the step to stop
+before. So other numbers of runs and steps share it.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,9 +22,13 @@ from gril_jax._core._records import Array, Index
 from gril_jax._core._xla import GRAPHS, QUICK, Options, cpu_options
 from gril_jax._engine import _reference
 from gril_jax._engine._blocks import Shape
+from gril_jax._engine._choice import Work
 from gril_jax._engine._reference import Kernel, Run, Setup
+from gril_jax._fast._loops import unrolled
 
 METHODS = ("advance", "read", "start")  # the slowest to compile first
+_GPU_RATE = 2e9  # steps a second: about an H100's, for a kernel that takes them one by one
+_LAUNCH_BOUND = 2**16  # runs. Fewer take a GPU as long, since the time is in launches
 
 
 class Compiled(NamedTuple):
@@ -32,56 +38,103 @@ class Compiled(NamedTuple):
         """The same functions, unless `setup` has a user's code, which each study traces again."""
         return Compiled({name: x.for_study(setup) for name, x in self.functions.items()})
 
-    def program(self, name: str, setup: Setup, run: Run, shape: Shape) -> Program:
-        """The method `name` for blocks of this `shape`, whose runs are like `run`."""
-        one = (run.stream, run.truth) if name == "start" else run
-        block = jax.tree.map(lambda x: x.update(shape=shape + x.shape), one)
-        return self.functions[name].program(setup, block, np.zeros(3, np.int32))
+    def program(self, name: str, setup: Setup, own: set[int], run: Run, shape: Shape) -> Program:
+        """The method `name` for blocks of this `shape`, whose runs are like `run`.
+
+        `own` are the places, among the setup's leaves, of those that differ between the strips.
+        """
+
+        def stacked(leaf: Any, *axes: int) -> Any:
+            one = jax.typeof(leaf)
+            return jax.ShapeDtypeStruct(axes + one.shape, one.dtype, weak_type=one.weak_type)
+
+        leaves, one = jax.tree.leaves(setup), (run.stream, run.truth) if name == "start" else run
+        arrays = {place: stacked(leaves[place], shape.turns, shape.strips) for place in own}
+        block = jax.tree.map(lambda x: stacked(x, shape.turns, shape.width), one)
+        return self.functions[name].program(setup, arrays, block, np.zeros(3, np.int32))
+
+
+class Tuning(NamedTuple):
+    """What changes how a kernel is compiled, and none of its steps."""
+
+    alone: bool  # whether no other thread calls programs
+    tiny: bool  # whether a turn is a few small runs
+    unrolled: int  # how many turns of a loop over steps or sweeps are written out
+
+
+def turns_to_unroll(kernel: Kernel, work: Work, setups: int, platform: str) -> int:
+    """On a GPU, unrolling saves launches and takes seconds to compile. A CPU gains nothing."""
+    if platform == "cpu" or work.steps == math.inf:
+        return 1
+    runs = max(setups * (work.study_runs or work.runs), _LAUNCH_BOUND)
+    seconds = runs * work.steps / (_GPU_RATE * kernel.steps_for_one)
+    return 1 if seconds < 10 else 4 if seconds < 60 else 8
 
 
 @functools.cache
-def compiled(kernel: Kernel, device: Device, *, alone: bool, tiny: bool) -> Compiled:
-    """`alone` says that no other thread calls programs, and `tiny` that a turn is a few runs."""
-
-    def over_turns(method: Callable[..., Any], steps: int, tuning: Options, **options: Any) -> Any:
+def compiled(kernel: Kernel, device: Device, tuning: Tuning) -> Compiled:
+    def over_turns(method: Callable[..., Any], steps: int, options: Options, **more: Any) -> Any:
         """`method` takes the setup, what the runs have of their own, and so many step numbers."""
-        turn = jax.jit(lambda *args: method(*args))  # noqa: TID251  # so that it is traced once
+        turn = jax.jit(partial(_over_strips, method))  # noqa: TID251  # so that it is traced once
 
         @functools.wraps(method, assigned=["__name__"])
-        def block(setup: Setup, runs: Any, numbers: Array) -> Any:
+        def block(setup: Setup, own: dict[int, Array], runs: Any, numbers: Array) -> Any:
             used, *t = numbers[: 1 + steps]
-            first, turns = _row(runs, 0), len(jax.tree.leaves(runs)[0])
-            if turns == 1:
-                return jax.tree.map(lambda x: x[None], turn(setup, first, *t))
-            in_place = method == kernel.advance
+            turns, in_place = len(jax.tree.leaves(runs)[0]), method == kernel.advance
+
+            def taken(i: Index, runs: Any) -> Any:
+                with unrolled(tuning.unrolled):
+                    return turn(setup, *_row((own, runs), i), *t)
 
             def take(i: Array, done: Any) -> Any:
-                found = turn(setup, _row(done if in_place else runs, i), *t)
                 put = partial(lax.dynamic_update_index_in_dim, index=i, axis=0)
-                return jax.tree.map(put, done, found)
+                return jax.tree.map(put, done, taken(i, done if in_place else runs))
 
             def blank(x: Any) -> Array:
                 return jnp.zeros((turns, *x.shape), x.dtype)
 
-            done = runs if in_place else jax.tree.map(blank, turn.eval_shape(setup, first, *t))
+            if turns == 1:
+                return jax.tree.map(lambda x: x[None], taken(0, runs))
+            done = (
+                runs if in_place else jax.tree.map(blank, jax.eval_shape(partial(taken, 0), runs))
+            )
             return lax.fori_loop(0, used, take, done)
 
-        return jit(block, tuning, device=device, **options)
+        return jit(block, options, device=device, **more)
 
-    tuned = cpu_options(threads=alone, barriers=not tiny)
+    tuned = cpu_options(threads=tuning.alone, barriers=not tuning.tiny)
     functions = {
-        "advance": over_turns(kernel.advance, 2, tuned | GRAPHS, donate_argnums=1),
+        "advance": over_turns(kernel.advance, 2, tuned | GRAPHS, donate_argnums=2),
         "read": over_turns(kernel.read, 1, tuned),
         "start": over_turns(kernel.start, 0, QUICK),
     }
     return Compiled(functions)
 
 
+def _over_strips(
+    method: Callable[..., Any], setup: Setup, own: dict[int, Array], runs: Any, *t: Index
+) -> Any:
+    """`method` on one turn, in which each strip has its `own` arrays in place of the setup's."""
+
+    def in_strip(own: dict[int, Array], runs: Any) -> Any:
+        leaves, structure = jax.tree.flatten(setup)
+        arrays = [own.get(place, leaf) for place, leaf in enumerate(leaves)]
+        return method(jax.tree.unflatten(structure, arrays), runs, *t)
+
+    strips = max(map(len, own.values()), default=1)
+    if strips == 1:
+        return in_strip(_row(own, 0), runs)
+    by_strip = jax.tree.map(lambda x: x.reshape(strips, len(x) // strips, *x.shape[1:]), runs)
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2), jax.vmap(in_strip)(own, by_strip))
+
+
 def _row(tree: Any, i: Index) -> Any:
     return jax.tree.map(partial(lax.dynamic_index_in_dim, index=i, keepdims=False), tree)
 
 
-def interpreted(name: str, setup: Setup, arrays: list[Array], block: Any, numbers: Array) -> Any:
+def interpreted(
+    name: str, setup: Setup, arrays: list[Array], own: Any, block: Any, numbers: Array
+) -> Any:
     """What the reference kernel's program gives for a block of one run, with nothing traced.
 
     A user's methods then get plain values, which they can print or stop at in a debugger.

@@ -12,8 +12,8 @@ from jaxtyping import Float, Int, UInt64
 
 from gril_jax._core._checks import is_ours
 from gril_jax._core._errors import InputError
-from gril_jax._core._random import Key, Purpose, key_for, noise_for
 from gril_jax._core._records import Array, Flag, Index, Record, is_built_in, pick, static
+from gril_jax._fast._random import Key, Purpose, key_for, noise_for
 from gril_jax._tallies import Count, Memory, Step, Tally
 from gril_jax.agents._posterior import outliving_refutation
 from gril_jax.agents._protocol import Actor
@@ -131,6 +131,7 @@ class Kernel:
 
     name: ClassVar[str] = "reference"
     transposes: ClassVar[bool] = False  # whether each call moves the runs to the last axis and back
+    steps_for_one: ClassVar[int] = 1  # about how many steps it takes while others take one
 
     @property
     def busy_share(self) -> float:

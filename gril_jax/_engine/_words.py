@@ -6,11 +6,11 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Int, UInt32
 
 from gril_jax._core._records import Array, Index
-from gril_jax._core._vectors import computed_once, select
+from gril_jax._fast._loops import repeat
+from gril_jax._fast._vectors import computed_once, select
 
 STATE_BITS, _COUNT_BITS = 4, 8
 MOST_STEPS = 2**_COUNT_BITS - 1  # of one walk, so that no count overflows
@@ -65,15 +65,15 @@ def count_edges(
         return word, count(carry[1], word, live)
 
     none = _pack(jnp.zeros_like(leads_to), _COUNT_BITS)
-    start = jnp.full(runs, edges << latest, jnp.uint32), none
-    word, counts = lax.fori_loop(0, -((first - end) // per_word), turn, start)
+    start: tuple[Array, Array] = jnp.full(runs, edges << latest, jnp.uint32), none
+    word, counts = repeat(jnp.int32(0), -((first - end) // per_word), turn, start)
     shifts = np.arange(0, 32, _COUNT_BITS, dtype=np.uint32)[None, :, None]
     counts = computed_once(((counts[:, None] >> shifts) & MOST_STEPS).astype(jnp.int32))
     return (word >> latest).astype(jnp.int32), counts.reshape(-1, runs)[:edges]
 
 
 def _pack(numbers: Int[Array, "K N"], bits: int) -> UInt32[Array, "W N"]:
-    """Small numbers side by side in words. A CPU shifts a vector of runs at once."""
+    """Small numbers side by side in words. One instruction shifts a vector of runs."""
     each = 32 // bits
     padded = jnp.pad(numbers.astype(jnp.uint32), ((0, -len(numbers) % each), (0, 0)))
     padded = computed_once(padded).reshape(-1, each, padded.shape[1])

@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,8 +23,6 @@ OPAQUE = "-opaque"  # ends the digest of a study whose traced program hides some
 _PIECE = 2**22  # the most numbers of one metric that are copied at once
 _ARRAY = "environments_"  # starts the name of a variable that holds one of the class's arrays
 
-_T = TypeVar("_T")
-
 
 class Notice(NamedTuple):
     """Something that a reader of the result should know. Code goes by `kind`, never by `text`."""
@@ -38,6 +35,16 @@ class Notice(NamedTuple):
         return self.text if self.agent is None else f"agents.{self.agent}: {self.text}"
 
 
+class Paused(NamedTuple):
+    """How far one agent has got in an unfinished shard."""
+
+    agent: int  # its index
+    first: int = 0  # the runs before this one have ended
+    t: int = 1  # the step before which the next ones are
+    kernel: str = ""  # that left them there
+    state: tuple[Any, ...] = ()  # their arrays
+
+
 class Shard(NamedTuple):
     """Consecutive runs of every agent and truth, which are stored together."""
 
@@ -45,8 +52,12 @@ class Shard(NamedTuple):
     member: NDArray[np.int32]  # each run's truth, by (truth, run)
     metrics: dict[str, NDArray[np.float64]]  # by (agent, truth, run, t), and any own axis
     seconds: Sequence[float] = (0.0, 0.0)  # of compiling, and of running
-    pending: tuple[NDArray[Any], ...] = ()  # the state to resume from, if the runs are unfinished
-    kernels: tuple[tuple[str, str], ...] = ()  # each agent and the kernel that ran it, in turn
+    pending: tuple[Paused, ...] = ()  # the agents that are unfinished
+    ran_on: tuple[tuple[str, ...], ...] = ()  # an agent, a kernel that ran it, and the device
+
+    def without_runs(self) -> "Shard":
+        """What is small enough to hold for every shard of a study."""
+        return self._replace(metrics={}, pending=())
 
 
 def outline(
@@ -183,17 +194,20 @@ def entry_of(result: xr.Dataset, name: str) -> xr.DataArray:
 
 
 def cost_details(shards: Sequence[Shard], results: Sequence[xr.Dataset] = ()) -> dict[str, Any]:
-    """The seconds and the kernels that all of these took, as a result's details list them."""
-    seconds, pairs = [x.seconds for x in shards], [pair for x in shards for pair in x.kernels]
+    """The seconds, kernels and devices that all of these took, as a result's details list them."""
+    seconds, ran = [x.seconds for x in shards], [used for x in shards for used in x.ran_on]
+    pairs, devices = [(agent, kernel) for agent, kernel, _ in ran], {device for *_, device in ran}
     for details in map(details_of, results):
         seconds.append((details["compile_seconds"], details["run_seconds"]))
         pairs += details["kernels"].items()
+        devices.update(details["device"].split("; "))
     kernels: dict[str, set[str]] = {}  # an agent has several only across kinds of device
     for agent, names in pairs:
         kernels.setdefault(agent, set()).update(names.split(", "))
     compiling, running = np.sum(seconds, axis=0).tolist()
     return {
         "kernels": {agent: ", ".join(sorted(names)) for agent, names in kernels.items()},
+        "device": "; ".join(sorted(devices)),
         "compile_seconds": compiling,
         "run_seconds": running,
     }
@@ -250,16 +264,6 @@ def arrays_for(table: str, arrays: dict[str, Any]) -> dict[str, Any]:
     """The `arrays` that belong to the `table` "environments" or "truths", by their keys there."""
     own = (key for key in arrays if key.startswith(TRUTHS) == (table == "truths"))
     return {key.removeprefix(TRUTHS): arrays[key] for key in own}
-
-
-def read_ahead(items: Iterable[_T]) -> Iterator[_T]:
-    """Yields the `items`, while another thread reads the next one from the disk."""
-    iterator = iter(items)
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, iterator, None)
-        while (item := coming.result()) is not None:
-            coming = reader.submit(next, iterator, None)
-            yield item
 
 
 POINT = "sweep.point"  # the coordinate that gives each point's place in the attribute `points`

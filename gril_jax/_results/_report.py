@@ -20,7 +20,7 @@ from gril_jax._results import _tables
 from gril_jax._results._dataset import columns_in, details_of, experiment_of
 from gril_jax._results._figures._plots import standard_figures, sweep_figures
 from gril_jax._results._statistics._intervals import REGRETS
-from gril_jax._results._statistics._summary import compare, summarise
+from gril_jax._results._statistics._summary import summarise, usual_differences
 from gril_jax._results._storage import _sweeps
 from gril_jax._results._storage._folder import claim, identity_in
 from gril_jax._results._storage._netcdf import SWEEP, open_result
@@ -85,7 +85,7 @@ def _section(result: xr.Dataset, summary: pd.DataFrame, *, drawn: bool) -> dict[
         "notices": details["notices"],
         "images": _images(standard_figures(result, summary)) if drawn else {},
         "means": _tables.wide(last[last["truth"].isin([*truths, "worst"])], ["agent", "truth"]),
-        "differences": _tables.wide(compare(end), ["agent", "baseline", "truth"]),
+        "differences": _tables.wide(usual_differences(end), ["agent", "baseline", "truth"]),
         "growth": TextTable(
             ["agent", "truth", "exponent"], _tables.regret_exponents(result.sel(truth=truths)), 2
         ),

@@ -26,12 +26,13 @@ from gril_jax._core._limits import core_ids, cores, power_of_two
 from gril_jax._core._settings import own_settings
 from gril_jax._results._dataset import Shard
 from gril_jax._study import _execute
-from gril_jax._study._execute import Job, Progress, Runner, steps_done
+from gril_jax._study._running import Job, Progress, Runner, steps_done
 from gril_jax._study._study import Study
 
 _HOST = "127.0.0.1"
 _CONNECT_SECONDS = 5
 _SMALLEST_SHARD = 64
+_ON_WORKERS = "Dask workers, on "
 
 
 @contextmanager
@@ -72,13 +73,10 @@ def joined(address: str) -> Iterator[_execute.Pool]:
 
 
 class Cluster(_execute.Pool):
+    is_local = False
+
     def __init__(self, client: Any) -> None:
         self.client = client
-        self._devices: set[str] = set()
-
-    @property
-    def device(self) -> str:
-        return "Dask workers" + "".join(f", on {device}" for device in sorted(self._devices))
 
     def split(self, study: Study, missing: list[range]) -> list[range]:
         """Shards as large as the workers' devices allow, but at least two for each worker."""
@@ -113,8 +111,7 @@ class Cluster(_execute.Pool):
             for job in islice(waiting, 2 * self._slots()):
                 submit(job)
             for future in running:
-                shard, device = future.result()
-                self._devices.add(device)
+                shard = future.result()
                 progress(steps_done(study, shard) - sent.pop(future)[1])
                 yield shard
                 if shard.pending:
@@ -197,10 +194,11 @@ def _versions() -> str:
     return f"gril_jax {gril_jax.__version__} and JAX {jax.__version__}"
 
 
-def _compute(name: str, versions: str, boxed: _BoxedJob, save_after: float) -> tuple[Shard, str]:
+def _compute(name: str, versions: str, boxed: _BoxedJob, save_after: float) -> Shard:
     if versions != _versions():
         raise InputError(f"a worker has {_versions()}, and this process has {versions}")
     plugin: Any = distributed.get_worker().plugins[name]
     with plugin.lock:
         shard = plugin.runner.compute(boxed.job, lambda _: None, save_after)
-    return shard, _execute.Pool().device
+    ran_on = ((*used[:2], _ON_WORKERS + used[2].removeprefix(_ON_WORKERS)) for used in shard.ran_on)
+    return shard._replace(ran_on=tuple(dict.fromkeys(ran_on)))

@@ -7,182 +7,28 @@ So the final number depends on the seed, and on no worker, clock or restart.
 import datetime
 import json
 import math
-import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-import jax
 import numpy as np
 import xarray as xr
 
 from gril_jax._core import _limits
-from gril_jax._core._compiling import timed
-from gril_jax._core._devices import describe, devices
 from gril_jax._core._errors import InputError
-from gril_jax._core._records import Array
 from gril_jax._core._settings import own_settings
-from gril_jax._engine._blocks import fetch
-from gril_jax._engine._driver import Engine, State, compile_together
+from gril_jax._core._threads import alongside
 from gril_jax._results._dataset import Notice, Shard, assemble, columns_of, cost_details
 from gril_jax._results._statistics._findings import with_findings
 from gril_jax._results._statistics._intervals import StudyFacts
 from gril_jax._results._statistics._summary import for_stopping
-from gril_jax._study import _experiment, _study
 from gril_jax._study._experiment import Experiment, Target
 from gril_jax._study._provenance import outline_of
+from gril_jax._study._running import Job, Progress, Runner, steps_done
 from gril_jax._study._study import Study
-
-Progress: TypeAlias = Callable[[int], None]  # is told how many more steps, over all runs, are done
-Job: TypeAlias = range | Shard  # runs to start, or a shard to go on with
-
-
-class Runner:
-    def __init__(self, study: _study.Study) -> None:
-        self.study = study
-        self._engines: dict[str, Engine] = {}
-        self._ready_for = 0  # the number of runs that the engines were compiled for
-
-    def compute(self, job: Job, progress: Progress, save_after: float = math.inf) -> Shard:
-        """The shard, which is still `pending` if it takes over `save_after` seconds."""
-        deadline = time.monotonic() + save_after
-
-        def should_pause(steps: int) -> bool:
-            progress(steps)
-            return time.monotonic() > deadline
-
-        try:
-            with own_settings(), timed() as seconds:
-                shard = self._continue(
-                    job if isinstance(job, Shard) else self._blank(job), should_pause
-                )
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise MemoryError(
-                "the device ran out of memory. Stop other programs on it, run fewer at once with "
-                "--part, use a smaller class or search depth, or choose --device cpu"
-            ) from error
-        compiling, running = shard.seconds
-        return shard._replace(seconds=(compiling + seconds.compiling, running + seconds.running))
-
-    def _blank(self, runs: range) -> Shard:
-        experiment = self.study.experiment
-        _, members = _experiment.assign(experiment, runs)
-        shape = (len(experiment.agents), *members.shape, len(experiment.checkpoints))
-        metrics = {k: np.full(shape + x.shape, np.nan) for k, x in self.study.columns.items()}
-        return Shard(runs, members - experiment.truths.is_random, metrics)
-
-    def _continue(self, shard: Shard, should_pause: Callable[[int], bool]) -> Shard:
-        """Run one agent after another, each on as many runs at once as `SHARD_BYTES` allows."""
-        study = self.study
-        streams, members = (x.ravel() for x in _experiment.assign(study.experiment, shard.runs))
-        setups, truths = study.setups_for(streams, members)
-        # Under `until`, blocks made for the most runs would be nearly all padding at first.
-        expected = len(shard.runs) if study.experiment.until else study.experiment.runs
-        if (runs := min(expected, study.shard_runs) * len(shard.member)) > self._ready_for:
-            self._ready_for = runs
-            made = partial(
-                Engine,
-                runs=runs,
-                kernel=study.experiment.kernel,
-                steps=study.last,
-                checkpoints=len(study.experiment.checkpoints),
-                grows=bool(study.experiment.until),
-            )
-            self._engines = {name: made(setup, name) for name, setup in setups.items()}
-            compile_together(self._engines.values())
-        place, *saved = shard.pending or [np.array([0, 0, 1])]
-        begun, first, t = place.tolist()
-        for row, (label, setup) in list(enumerate(setups.items()))[begun:]:
-            engine = self._engines[label]
-            engine.use(setup)
-            if shard.kernels[-1:] != (using := ((label, engine.name),)):
-                # What another kernel saved has another layout, so those runs start again.
-                shard, saved = shard._replace(kernels=shard.kernels + using), []
-            together = (
-                max(_study.SHARD_BYTES // (engine.run_bytes * engine.block), 1) * engine.block
-            )
-            while first < len(streams):
-                part = slice(first, first + (len(saved[0]) if saved else together))
-                # Runs of one truth go together, since they find the same members hopeless.
-                order = np.argsort(truths[part], kind="stable")
-                origins = streams[part][order], truths[part][order]
-                state, saved = engine.thaw(saved, t) if saved else engine.start(*origins), []
-                found = {
-                    k: x[row].reshape(len(streams), *x.shape[3:])[part]
-                    for k, x in shard.metrics.items()
-                }
-                state = self._run(
-                    label, state, found, np.argsort(order), members[part], should_pause
-                )
-                if state.t <= study.last:
-                    place = np.array([row, first, state.t])
-                    return shard._replace(pending=(place, *engine.freeze(state)))
-                first += state.runs
-            first = 0
-        return shard._replace(pending=())
-
-    def _run(
-        self,
-        label: str,
-        state: State,
-        found: dict[str, Array],
-        places: Array,
-        members: Array,
-        should_pause: Callable[[int], bool],
-    ) -> State:
-        """Fill in `found`, the metrics by (run, checkpoint), until the runs end or pause.
-
-        `places` says where in `state` each of those runs is.
-        """
-        study, engine = self.study, self._engines[label]
-        checkpoints = study.experiment.checkpoints
-
-        def collect(c: int, read: list[dict[str, Array]]) -> None:
-            column = fetch(read, places)
-            for name, shape in ((x.name, x.shape) for x in study.user_columns[label]):
-                if np.shape(column.get(name, ())) != (len(places), *shape):
-                    raise InputError(f"metrics: a tally must read {name}, of shape {list(shape)}")
-            for name, own in found.items():
-                values = column.get(name, column.get(study.columns[name].stand_in, np.nan))
-                # An agent may have only the first entries of a column, such as few representations.
-                own[:, c][*map(slice, np.shape(values))] = values
-            for run in np.flatnonzero(np.isnan(column.get("posterior_entropy", 0)))[:1]:
-                raise InputError(
-                    f"agents.{label}: its posterior is NaN by step {checkpoints[c]:,}, in a run of "
-                    f"the truth {study.experiment.truths.names[members[run]]}. It may have refuted "
-                    "every member"
-                )
-
-        with alongside() as then:
-            for c in range(np.searchsorted(checkpoints, state.t), len(checkpoints)):
-                state = engine.advance(state, int(checkpoints[c]) + 1, should_pause)
-                if state.t <= checkpoints[c]:
-                    return state
-                then(partial(collect, c, engine.read(state)))
-                if state.t <= study.last and should_pause(0):
-                    return state
-        state = engine.advance(state, study.last + 1, should_pause)
-        for metric in study.built_in if state.t > study.last else ():
-            end = fetch(engine.read(state), places) if metric.looks_ahead else {}
-            metric.finish(study.problem, study.experiment.agents[label], found, end)
-        return state
-
-
-def steps_done(study: _study.Study, job: Job) -> int:
-    """The steps that a job has taken so far, over all its agents, truths and runs."""
-    if not isinstance(job, Shard):
-        return 0
-    if not job.pending:
-        return len(job.runs) * study.run_steps
-    (row, first, t), streams, *_ = job.pending
-    return int((row * job.member.size + first) * study.last + len(streams) * (t - 1))
-
 
 SAVE_SECONDS = 60.0  # of work on a shard, after which its state is handed back to be saved
 
@@ -190,9 +36,7 @@ SAVE_SECONDS = 60.0  # of work on a shard, after which its state is handed back 
 class Pool:
     """Computes shards in this process. `_dask.Cluster` computes them on workers."""
 
-    @property
-    def device(self) -> str:
-        return describe(devices())
+    is_local = True
 
     def split(self, study: Study, missing: list[range]) -> list[range]:
         """Divide the `missing` runs into the runs of each shard."""
@@ -339,40 +183,78 @@ def compute(
     return wanted, done, notices
 
 
+class Missing(NamedTuple):
+    """What a sink lacks of some runs."""
+
+    done: dict[range, Shard]  # its shards among them, without their metrics
+    begun: list[range]  # those of them that are unfinished
+    absent: list[range]
+    steps: int  # that are still to be taken
+
+    @classmethod
+    def of(cls, study: Study, runs: range, sink: Sink) -> "Missing":
+        done, begun, absent, reached, steps = {}, [], [], runs.start, 0
+        for shard in sink.scan(runs):
+            if shard.runs.start >= reached and not (shard.pending and shard.runs.stop > runs.stop):
+                absent.append(range(reached, shard.runs.start))
+                done[shard.runs], reached = shard.without_runs(), shard.runs.stop
+                if shard.pending:
+                    begun.append(shard.runs)
+                    steps += len(shard.runs) * study.run_steps - steps_done(study, shard)
+        absent.append(range(reached, runs.stop))
+        return cls(done, begun, absent, steps + sum(map(len, absent)) * study.run_steps)
+
+    def jobs(self, study: Study, sink: Sink, pool: Pool) -> Iterator[Job]:
+        return chain(map(sink.get, self.begun), pool.split(study, self.absent))
+
+
 def _fill(study: Study, runs: range, sink: Sink, pool: Pool, display: Display) -> list[Shard]:
     """Make the sink cover `runs`. Each shard is put there while the next is computed."""
-    done, steps_left, missing, reached = {}, {}, [], runs.start
-    for shard in sink.scan(runs):
-        if shard.runs.start >= reached and not (shard.pending and shard.runs.stop > runs.stop):
-            missing.append(range(reached, shard.runs.start))
-            done[shard.runs], reached = shard._replace(metrics={}, pending=()), shard.runs.stop
-            if shard.pending:
-                whole = len(shard.runs) * study.run_steps
-                steps_left[shard.runs] = whole - steps_done(study, shard)
-    missing.append(range(reached, runs.stop))
-    if steps := sum(steps_left.values()) + sum(map(len, missing)) * study.run_steps:
-        jobs: Iterator[Job] = chain(map(sink.get, steps_left), pool.split(study, missing))
-        with display.bar(steps) as progress, alongside() as then:
+    missing = Missing.of(study, runs, sink)
+    if missing.steps:
+        jobs = missing.jobs(study, sink, pool)
+        with display.bar(missing.steps) as progress, alongside() as then:
             for shard in pool.run(study, jobs, progress, saving=sink.resumable):
                 writing = then(partial(sink.put, shard))
                 if shard.pending:  # its arrays are about to change
                     writing.result()
-                done[shard.runs] = shard._replace(metrics={}, pending=())
-    return sorted(done.values(), key=lambda shard: shard.runs.start)
+                missing.done[shard.runs] = shard.without_runs()
+    return sorted(missing.done.values(), key=lambda shard: shard.runs.start)
+
+
+def fill_together(sinks: Mapping[str, tuple[Sink, range]], display: Display) -> None:
+    """Compute side by side what small studies lack of some runs, so that they can be stacked.
+
+    `sinks` are by the studies' titles. One that lacks more than a single shard is left as it is.
+    """
+    jobs, steps = {}, 0
+    for title, (sink, runs) in sinks.items():
+        missing = Missing.of(sink.study, runs, sink)
+        if len(own := list(missing.jobs(sink.study, sink, Pool()))) == 1:
+            jobs[title], steps = own[0], steps + missing.steps
+    runner = Runner(*(sinks[title][0].study for title in jobs), titles=list(jobs))
+    with display.bar(steps) if jobs else nullcontext(lambda _: None) as progress:
+        unfinished = set(jobs)
+        while unfinished:
+            shards = runner.compute_each(list(jobs.values()), progress, SAVE_SECONDS)
+            jobs = dict(zip(jobs, shards, strict=True))
+            for title, shard in zip(jobs, shards, strict=True):
+                if title in unfinished and shard.ran_on:
+                    sinks[title][0].put(shard)
+                if not shard.pending:
+                    unfinished.discard(title)
 
 
 def complete(study: Study, pool: Pool, display: Display = Display()) -> xr.Dataset:
     """The study's result, in memory."""
     sink = Sink(study)
     _, done, notices = compute(study, range(study.experiment.runs), sink, pool, display)
-    return result_of(study, [sink.get(shard.runs) for shard in done], pool.device, notices)
+    return result_of(study, [sink.get(shard.runs) for shard in done], notices)
 
 
-def result_of(
-    study: Study, shards: Sequence[Shard], device: str, notices: Sequence[Notice] = ()
-) -> xr.Dataset:
+def result_of(study: Study, shards: Sequence[Shard], notices: Sequence[Notice] = ()) -> xr.Dataset:
     runs = range(shards[-1].runs.stop)
-    outline = outline_of(study, runs, notices, device=device, **cost_details(shards))
+    outline = outline_of(study, runs, notices, **cost_details(shards))
     result = assemble(outline, shards)
     details, findings = with_findings(result)
     notify(findings)
@@ -382,23 +264,3 @@ def result_of(
 def notify(notices: Iterable[Notice]) -> None:
     for notice in notices:
         warnings.warn(str(notice), stacklevel=5)  # the caller of `simulate`
-
-
-@contextmanager
-def alongside() -> Iterator[Callable[[Callable[[], None]], Future[None]]]:
-    """Yields a function that waits for the previous task, then starts a task in another thread.
-
-    A task's error is raised by the next call, or on leaving the context.
-    """
-    with ThreadPoolExecutor(1) as thread:
-        latest: list[Future[None]] = []
-
-        def then(task: Callable[[], None]) -> Future[None]:
-            for earlier in latest:
-                earlier.result()
-            latest[:] = [thread.submit(task)]
-            return latest[0]
-
-        yield then
-        for last in latest:
-            last.result()

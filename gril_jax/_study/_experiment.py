@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gril_jax._core import _checks, _limits, _random
+from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import Settings, as_table, has_user_code, is_ours
 from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._engine._choice import CHOICES
+from gril_jax._fast import _random
 from gril_jax._results._dataset import TRUTHS
 from gril_jax.agents import Agent
 from gril_jax.agents._problem import Feedback

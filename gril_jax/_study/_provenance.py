@@ -10,11 +10,11 @@ import xarray as xr
 from scipy.special import rel_entr
 
 import gril_jax
-from gril_jax._core._random import Key
 from gril_jax._core._records import Index, windows
 from gril_jax._core._settings import own_settings
 from gril_jax._core._sparse import reachable
 from gril_jax._engine._reference import Setup
+from gril_jax._fast._random import Key
 from gril_jax._results._dataset import Notice, notice_details, outline
 from gril_jax._results._statistics._intervals import FAR_LESS_LIKELY
 from gril_jax._study._experiment import Experiment, fixed_truths, possible_truths

@@ -1,23 +1,20 @@
 """Compute an experiment into a folder, going on from whatever the folder holds."""
 
-import io
-import json
 import re
 import shutil
 import warnings
 from collections import deque
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 import gril_jax
-from gril_jax._core._errors import DamagedError, InputError, shown
-from gril_jax._core._files import atomic
+from gril_jax._core._errors import DamagedError, InputError, inside, shown
 from gril_jax._core._limits import format_bytes
 from gril_jax._results import _dataset
 from gril_jax._results._basis import Basis
@@ -25,15 +22,18 @@ from gril_jax._results._dataset import Shard, details_of, metrics_of
 from gril_jax._results._storage._folder import Folder, claim, file_names, identity_of
 from gril_jax._results._storage._netcdf import (
     RESULT,
-    is_damage,
     open_result,
     open_verified,
     stored_shards,
     write_shards,
 )
-from gril_jax._study._execute import Display, Pool, Sink, compute, notify
+from gril_jax._results._storage._shards import read_shard, write_shard
+from gril_jax._study._execute import Display, Pool, Sink, compute, fill_together, notify
 from gril_jax._study._provenance import outline_of, versions
 from gril_jax._study._study import Study
+
+# Each holds a lock, and perhaps a result, as open files. A process on macOS may have only 256.
+_MOST_TOGETHER = 96
 
 
 class Part(NamedTuple):
@@ -65,38 +65,86 @@ class StoreOptions(NamedTuple):
 
 def store(study: Study, out: Path, options: StoreOptions) -> tuple[pd.DataFrame, int]:
     """Returns the summary, and the number of runs that were wanted. `out` may hold more."""
-    experiment, (pool, overwrite, plots, part, display) = study.experiment, options
+    with _opened(study, out, options) as sink:
+        return _completed(sink, options)
+
+
+def store_each(
+    studies: Iterable[tuple[str, Study, Path]], options: StoreOptions
+) -> Iterator[pd.DataFrame]:
+    """The summaries of studies that each have a title and a folder. Small ones run side by side."""
+    for batch in _batches(studies, options):
+        with ExitStack() as folders:
+            sinks = {}
+            for title, study, out in batch:
+                with inside(title):
+                    sinks[title] = folders.enter_context(_opened(study, out, options))
+            if len(sinks) > 1:
+                fill_together({k: (x, x.wanted) for k, x in sinks.items()}, options.display)
+            for title, sink in sinks.items():
+                with inside(title):
+                    summary, _ = _completed(sink, options)
+                yield summary
+
+
+def _batches(
+    studies: Iterable[tuple[str, Study, Path]], options: StoreOptions
+) -> Iterator[list[tuple[str, Study, Path]]]:
+    """Consecutive studies that are small enough to hold in memory together."""
+    batch: list[tuple[str, Study, Path]] = []
+    taken = 0.0
+    for title, study, out in studies:
+        experiment, share = study.experiment, 1.0
+        if options.pool.is_local and not experiment.until and experiment.runs <= study.shard_runs:
+            size = study.class_bytes + experiment.runs * study.run_bytes
+            share = max(size / study.shard_bytes, 1 / _MOST_TOGETHER)
+        if batch and (taken + share > 1 or title in (x for x, *_ in batch)):
+            yield batch
+            batch, taken = [], 0
+        batch.append((title, study, out))
+        taken += share
+    yield batch
+
+
+@contextmanager
+def _opened(study: Study, out: Path, options: StoreOptions) -> Iterator["ShardFiles"]:
+    """The study's folder, locked, with what it holds of the study."""
+    experiment, part, overwrite = study.experiment, options.part, options.overwrite
     wanted = part.runs(experiment.runs) if part else range(experiment.runs)
     _check_disk(out, (1 if experiment.until else len(wanted)) * study.run_bytes)
     identity = identity_of(study.digest, part, experiment.runs)
     names = file_names(study.columns.values()) + [f"{key}.npz" for key in experiment.classes]
     with (
         claim(out, identity, overwrite=overwrite, names=names) as folder,
-        closing(
-            ShardFiles(study, folder, _earlier_result(folder, study, wanted, overwrite), overwrite)
-        ) as sink,
+        closing(ShardFiles(study, folder, wanted, overwrite)) as sink,
     ):
-        runs, done, notices = compute(study, wanted, sink, pool, display)
-        if sink.earlier_runs > len(runs):
-            message = f"{out} holds {sink.earlier_runs:,} runs already, and keeps them all"
-            warnings.warn(message, stacklevel=3)
+        yield sink
 
-        def write(path: Path) -> None:
-            if sink.earlier_runs >= len(runs):
-                shutil.copy(out / RESULT, path)
-            else:
-                more = _dataset.cost_details(done, [] if sink.earlier is None else [sink.earlier])
-                more |= {"part": part} if part else {}
-                if sink.earlier is not None:
-                    before = details_of(sink.earlier)["versions"]
-                    more["versions"] = _dataset.joint_versions([before, versions()])
-                outline = outline_of(study, runs, notices, device=pool.device, **more)
-                notify(write_shards(outline, (sink.get(shard.runs) for shard in done), path))
-            sink.close()  # since the earlier result is about to be replaced
 
-        summary = folder.publish(write, plots=plots)
-        sink.clear(runs)
-        folder.tidy()
+def _completed(sink: "ShardFiles", options: StoreOptions) -> tuple[pd.DataFrame, int]:
+    """Compute what the folder lacks, and publish its files."""
+    study, folder = sink.study, sink.folder
+    runs, done, notices = compute(study, sink.wanted, sink, options.pool, options.display)
+    if sink.earlier_runs > len(runs):
+        message = f"{folder.path} holds {sink.earlier_runs:,} runs already, and keeps them all"
+        warnings.warn(message, stacklevel=4)
+
+    def write(path: Path) -> None:
+        if sink.earlier_runs >= len(runs):
+            shutil.copy(folder.path / RESULT, path)
+        else:
+            more = _dataset.cost_details(done, [] if sink.earlier is None else [sink.earlier])
+            more |= {"part": options.part} if options.part else {}
+            if sink.earlier is not None:
+                before = details_of(sink.earlier)["versions"]
+                more["versions"] = _dataset.joint_versions([before, versions()])
+            outline = outline_of(study, runs, notices, **more)
+            notify(write_shards(outline, (sink.get(shard.runs) for shard in done), path))
+        sink.close()  # since the earlier result is about to be replaced
+
+    summary = folder.publish(write, plots=options.plots)
+    sink.clear(runs)
+    folder.tidy()
     return summary, len(runs)
 
 
@@ -105,17 +153,15 @@ class ShardFiles(Sink):
 
     resumable = True
 
-    def __init__(
-        self, study: Study, folder: Folder, earlier: xr.Dataset | None, overwrite: bool
-    ) -> None:
-        self.study, self.out, self.earlier = study, folder.path, earlier
-        self.overwrite = overwrite
+    def __init__(self, study: Study, folder: Folder, wanted: range, overwrite: bool) -> None:
+        self.study, self.folder, self.wanted, self.overwrite = study, folder, wanted, overwrite
+        self.earlier = earlier = _earlier_result(folder, study, wanted, overwrite)
         self.path = folder.shard_folder
         self.earlier_runs = 0 if earlier is None else earlier.sizes["run"]
         self.pieces = [] if earlier is None else _dataset.pieces_of(earlier)
 
     def check_room(self, runs: int) -> None:
-        _check_disk(self.out, (runs - self.earlier_runs) * self.study.run_bytes)
+        _check_disk(self.folder.path, (runs - self.earlier_runs) * self.study.run_bytes)
 
     def scan(self, within: range) -> Iterator[Shard]:
         """The stored shards that start in `within`. A file that fails its checksums is deleted."""
@@ -124,7 +170,7 @@ class ShardFiles(Sink):
             yield from (_dataset.shard_of(self.earlier, runs, []) for runs in pieces)
         for runs in (x for x in self._ranges() if x.start in within[self.earlier_runs :]):
             try:
-                shard, basis = self._read(runs)
+                shard, basis = read_shard(self._file(runs), runs)
             except DamagedError:
                 warnings.warn(f"{self._file(runs)} is damaged, and is computed again", stacklevel=2)
                 self._file(runs).unlink()
@@ -138,35 +184,12 @@ class ShardFiles(Sink):
 
     def put(self, shard: Shard) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        arrays: dict[str, Any] = {x: getattr(shard, x) for x in ("member", "seconds", "kernels")}
-        arrays["basis"] = json.dumps(self.study.basis)
-        arrays |= {f"metric {name}": values for name, values in shard.metrics.items()}
-        arrays |= {f"pending {i}": values for i, values in enumerate(shard.pending)}
-        with atomic(self._file(shard.runs)) as partial, partial.open("wb") as file:
-            np.savez(file, **arrays)
+        write_shard(shard, self.study.basis, self._file(shard.runs))
 
     def get(self, runs: range) -> Shard:
         if self.earlier is not None and runs in self.pieces:
             return _dataset.shard_of(self.earlier, runs, self.study.columns)
-        return self._read(runs)[0]
-
-    def _read(self, runs: range) -> tuple[Shard, Basis]:
-        content = io.BytesIO(self._file(runs).read_bytes())  # so that no later error is the disk's
-        try:
-            with np.load(content, allow_pickle=False) as stored:
-                arrays = dict(stored)
-            kernels, basis = arrays["kernels"].tolist(), Basis(*json.loads(str(arrays["basis"])))
-            member, seconds = arrays["member"], arrays["seconds"]
-        except Exception as error:  # a failed checksum has many types
-            if not is_damage(error):
-                raise
-            raise DamagedError(f"{self._file(runs)} is damaged") from None
-        metrics, pending = (
-            {key.removeprefix(word): x for key, x in arrays.items() if key.startswith(word)}
-            for word in ("metric ", "pending ")
-        )
-        state = tuple(pending.values())
-        return Shard(runs, member, metrics, seconds, state, tuple(map(tuple, kernels))), basis
+        return read_shard(self._file(runs), runs)[0]
 
     def close(self) -> None:
         if self.earlier is not None:

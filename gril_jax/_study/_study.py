@@ -21,9 +21,8 @@ from gril_jax._core._compiling import Program, afresh
 from gril_jax._core._devices import devices, traced_for
 from gril_jax._core._errors import InputError, inside
 from gril_jax._core._limits import power_of_two
-from gril_jax._core._records import Array, Index, is_built_in, size_of, windows
+from gril_jax._core._records import Array, Index, is_built_in, key_as_data, size_of, windows
 from gril_jax._core._settings import own_settings
-from gril_jax._engine._driver import key_as_data
 from gril_jax._engine._reference import Kernel, Setup
 from gril_jax._results._basis import Basis
 from gril_jax._results._dataset import OPAQUE, Notice
@@ -222,12 +221,14 @@ class Study:
         shard = min(self.shard_runs, self.experiment.runs) * self.run_bytes
         return self.class_bytes + 3 * shard + SHARD_BYTES
 
+    @property
+    def shard_bytes(self) -> int:
+        return _shard_bytes(devices()[0].platform)
+
     def shard_runs_on(self, platform: str) -> int:
         """The most runs in a shard: a power of 2."""
-        experiment, together, room = self.experiment, _CPU_SHARD, SHARD_BYTES
-        if platform != "cpu":
-            together, room = _GPU_SHARD, max(min(_GPU_SHARD_BYTES, _limits.memory() // 16), room)
-        size = self.run_bytes
+        experiment, size = self.experiment, self.run_bytes
+        together, room = _CPU_SHARD if platform == "cpu" else _GPU_SHARD, _shard_bytes(platform)
         if experiment.truths.is_random:  # each run also brings a truth, and its comparator
             model, states = self.problem.model, getattr(self.problem.model, "states", 1)
             size += 16 * size_of(model) + 8 * len(experiment.checkpoints) * states
@@ -421,6 +422,13 @@ class Study:
                     self.user_columns[label] += [] if metric in BUILT_IN else columns
             setups[label] = self.setup_of(label, problem.model, actor, tallies)
         return setups
+
+
+def _shard_bytes(platform: str) -> int:
+    """The most that a shard's metrics may take."""
+    if platform == "cpu":
+        return SHARD_BYTES
+    return max(min(_GPU_SHARD_BYTES, _limits.memory() // 16), SHARD_BYTES)
 
 
 def _tally(metric: Metric, problem: Problem, actor: Actor) -> Tally | None:

@@ -16,6 +16,7 @@ from gril_jax._core._compiling import Retraced, jit
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._records import Array
 from gril_jax._core._settings import own_settings
+from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
 from gril_jax._engine._reference import Setup
 from gril_jax._results._statistics._summary import summarise
@@ -56,7 +57,7 @@ class GradientEstimator:
         self._problem, self.truths = study.problem, study.problem.truths
         _ = study.problem.optimum  # refuses a class with no solver
         self._regret = Regret().prepare(study.problem, self.actor)
-        self._engine = Engine(self._setup(experiment.environments.prior), label, size)
+        self._engine = Engine.of(self._setup(experiment.environments.prior), label, Work(size))
 
     def _setup(self, prior: Float[Array, " M"]) -> Setup:
         actor = self.actor.replace(belief=self.actor.belief.replace(prior=prior))
@@ -65,7 +66,7 @@ class GradientEstimator:
 
     def batch(self, prior: Float[Array, " M"], runs: range) -> Batch:
         engine = self._engine
-        engine.use(self._setup(prior))
+        engine.use([self._setup(prior)])
         streams, members = (x.ravel() for x in _experiment.assign(self.experiment, runs))
         state, regret = engine.start(streams, members), np.zeros(len(members))
         gradient = np.zeros((len(members), len(prior)))

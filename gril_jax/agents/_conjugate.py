@@ -14,20 +14,10 @@ from jaxtyping import Float, Int, Shaped, UInt64
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import PerArm
 from gril_jax._core._errors import InputError
-from gril_jax._core._random import (
-    Key,
-    dirichlet,
-    gammas,
-    log_gammas,
-    noise_for,
-    normal,
-    normals,
-    split,
-    uniform,
-    word_of,
-)
 from gril_jax._core._records import Array, Index, Real, static
-from gril_jax._core._vectors import (
+from gril_jax._fast._gamma import dirichlet, gammas, log_gammas
+from gril_jax._fast._random import Key, noise_for, normal, normals, split, uniform, word_of
+from gril_jax._fast._vectors import (
     MOST_ARMS,
     MOST_FEATURES,
     across,

@@ -16,10 +16,11 @@ from jaxtyping import Float, Int, Integer
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import checked
 from gril_jax._core._errors import InputError, shown
-from gril_jax._core._random import Key, dirichlet, split
 from gril_jax._core._records import Array, Index, Real, pick
-from gril_jax._core._vectors import computed_once, count, from_top, logarithm, only_if, select
-from gril_jax._core._weighted import draw_member
+from gril_jax._fast._gamma import dirichlet
+from gril_jax._fast._random import Key, split
+from gril_jax._fast._vectors import computed_once, count, from_top, logarithm, only_if, select
+from gril_jax._fast._weighted import draw_member
 from gril_jax.agents import _needs
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Agent, Conditions, Pace

@@ -15,9 +15,9 @@ from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import checked
-from gril_jax._core._random import Key, normals
 from gril_jax._core._records import Array, Flag, Index, Real, flat_index, pick, static
-from gril_jax._core._vectors import count
+from gril_jax._fast._random import Key, normals
+from gril_jax._fast._vectors import count
 from gril_jax.agents import _needs
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Agent, Choosing, Pace

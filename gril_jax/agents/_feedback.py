@@ -11,9 +11,9 @@ from gril_jax._core._compiling import shapes_of
 from gril_jax._core._errors import InputError
 from gril_jax._core._limits import format_bytes
 from gril_jax._core._overriding import overrides
-from gril_jax._core._random import Key
 from gril_jax._core._records import Array, Flag, Formula, Index, Series, flat_index, size_of, static
-from gril_jax._core._rings import Ring, at_row, empty_ring, over_rows, with_row
+from gril_jax._fast._random import Key
+from gril_jax._fast._rings import Ring, at_row, empty_ring, over_rows, with_row
 from gril_jax._tallies import Memory
 from gril_jax.agents._problem import Feedback, Problem
 from gril_jax.agents._protocol import Actor, Conditions, Pace, pace_of, specialised

@@ -13,9 +13,9 @@ from jaxtyping import Bool, Float, Int
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import PerArm, checked
 from gril_jax._core._overriding import overrides
-from gril_jax._core._random import Key, one_of, uniform
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
-from gril_jax._core._vectors import across, computed_once, largest
+from gril_jax._fast._random import Key, one_of, uniform
+from gril_jax._fast._vectors import across, computed_once, largest
 from gril_jax.agents import _needs
 from gril_jax.agents._conjugate import (
     FORGOTTEN,

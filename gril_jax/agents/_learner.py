@@ -15,9 +15,9 @@ from gril_jax._core import _checks
 from gril_jax._core._checks import checked
 from gril_jax._core._errors import InputError
 from gril_jax._core._overriding import offers
-from gril_jax._core._random import Key, below, cumulative, draw_outcome, one_of, split, uniform
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Record, Series, static
-from gril_jax._core._vectors import log_prior
+from gril_jax._fast._random import Key, below, cumulative, draw_outcome, one_of, split, uniform
+from gril_jax._fast._vectors import log_prior
 from gril_jax.agents import _needs
 from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
 from gril_jax.agents._index import PosteriorMeans

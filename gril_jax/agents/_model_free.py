@@ -11,9 +11,10 @@ from jaxtyping import Bool, Float
 
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import checked
-from gril_jax._core._random import Key, gammas, normals, split, uniform
 from gril_jax._core._records import Array, Flag, Index, Real, pick, static
-from gril_jax._core._vectors import across, computed_once, count
+from gril_jax._fast._gamma import gammas
+from gril_jax._fast._random import Key, normals, split, uniform
+from gril_jax._fast._vectors import across, computed_once, count
 from gril_jax.agents import _needs
 from gril_jax.agents._index import best_action, law_of_best
 from gril_jax.agents._problem import Problem

@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from gril_jax._core._random import Key, below, cumulative, split, uniform, uniforms
 from gril_jax._core._records import Array, Flag, Index, Real, pick
-from gril_jax._core._vectors import computed_once, count, exponential, from_top, logarithm
+from gril_jax._fast._random import Key, below, cumulative, split, uniform, uniforms
+from gril_jax._fast._vectors import computed_once, count, exponential, from_top, logarithm
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Pace
 from gril_jax.agents._sampler import Belief, Evidence

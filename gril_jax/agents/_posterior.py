@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from gril_jax._core._errors import InputError
-from gril_jax._core._random import Key
 from gril_jax._core._records import NEVER, Array, Flag, Index, Record
-from gril_jax._core._vectors import from_top, log_prior
-from gril_jax._core._weighted import draw_member
+from gril_jax._fast._random import Key
+from gril_jax._fast._vectors import from_top, log_prior
+from gril_jax._fast._weighted import draw_member
 from gril_jax.envs._model import Filter, Model, Percept
 
 

@@ -13,8 +13,8 @@ from gril_jax._core import _checks
 from gril_jax._core._checks import Settings, checked, is_ours
 from gril_jax._core._errors import InputError
 from gril_jax._core._overriding import offers, overrides
-from gril_jax._core._random import Key, split
 from gril_jax._core._records import NEVER, Array, Flag, Index, Record
+from gril_jax._fast._random import Key, split
 from gril_jax._tallies import Memory
 from gril_jax.agents._needs import Need
 from gril_jax.agents._problem import Preparation, Problem
@@ -40,7 +40,7 @@ class Conditions(NamedTuple):
     """What is known of an actor's runs, which decides the shortcuts that it may take."""
 
     truths: Model
-    on_cpu: bool
+    cheap_draws: bool  # whether a draw from grouped counts costs no more than a step's update
     refutable: bool  # whether a truth may refute every member of the agent's class
     well_specified: bool  # whether every truth is a member to which the agent gives weight
     watched: bool  # whether a metric can tell identical actions apart, or read a hopeless member

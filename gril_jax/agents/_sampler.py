@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core._overriding import offers
-from gril_jax._core._random import Key, split
 from gril_jax._core._records import Array, Flag, Index, Record, is_built_in
-from gril_jax._core._vectors import only_if
-from gril_jax._core._weighted import WeightSums
+from gril_jax._fast._random import Key, split
+from gril_jax._fast._vectors import only_if
+from gril_jax._fast._weighted import WeightSums
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Conditions, Pace

@@ -9,7 +9,7 @@ from jaxtyping import Int
 from gril_jax._core._errors import InputError
 from gril_jax._core._overriding import is_plain
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Series, pick, static
-from gril_jax._core._vectors import count
+from gril_jax._fast._vectors import count
 from gril_jax.agents import _needs
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._sampler import Schedule

@@ -14,8 +14,8 @@ from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import PerArm, checked
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._overriding import is_plain, overrides
-from gril_jax._core._random import Key, split
 from gril_jax._core._records import Array, Index, pick, static
+from gril_jax._fast._random import Key, split
 from gril_jax.agents import _needs
 from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
 from gril_jax.agents._learner import Bayesian

@@ -12,10 +12,10 @@ from gril_jax._core import _limits
 from gril_jax._core._checks import is_ours
 from gril_jax._core._errors import InputError
 from gril_jax._core._overriding import offers, overrides
-from gril_jax._core._random import Key, below, one_of, split, uniform
 from gril_jax._core._records import NEVER, Array, Fixed, Flag, Index, Real, Series, pick, static
-from gril_jax._core._vectors import computed_once, from_top, largest, logarithm, row_of
-from gril_jax._core._weighted import draw_member
+from gril_jax._fast._random import Key, below, one_of, split, uniform
+from gril_jax._fast._vectors import computed_once, from_top, largest, logarithm, row_of
+from gril_jax._fast._weighted import draw_member
 from gril_jax.agents._index import best_action
 from gril_jax.agents._posterior import Posterior
 from gril_jax.agents._problem import Problem
@@ -337,8 +337,8 @@ class Replan(Use):
         return NEVER if self.shape[0] == 1 else None
 
     def specialised(self, conditions: Conditions) -> Self:
-        """A CPU needs no loop of known length, so one program serves every geometric discount."""
-        if not (self.stationary and conditions.on_cpu):
+        """A stationary sweep needs one weight, so one program serves every geometric discount."""
+        if not self.stationary:
             return self
         weights, depth = self.sweep.at(1)
         return self.replace(sweep=Fixed(Sweep(weights[:1], depth)))

@@ -19,8 +19,9 @@ from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import PerArm
 from gril_jax._core._compiling import jit
 from gril_jax._core._errors import InputError
-from gril_jax._core._random import Purpose, dirichlet, key_for, split
 from gril_jax._core._records import NEVER, Array
+from gril_jax._fast._gamma import dirichlet
+from gril_jax._fast._random import Purpose, key_for, split
 from gril_jax.envs import _class
 from gril_jax.envs._class import FamilyPrior, FiniteClass, RandomFamily, finite_class, kind
 from gril_jax.envs._drifting import DriftingCoins, drifting

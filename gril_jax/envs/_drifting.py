@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from gril_jax._core._random import Key, dirichlet, normals, split, uniform, uniforms
 from gril_jax._core._records import Array, Index, Real, pick, size_along
-from gril_jax._core._vectors import across, row_of
+from gril_jax._fast._gamma import dirichlet
+from gril_jax._fast._random import Key, normals, split, uniform, uniforms
+from gril_jax._fast._vectors import across, row_of
 from gril_jax.envs._class import FiniteClass, RandomFamily
 from gril_jax.envs._model import Model, Percept, World
 

@@ -15,10 +15,10 @@ from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import PerArm
 from gril_jax._core._compiling import jit
 from gril_jax._core._errors import InputError
-from gril_jax._core._random import Key, Purpose, key_for, normal, normals, split
 from gril_jax._core._records import Array, Index, Indices, Real, pick, size_along, static
-from gril_jax._core._vectors import computed_once, largest, row_of, times_vector
 from gril_jax._core._xla import QUICK
+from gril_jax._fast._random import Key, Purpose, key_for, normal, normals, split
+from gril_jax._fast._vectors import computed_once, largest, row_of, times_vector
 from gril_jax.envs._class import FamilyPrior, FiniteClass, RandomFamily, finite_class, kind
 from gril_jax.envs._drifting import DriftingGaussians, drifting
 from gril_jax.envs._model import Filter, Model, Percept, World, has

@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float, Int
 
 from gril_jax._core._errors import InputError
 from gril_jax._core._overriding import overrides
-from gril_jax._core._random import Key
 from gril_jax._core._records import Array, Index, Real, Record
+from gril_jax._fast._random import Key
 
 World: TypeAlias = Any  # one truth's state, as a pytree; agents never see it
 Filter: TypeAlias = Any  # every member's state or belief given the history, as a pytree

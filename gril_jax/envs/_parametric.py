@@ -16,10 +16,10 @@ from numpy.typing import ArrayLike
 from gril_jax._core import _checks, _limits
 from gril_jax._core._compiling import Retraced, afresh, jit
 from gril_jax._core._errors import InputError, inside, shown, tracing
-from gril_jax._core._random import Purpose, key_for
 from gril_jax._core._records import Array, is_built_in
 from gril_jax._core._settings import own_settings
 from gril_jax._core._xla import QUICK
+from gril_jax._fast._random import Purpose, key_for
 from gril_jax.envs._arrays import fill_forbidden, mdps
 from gril_jax.envs._class import FiniteClass, RandomFamily, finite_class, with_recipe
 from gril_jax.envs._model import Model, Percept

@@ -10,9 +10,9 @@ from jax.scipy.special import entr
 from jaxtyping import Float, Int, Shaped
 
 from gril_jax._core import _limits
-from gril_jax._core._random import Key, cumulative, draw_outcome, thresholds
 from gril_jax._core._records import Array, Index, Real, pick, size_along, static
-from gril_jax._core._vectors import across, belief_times, computed_once, logarithm
+from gril_jax._fast._random import Key, cumulative, draw_outcome, thresholds
+from gril_jax._fast._vectors import across, belief_times, computed_once, logarithm
 from gril_jax.envs._assignments import Entries
 from gril_jax.envs._model import Forecast, Form, Percept, Percepts
 

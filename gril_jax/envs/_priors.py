@@ -16,8 +16,8 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, Int
 
-from gril_jax._core._random import Key
 from gril_jax._core._records import Array, Flag, Index, Real, Record, flat_index, pick, static
+from gril_jax._fast._random import Key
 from gril_jax.envs._model import Percept
 from gril_jax.functional import Mdp
 

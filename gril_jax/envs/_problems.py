@@ -13,10 +13,11 @@ import scipy
 from jaxtyping import Float
 from numpy.typing import ArrayLike, NDArray
 
-from gril_jax._core import _checks, _limits, _random
+from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError, shown
-from gril_jax._core._random import Key
 from gril_jax._core._records import NEVER, Array, Real
+from gril_jax._fast import _random
+from gril_jax._fast._random import Key
 from gril_jax.envs import _class
 from gril_jax.envs._arrays import bandits, in_episodes, machines
 from gril_jax.envs._class import EnvironmentClass, FiniteClass, Reach, finite_class, kind

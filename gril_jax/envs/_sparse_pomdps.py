@@ -11,10 +11,10 @@ from jax.scipy.special import entr
 from jaxtyping import Float, Int
 
 from gril_jax._core import _limits
-from gril_jax._core._random import Key, thresholds, uniform
 from gril_jax._core._records import Array, Index, Record, pick, static
 from gril_jax._core._sparse import offsets, ranges
-from gril_jax._core._vectors import computed_once, logarithm
+from gril_jax._fast._random import Key, thresholds, uniform
+from gril_jax._fast._vectors import computed_once, logarithm
 from gril_jax.envs._assignments import Entries
 from gril_jax.envs._model import Forecast, Percept, Percepts
 from gril_jax.envs._pomdp_forms import HiddenState, Pomdps, number_percepts

@@ -12,8 +12,8 @@ from jaxtyping import Bool, Float, Int, Shaped, UInt
 
 from gril_jax._core import _limits
 from gril_jax._core._overriding import is_plain
-from gril_jax._core._random import Key, cumulative, draw_outcome, split, thresholds
 from gril_jax._core._records import NEVER, Array, Index, Indices, Record, pick, size_along, static
+from gril_jax._fast._random import Key, cumulative, draw_outcome, split, thresholds
 from gril_jax.envs._model import Filter, Forecast, Form, Model, Percept, Percepts
 from gril_jax.functional import Mdp
 

@@ -18,9 +18,9 @@ from scipy.special import softmax
 from gril_jax._core import _checks, _limits
 from gril_jax._core._compiling import jit
 from gril_jax._core._errors import InputError, inside, shown
-from gril_jax._core._random import Purpose, fold
 from gril_jax._core._records import Array, Index, windows
 from gril_jax._core._settings import own_settings
+from gril_jax._fast._random import Purpose, fold
 from gril_jax.agents import Agent, Problem
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass

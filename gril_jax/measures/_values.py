@@ -16,12 +16,14 @@ from numpy.typing import ArrayLike
 from gril_jax._core import _checks, _limits
 from gril_jax._core._compiling import jit, shapes_of, tuned_jit
 from gril_jax._core._errors import InputError, inside, shown
-from gril_jax._core._random import Purpose, fold, key_for, split
 from gril_jax._core._records import Array, Index, Real, pick, windows
 from gril_jax._core._settings import own_settings
 from gril_jax._engine._blocks import fetch
-from gril_jax._engine._driver import Engine, layout
+from gril_jax._engine._choice import Work
+from gril_jax._engine._driver import Engine
 from gril_jax._engine._reference import Run, Setup
+from gril_jax._engine._stacking import layout
+from gril_jax._fast._random import Purpose, fold, key_for, split
 from gril_jax._results._statistics._intervals import clopper_pearson
 from gril_jax._results._statistics._summary import estimate
 from gril_jax._study import _experiment
@@ -85,7 +87,7 @@ class Histories:
         streams, members = _experiment.assign(self.experiment, self.numbers)
         fit = min(_BATCH_BYTES // (64 + 32 * self.problem.form.filter_size), 2**17)
         size = min(max(fit // copies, 1), streams.size)
-        engine, batches = Engine(self._setup, self.label, size, keeping_memory=True), []
+        engine, batches = Engine.of(self._setup, self.label, Work(size, keeping_memory=True)), []
         for first in range(0, streams.size, size):
             # Pad, so that it compiles once.
             rows = np.minimum(np.arange(first, first + size), streams.size - 1)
@@ -137,8 +139,8 @@ class Brancher:
         grown = self._branch(past, tally, now.runs, np.int32(now.t), np.arange(self.branches))
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.device_get(grown))
         label, size = self._histories.label, runs * self.branches
-        engine = self._engine = self._engine or Engine(
-            self._setup, label, size, keeping_memory=True
+        engine = self._engine = self._engine or Engine.of(
+            self._setup, label, Work(size, keeping_memory=True)
         )
         (found,) = engine.readings(engine.resume(flat, now.t), [until - 1])
         return {name: x.reshape(runs, self.branches, *x.shape[1:]) for name, x in found.items()}
@@ -319,7 +321,7 @@ def _values(histories: Histories, until: int, now: Snapshot) -> dict[str, Array]
     """
     problem, runs = histories.problem, len(now.runs.stream)
     tally = DiscountedGap(problem.plan, StepWeights(problem.discount))
-    engine = Engine(Setup(problem.form, histories.actor, (tally,)), histories.label, runs)
+    engine = Engine.of(Setup(problem.form, histories.actor, (tally,)), histories.label, Work(runs))
     (found,) = engine.readings(engine.start(now.runs.stream, now.runs.truth), [until - 1])
     return {"value": _optimal(problem, now)[0] - found["gap"]}
 

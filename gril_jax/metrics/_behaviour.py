@@ -14,8 +14,8 @@ from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
 from gril_jax._core._overriding import is_plain, offers, overrides
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
-from gril_jax._core._vectors import count
-from gril_jax._core._weighted import WeightSums
+from gril_jax._fast._vectors import count
+from gril_jax._fast._weighted import WeightSums
 from gril_jax._tallies import Absorbing, CountedSteps, Memory, Step, Tally, truth_slots
 from gril_jax.agents._contexts import Representations, representation_weights
 from gril_jax.agents._particles import ParticleBelief

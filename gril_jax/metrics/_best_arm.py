@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float, UInt64
 
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError
-from gril_jax._core._random import Key, Purpose, key_for, split, word_of
 from gril_jax._core._records import Array, Index, Record
+from gril_jax._fast._random import Key, Purpose, key_for, split, word_of
 from gril_jax._tallies import Absorbing, CountedSteps, Memory, Step, Tally, arm_gap, require_arms
 from gril_jax.agents._conjugate import ArmTotals, Averages
 from gril_jax.agents._feedback import with_feedback

@@ -17,8 +17,8 @@ from gril_jax._core._checks import Settings
 from gril_jax._core._columns import Column
 from gril_jax._core._compiling import afresh
 from gril_jax._core._errors import InputError, shown, tracing
-from gril_jax._core._random import Key
 from gril_jax._core._records import NEVER, Array, Index, Timeline, static
+from gril_jax._fast._random import Key
 from gril_jax._tallies import Absorbing, CountedSteps, KahanSum, Memory, OutcomeCounts, Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent

@@ -25,7 +25,7 @@ from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
 from gril_jax._core._overriding import is_plain, overrides
 from gril_jax._core._records import NEVER, Array, Formula, Index, Real, Series, pick, static
-from gril_jax._core._vectors import computed_once, exponential, from_top
+from gril_jax._fast._vectors import computed_once, exponential, from_top
 from gril_jax._tallies import Absorbing, AtCheckpoints, CountedSteps, KahanSum, Memory, Step, Tally
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, largest_gap

@@ -19,9 +19,9 @@ from jaxtyping import Bool, Float, Int
 from gril_jax._core import _checks, _limits
 from gril_jax._core._errors import InputError, shown
 from gril_jax._core._overriding import overrides
-from gril_jax._core._random import Key, one_of
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, Record, Series, Timeline, pick
 from gril_jax._core._settings import own_settings
+from gril_jax._fast._random import Key, one_of
 from gril_jax._tallies import AtCheckpoints, KahanSum, Memory, Step, Tally, truth_slots
 from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount, lookahead, plan_lookahead
 from gril_jax.envs._model import Filter, Form, Model, World

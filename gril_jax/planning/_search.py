@@ -15,7 +15,6 @@ from gril_jax._core import _checks
 from gril_jax._core._checks import check_shape
 from gril_jax._core._compiling import jit
 from gril_jax._core._errors import InputError
-from gril_jax._core._random import Key, one_of
 from gril_jax._core._records import (
     NEVER,
     Array,
@@ -29,6 +28,7 @@ from gril_jax._core._records import (
     pick,
     static,
 )
+from gril_jax._fast._random import Key, one_of
 from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.envs._model import Filter, Forecast, Form
 from gril_jax.envs._pomdp_forms import Pomdps

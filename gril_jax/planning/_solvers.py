@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.special import log_ndtr
 
-from gril_jax._core._random import one_of
 from gril_jax._core._records import Array, Flag, Index, Real, Series, pick
+from gril_jax._fast._random import one_of
 from gril_jax.discounts._discount import Discount
 from gril_jax.discounts._epochs import StepWeights
 from gril_jax.envs._class import Effort, FiniteClass

@@ -7,6 +7,7 @@ import pytest
 import gril_jax as gril
 from gril_jax._core._records import windows
 from gril_jax._engine._blocks import fetch
+from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
 from gril_jax._engine._reference import Setup
 from gril_jax._experiments._build import AGENTS
@@ -50,14 +51,14 @@ def test_conformance(kind, form, x64):
         problem = Problem(LINEAR, None, 12)
     actor = agent.prepare(problem)
     assert all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(windows(actor, 1)[0]))
-    engine = Engine(
+    engine = Engine.of(
         Setup(
             problem.model,
             actor,
             (Recorder(actor, problem.model.members, problem.model.actions, 12),),
         ),
         "agent",
-        8,
+        Work(8),
     )
 
     def steps(streams, stops):

@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 
 import gril_jax as gril
-from gril_jax._engine._driver import Engine, layout
-from gril_jax._study._execute import Runner, prepare
+from gril_jax._engine._choice import Work
+from gril_jax._engine._driver import Engine
+from gril_jax._engine._stacking import layout
+from gril_jax._study._execute import prepare
 from gril_jax._study._experiment import Experiment
+from gril_jax._study._running import Runner
 from gril_jax.agents import Actor, Agent, EpsilonGreedy, QLearning, Thompson, Ucb1, Ucbvi
 from gril_jax.discounts import Geometric, Table
 from tests import oracle, plain_trials
@@ -64,12 +67,12 @@ def test_counts_in_bulk_take_the_same_steps(delay, batch):
         gril.simulate(RIVERS, agents, **run, kernel=x, feedback={"delay": delay, "batch": batch})
         for x in ("auto", "reference")
     )
-    assert set(json.loads(fast.attrs["details"])["kernels"].values()) == {"cpu-packed"}
+    assert set(json.loads(fast.attrs["details"])["kernels"].values()) == {"packed"}
     assert_same_runs(fast, plain)
 
 
 @pytest.mark.parametrize(
-    ("agent", "kernel"), [(Thompson(), "cpu-epochs"), (Thompson(epoch_length=1), "gpu-lockstep")]
+    ("agent", "kernel"), [(Thompson(), "epochs"), (Thompson(epoch_length=1), "epochs")]
 )
 def test_a_study_goes_on_from_a_saved_state_and_on_other_kernels(agent, kernel):
     run = {"discount": USUAL, "steps": 400, "runs": 16, "checkpoints": [3, 31, 32, 100, 101, 250]}
@@ -214,5 +217,5 @@ def test_a_long_log_is_not_copied_at_many_checkpoints(agent, checkpoints, transp
     at = np.linspace(2000, 1, checkpoints).round()
     run = {"discount": usual, "steps": 2000, "checkpoints": at, "feedback": {"delay": 1000}}
     (setup,) = prepare(Experiment.of(made, agent, **run)).setups.values()
-    engine = Engine(setup, "a", 256, steps=2000, checkpoints=checkpoints)
-    assert (engine.name in ("cpu-packed", "cpu-lanes")) == transposes
+    engine = Engine.of(setup, "a", Work(256, 2000, checkpoints))
+    assert (engine.name in ("packed", "lanes")) == transposes

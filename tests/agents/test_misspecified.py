@@ -36,8 +36,8 @@ def test_runs_go_on_and_say_so_under_each_kernel():
     with pytest.warns(UserWarning, match="% of its runs refuted every member"):
         fast, plain = (gril.simulate(made, agents, kernel=x, **run) for x in ("auto", "reference"))
     assert list(json.loads(fast.attrs["details"])["kernels"].values())[:2] == [
-        "cpu-lockstep",
-        "cpu-packed",
+        "lockstep",
+        "packed",
     ]
     assert_same_runs(fast, plain, ["regret", "refuted", "posterior_entropy"])
     assert "posterior_truth" not in fast

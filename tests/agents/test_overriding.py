@@ -8,7 +8,7 @@ import pytest
 
 import gril_jax as gril
 from gril_jax import agents as ag
-from gril_jax._engine._choice import choose
+from gril_jax._engine._choice import Work, choose
 from gril_jax._study._execute import prepare
 from gril_jax._study._experiment import Experiment
 from tests.agents.test_parts import Given, kernels
@@ -47,18 +47,18 @@ METHODS = [
 
 def chosen(agent, made=RIVERS):
     (setup,) = prepare(Experiment.of(made, agent, **RUN)).setups.values()
-    name, _, specialised = choose(setup, "cpu", 16)
-    return name, specialised.actor
+    kernel, specialised = choose(setup, Work(16))
+    return kernel.name, specialised.actor
 
 
 @pytest.mark.parametrize("part", PARTS)
 def test_an_override_of_any_method_turns_the_shortcuts_off(part, x64):
     """The kernels that remain call the methods of a step, as the reference does."""
-    assert chosen(thompson_with())[0] == "cpu-packed"
+    assert chosen(thompson_with())[0] == "packed"
     for name in (name for owner, name in METHODS if owner == part):
         mine = passing_on(PARTS[part], name)
         kernel, actor = chosen(thompson_with(**{part: mine}))
-        assert kernel not in ("cpu-packed", "cpu-lookups"), name
+        assert kernel not in ("packed", "lookups"), name
         assert type(actor if part == "sampler" else getattr(actor, part)) is mine, name
 
 
@@ -109,4 +109,4 @@ def test_a_subclass_may_offer_a_shortcut_again():
         def blank_draw(self):
             return super().blank_draw()
 
-    assert kernels(gril.simulate(RIVERS, thompson_with(belief=Named), **RUN)) == ["cpu-packed"]
+    assert kernels(gril.simulate(RIVERS, thompson_with(belief=Named), **RUN)) == ["packed"]

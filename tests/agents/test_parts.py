@@ -84,7 +84,7 @@ def test_the_engines_map_names_the_code_that_runs():
 def test_a_users_sampler_of_the_same_parts_gets_the_fast_walk():
     agents = {"mine": like_thompson(), "thompson": ag.Thompson()}
     result = gril.simulate(envs.river_swim(members=32), agents, discount=Geometric(0.9), steps=200)
-    assert kernels(result) == ["cpu-packed"] * 2
+    assert kernels(result) == ["packed"] * 2
     assert_same_runs(*(result.sel(agent=x) for x in agents))
 
 
@@ -142,7 +142,7 @@ def test_a_users_actor_that_says_so_gets_the_fast_walk():
         gril.simulate(made, Given(lambda _: Swimmer()), kernel=x, **run)
         for x in ("auto", "reference")
     )
-    assert kernels(fast) == ["cpu-lookups"]
+    assert kernels(fast) == ["lookups"]
     assert_same_runs(fast, plain)
 
 

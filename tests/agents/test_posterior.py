@@ -13,7 +13,7 @@ from gril_jax.discounts import Geometric
 from gril_jax.envs import Percept
 from tests.support import random_mdps
 
-ON_A_CPU = Conditions(None, on_cpu=True, refutable=False, well_specified=True, watched=False)
+ON_A_CPU = Conditions(None, cheap_draws=False, refutable=False, well_specified=True, watched=False)
 
 
 @given(st.integers(0, 10**6))

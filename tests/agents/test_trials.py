@@ -108,7 +108,7 @@ def test_the_recommendation_and_recent_regret_on_the_fast_walk():
     fast, slow = (
         gril.simulate(made, agent, **run, metrics=metrics, kernel=x) for x in ("auto", "reference")
     )
-    assert "cpu-packed" in fast.attrs["details"]
+    assert "packed" in fast.attrs["details"]
     np.testing.assert_allclose(fast["simple_regret"], slow["simple_regret"])
     assert set(np.unique(fast["wrong_arm"])) == {0, 1}
     totals = (fast["recent_regret"] * [4, 6, 20]).cumsum("t")

@@ -24,7 +24,7 @@ from gril_jax._experiments._file import read_table
 from gril_jax._results._storage._folder import claim
 from gril_jax._results._storage._sweeps import point_of
 from gril_jax._simulate import open_pool
-from gril_jax._study import _dask, _execute, _study
+from gril_jax._study import _dask, _execute, _running, _study
 from gril_jax._study._execute import complete, prepare
 from gril_jax._study._storing import ShardFiles, StoreOptions, store
 from gril_jax.planning._solvers import TableSolver
@@ -91,11 +91,14 @@ def plain(tmp_path_factory):
 def computed(cli, tmp_path, monkeypatch):
     """Sets up shards of 16 runs, and lists those that are begun."""
     write(tmp_path)
-    begun, blank = [], _execute.Runner._blank
+    begun, blank = [], _running._blank
+
+    def listing(study, job):
+        begun.extend([job] * isinstance(job, range))
+        return blank(study, job)
+
     monkeypatch.setattr(_study, "_CPU_SHARD", 16)
-    monkeypatch.setattr(
-        _execute.Runner, "_blank", lambda self, runs: begun.append(runs) or blank(self, runs)
-    )
+    monkeypatch.setattr(_running, "_blank", listing)
     return begun
 
 
@@ -415,8 +418,10 @@ def test_a_worker_with_threads_is_one_slot(plain, tmp_path, monkeypatch):
     ):
         study = study_in(tmp_path)
         assert list(map(len, pool.split(study, [range(48)]))) == [16] * 3
-        np.testing.assert_allclose(complete(study, pool)["regret"], plain["regret"], atol=1e-12)
-        assert f"on {min(8, _dask.cores())} × cpu" in pool.device
+        result = complete(study, pool)
+    np.testing.assert_allclose(result["regret"], plain["regret"], atol=1e-12)
+    device = json.loads(result.attrs["details"])["device"]
+    assert device == f"Dask workers, on {min(8, _dask.cores())} × cpu"
 
 
 def test_with_workers_no_gpu_memory_is_taken_in_advance(monkeypatch):

@@ -26,7 +26,7 @@ def rivers(agents=None, **changes):
 
 def test_blocks_shards_and_windows(monkeypatch):
     plain = rivers()
-    monkeypatch.setattr(_blocks, "block_shape", lambda *_: (3, 7))
+    monkeypatch.setattr(_blocks, "block_shape", lambda *_: _blocks.Shape(3, 7))
     monkeypatch.setattr(_study.Study, "shard_runs_on", lambda *_: 33)
     monkeypatch.setattr(_study, "SHARD_BYTES", 1)
     monkeypatch.setattr(_plan, "_WINDOW_BYTES", 1)
@@ -59,15 +59,15 @@ def test_several_devices(tmp_path):
 def test_distinct_devices_as_several_gpus_are():
     text = """
         import jax
-        from gril_jax._engine import _driver
+        from gril_jax._engine import _stacking
 
         def totals():
             made, agent = gril.envs.bandits([0.3, 0.6]), gril.agents.Ucb1()
-            return gril.simulate(made, agent, steps=30, runs=100)["total_reward"].values
+            return gril.simulate(made, agent, steps=30, runs=1000)["total_reward"].values
 
         alike = totals()
-        _driver.devices = lambda: tuple(jax.devices())
-        print(len(set(_driver.devices())), (alike == totals()).all())
+        _stacking.devices = _stacking.devices_for = lambda *_: tuple(jax.devices())
+        print(len(set(_stacking.devices())), (alike == totals()).all())
     """
     assert script(text, JAX_NUM_CPU_DEVICES="3") == "3 True\n"
 
@@ -180,6 +180,7 @@ def test_an_edit_compiles_nothing(edit, monkeypatch):
     EDITS[edit](128 * len(devices()), 0.6)
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda *_: pytest.fail("it compiled"))
     EDITS[edit](3000, 0.9)
+    EDITS[edit](20, 0.7)
 
 
 def test_totals_do_not_drift_and_no_global_option_is_set():

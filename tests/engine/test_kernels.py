@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import jax
@@ -16,10 +15,12 @@ from gril_jax._core import _limits
 from gril_jax._core._devices import traced_for
 from gril_jax._engine import _blocks, _choice
 from gril_jax._engine._blocks import fetch
+from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
 from gril_jax._study import _execute
 from gril_jax._study._execute import complete, prepare
 from gril_jax._study._experiment import Experiment, assign
+from gril_jax._study._running import Runner
 from gril_jax.agents import BetaThompson, Informed, Psrl, Thompson
 from gril_jax.agents._lagging import Lagging
 from gril_jax.agents._members import Counts, Members, Products
@@ -60,195 +61,195 @@ CASES = {
         Thompson(),
         ExpSqrt(),
         COUNTED,
-        "cpu-packed cpu-lookups cpu-epochs gpu-composed gpu-lookups",
+        "packed lookups epochs",
     ),
-    "informed": (lambda: river_swim(members=4), Informed(), USUAL, [], "cpu-packed gpu-composed"),
+    "informed": (lambda: river_swim(members=4), Informed(), USUAL, [], "packed"),
     "short epochs": (
         lambda: river_swim(members=300),
         Thompson(epoch_length=9),
         USUAL,
         [],
-        "cpu-packed",
+        "packed",
     ),
     "every step": (
         lambda: river_swim(members=40, states=3),
         Thompson(epoch_length=1),
         USUAL,
         ["draws"],
-        "cpu-lockstep gpu-lockstep",
+        "lockstep",
     ),
     "weights that fade": (
         lambda: bandits([[0.5, 0.4]] + [[1e-9 * k, 1 - 1e-9 * k] for k in range(1, 21)]),
         Thompson(epoch_length=3),
         USUAL,
         [],
-        "cpu-lockstep",
+        "lockstep",
     ),
     "one branch": (
         lambda: gril.envs.mdps([[[[1.0], [1.0]]]], [[0, 0.1]]),
         LONG,
         USUAL,
         [],
-        "cpu-packed",
+        "packed",
     ),
     "sixteen states": (
         lambda: river_swim(members=4, states=16),
         LONG,
         USUAL,
         [],
-        "cpu-packed gpu-composed",
+        "packed",
     ),
     "five actions": (
         lambda: bandits(0.3 + 0.3 * np.eye(5)),
         Thompson(),
         USUAL,
         ["pulls"],
-        "cpu-packed",
+        "packed",
     ),
-    "a rare outcome": (lambda: bandits([[1e-12, 0.5], [0.6, 0.5]]), LONG, USUAL, [], "cpu-packed"),
+    "a rare outcome": (lambda: bandits([[1e-12, 0.5], [0.6, 0.5]]), LONG, USUAL, [], "packed"),
     "changing policies": (
         lambda: river_swim(members=4),
         LONG,
         Periodic(USUAL, [1, 0.1, 3]),
         [],
-        "cpu-lookups",
+        "lookups",
     ),
     "too large to pack": (
         lambda: gril.envs.mdps(*random_mdps(0, members=30, states=12)),
         LONG,
         USUAL,
         ["optimal_actions"],
-        "cpu-lookups",
+        "lookups",
     ),
     "a metric of the time": (
         lambda: river_swim(members=4),
         Thompson(),
         USUAL,
         [Sum("late", lambda step: step.t * step.memory.rho)],
-        "cpu-epochs",
+        "epochs",
     ),
     "small machines": (
         lambda: machines(7),
         Thompson(),
         USUAL,
         [],
-        "cpu-epochs gpu-epochs",
+        "epochs",
     ),
-    "larger machines": (lambda: machines(13), LONG, USUAL, [], "cpu-epochs"),
-    "pomdps": (lambda: gril.envs.tiger(members=2), Thompson(), Geometric(0.5), [], "cpu-epochs"),
+    "larger machines": (lambda: machines(13), LONG, USUAL, [], "epochs"),
+    "pomdps": (lambda: gril.envs.tiger(members=2), Thompson(), Geometric(0.5), [], "epochs"),
     "refuted machines": (
         lambda: gril.envs.echo(members=3, noise=0),
         Thompson(),
         USUAL,
         [],
-        "cpu-epochs",
+        "epochs",
     ),
     "refuted pomdps": (
         lambda: gril.envs.heaven_hell(),
         Thompson(),
         Geometric(0.7),
         [],
-        "cpu-epochs gpu-epochs",
+        "epochs",
     ),
     "arms": (
         lambda: bandits([[0.2, 0.5, 0.4]]),
         BetaThompson(),
         None,
         [],
-        "cpu-lanes gpu-lockstep",
+        "lanes",
     ),
     "gaussian arms": (
         lambda: gril.envs.random_gaussian_bandits(5),
         gril.agents.GaussianThompson(),
         None,
         ["pulls"],
-        "cpu-lanes",
+        "lanes",
     ),
     "fixed features": (
         lambda: gril.envs.linear_bandits(np.sin(np.arange(21) ** 2).reshape(7, 3)),
         gril.agents.LinearThompson(),
         None,
         [],
-        "cpu-lanes gpu-lockstep",
+        "lanes",
     ),
     "fresh features": (
         lambda: gril.envs.linear_bandits(arms=4, dimension=3),
         gril.agents.LinUcb(),
         None,
         [],
-        "cpu-lanes",
+        "lanes",
     ),
     "a schedule": (
         lambda: river_swim(members=20, states=3),
         Thompson(schedule="return"),
         USUAL,
         ["draws", Sum("fresh", lambda step: step.resampled * step.memory.rho)],
-        "cpu-lockstep cpu-steps gpu-lockstep",
+        "lockstep steps",
     ),
     "doubling": (
         lambda: river_swim(members=4),
         Psrl(schedule="doubling"),
         USUAL,
         [],
-        "cpu-lockstep gpu-steps",
+        "lockstep",
     ),
     "its own rule": (
         lambda: gril.envs.trap(),
         gril.agents.Ucrl2(),
         None,
         [],
-        "cpu-steps gpu-steps",
+        "steps",
     ),
-    "identical actions tie": (lambda: gril.envs.trap(members=9), LONG, USUAL, [], "cpu-packed"),
-    "a metric tells them apart": (lambda: gril.envs.trap(), LONG, USUAL, ["pulls"], "cpu-packed"),
+    "identical actions tie": (lambda: gril.envs.trap(members=9), LONG, USUAL, [], "packed"),
+    "a metric tells them apart": (lambda: gril.envs.trap(), LONG, USUAL, ["pulls"], "packed"),
     "real ties": (
         lambda: bandits([[0.5, 0.1, 0.5, 0.5], [0.5, 0.9, 0.2, 0.9], [0.3, 0.3, 0.8, 0.1]]),
         Thompson(),
         USUAL,
         ["pulls"],
-        "cpu-packed cpu-lookups",
+        "packed lookups",
     ),
     "no learning": (
         lambda: river_swim(members=4),
         gril.agents.Random(),
         None,
         COUNTED,
-        "cpu-packed cpu-lookups",
+        "packed lookups",
     ),
     "some actions missing": (
         lambda: gril.envs.mdps(*random_mdps(1, members=3, states=4), allowed=ALLOWED),
         gril.agents.Random(),
         None,
         ["pulls"],
-        "cpu-packed",
+        "packed",
     ),
     "dithering": (
         lambda: bandits([0.2, 0.5, 0.5]),
         gril.agents.EpsilonGreedy(),
         None,
         [],
-        "cpu-lanes",
+        "lanes",
     ),
     "an estimated mdp": (
         lambda: gril.envs.standard_river_swim(episode_length=9),
         gril.agents.Rlsvi(),
         None,
         [],
-        "cpu-epochs",
+        "epochs",
     ),
     "particles": (
         lambda: gril.envs.random_river_swim(states=3),
         Thompson(),
         USUAL,
         [],
-        "cpu-epochs gpu-epochs",
+        "epochs",
     ),
     "psrl": (
         lambda: gril.envs.standard_river_swim(episode_length=5),
         Psrl(),
         None,
         [],
-        "cpu-epochs gpu-epochs",
+        "epochs",
     ),
 }
 
@@ -264,16 +265,17 @@ def test_conformance(case, optimised):
     run = {"discount": discount, "steps": 700, "runs": 40, "checkpoints": [7], "metrics": metrics}
     made, (chosen, *others) = make(), names.split()
     found = {chosen: gril.simulate(made, agent, **run)}
+    with traced_for("gpu"):  # whose primitives have other forms
+        found["as on a gpu"] = gril.simulate(made, agent, **run)
     for name in [*others, "reference"]:
-        # Optimising is slow, so beyond a CPU's own kernels it is done only where rounding shows.
-        quick = not name.startswith("cpu") and not (made.model.stated_noise() or made.family)
+        # Optimising is slow, so for the reference it is done only where rounding shows.
+        quick = name == "reference" and not (made.model.stated_noise() or made.family)
         jax.config.update("jax_disable_most_optimizations", quick)
         experiment = dataclasses.replace(Experiment.of(made, agent, **run), kernel=name)
-        with traced_for("gpu") if name.startswith("gpu") else nullcontext():
-            found[name] = complete(prepare(experiment), _execute.Pool())
+        found[name] = complete(prepare(experiment), _execute.Pool())
     reference = found.pop("reference")
     assert kernel_of(reference) == "reference"
-    assert list(map(kernel_of, found.values())) == names.split()
+    assert [kernel_of(found[name]) for name in names.split()] == names.split()
     for result in found.values():
         for metric in (x for x in result if "run" in result[x].dims):
             np.testing.assert_allclose(result[metric], reference[metric], rtol=1e-9, atol=1e-9)
@@ -295,7 +297,7 @@ def test_conformance(case, optimised):
 def test_the_cases_cover_each_way_of_keeping_the_posterior(case, belief, x64):
     make, agent, discount, *_ = CASES[case]
     (given,) = prepare(Experiment.of(make(), agent, discount=discount, steps=700)).setups.values()
-    assert type(_choice.choose(given, "cpu", 40)[2].actor.belief) is belief
+    assert type(_choice.choose(given, Work(40)).setup.actor.belief) is belief
 
 
 @pytest.mark.parametrize("states", [5, 23])
@@ -333,11 +335,11 @@ def test_runs_that_another_kernel_saved_start_again(monkeypatch):
     settings = {"discount": USUAL, "steps": 300, "runs": 8}
     study = prepare(Experiment.of(river_swim(members=4), Thompson(), **settings))
     (whole,) = _execute.Pool().run(study, [range(8)], lambda _: None)
-    begun = _execute.Runner(study).compute(range(8), lambda _: None, save_after=0)
+    begun = Runner(study).compute(range(8), lambda _: None, save_after=0)
     assert begun.pending
     monkeypatch.setattr(_choice, "_edges", lambda _: np.inf)
-    ended = _execute.Runner(study).compute(begun, lambda _: None)
-    assert [name for _, name in ended.kernels] == ["cpu-packed", "cpu-lookups"]
+    ended = Runner(study).compute(begun, lambda _: None)
+    assert [name for _, name, _ in ended.ran_on] == ["packed", "lookups"]
     np.testing.assert_array_equal(ended.metrics["total_reward"], whole.metrics["total_reward"])
 
 
@@ -357,7 +359,7 @@ def test_lost_members_are_left_alone_and_no_number_changes():
     run = {"discount": USUAL, "steps": 6000, "runs": 24, "checkpoints": [5000]}
     study = prepare(Experiment.of(machines(7), Thompson(), **run))
     with jax.enable_x64(True):
-        engine = Engine(*study.setups.values(), "a", 24)
+        engine = Engine.of(*study.setups.values(), "a", Work(24))
         state = engine.start(*(x[0] for x in assign(study.experiment, range(24))))
         settled = fetch(engine.advance(state, 2000).blocks, 24).memory.knowledge.settled
     assert 0 < settled.sum() < 24
@@ -369,7 +371,10 @@ def test_lost_members_are_left_alone_and_no_number_changes():
 def test_stopping_changes_no_bit_of_a_lagging_or_weighing_run(case, x64):
     make, agent, discount, *_ = CASES[case]
     study = prepare(Experiment.of(make(), agent, discount=discount, steps=200))
-    engine, origins = Engine(*study.setups.values(), "a", 8), assign(study.experiment, range(8))
+    engine, origins = (
+        Engine.of(*study.setups.values(), "a", Work(8)),
+        assign(study.experiment, range(8)),
+    )
     ends = []
     for stops in ([201], range(2, 202)):
         state = engine.start(*(x[0] for x in origins))
@@ -381,46 +386,26 @@ def test_stopping_changes_no_bit_of_a_lagging_or_weighing_run(case, x64):
 
 
 @pytest.mark.parametrize(
-    ("case", "runs", "name"),
-    [
-        ("rivers", 2**15, "gpu-composed"),
-        ("rivers", 2**18, "gpu-lookups"),
-        ("sixteen states", 2**12, "gpu-composed"),
-        ("sixteen states", 2**18, "gpu-lookups"),
-        ("too large to pack", 2**12, "gpu-lookups"),
-        ("every step", 2**12, "gpu-lockstep"),
-        ("small machines", 2**12, "gpu-epochs"),
-        ("psrl", 2**12, "gpu-epochs"),
-    ],
+    "case", ["rivers", "too large to pack", "every step", "small machines", "arms", "psrl"]
 )
-def test_what_a_gpu_gets_has_no_barrier(case, runs, name, x64):
+def test_a_long_study_is_unrolled_for_a_gpu_and_takes_the_same_steps(case, x64):
     make, agent, discount, *_ = CASES[case]
-    (given,) = prepare(Experiment.of(make(), agent, discount=discount, steps=700)).setups.values()
-    assert _choice.choose(given, "gpu", runs)[0] == name
-    assert _choice.choose(given, "gpu", runs, "reference")[0] == "reference"
-    with traced_for("gpu"):
-        program = next(Engine(given, "a", 2, name).programs())
-    assert "optimization_barrier" not in program.lowered.as_text()
-
-
-@pytest.mark.parametrize(
-    ("agent", "metrics", "copies"),
-    [
-        (Thompson(epoch_length=1), [], True),
-        (Thompson(epoch_length=1), ["expected_regret"], False),
-        (gril.agents.Greedy(), [], False),
-    ],
-)
-def test_on_a_gpu_t_stays_shared_where_it_may_select_a_table(agent, metrics, copies, x64):
-    run = {"discount": USUAL, "steps": 20, "metrics": metrics}
-    (given,) = prepare(Experiment.of(river_swim(members=4), agent, **run)).setups.values()
-    assert _choice.choose(given, "gpu", 4096)[1].own_time == copies
+    study = prepare(Experiment.of(make(), agent, discount=discount, steps=150, checkpoints=[]))
+    origins, totals, sizes = [x[0] for x in assign(study.experiment, range(8))], [], []
+    for study_runs in 8, 10**12:
+        with traced_for("gpu"):
+            engine = Engine.of(*study.setups.values(), "a", Work(8, 150, study_runs=study_runs))
+            sizes.append(len(next(engine.programs()).lowered.as_text()))
+            (read,) = engine.readings(engine.start(*origins), [150])
+        totals.append(read["total_reward"])
+    assert sizes[0] < sizes[1]
+    np.testing.assert_array_equal(*totals)
 
 
 @pytest.mark.parametrize(("stats", "width"), [(None, 2**11), ({"bytes_limit": 80 * 2**30}, 2**15)])
 def test_a_gpus_block_shrinks_until_its_program_fits(stats, width):
     device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-    turns, guess = _blocks.block_shape((device,), 10**6, 1000)
+    turns, guess, _ = _blocks.block_shape((device,), Work(10**6), 1, _blocks.Sizes(1000, 1000, 0))
     assert (guess, turns) == (2**19, 1)
     assert _blocks.narrowed(device, guess, lambda runs: 10**6 * runs + 10**8) == width
 

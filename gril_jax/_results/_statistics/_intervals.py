@@ -11,7 +11,8 @@ from scipy.special import betaincinv, stdtrit
 
 from gril_jax._core._columns import Column
 from gril_jax._core._limits import power_of_two
-from gril_jax._results._dataset import AXES, details_of, notices_in, read_ahead
+from gril_jax._core._threads import read_ahead
+from gril_jax._results._dataset import AXES, details_of, notices_in
 
 Cells: TypeAlias = NDArray[np.float64]  # by (entry, agent, truth, t), or by the last of those axes
 Flags: TypeAlias = NDArray[np.bool_]

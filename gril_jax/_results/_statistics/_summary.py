@@ -20,6 +20,7 @@ from gril_jax._results._statistics._intervals import Estimate, Flags, PowerSums,
 _COLUMNS = ["agent", "truth", "metric", "t", "mean", "stderr", "low", "high", "runs", "doubtful"]
 _SUMMARY_COLUMNS = [*_COLUMNS, "worst_truth"]
 _PAIRED_COLUMNS = ["agent", "baseline", *_COLUMNS[1:]]
+MOST_PAIRED = 12  # agents. With more, files and reports give only the differences from the first
 
 Baseline = str | Mapping[str, Any]
 _Points = list[tuple[Values, xr.Dataset]]
@@ -86,6 +87,12 @@ def compare(result: xr.Dataset, baseline: Baseline | None = None) -> pd.DataFram
     return _dataset.with_keys(
         (values, _between_agents(point, baseline)) for values, point in points
     )
+
+
+def usual_differences(result: xr.Dataset) -> pd.DataFrame:
+    """Of every pair of agents, or if they are many, of each from the first."""
+    first = result["agent"].to_numpy()[0]
+    return compare(result, None if result.sizes["agent"] <= MOST_PAIRED else first)
 
 
 def _between_agents(result: xr.Dataset, baseline: str | None) -> pd.DataFrame:

@@ -26,7 +26,7 @@ from gril_jax._core._files import atomic, flush
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import OPAQUE
 from gril_jax._results._joining import as_cell
-from gril_jax._results._statistics._summary import compare, summarise
+from gril_jax._results._statistics._summary import summarise, usual_differences
 from gril_jax._results._storage import _netcdf, _sweeps, _text
 from gril_jax._results._storage._locking import locked
 from gril_jax._results._storage._netcdf import RESULT, SWEEP
@@ -165,7 +165,7 @@ class Folder:
                 )
                 _text.write_experiment(stage / "experiment.toml", *parts)
                 if result.sizes["agent"] > 1:
-                    _text.write_csv(compare(result), stage / "differences.csv")
+                    _text.write_csv(usual_differences(result), stage / "differences.csv")
                 if plots:
                     from gril_jax._results._figures import _plots  # slow to import
 

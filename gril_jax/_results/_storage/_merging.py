@@ -55,7 +55,6 @@ def _merge_results(parts: Sequence[Path], out: Path, overwrite: bool, plots: boo
         runs = _dataset.experiment_of(results[0])["runs"]
         joint = {key: x for key, x in details[0].items() if key != "part"}
         joint |= _dataset.cost_details([], results)
-        joint["device"] = "; ".join(sorted({x["device"] for x in details}))
         joint["versions"] = _dataset.joint_versions(x["versions"] for x in details)
         outline = results[0].drop_dims("run").assign_coords(run=np.arange(runs))
         outline = outline.assign_attrs(details=json.dumps(joint))

@@ -24,6 +24,7 @@ import xarray as xr
 
 from gril_jax._core._errors import DamagedError, InputError, inside
 from gril_jax._core._limits import power_of_two
+from gril_jax._core._threads import read_ahead
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import AXES, Notice, Shard
 from gril_jax._results._statistics._findings import with_findings
@@ -235,7 +236,7 @@ def write_shards(outline: xr.Dataset, shards: Iterable[Shard], path: Path) -> li
     runs = _dataset.runs_of(outline)
     axes = {name: _dataset.axes_of(outline, name) for name in _dataset.columns_of(outline)}
     with deferring_errors(path, "r+") as disk, h5netcdf.File(disk, "r+") as file:
-        for shard in _dataset.read_ahead(shards):
+        for shard in read_ahead(shards):
             disk.check()
             start, stop = max(shard.runs.start, runs.start), min(shard.runs.stop, runs.stop)
             kept, place = (slice(start - x.start, stop - x.start) for x in (shard.runs, runs))

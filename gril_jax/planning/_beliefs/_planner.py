@@ -19,7 +19,7 @@ from jaxtyping import Bool, Float
 
 from gril_jax._core._compiling import sized_jit
 from gril_jax._core._records import Array, Index, Real, pick, static
-from gril_jax._core._vectors import across, belief_times, computed_once, larger
+from gril_jax._fast._vectors import across, belief_times, computed_once, larger
 from gril_jax._tallies import AtCheckpoints, Memory, Step, Tally, truth_slots
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
 from gril_jax.envs._class import Effort

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 
 from gril_jax._core._records import Array, Index, Real, pick, static
 from gril_jax._core._sparse import offsets
-from gril_jax._core._vectors import computed_once, only_if
+from gril_jax._fast._vectors import computed_once, only_if
 from gril_jax.envs._pomdp_forms import HiddenState
 from gril_jax.envs._sparse_pomdps import SparsePomdps
 from gril_jax.planning._blocks._graph import Bounds, Graph

@@ -20,7 +20,7 @@ from gril_jax._core._compiling import tuned_jit
 from gril_jax._core._overriding import is_plain
 from gril_jax._core._records import NEVER, Array, Index, Indices, Real, flat_index, pick
 from gril_jax._core._sparse import reachable
-from gril_jax._core._vectors import across
+from gril_jax._fast._vectors import across
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount
 from gril_jax.envs._model import Filter, Model
 from gril_jax.envs._tabular import Machines, MdpArrays, Tabular, among, plain_mdps

@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int, Integer
 
-from gril_jax._core._linear import solve_dominant
-from gril_jax._core._random import Key, uniforms
 from gril_jax._core._records import NEVER, Array, Index, Piecewise, Real, pick
-from gril_jax._core._vectors import across, computed_once, on_cpu, runs_last
+from gril_jax._fast._linear import solve_dominant
+from gril_jax._fast._loops import repeat, scan
+from gril_jax._fast._random import Key, uniforms
+from gril_jax._fast._vectors import across, computed_once, runs_last
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
 from gril_jax.discounts._epochs import Epochs
 from gril_jax.planning._plan import tie_slack
@@ -89,12 +90,12 @@ def optimal_policy(
     """Backward induction, with no Q above `ceiling`. Row k is the policy k steps into the sweep.
 
     Without `next_state`, branch s leads to state s. For a constant λ and rows that sum to 1, it
-    `settles`: a CPU stops once a sweep adds so nearly the same to every state that the policy can
+    `settles`: it stops once a sweep adds so nearly the same to every state that the policy can
     lose at most `PLAN_MASS`. Where the states mix, that is long before the sweep's `depth`.
     """
     induct = partial(_induct, rows, ceiling, settles)
     large = next_state is None and len(ranks) > _FEW_STATES  # then one run's rows fill the vectors
-    if on_cpu() and not large:
+    if not large:
         return runs_last(induct, shared=2)(next_state, sweep, outlook, ranks)
     one_run = jax.tree.map(lambda x: x[..., None], (outlook, ranks))
     return induct(next_state, sweep, *one_run)[..., 0]
@@ -128,11 +129,6 @@ def _induct(
         top = computed_once(jnp.where(k < sweep.depth, across(jnp.maximum, q, 1), 0))
         return top[:, 0], _highest_rank(q >= top - tie_slack(top, weight), ranks)
 
-    def backward(step: Any, value: Array, steps: Array) -> Any:
-        """A reverse scan. On a GPU it is unrolled, since each turn costs launches."""
-        unroll = 1 if on_cpu() else len(steps) if len(steps) <= 24 else 8
-        return lax.scan(step, value, steps, reverse=True, unroll=max(unroll, 1))
-
     def again(carry: tuple[Index, jax.Array, Array]) -> tuple[Index, jax.Array, Array]:
         """Four sweeps. A run that has settled stays as it is, so that it depends on no other."""
         left, value, moves = carry
@@ -143,14 +139,12 @@ def _induct(
         return (left - 4) * jnp.any(moves), value, moves
 
     steps, value = np.arange(len(sweep.weights), dtype=np.int32), jnp.zeros_like(reward[:, 0])
-    if not on_cpu():
-        value, _ = backward(lambda *x: (back(*x)[0], None), value, steps[rows:])
-    elif settles:
+    if settles:
         start: Any = sweep.depth, value, jnp.ones(value.shape[1], bool)
         value = lax.while_loop(lambda carry: carry[0] > 0, again, start)[1]
     elif len(steps) > rows or rows == 1:
-        value = lax.fori_loop(1 - sweep.depth, 1 - rows, lambda k, x: back(x, -k)[0], value)
-    best = computed_once(_action_of(backward(back, value, steps[:rows])[1], actions))
+        value = repeat(1 - sweep.depth, jnp.int32(1 - rows), lambda k, x: back(x, -k)[0], value)
+    best = computed_once(_action_of(scan(back, value, steps[:rows], reverse=True)[1], actions))
     return computed_once(best.astype(np.min_scalar_type(actions)))
 
 

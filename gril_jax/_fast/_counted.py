@@ -1,7 +1,8 @@
-"""The posterior whose log-weights are the log prior + counts @ table, as a CPU works it out.
+"""The posterior whose log-weights are the log prior + counts @ table, without storing its weights.
 
-It takes N runs together, as the last axis, and their members one group at a time. It skips a group
-whose members are hopeless in every run, as most are once the runs have learnt.
+It takes N runs together, as the last axis, and their members in groups. A CPU takes one group at a
+time, and skips a group whose members are hopeless in every run, as most are once the runs have
+learnt. A GPU takes all groups in one pass, and scales each by its own largest weight.
 """
 
 import math
@@ -15,12 +16,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from gril_jax._core._random import Key
+from gril_jax._core._devices import on_gpu
 from gril_jax._core._records import Array, Index, Record, pick
-from gril_jax._core._vectors import computed_once, exponential, larger, runs_last
-from gril_jax._core._weighted import WeightSums, draw_in_two_stages, in_groups, weight_terms
+from gril_jax._fast._random import Key
+from gril_jax._fast._vectors import computed_once, exponential, larger, runs_last
+from gril_jax._fast._weighted import WeightSums, draw_in_two_stages, in_groups, weight_terms
 
 _HOPELESS = -45  # a log-weight, less the largest. Below 2⁻⁶⁴ of the sum, a weight counts as 0
+_REFUTED = -1e100  # a group whose largest log-weight is below this has no member left
 
 
 class GroupedLogs(Record):
@@ -39,7 +42,8 @@ class GroupedLogs(Record):
     def draw(self, counts: Int[Array, " C"], key: Key) -> Index:
         """A member, in proportion to exp(`_log_weights`): the one that `draw_member` gives."""
         counts = computed_once(counts.astype(float))
-        top, sums = runs_last(_sum_in_each_group, shared=1)(self.rows, counts)
+        summed = _sums_in_one_pass if on_gpu() else _sum_in_each_group
+        top, sums = runs_last(summed, shared=1)(self.rows, counts)
 
         def weights_in(group: Index) -> Float[Array, " K"]:
             rows = [pick(row, group) for row in self.rows.swapaxes(0, 1)]
@@ -48,9 +52,10 @@ class GroupedLogs(Record):
         return draw_in_two_stages(key, sums, weights_in)
 
     def weight_sums(self, counts: Int[Array, " C"]) -> WeightSums | None:
-        if self.rows.shape[2] < 8:  # too little to gain from one more loop to compile
+        if self.rows.shape[2] < 8 and not on_gpu():  # too little to gain from one more loop
             return None
-        return WeightSums(*runs_last(_sum_of_terms, shared=1)(self.rows, counts.astype(float)))
+        summed = _terms_in_one_pass if on_gpu() else _sum_of_terms
+        return WeightSums(*runs_last(summed, shared=1)(self.rows, counts.astype(float)))
 
 
 def _log_weights(rows: Array | Sequence[Array], counts: Array) -> Array:
@@ -60,6 +65,32 @@ def _log_weights(rows: Array | Sequence[Array], counts: Array) -> Array:
 
 def _weights(logs: Array) -> Array:
     return exponential(computed_once(logs.astype(jnp.float32)), _HOPELESS)
+
+
+def _by_own_tops(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, list[Array]]:
+    """By (group, run): the largest log-weight, and for each k that of member k less the largest."""
+    logs = [_log_weights(x.T[..., None], counts[:, None]) for x in jnp.unstack(rows, axis=2)]
+    tops = reduce(jnp.maximum, logs)
+    return tops, [x - tops for x in logs]
+
+
+def _sums_in_one_pass(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, Array]:
+    tops, logs = _by_own_tops(rows, counts)
+    sums = sum(jnp.exp(x.astype(jnp.float32)) for x in logs)
+    tops, sums = lax.optimization_barrier((tops, sums))
+    top = reduce(jnp.maximum, jnp.unstack(tops))
+    return top, jnp.where(tops > _REFUTED, sums * _weights(tops - top[None]), 0)
+
+
+def _terms_in_one_pass(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, Array]:
+    tops, logs = _by_own_tops(rows, counts)
+    terms = sum(weight_terms(jnp.exp(x), x) for x in logs)
+    tops, terms = lax.optimization_barrier((tops, jnp.asarray(terms)))
+    top = reduce(jnp.maximum, jnp.unstack(tops))
+    # Lowering a group's log-weights by d multiplies Σ w by e⁻ᵈ, and Σ w log w becomes this.
+    shift = tops - top[None]
+    shifted = exponential(shift) * lax.complex(terms.real, terms.imag + shift * terms.real)
+    return top, reduce(jnp.add, jnp.unstack(jnp.where(tops > _REFUTED, shifted, 0)))
 
 
 def _sum_in_each_group(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, Array]:

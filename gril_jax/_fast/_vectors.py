@@ -1,7 +1,7 @@
 """Arithmetic on one run's arrays, written so that it is fast when mapped over many runs.
 
 XLA vectorises only a last axis on a CPU, so short axes are written out and the runs are put last.
-A GPU's cost is in launches, so there they are left plain, and fuse.
+That layout suits a GPU too, where neighbouring threads then read neighbouring numbers.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int, Shaped
 
-from gril_jax._core._devices import platform_traced_for
+from gril_jax._core._devices import on_gpu
 from gril_jax._core._records import Array, Flag, Index, Indices, pick
 
 Shared = TypeVar("Shared")
@@ -25,14 +25,9 @@ Own = TypeVar("Own")
 MOST_ARMS, MOST_FEATURES = 64, 16  # that are written out
 
 
-def on_cpu() -> bool:
-    """Whether the program that JAX is tracing is for a CPU."""
-    return platform_traced_for() == "cpu"
-
-
 def computed_once(arrays: Own) -> Own:
     """The same arrays, behind a barrier. A CPU would compute a fused value again for each use."""
-    return lax.optimization_barrier(arrays) if on_cpu() else arrays
+    return arrays if on_gpu() else lax.optimization_barrier(arrays)
 
 
 def _under_vmap(
@@ -79,6 +74,11 @@ def runs_last(function: Callable[..., Any], shared: int = 0) -> Callable[..., An
 def over_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` for each run of a block that has the runs as its last axis."""
     return jax.vmap(function, -1, -1, axis_name="lanes")
+
+
+def spare_lanes() -> int:
+    """Runs to add, since rows a power of 2 apart would evict each other from a CPU's cache."""
+    return 0 if on_gpu() else 8
 
 
 def as_laid_out(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -132,16 +132,23 @@ def select(options: Iterable[Array], index: Indices) -> Array:
     return rows[0]
 
 
+def in_own_rows(table: Shaped[Array, "W R M"], page: Index, rows: Indices) -> Shaped[Array, " M"]:
+    """`table[page, rows[m], m]` for each m. A CPU is quicker to choose among a few whole rows."""
+    if table.shape[1] > 8 or on_gpu():
+        return pick(table, page, rows, jnp.arange(table.shape[2], dtype=jnp.int32))
+    return select((pick(table, page, row) for row in range(table.shape[1])), rows)
+
+
 def folded(combine: Any, term: Callable[..., Array], *rows: Array) -> Array:
-    """`term(*rows)`, for the caller to reduce. A CPU shortens it first, by `combine`ing parts."""
-    parts = min(len(rows[0]) // 16, 16) if on_cpu() and len(rows[0]) % 16 == 0 else 1
+    """`term(*rows)`, for the caller to reduce. It is shortened first, by `combine`ing parts."""
+    parts = min(len(rows[0]) // 16, 16) if len(rows[0]) % 16 == 0 else 1
     terms = map(term, *(row.reshape(parts, -1) for row in rows))
     return computed_once(functools.reduce(combine, terms))
 
 
 def count(counts: Shaped[Array, " K"], index: Index, by: Array | float) -> Shaped[Array, " K"]:
     """`counts` with `by` added at `index`. Keep counts flat: XLA copies what a loop reshapes."""
-    if not on_cpu() and len(counts) <= 256:  # a comparison fuses, where a scatter is a launch
+    if on_gpu() and len(counts) <= 256:  # a comparison fuses, where a scatter is a launch
         return counts + jnp.where(np.arange(len(counts)) == index, by, 0).astype(counts.dtype)
     return _under_vmap(_add_at, _add_to_block)(counts, index, by)
 
@@ -171,7 +178,7 @@ def _add_to_block(runs: int, batched: list[bool], *args: Array) -> Array:
 
 def sums_by_kind(kinds: Int[Array, " K"], counts: Int[Array, " K"], size: int) -> Int[Array, " C"]:
     """The sum of the `counts` of each of `size` kinds."""
-    if not on_cpu() or size * len(kinds) > 1024 or len(kinds) > 128:
+    if size * len(kinds) > 1024 or len(kinds) > 128:
         return jax.ops.segment_sum(counts, kinds, size)
 
     def masked_sum(kinds: Array, counts: Array) -> Array:
@@ -185,14 +192,10 @@ def sums_by_kind(kinds: Int[Array, " K"], counts: Int[Array, " K"], size: int) -
 def only_if(wanted: Flag, function: Callable[..., Own], shared: Any, own: Own, *read: Any) -> Own:
     """`function(shared, own, *read)` if `wanted`, else `own`. All runs have one `shared`.
 
-    On a CPU the runs that want it are taken an eighth of the block at a time, and the others cost
-    little. A GPU would wait for the host to decide, so there every run computes it.
+    The runs that want it are taken an eighth of the block at a time, and the others cost little.
     """
     if isinstance(wanted, bool):
         return function(shared, own, *read) if wanted else own
-    if not on_cpu():
-        found = function(shared, own, *read)
-        return cast(Own, jax.tree.map(functools.partial(jnp.where, wanted), found, own))
 
     def single(shared: Any, wanted: Flag, own: Own, read: Any) -> Own:
         return lax.cond(wanted, lambda own: function(shared, own, *read), lambda same: same, own)
@@ -236,8 +239,8 @@ def belief_times(belief: Float[Array, "... S"], matrix: Float[Array, "... S K"])
 
 
 def fits_lanes(arms: int, features: int = 0) -> bool:
-    """Whether a CPU is tracing, and these axes are short enough to be written out."""
-    return on_cpu() and arms <= MOST_ARMS and features <= MOST_FEATURES
+    """Whether these axes are short enough to be written out."""
+    return arms <= MOST_ARMS and features <= MOST_FEATURES
 
 
 def row_of(rows: Float[Array, "K ..."], index: Index) -> Float[Array, "..."]:
@@ -300,7 +303,7 @@ def exponential(logs: Float[Array, "*shape"], cut: float = -math.inf) -> Float[A
     about = np.finfo(logs.dtype)
     least = math.ceil(math.log(about.tiny)) + 1
     zero, word = logs < max(least, cut), np.dtype(f"uint{about.bits}").type
-    if not on_cpu():
+    if on_gpu():
         return jnp.where(zero, 0, jnp.exp(jnp.where(zero, 0, logs)))
     # 2ⁿ times a short series, which needs no division. The bits of 2ⁿ are all 0 at `least` − 2.
     logs = jnp.where(zero, least - 2, logs)

@@ -6,8 +6,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
+from gril_jax._core._devices import on_gpu
 from gril_jax._core._records import Array, Index
-from gril_jax._core._vectors import computed_once, on_cpu, runs_last
+from gril_jax._fast._vectors import computed_once, runs_last
 
 _MOST_IN_LANES, _MOST_ELIMINATED = 16, 32  # unknowns
 
@@ -20,7 +21,7 @@ def solve_dominant(matrix: Float[Array, "S S"], right: Float[Array, " S"]) -> Fl
     if len(right) <= _MOST_ELIMINATED:
         eliminate = runs_last(_eliminated) if len(right) <= _MOST_IN_LANES else _eliminated
         return eliminate(jnp.column_stack([matrix, right]))[:, -1]
-    solve = jax.custom_batching.sequential_vmap(jnp.linalg.solve) if on_cpu() else jnp.linalg.solve
+    solve = jnp.linalg.solve if on_gpu() else jax.custom_batching.sequential_vmap(jnp.linalg.solve)
     return solve(matrix, right)
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Complex, Float, Int
 
-from gril_jax._core import _vectors
-from gril_jax._core._random import Key, halves
 from gril_jax._core._records import Array, Index, Real, pick
-from gril_jax._core._vectors import computed_once, exponential, on_cpu, runs_last
+from gril_jax._fast import _vectors
+from gril_jax._fast._random import Key, halves
+from gril_jax._fast._vectors import computed_once, exponential, runs_last
 
 
 def draw_member(key: Key, log_weights: Float[Array, " M"]) -> Int[Array, ""]:
@@ -32,11 +32,8 @@ def draw_weighted(key: Key, weights: Float[Array, " M"]) -> Int[Array, ""]:
 
 
 def _draw(key: Key, members: Array, weigh: Callable[[Array], Array], none: float) -> Array:
-    """Draw in proportion to `weigh(members)`, which a CPU never stores. `weigh(none)` is 0."""
+    """Draw in proportion to `weigh(members)`, which is never stored. `weigh(none)` is 0."""
     grid = in_groups(members, none)
-    if not on_cpu():  # a GPU stores the weights, which saves a launch
-        weights = weigh(grid)
-        return draw_in_two_stages(key, weights.sum(axis=0), lambda group: weights[:, group])
 
     def weights_in(group: Index) -> Array:
         return weigh(computed_once(pick(grid, jnp.arange(len(grid)), group)))
@@ -66,11 +63,7 @@ def draw_in_two_stages(
 
 def _invert(unit: Real, weights: Float[Array, " K"]) -> Int[Array, ""]:
     """The last entry of positive weight whose predecessors' share is at most `unit`."""
-    if on_cpu():
-        return runs_last(_invert_in_lanes)(unit, weights)
-    sums = jnp.cumulative_sum(weights.astype(float), include_initial=True)
-    reached = (sums[:-1] <= unit * sums[-1]) & (weights > 0)
-    return jnp.max(jnp.where(reached, jnp.arange(len(weights), dtype=jnp.int32), 0))
+    return runs_last(_invert_in_lanes)(unit, weights)
 
 
 def _invert_in_lanes(unit: Float[Array, " N"], weights: Float[Array, "K N"]) -> Int[Array, " N"]:
