@@ -1,138 +1,187 @@
-"""Check every kernel of a GPU against the CPU, and time it. This takes under eight minutes.
+"""On a GPU: time whole commands and the textbook baseline, then check and time each workload.
 
-It uses the Python API alone, so it runs from a clone where JAX, chex, pandas and xarray are
-installed. With `--device cpu` the same kernels run on a CPU, which tries this script out.
+It runs from a clone, writes its figures as it goes, and stops after nine minutes. With `--device
+cpu` it does the same at small sizes with the GPU's forms of the primitives, which tries it out.
 """
 
 import argparse
 import json
 import os
+import subprocess
 import sys
+import tempfile
+import threading
 import time
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "benchmarks")]
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the commands need memory too
 
 import common  # noqa: E402
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
-from workloads import Job, continuous, workloads  # noqa: E402
+import textbook  # noqa: E402
+from workloads import baselines, continuous, workloads  # noqa: E402
 
+from gril_jax._core._devices import on_device, traced_for  # noqa: E402
+from gril_jax._core._settings import own_settings  # noqa: E402
 from gril_jax._engine._blocks import fetch  # noqa: E402
-from gril_jax._engine._choice import choose, serving  # noqa: E402
+from gril_jax._engine._choice import Work  # noqa: E402
 from gril_jax._engine._driver import Engine, compile_together  # noqa: E402
 from gril_jax._study._experiment import assign  # noqa: E402
 
 CHECKED_RUNS, CHECKED_STEPS = 512, 300
-SECONDS_EACH = 0.5  # that a kernel is timed for, at least
+SECONDS_EACH = 0.5  # that a workload is timed for, at least
+COMMAND_SECONDS = 45  # after which a command is stopped
+LENGTHS = {
+    "short": 1,
+    "long": 10**9,
+}  # the runs that a study is taken to have, so it unrolls or not
+RIVERS = "--example river --set agents={thompson={}} --set discount.gamma=0.95"
+ARMS = "--example ten_arms --set agents={beta_thompson={}}"
+CONSTANTS = [k / 32 for k in range(1, 65)]
+COMMANDS = {  # the arguments, the runs and the steps
+    "the river example": ("--example river", 4096, 10_000),
+    "long rivers": (RIVERS, 65_536, 10**6),
+    "beta_thompson": (ARMS, 65_536, 50_000),
+    "a million rivers": (RIVERS, 10**6, 1000),
+    "64 stacked points": (
+        "--example ten_arms --no-plot --set agents={ucb1={}} "
+        + "--set sweep.agents.ucb1.constant="
+        + json.dumps(CONSTANTS, separators=(",", ":")),
+        1024,
+        5000,
+    ),
+}
+
+
+def commands(device: str, shrink: int) -> Iterator[dict]:
+    """Each from Enter to its end, with nothing cached."""
+    env = os.environ | {"PYTHONPATH": str(ROOT), "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    for name, (arguments, runs, steps) in COMMANDS.items():
+        row = {"command": name, "runs": runs // shrink, "steps": steps // shrink}
+        sizes = [f"--set={key}={row[key]}" for key in ("runs", "steps")]
+        with tempfile.TemporaryDirectory() as out:
+            run = ["run", *arguments.split(), *sizes, "--device", device, "--quiet", "--out", out]
+            began = time.perf_counter()
+            try:
+                command = [sys.executable, "-m", "gril_jax", *run]
+                done = subprocess.run(
+                    command, env=env, capture_output=True, timeout=COMMAND_SECONDS
+                )
+                row |= {"error": done.stderr.decode()[-500:]} if done.returncode else {}
+            except subprocess.TimeoutExpired:
+                row["error"] = f"it was stopped after {COMMAND_SECONDS} s"
+            yield row | {"seconds": round(time.perf_counter() - began, 1)}
 
 
 class Trial:
-    """One workload under one kernel, for so many runs. Making one compiles it."""
+    """One workload, as part of a study of some `length`. Making one compiles it."""
 
-    def __init__(self, study, kernel: str, runs: int, device) -> None:
+    def __init__(self, study, runs: int, length: str, device: str, kernel: str = "auto") -> None:
+        self.device, self.forms = device, "cpu" if kernel == "reference" else "gpu"
         streams, members = (x.ravel() for x in assign(study.experiment, range(runs)))
-        with jax.enable_x64(True), jax.default_device(device):
+        work, began = Work(runs, study.last, 1, LENGTHS[length], kernel), time.perf_counter()
+        with self.settings():
             setups, truths = study.setups_for(streams, members)
-            (setup,), self.origins = setups.values(), (streams, truths)
-            self.engine, self.device = Engine(setup, kernel, runs, kernel), device
+            self.engine, self.origins = Engine.of(*setups.values(), "a", work), (streams, truths)
             compile_together([self.engine])
+        self.last, self.compile_seconds = study.last, time.perf_counter() - began
 
-    def run(self, last: int, seconds: float, late=lambda: False) -> tuple[np.ndarray, float] | None:
-        """Some runs' total rewards early on, and the steps a second. None if it gets `late`."""
-        with jax.enable_x64(True), jax.default_device(self.device):
-            state = self.engine.start(*self.origins)
-            state = self.engine.advance(state, CHECKED_STEPS + 1, lambda _: late())
-            if state.t <= CHECKED_STEPS:
-                return None
+    def settings(self) -> ExitStack:
+        stack = ExitStack()
+        for setting in own_settings(), on_device(self.device), traced_for(self.forms):
+            stack.enter_context(setting)
+        return stack
+
+    def run(self, seconds: float) -> tuple[np.ndarray, float]:
+        """Some runs' total rewards early on, and the steps a second after that."""
+        with self.settings():
+            state = self.engine.advance(self.engine.start(*self.origins), CHECKED_STEPS + 1)
             totals = fetch(self.engine.read(state), CHECKED_RUNS)["total_reward"]
             began = time.perf_counter()
             state = self.engine.advance(
-                state, last + 1, lambda _: time.perf_counter() > began + seconds
+                state, self.last + 1, lambda _: time.perf_counter() > began + seconds
             )
-        steps = (state.t - CHECKED_STEPS - 1) * state.runs
-        return totals, steps / (time.perf_counter() - began)
+        return totals, (state.t - CHECKED_STEPS - 1) * state.runs / (time.perf_counter() - began)
 
 
-def planned(job: Job):
-    """The study, and the kernels that serve it on a GPU: first the one that it would get."""
-    study = job.study(steps=job.steps + CHECKED_STEPS)
-    study.plan_ahead()
-    with jax.enable_x64(True):
-        (setup,) = study.setups_for(*(x[0] for x in assign(study.experiment, [0])))[0].values()
-        *_, specialised = choose(setup, "gpu", 4096)
-        return study, [name for name, _ in serving(specialised, "gpu", 4096)]
+def kernels(jobs: dict, sizes: list[int], device: str) -> Iterator[dict]:
+    """Each workload against the reference kernel on the CPU. Nothing compiles while one is timed."""
+
+    def planned(name: str):
+        study = jobs[name].study(steps=jobs[name].steps + CHECKED_STEPS)
+        study.plan_ahead()
+        return study, Trial(study, CHECKED_RUNS, "short", "cpu", "reference").run(0)[0]
+
+    def compiled(case: tuple[str, int, str]) -> Trial | Exception:
+        try:
+            return Trial(studies[case[0]][0], *case[1:], device)
+        except Exception as error:  # one workload's fault must not hide the others' figures
+            return error
+
+    cases = [(name, runs, length) for runs in sizes for length in LENGTHS for name in jobs]
+    with ThreadPoolExecutor(common.CORES) as threads:
+        studies = dict(zip(jobs, threads.map(planned, jobs), strict=True))
+        for first in range(0, len(cases), common.CORES):
+            some = cases[first : first + common.CORES]
+            for case, trial in zip(some, list(threads.map(compiled, some)), strict=True):
+                row = dict(zip(("workload", "runs", "study"), case, strict=True))
+                if isinstance(trial, Exception):
+                    yield row | {"error": repr(trial)[:500]}
+                    continue
+                totals, rate = trial.run(SECONDS_EACH)
+                same = np.mean(np.isclose(totals, studies[case[0]][1], rtol=1e-9, atol=1e-9))
+                row |= {"kernel": trial.engine.name, "share_the_same": float(same)}
+                row |= {
+                    "M_steps_per_s": round(rate / 1e6, 2),
+                    "compile_s": round(trial.compile_seconds, 1),
+                }
+                # Rounding may flip a rare draw.
+                yield row | ({"error": "its runs are not the reference's"} if same < 0.95 else {})
 
 
 def main() -> None:
-    began, jobs = time.monotonic(), workloads() | continuous()
+    jobs = workloads() | continuous() | {"q_learning": baselines()["q_learning"]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
-    parser.add_argument("--only", nargs="+", choices=list(jobs), default=list(jobs))
-    parser.add_argument(
-        "--runs", nargs="+", type=int, help="by default 4096 262144, or 512 on a CPU"
-    )
-    parser.add_argument("--minutes", type=float, default=6, help="after which the rest is skipped")
+    parts = ["commands", "textbook", *jobs]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--minutes", type=float, default=9, help="after which it stops")
     parser.add_argument(
         "--out", type=Path, default=Path(os.environ.get("OUT", "results"), "gpu.json")
     )
     options = parser.parse_args()
     if options.device == "gpu" and jax.default_backend() != "gpu":
         sys.exit(f"JAX runs on the {jax.default_backend()}, not on a gpu")
-    options.runs = options.runs or ([4096, 262_144] if options.device == "gpu" else [CHECKED_RUNS])
-    if min(options.runs) < CHECKED_RUNS:
-        sys.exit(f"--runs must be at least {CHECKED_RUNS}")
+    sizes, shrink = ([262_144, 4096], 1) if options.device == "gpu" else ([CHECKED_RUNS], 64)
     warnings.simplefilter("ignore")  # notices are for those who want the regret
-    cpu, device = jax.devices("cpu")[0], jax.devices(options.device)[0]
     options.out.parent.mkdir(parents=True, exist_ok=True)
     report = {"machine": common.machine(), "rows": []}
 
-    def late() -> bool:
-        return time.monotonic() > began + 60 * options.minutes
+    def stop() -> None:
+        print("Out of time; choose the rest with --only, or allow more --minutes", flush=True)
+        os._exit(2)  # since a thread that is compiling cannot be stopped
 
-    def compiled(name: str, kernel: str, runs: int, on) -> Trial | Exception | None:
-        try:
-            return None if late() else Trial(studies[name][0], kernel, runs, on)
-        except Exception as error:  # one kernel's fault must not hide the others' figures
-            return error
-
-    with ThreadPoolExecutor(common.CORES) as threads:
-        with_plans = threads.map(planned, (jobs[name] for name in options.only))
-        studies = dict(zip(options.only, with_plans, strict=True))
-        wanted = [
-            (rank > 0, size, name, kernel, runs)
-            for name, (_, kernels) in studies.items()
-            for rank, kernel in enumerate(kernels)
-            for size, runs in enumerate(options.runs)
-        ]
-        cases = [case[2:] for case in sorted(wanted, key=lambda case: case[:2])]
-        plain = threads.map(lambda x: Trial(x[0], "reference", CHECKED_RUNS, cpu), studies.values())
-        expected = {name: x.run(0, 0)[0] for name, x in zip(studies, plain, strict=True)}
-        for first in range(0, len(cases), common.CORES):  # nothing compiles while one is timed
-            some = cases[first : first + common.CORES]
-            trials = list(threads.map(lambda case: compiled(*case, device), some))
-            for (name, kernel, runs), trial in zip(some, trials, strict=True):
-                row = {"workload": name, "kernel": kernel, "runs": runs}
-                last = jobs[name].steps + CHECKED_STEPS
-                if isinstance(trial, Exception):
-                    row["error"] = repr(trial)[:500]
-                elif trial is None or late() or not (found := trial.run(last, SECONDS_EACH, late)):
-                    row["skipped"] = "out of time"
-                else:
-                    totals, rate = found
-                    same = np.mean(np.isclose(totals, expected[name], rtol=1e-9, atol=1e-9))
-                    row |= {"share_the_same": float(same), "M_steps_per_s": round(rate / 1e6, 2)}
-                print(*row.values(), flush=True)
-                report["rows"].append(row)
-                options.out.write_text(json.dumps(report, indent=1), encoding="utf-8")
-    # Rounding may flip a rare draw.
-    if wrong := [x for x in report["rows"] if "error" in x or x.get("share_the_same", 1) < 0.95]:
-        sys.exit("failed: " + ", ".join(f"{x['workload']} under {x['kernel']}" for x in wrong))
-    if skipped := sum("skipped" in row for row in report["rows"]):
-        print(f"{skipped} were not tried; choose them with --only, or allow more --minutes")
+    watch = threading.Timer(60 * options.minutes, stop)
+    watch.daemon = True
+    watch.start()
+    stages = [
+        commands(options.device, shrink) if "commands" in options.only else [],
+        (textbook.measured(x, sizes[0]) for x in textbook.STEPS if "textbook" in options.only),
+        kernels({k: x for k, x in jobs.items() if k in options.only}, sizes, options.device),
+    ]
+    for row in (row for stage in stages for row in stage):
+        print(*row.values(), flush=True)
+        report["rows"].append(row)
+        options.out.write_text(json.dumps(report, indent=1), encoding="utf-8")
+    if wrong := [x.get("workload") or x["command"] for x in report["rows"] if "error" in x]:
+        sys.exit(f"failed: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

@@ -40,19 +40,22 @@ def test_each_columns_entry_in_its_own_row(rows):
     np.testing.assert_array_equal(found, table[pages[:, None], own, np.arange(6)])
 
 
-@pytest.mark.parametrize("members", [3, 40, 250])
-def test_a_posterior_from_counts(members):
+@pytest.mark.parametrize(("members", "kinds"), [(3, 4), (40, 4), (250, 4), (150, 20), (1100, 4)])
+def test_a_posterior_from_counts(members, kinds):
     """Some members have prior 0 or are refuted, and in the last runs most are hopeless."""
     rng = np.random.default_rng(members)
-    table, prior = np.log(rng.dirichlet(np.ones(4), members)).T, np.log(rng.random(members))
+    table, prior = np.log(rng.dirichlet(np.ones(kinds), members)).T, np.log(rng.random(members))
     prior[1::16], table[0, 2::16] = -np.inf, -1e200
-    counts = rng.integers(4, size=(600, 4), dtype=np.int32) * np.repeat([1, 9, 900], 200)[:, None]
-    logs, grouped = prior + counts @ table, GroupedLogs.if_small(prior, table)
+    counts = (
+        rng.integers(4, size=(600, kinds), dtype=np.int32) * np.repeat([1, 9, 900], 200)[:, None]
+    )
+    logs, grouped = prior + counts @ table, GroupedLogs.of(prior, table)
     keys = over_runs(
         lambda x: _random.key_for(x, _random.Purpose.ACT, 1), np.arange(600, dtype=np.uint64)
     )
     plain = over_runs(draw_member, keys, logs - logs.max(axis=1, keepdims=True))
-    np.testing.assert_array_equal(over_runs(grouped.draw, counts, keys), plain)
+    if grouped.is_quick:
+        np.testing.assert_array_equal(over_runs(grouped.draw, counts, keys), plain)
     if sums := over_runs(grouped.weight_sums, counts):
         weights = softmax(logs, axis=1)
         entropy, first = over_runs(lambda x, log: (x.entropy, x.probability(log)), sums, logs[:, 0])

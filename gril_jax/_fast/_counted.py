@@ -1,8 +1,8 @@
 """The posterior whose log-weights are the log prior + counts @ table, without storing its weights.
 
-It takes N runs together, as the last axis, and their members in groups. A CPU takes one group at a
-time, and skips a group whose members are hopeless in every run, as most are once the runs have
-learnt. A GPU takes all groups in one pass, and scales each by its own largest weight.
+It takes N runs together, as the last axis, and their members in groups. A CPU skips a group whose
+members are hopeless in every run, as most are once the runs have learnt. A GPU takes all groups in
+one pass, and scales each by its own largest weight.
 """
 
 import math
@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from gril_jax._core._devices import on_gpu
 from gril_jax._core._records import Array, Index, Record, pick
 from gril_jax._fast._random import Key
-from gril_jax._fast._vectors import computed_once, exponential, larger, runs_last
+from gril_jax._fast._vectors import across, computed_once, exponential, larger, runs_last
 from gril_jax._fast._weighted import WeightSums, draw_in_two_stages, in_groups, weight_terms
 
 _HOPELESS = -45  # a log-weight, less the largest. Below 2⁻⁶⁴ of the sum, a weight counts as 0
@@ -32,30 +32,46 @@ class GroupedLogs(Record):
     rows: Float[Array, "G rows K"]
 
     @classmethod
-    def if_small(cls, log_prior: Float[Array, " M"], table: Float[Array, "C M"]) -> Self | None:
-        """The grouped tables, or None if the sums over C and K are too long to be unrolled."""
-        if len(table) > 16 or len(log_prior) > 1024:
-            return None
+    def of(cls, log_prior: Float[Array, " M"], table: Float[Array, "C M"]) -> Self:
         rows = np.stack([in_groups(log_prior, -np.inf), *(in_groups(row, 0) for row in table)])
         return cls(np.ascontiguousarray(rows.transpose(2, 0, 1)))
+
+    @property
+    def is_small(self) -> bool:
+        return _is_small(self.rows)
+
+    @property
+    def is_quick(self) -> bool:
+        """With a large table, a CPU is quicker to store the weights, which fit its cache."""
+        return self.is_small or on_gpu()
 
     def draw(self, counts: Int[Array, " C"], key: Key) -> Index:
         """A member, in proportion to exp(`_log_weights`): the one that `draw_member` gives."""
         counts = computed_once(counts.astype(float))
-        summed = _sums_in_one_pass if on_gpu() else _sum_in_each_group
+        summed = _sums_in_one_pass if on_gpu() else _sums_skipping
         top, sums = runs_last(summed, shared=1)(self.rows, counts)
 
         def weights_in(group: Index) -> Float[Array, " K"]:
-            rows = [pick(row, group) for row in self.rows.swapaxes(0, 1)]
-            return _weights(_log_weights(rows, counts) - top)
+            if self.is_small:
+                rows = [pick(row, group) for row in self.rows.swapaxes(0, 1)]
+                return _weights(_log_weights(rows, counts) - top)
+            own = pick(self.rows, group)
+            return _weights(own[0] + jnp.sum(counts[:, None] * own[1:], axis=0) - top)
 
         return draw_in_two_stages(key, sums, weights_in)
 
     def weight_sums(self, counts: Int[Array, " C"]) -> WeightSums | None:
-        if self.rows.shape[2] < 8 and not on_gpu():  # too little to gain from one more loop
+        # With few members, a CPU has too little to gain from one more loop to compile.
+        if not (on_gpu() or (self.is_small and self.rows.shape[2] >= 8)):
             return None
-        summed = _terms_in_one_pass if on_gpu() else _sum_of_terms
+        summed = _terms_in_one_pass if on_gpu() else _terms_skipping
         return WeightSums(*runs_last(summed, shared=1)(self.rows, counts.astype(float)))
+
+
+def _is_small(rows: Array) -> bool:
+    """Whether the sums over C and K are short enough to be written out."""
+    groups, kinds, members = rows.shape
+    return kinds <= 17 and groups * members <= 1024
 
 
 def _log_weights(rows: Array | Sequence[Array], counts: Array) -> Array:
@@ -67,33 +83,39 @@ def _weights(logs: Array) -> Array:
     return exponential(computed_once(logs.astype(jnp.float32)), _HOPELESS)
 
 
-def _by_own_tops(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, list[Array]]:
-    """By (group, run): the largest log-weight, and for each k that of member k less the largest."""
+def _by_own_tops(
+    term: Callable[[Array], Array], rows: Array, counts: Float[Array, "C N"]
+) -> tuple[Float[Array, "G N"], Shaped[Array, "G N"]]:
+    """Each group's largest log-weight, and the sum of `term` of its log-weights less that."""
+
+    def of_group(own: Float[Array, "rows K"]) -> tuple[Array, Array]:
+        logs = own[0][:, None] + own[1:].T @ counts
+        top = jnp.max(logs, axis=0)
+        return top, jnp.sum(term(logs - top[None]), axis=0)
+
+    if not _is_small(rows):
+        return lax.map(of_group, rows)
     logs = [_log_weights(x.T[..., None], counts[:, None]) for x in jnp.unstack(rows, axis=2)]
     tops = reduce(jnp.maximum, logs)
-    return tops, [x - tops for x in logs]
+    return lax.optimization_barrier((tops, reduce(jnp.add, (term(x - tops) for x in logs))))
 
 
 def _sums_in_one_pass(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, Array]:
-    tops, logs = _by_own_tops(rows, counts)
-    sums = sum(jnp.exp(x.astype(jnp.float32)) for x in logs)
-    tops, sums = lax.optimization_barrier((tops, sums))
-    top = reduce(jnp.maximum, jnp.unstack(tops))
-    return top, jnp.where(tops > _REFUTED, sums * _weights(tops - top[None]), 0)
+    tops, sums = _by_own_tops(lambda x: exponential(x.astype(jnp.float32)), rows, counts)
+    top = across(jnp.maximum, tops, 0)
+    return top[0], jnp.where(tops > _REFUTED, sums * _weights(tops - top), 0)
 
 
 def _terms_in_one_pass(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, Array]:
-    tops, logs = _by_own_tops(rows, counts)
-    terms = sum(weight_terms(jnp.exp(x), x) for x in logs)
-    tops, terms = lax.optimization_barrier((tops, jnp.asarray(terms)))
-    top = reduce(jnp.maximum, jnp.unstack(tops))
-    # Lowering a group's log-weights by d multiplies Σ w by e⁻ᵈ, and Σ w log w becomes this.
-    shift = tops - top[None]
+    tops, terms = _by_own_tops(lambda x: weight_terms(exponential(x), x), rows, counts)
+    top = across(jnp.maximum, tops, 0)
+    # Adding d to a group's log-weights multiplies Σ w by eᵈ, and Σ w log w becomes this.
+    shift = tops - top
     shifted = exponential(shift) * lax.complex(terms.real, terms.imag + shift * terms.real)
-    return top, reduce(jnp.add, jnp.unstack(jnp.where(tops > _REFUTED, shifted, 0)))
+    return top[0], across(jnp.add, jnp.where(tops > _REFUTED, shifted, 0), 0)[0]
 
 
-def _sum_in_each_group(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, Array]:
+def _sums_skipping(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, Array]:
     def add(sums: Float[Array, "G N"], group: Index, logs: Float[Array, "K N"]) -> Array:
         total = computed_once(sum(computed_once(_weights(logs))))
         return lax.dynamic_update_index_in_dim(sums, total, group, 0)
@@ -104,7 +126,7 @@ def _sum_in_each_group(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array,
     return top, _over_groups(add, jnp.zeros(tops.shape, jnp.float32), rows, counts, tops, top)
 
 
-def _sum_of_terms(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, Array]:
+def _terms_skipping(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, Array]:
     def add(sums: Array, group: Index, logs: Float[Array, "K N"]) -> Array:
         terms = (weight_terms(exponential(x, _HOPELESS), x) for x in jnp.split(logs, parts))
         return sum(terms, sums)

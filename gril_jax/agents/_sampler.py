@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
 from gril_jax._core._overriding import offers
-from gril_jax._core._records import Array, Flag, Index, Record, is_built_in
+from gril_jax._core._records import Array, Flag, Index, Real, Record, is_built_in
 from gril_jax._fast._random import Key, split
 from gril_jax._fast._vectors import only_if
 from gril_jax._fast._weighted import WeightSums
@@ -261,8 +261,9 @@ class Belief(Record, ABC):
     def absorb(self, knowledge: Knowledge, counts: Int[Array, "S A B"]) -> Knowledge:
         raise NotImplementedError
 
-    def weight_sums(self, knowledge: Knowledge) -> WeightSums | None:
-        return None  # unless it has a quick way to those of its posterior
+    def weight_sums(self, knowledge: Knowledge, member: Index) -> tuple[WeightSums, Real] | None:
+        """Those of its posterior, and `member`'s log-weight, if it can store no weight for them."""
+        return None
 
     def follow(self, knowledge: Knowledge, place: Place, rho: Draw) -> Place:
         """The place after a draw, for a belief that tracks only the drawn member's."""

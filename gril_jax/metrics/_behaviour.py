@@ -267,11 +267,12 @@ class PosteriorTally(Absorbing):
         if log_weights is None:
             return {}
         of_belief = is_plain(self.actor, Sampler)
-        quick = memory.belief.weight_sums(memory.knowledge) if of_belief else None
-        sums = quick or WeightSums.of(log_weights)
+        member = truth if self.has_truth else 0
+        quick = memory.belief.weight_sums(memory.knowledge, member) if of_belief else None
+        sums, own = quick or (WeightSums.of(log_weights), pick(log_weights, member))
         found = {"posterior_entropy": sums.entropy}
         if self.has_truth:
-            found["posterior_truth"] = sums.probability(pick(log_weights, truth))
+            found["posterior_truth"] = sums.probability(own)
         return found
 
 
