@@ -13,6 +13,7 @@ from scipy import stats
 
 import gril_jax as gril
 from gril_jax._results._dataset import Shard
+from gril_jax._results._statistics._sums import RunSums
 from gril_jax._study._execute import Pool, complete, prepare, stopping_point
 from gril_jax._study._experiment import Experiment, Target
 from gril_jax.agents import BetaThompson, GaussianThompson, Thompson
@@ -55,13 +56,14 @@ def stopped(study, result, metric: str, relative: float) -> list[slice]:
     target = Target(relative=relative, metric=metric)
     study.experiment, found, first = dataclasses.replace(study.experiment, until=target), [], 0
 
-    def shards_to(runs: int) -> list[Shard]:
-        part = result.isel(run=slice(first, first + runs))
+    def sums_to(runs: int) -> tuple[RunSums, float]:
+        part = result.isel(run=slice(first, first + runs), t=[-1])
         own = range(part.sizes["run"])
-        return [Shard(own, part["member"].to_numpy(), {metric: part[metric].to_numpy()})]
+        shard = Shard(own, part["member"].to_numpy(), {metric: part[metric].to_numpy()})
+        return RunSums.of(shard, study.columns, []), 0.0
 
     while len(found) < STUDIES and first < RUNS - 2**16:
-        found.append(slice(first, first + stopping_point(study, shards_to, lambda _: None)[0]))
+        found.append(slice(first, first + stopping_point(study, sums_to, lambda _: None)[0]))
         first = found[-1].stop
     return found
 

@@ -69,6 +69,7 @@ def simulate(
     until: Mapping[str, float | str] | None = None,
     feedback: Mapping[str, int] | None = None,
     device: str | None = None,
+    keep_runs: float | None = None,
 ) -> xr.Dataset:
     """Run agents on a class of environments. All of them meet the same truths and noise.
 
@@ -99,6 +100,8 @@ def simulate(
             once they are `delay` (0) steps old. It always knows where it is.
         device: "cpu" or "gpu". By default a GPU if JAX finds one, unless the runs are too few to
             fill it. The result's details say where they ran.
+        keep_runs: how many runs to keep one by one; by default all. The others still count in
+            summaries, differences, tables, plots and `until`.
 
     Returns:
         A variable for each metric, by (agent, truth, run, t).
@@ -121,9 +124,8 @@ def simulate(
         from gril_jax._results._storage._netcdf import RESULT, open_verified
         from gril_jax._study._storing import StoreOptions, store
 
-        _, wanted = store(study, Path(out), StoreOptions(pool, overwrite, display=display))
-    result = open_verified(Path(out) / RESULT)
-    return result if result.sizes["run"] == wanted else result.isel(run=slice(wanted))
+        _, smaller = store(study, Path(out), StoreOptions(pool, overwrite, display=display))
+    return open_verified(Path(out) / RESULT) if smaller is None else smaller
 
 
 def open_pool(workers: Any, scheduler: Any) -> AbstractContextManager[Pool]:

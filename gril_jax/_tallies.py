@@ -103,6 +103,7 @@ class Tally(Record, ABC):
     # Whether it tells identical actions apart, or reads a refuted member's state. Kernels may skip
     # both unless some tally does. A user's tally is assumed to.
     watches: ClassVar[bool] = False
+    may_be_skimmed: ClassVar[bool] = False  # whether `Kernel.skim` leaves it unread
 
     def start(self, world: World) -> Count:
         """The count before the first step."""

@@ -24,8 +24,9 @@ from gril_jax._engine._driver import Engine
 from gril_jax._fast._random import Key, Purpose, key_for
 from gril_jax._results._dataset import Shard
 from gril_jax._study import _experiment
-from gril_jax._study._execute import prepare, result_of
+from gril_jax._study._execute import prepare, result_in
 from gril_jax._study._experiment import Experiment, checked_checkpoints
+from gril_jax._study._sink import Sink
 from gril_jax.agents import Actor, Agent, Problem, Random
 from gril_jax.envs import EnvironmentClass, Form, Percept
 from gril_jax.envs._pomdp_forms import Pomdps
@@ -215,7 +216,9 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
         drawn = members[None] - experiment.environments.is_random  # −1 for a random family
         cost, ran_on = (seconds.compiling, seconds.running), ((label, engine.name, engine.device),)
         shard = Shard(range(len(streams)), drawn, metrics, cost, ran_on=ran_on)
-        return result_of(study, [shard])
+        sink = Sink(study)
+        sink.put(shard)
+        return result_in(sink, shard.runs)
 
 
 class Outside(Agent):

@@ -112,7 +112,7 @@ class Trial:
 
 
 def kernels(jobs: dict, sizes: list[int], device: str) -> Iterator[dict]:
-    """Each workload against the reference kernel on the CPU. Nothing compiles while one is timed."""
+    """Each workload against the reference kernel on the CPU. Nothing compiles during a timing."""
 
     def planned(name: str):
         study = jobs[name].study(steps=jobs[name].steps + CHECKED_STEPS)

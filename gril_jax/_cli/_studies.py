@@ -27,7 +27,7 @@ from gril_jax._results._storage._folder import commit_sweep, identity_of
 from gril_jax._results._storage._netcdf import RESULT, open_verified
 from gril_jax._results._storage._sweeps import Point, point_of
 from gril_jax._study._provenance import guarantees
-from gril_jax._study._storing import StoreOptions, store, store_each
+from gril_jax._study._storing import Stored, StoreOptions, store, store_each
 from gril_jax._study._study import Study
 from gril_jax.discounts._discount import plan_lookahead
 from gril_jax.envs._tabular import Tabular
@@ -56,12 +56,12 @@ def run_sweep(
             yield described(values), study, out / point.folder
 
     def results() -> Iterator[tuple[Point, pd.DataFrame]]:
-        for summary in store_each(titled(), options):
+        for stored in store_each(titled(), options):
             point = waiting.popleft()
             if not quiet:
                 print(printable(f"\n{described(point.values)}"))
-                _print_result(summary, out / point.folder)
-            yield point, summary
+                _print_result(stored, out / point.folder)
+            yield point, stored.summary
 
     identity, table = identity_of(source.digest, options.part), source.with_absolute_paths
     commit_sweep(
@@ -73,9 +73,9 @@ def run_one(title: str, study: Study, out: Path, options: StoreOptions, quiet: b
     if not quiet:
         _announce(title, study, options)
     with inside(title):
-        summary, _ = store(study, out, options)
+        stored = store(study, out, options)
     if not quiet:
-        _print_result(summary, out)
+        summary = _print_result(stored, out)
         last = summary[(summary["metric"] == "regret") & (summary["t"] == study.experiment.steps)]
         if (last["stderr"] > last["mean"].abs() / 50).any() and study.could_average:
             print('For the same mean with far less noise, add metrics = ["expected_regret"]')
@@ -116,11 +116,15 @@ def _hidden(module: str) -> Iterator[None]:
             del sys.modules[module]
 
 
-def _print_result(summary: pd.DataFrame, out: Path) -> None:
-    with open_verified(out / RESULT) as result:
+def _print_result(stored: Stored, out: Path) -> pd.DataFrame:
+    """Print the study that was asked for, and return its summary."""
+    smaller = stored.smaller
+    with open_verified(out / RESULT) if smaller is None else smaller as result:
+        summary = stored.summary if smaller is None else gril_jax.summarise(smaller)
         explained = _print_means(_tables.last_rows(summary), columns_in(result))
         _print_differences(result, explained)
         print(printable(f"It ran on {details_of(result)['device']}"))
+    return summary
 
 
 def _print_means(last: pd.DataFrame, columns: dict[str, Column]) -> bool:
@@ -128,7 +132,7 @@ def _print_means(last: pd.DataFrame, columns: dict[str, Column]) -> bool:
     last = _tables.worst_case_if_many(last, _tables.printed(last, columns))
     metrics = _tables.printed(last, columns)
     table = _tables.wide(last, ["agent", "truth"], metrics)
-    print(_tables.caption(last))
+    print(_tables.caption(last, metrics))
     print_table([["agent", "truth", *metrics], *table.rows], left=table.labels)
     if table.has_doubts:
         print(_tables.DOUBT)
@@ -172,7 +176,7 @@ def facts(study: Study) -> Iterator[tuple[str, str]]:
     yield "work", f"{runs}, {checkpoints}; {experiment.runs * study.run_steps:,} steps in all"
     if experiment.feedback.is_late:
         yield "feedback", listed(dict(experiment.feedback._asdict()))
-    result = format_bytes(experiment.runs * study.run_bytes)
+    result = format_bytes(min(experiment.runs, study.kept) * study.run_bytes)
     yield "memory", f"about {format_bytes(study.working_bytes)} to work in; the result is {result}"
     for label, use in study.preparations.items():
         yield f"agents.{label}", listed(use.notes) or "ready"

@@ -205,9 +205,10 @@ class Engine:
                 break
         return state
 
-    def read(self, state: State) -> list[dict[str, Array]]:
+    def read(self, state: State, *, skimming: bool = False) -> list[dict[str, Array]]:
         """The metrics after the steps so far. They stay on the device until `fetch`."""
-        return self._each("read", state, state.t - 1)
+        skips = skimming and any(x.may_be_skimmed for x in self._setups[0].tallies)
+        return self._each("skim" if skips else "read", state, state.t - 1)
 
     def readings(self, state: State, steps: Iterable[int]) -> Iterator[dict[str, Any]]:
         """Advance the runs, and yield their metrics by run after each of these `steps`."""

@@ -1,4 +1,4 @@
-"""A kernel's three methods as programs, each of which takes one block on one device.
+"""A kernel's methods as programs, each of which takes one block on one device.
 
 A program takes the setup's arrays, those that each strip of a stack has of its own, the block, and
 three numbers: how many of the block's turns are in use, the first step, and the step to stop
@@ -106,6 +106,7 @@ def compiled(kernel: Kernel, device: Device, tuning: Tuning) -> Compiled:
     functions = {
         "advance": over_turns(kernel.advance, 2, tuned | GRAPHS, donate_argnums=2),
         "read": over_turns(kernel.read, 1, tuned),
+        "skim": over_turns(kernel.skim, 1, tuned),
         "start": over_turns(kernel.start, 0, QUICK),
     }
     return Compiled(functions)
@@ -147,5 +148,5 @@ def interpreted(
     for t in jnp.arange(first, stop, dtype=jnp.int32) if name == "advance" else ():
         run, resampled = _reference.resample_if_due(setup, run, t)
         run, _ = _reference.step(setup, run, t, resampled)
-    values = _reference.read(setup, run, first) if name == "read" else run
+    values = _reference.read(setup, run, first) if name in ("read", "skim") else run
     return jax.tree.map(lambda x: jnp.asarray(x)[None, None], values)

@@ -144,6 +144,12 @@ class Kernel:
     def read(self, setup: Setup, block: Run, t: Index) -> dict[str, Any]:
         return jax.vmap(lambda run: read(setup, run, t))(block)
 
+    def skim(self, setup: Setup, block: Run, t: Index) -> dict[str, Any]:
+        """`read` without the posterior's standard metrics, which can cost more than the steps."""
+        read = [i for i, tally in enumerate(setup.tallies) if not tally.may_be_skimmed]
+        tallies, tallied = (tuple(x[i] for i in read) for x in (setup.tallies, block.tallied))
+        return self.read(setup.replace(tallies=tallies), block._replace(tallied=tallied), t)
+
     def advance(self, setup: Setup, block: Run, t: Index, stop: Index) -> Run:
         """Take steps `t` to `stop` − 1: an outer loop over epochs, and `walk` within.
 

@@ -110,7 +110,8 @@ class ExperimentFile(NamedTuple):
     @property
     def digest(self) -> str:
         """Identifies the sweep as a whole. Longer lists and more runs do not change it."""
-        table = {key: x for key, x in self.table.items() if key != "until"} | {"runs": None}
+        table = {key: x for key, x in self.table.items() if key not in ("until", "keep_runs")}
+        table["runs"] = None
         text = json.dumps([table, [*self.lists, *self.together]], sort_keys=True, default=str)
         return hashlib.sha256(text.encode()).hexdigest()
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,11 @@ from gril_jax._core._errors import InputError
 from gril_jax._core._limits import power_of_two
 from gril_jax._results._migration import migrated_details
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from gril_jax._results._statistics._sums import RunSums
+
+FORMAT_VERSION = 2  # of a result with `SUMS`. One that keeps all its runs has format 1
+SUMS = ("sums.own", "sums.paired")  # the variables that hold sums over runs that are not kept
 AXES = ("agent", "truth", "run", "t")
 TRUTHS = "truths_"  # starts the keys of the truths' arrays, if `truths` was given
 OPAQUE = "-opaque"  # ends the digest of a study whose traced program hides some of its work
@@ -54,10 +58,28 @@ class Shard(NamedTuple):
     seconds: Sequence[float] = (0.0, 0.0)  # of compiling, and of running
     pending: tuple[Paused, ...] = ()  # the agents that are unfinished
     ran_on: tuple[tuple[str, ...], ...] = ()  # an agent, a kernel that ran it, and the device
+    is_kept: bool = True  # otherwise, once it has ended, it has `sums` and no `metrics` or `member`
+    sums: "RunSums | None" = None
+
+    def cut(self, runs: range) -> "Shard":
+        """Some of its runs. One that is not kept has no part but the whole."""
+        if runs == self.runs:
+            return self
+        own = slice(runs.start - self.runs.start, runs.stop - self.runs.start)
+        metrics = {name: values[:, :, own] for name, values in self.metrics.items()}
+        return self._replace(runs=runs, member=self.member[:, own], metrics=metrics)
+
+    def joined(self, other: "Shard") -> "Shard":
+        """With its neighbour, where both have only sums."""
+        assert self.sums
+        assert other.sums
+        sums, ran_on = self.sums + other.sums, tuple(dict.fromkeys(self.ran_on + other.ran_on))
+        seconds = np.add(self.seconds, other.seconds).tolist()
+        return self._replace(runs=sums.runs, seconds=seconds, ran_on=ran_on, sums=sums)
 
     def without_runs(self) -> "Shard":
         """What is small enough to hold for every shard of a study."""
-        return self._replace(metrics={}, pending=())
+        return self._replace(member=self.member[:, :0].copy(), metrics={}, pending=(), sums=None)
 
 
 def outline(
@@ -76,7 +98,7 @@ def outline(
     coords = dict(zip(AXES, axes, strict=True))
     coords |= {x["dim"]: _labels(x["labels"]) for x in details["metrics"] if x["dim"]}
     attrs = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 1,
         "digest": digest,
         "experiment": json.dumps(experiment),
         "details": json.dumps(details),
@@ -90,20 +112,12 @@ def _labels(labels: list[str | int]) -> NDArray[Any]:
     return np.array(labels) if numbers else np.array(list(map(str, labels)), dtype=object)
 
 
-def assemble(outline: xr.Dataset, shards: Sequence[Shard]) -> xr.Dataset:
-    """`outline` with the metrics of `shards`, which cover its runs in order."""
-    variables = {
-        name: (axes_of(outline, name), np.concatenate([x.metrics[name] for x in shards], axis=2))
-        for name in shards[0].metrics
-    }
-    members = np.concatenate([shard.member for shard in shards], axis=1)
-    return outline.assign(variables | {"member": (AXES[1:3], members)})
-
-
-def pieces_of(result: xr.Dataset) -> list[range]:
-    """A result's consecutive runs, in ranges whose metrics fit in memory."""
+def pieces_of(result: xr.Dataset, size: int = 0) -> list[range]:
+    """A result's consecutive runs, in ranges of that `size`, or else that fit in memory."""
     runs = runs_of(result)
-    size = power_of_two(_PIECE * len(runs) // max(result[x].size for x in metrics_of(result)))
+    size = size or power_of_two(
+        _PIECE * len(runs) // max(result[x].size for x in metrics_of(result))
+    )
     return [runs[first : first + size] for first in range(0, len(runs), size)]
 
 
@@ -111,6 +125,11 @@ def shard_of(result: xr.Dataset, runs: range, metrics: Iterable[str]) -> Shard:
     part = result.sel(run=slice(runs[0], runs[-1]))
     values = {name: part[name].transpose(*AXES, ...).to_numpy() for name in metrics}
     return Shard(runs, part["member"].to_numpy(), values)
+
+
+def shard_with(sums: "RunSums") -> Shard:
+    """A shard that has only these `sums`."""
+    return Shard(sums.runs, np.empty((0, 0), np.int32), {}, is_kept=False, sums=sums)
 
 
 def shards_of(result: xr.Dataset) -> Iterator[Shard]:
@@ -153,7 +172,9 @@ def is_trace(result: Any) -> bool:
 
 def metrics_of(result: xr.Dataset) -> list[str]:
     found = result.data_vars.items()
-    return [str(name) for name, x in found if set(x.dims) >= set(AXES) and name != "member"]
+    return [
+        str(name) for name, x in found if set(x.dims) >= set(AXES) and name not in ("member", *SUMS)
+    ]
 
 
 def columns_of(result: xr.Dataset) -> dict[str, Column]:
@@ -177,11 +198,24 @@ def variables_of(result: xr.Dataset) -> dict[str, Variable]:
     for name in metrics_of(result):
         values, column = result[name], columns.get(name, minor_column(name))
         if column.dim in values.coords:
-            if entries := [f"{name}[{label}]" for label in np.atleast_1d(values[column.dim])]:
+            if entries := entries_of(
+                column._replace(labels=np.atleast_1d(values[column.dim]).tolist())
+            ):
                 found[name] = Variable(values, column, entries)
         elif values.ndim == len(AXES):
             found[name] = Variable(values, column, [name])
     return found
+
+
+def entries_of(column: Column) -> list[str]:
+    return [f"{column.name}[{label}]" for label in column.labels] if column.dim else [column.name]
+
+
+def without_sums(result: xr.Dataset) -> xr.Dataset:
+    """As if its kept runs were all that it had."""
+    details = {key: x for key, x in details_of(result).items() if key != "sums"}
+    bare = result.drop_dims([dim for dim in result.dims if str(dim).startswith("sums.")])
+    return bare.assign_attrs(details=json.dumps(details), format_version=1)
 
 
 def entry_of(result: xr.Dataset, name: str) -> xr.DataArray:

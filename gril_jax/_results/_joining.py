@@ -16,7 +16,7 @@ from xarray.core import indexing
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._results import _dataset
-from gril_jax._results._dataset import FORMAT_VERSION, INPUTS, POINT, Values
+from gril_jax._results._dataset import INPUTS, POINT, SUMS, Values
 
 MOST_POINTS = 10**4
 
@@ -75,7 +75,8 @@ def as_cell(value: Any) -> Any:
 def join(points: Sequence[Values], results: Sequence[xr.Dataset]) -> xr.Dataset:
     """One Dataset of all `results`. The `points` are a full grid, whose last key changes first."""
     variables = [
-        {name: x[name].variable for name in [*_dataset.metrics_of(x), "member"]} for x in results
+        {name: x[name].variable for name in [*_dataset.metrics_of(x), "member", *SUMS] if name in x}
+        for x in results
     ]
     dims = {name: x.dims for own in variables for name, x in own.items()}
     axes = {str(axis): _union(results, axis) for axis in set().union(*dims.values())}
@@ -104,7 +105,9 @@ def join(points: Sequence[Values], results: Sequence[xr.Dataset]) -> xr.Dataset:
     # Only `save` needs each point's class and Python files, so they are no part of the data.
     sweep.encoding[INPUTS] = [_dataset.inputs_of(result) for result in results]
     return sweep.assign_attrs(
-        format_version=FORMAT_VERSION, keys=json.dumps(list(keys)), points=json.dumps(records)
+        format_version=max(int(x.attrs["format_version"]) for x in results),
+        keys=json.dumps(list(keys)),
+        points=json.dumps(records),
     )
 
 

@@ -20,6 +20,7 @@ from gril_jax._results import _tables
 from gril_jax._results._dataset import columns_in, details_of, experiment_of
 from gril_jax._results._figures._plots import standard_figures, sweep_figures
 from gril_jax._results._statistics._intervals import REGRETS
+from gril_jax._results._statistics._sample import Sample
 from gril_jax._results._statistics._summary import summarise, usual_differences
 from gril_jax._results._storage import _sweeps
 from gril_jax._results._storage._folder import claim, identity_in
@@ -80,12 +81,13 @@ def _section(result: xr.Dataset, summary: pd.DataFrame, *, drawn: bool) -> dict[
     end = result.sel(truth=truths, t=[steps])
     return {
         "steps": steps,
-        "runs": result.sizes["run"],
+        "runs": int(last["runs"].max()),
+        "kept": result.sizes["run"],
         "hidden_truths": result.sizes["truth"] - len(truths),
         "notices": details["notices"],
         "images": _images(standard_figures(result, summary)) if drawn else {},
         "means": _tables.wide(last[last["truth"].isin([*truths, "worst"])], ["agent", "truth"]),
-        "differences": _tables.wide(usual_differences(end), ["agent", "baseline", "truth"]),
+        "differences": _tables.wide(usual_differences(Sample(end)), ["agent", "baseline", "truth"]),
         "growth": TextTable(
             ["agent", "truth", "exponent"], _tables.regret_exponents(result.sel(truth=truths)), 2
         ),

@@ -151,6 +151,10 @@ def table(
         raise InputError("nothing here has a truth and a checkpoint in common with the baseline")
     metrics = _metrics(rows, metrics, columns)
     rows = rows[rows["metric"].isin([*metrics, "total_reward"])]
+    notes = [caption(rows, metrics)]
+    # Metrics that rest on the kept runs alone share a row with the others.
+    same_row = [x for x in (*keys, "agent", "baseline") if x in rows]
+    rows = rows.assign(runs=rows.groupby(same_row)["runs"].transform("max"))
     about = _label_columns(rows, keys, baseline)
     found = wide(worst_case_if_many(rows, metrics), about, metrics)
 
@@ -163,10 +167,9 @@ def table(
         + [style.number(cell) for cell in row[found.labels :]]
         for row in found.rows
     ]
-    notes = [caption(rows)], [DOUBT] * found.has_doubts
     titles = {key: named[key_of(key)] for key in keys if key_of(key) in named}
     header = [titles.get(x, style.text(x)) for x in found.header]
-    return style.table(header, cells, found.labels, *notes)
+    return style.table(header, cells, found.labels, notes, [DOUBT] * found.has_doubts)
 
 
 def _label_columns(rows: pd.DataFrame, keys: list[str], baseline: Baseline | None) -> list[str]:
@@ -238,12 +241,19 @@ def wide(rows: pd.DataFrame, about: list[str], metrics: Sequence[str] | None = N
     return TextTable(header, body, len(about))
 
 
-def caption(rows: pd.DataFrame) -> str:
-    steps, runs = (
-        " to ".join(f"{x:,}" for x in sorted({rows[key].min(), rows[key].max()}))
-        for key in ("t", "runs")
-    )
-    return f"After {steps} steps: means of {runs} runs [95% interval]"
+def caption(rows: pd.DataFrame, metrics: Sequence[str]) -> str:
+    """It names those of the `metrics` that rest on fewer runs than the others."""
+
+    def span(numbers: pd.Series) -> str:
+        return " to ".join(f"{x:,}" for x in sorted({numbers.min(), numbers.max()}))
+
+    point = [x for x in rows.columns[: rows.columns.get_loc("metric")] if x != "truth"]
+    in_full = rows["runs"] == rows.groupby(point)["runs"].transform("max")
+    fewer = rows[~in_full & rows["metric"].isin(metrics)]
+    names = ", ".join(fewer["metric"].unique()).replace("_", " ")
+    kept = f"; {names} of the {span(fewer['runs'])} that were kept" if names else ""
+    runs = span(rows["runs"][in_full])
+    return f"After {span(rows['t'])} steps: means of {runs} runs [95% interval]{kept}"
 
 
 def marked_interval(row: Mapping[Any, Any], rounding: float = 0) -> str:

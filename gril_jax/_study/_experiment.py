@@ -26,7 +26,7 @@ from gril_jax.discounts._discount import GAP_MASS, lookahead, plan_lookahead
 from gril_jax.envs._aligning import aligned
 from gril_jax.envs._class import EnvironmentClass, FiniteClass, Reach
 from gril_jax.metrics._protocol import Metric
-from gril_jax.metrics._registry import BUILT_IN, chosen
+from gril_jax.metrics._registry import BUILT_IN, chosen, standard_among
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class Experiment:
     factories: Mapping[tuple[str, ...], Factory] = field(default_factory=dict)  # by key path
     until: Target | None = None  # if given, `runs` is the most
     feedback: Feedback = Feedback()
+    keep_runs: int | None = None  # the runs that are stored one by one, if not all
+    asked_standard: tuple[str, ...] = ()  # names in `metrics` that every study has anyway
 
     @classmethod
     def of(
@@ -95,6 +97,7 @@ class Experiment:
         truths: EnvironmentClass | None = None,
         until: Mapping[str, float | str] | None = None,
         feedback: Mapping[str, int] | None = None,
+        keep_runs: float | None = None,
     ) -> "Experiment":
         """Check what `simulate` or a file was given."""
         _expect("environments", environments, EnvironmentClass, "gril_jax.envs.bandits([[0.5]])")
@@ -132,6 +135,10 @@ class Experiment:
             kernel=_checks.choice("kernel", kernel, CHOICES),
             until=target,
             feedback=lateness,
+            keep_runs=None
+            if keep_runs is None
+            else _checks.integer("keep_runs", keep_runs, 1, _limits.RUNS),
+            asked_standard=standard_among(metrics),
         )
 
     @property
@@ -176,7 +183,8 @@ class Experiment:
         table = copy.deepcopy(self.settings)
         for (*outer, key), factory in self.factories.items():
             (table[outer[0]] if outer else table)[key] = factory.table
-        return table | {"metrics": list(table["metrics"].values())}
+        table["metrics"] = [*table["metrics"].values(), *self.asked_standard]
+        return table | ({} if self.keep_runs is None else {"keep_runs": self.keep_runs})
 
     @property
     def sources(self) -> dict[str, bytes]:
@@ -190,7 +198,7 @@ class Experiment:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the settings and the tensors. More runs, or `until`, leave it as it is.
+        """A hash of the tensors, and of the settings other than `runs`, `keep_runs` and `until`.
 
         A `Study`'s digest adds what the user's code computes.
         """

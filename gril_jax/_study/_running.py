@@ -20,6 +20,7 @@ from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine, State, compile_together
 from gril_jax._engine._reference import Setup
 from gril_jax._results._dataset import Paused, Shard
+from gril_jax._results._statistics._sums import RunSums
 from gril_jax._study import _experiment, _study
 from gril_jax._study._study import Study
 
@@ -43,6 +44,7 @@ class _Task:
     truths: Array  # as indices into the setup's
     metrics: dict[str, Array]  # the shard's for this agent, by (run, checkpoint)
     paused: Paused | None  # None once it is done
+    skims: bool  # whether it skips the study's `skimmed` columns
     ran_on: tuple[str, str] | None = None  # the kernel and the device
 
     def record(self, part: slice, checkpoint: int, read: dict[str, Array]) -> None:
@@ -109,7 +111,7 @@ class Runner:
                 "--part, use a smaller class or search depth, or choose --device cpu"
             ) from error
         each = np.array([seconds.compiling, seconds.running]) / len(shards)
-        return [_after(shard, own, each) for shard, own in zip(shards, tasks, strict=True)]
+        return list(map(partial(_after, seconds=each), self._studies, shards, tasks))
 
     def _stacks(self, tasks: list[_Task]) -> list[tuple[list[_Task], Engine]]:
         """The tasks that go together, with their engine, which is compiled."""
@@ -117,7 +119,12 @@ class Runner:
         for task in tasks:
             assert task.paused
             so_far = task.paused._replace(agent=0, state=tuple(x.shape for x in task.paused.state))
-            course = so_far, len(task.streams), task.study.experiment.checkpoints.tobytes()
+            course = (
+                so_far,
+                task.skims,
+                len(task.streams),
+                task.study.experiment.checkpoints.tobytes(),
+            )
             alike.setdefault((self._work(task), course), []).append(task)
         stacks, new = [], []
         for (work, _), group in alike.items():
@@ -150,12 +157,16 @@ def _blank(study: Study, job: Job) -> Shard:
     experiment = study.experiment
     _, members = _experiment.assign(experiment, job)
     shape = (len(experiment.agents), len(experiment.checkpoints), *members.shape)
+    is_kept = job.start < study.kept
     metrics = {
         name: np.moveaxis(np.full(shape + column.shape, np.nan), 1, 3)
         for name, column in study.columns.items()
+        if is_kept or name not in study.skimmed
     }
     pending = tuple(Paused(agent) for agent in range(len(experiment.agents)))
-    return Shard(job, members - experiment.truths.is_random, metrics, pending=pending)
+    return Shard(
+        job, members - experiment.truths.is_random, metrics, pending=pending, is_kept=is_kept
+    )
 
 
 def _tasks_of(study: Study, title: str, shard: Shard) -> list[_Task]:
@@ -163,7 +174,8 @@ def _tasks_of(study: Study, title: str, shard: Shard) -> list[_Task]:
         return []
     streams, members = (x.ravel() for x in _experiment.assign(study.experiment, shard.runs))
     setups, truths = study.setups_for(streams, members)
-    order, labels = np.argsort(truths, kind="stable"), list(setups)
+    order, labels = _by_truth(shard.member), list(setups)
+    skims = shard.metrics.keys() != study.columns.keys()
     streams, truths = streams[order], truths[order]
     tasks = []
     for paused in shard.pending:
@@ -172,24 +184,34 @@ def _tasks_of(study: Study, title: str, shard: Shard) -> list[_Task]:
             k: x[paused.agent].reshape(len(order), *x.shape[3:]) for k, x in shard.metrics.items()
         }
         named = f"{title}{': ' * bool(title)}agents.{label}"
-        tasks.append(_Task(study, label, named, setups[label], streams, truths, own, paused))
+        tasks.append(_Task(study, label, named, setups[label], streams, truths, own, paused, skims))
     return tasks
 
 
-def _after(shard: Shard, tasks: list[_Task], seconds: Array) -> Shard:
+def _by_truth(members: Array) -> Array:
+    """An order of a shard's runs. The first stays first, as the origin of the sums."""
+    return np.append(0, 1 + np.argsort(members.ravel()[1:], kind="stable"))
+
+
+def _after(study: Study, shard: Shard, tasks: list[_Task], seconds: Array) -> Shard:
     """The shard once its `tasks` have worked on it."""
-    pending = tuple(task.paused for task in tasks if task.paused)
-    if tasks and not pending and np.any(np.diff(members := shard.member.ravel()) < 0):
-        places = np.argsort(np.argsort(members, kind="stable"))
-        for values in shard.metrics.values():  # back into the order of their numbers
-            for by_checkpoint in np.moveaxis(values[:, 0], 1, 2):
-                by_checkpoint[:] = np.take(by_checkpoint, places, axis=1)
     ran = [(task.label, *task.ran_on) for task in tasks if task.ran_on]
-    return shard._replace(
-        pending=pending,
+    shard = shard._replace(
+        pending=tuple(task.paused for task in tasks if task.paused),
         seconds=np.add(seconds, shard.seconds).tolist(),
         ran_on=tuple(dict.fromkeys([*shard.ran_on, *ran])),
     )
+    if shard.pending or not tasks:
+        return shard
+    if not shard.is_kept:
+        sums = RunSums.of(shard, study.columns, study.pairs)
+        return shard.without_runs()._replace(sums=sums)
+    if np.any(np.diff(order := _by_truth(shard.member)) < 0):  # which needs a truth from the prior
+        places = np.argsort(order)
+        for values in shard.metrics.values():
+            for by_checkpoint in np.moveaxis(values[:, 0], 1, 2):
+                by_checkpoint[:] = np.take(by_checkpoint, places, axis=1)
+    return shard
 
 
 def _go_on(tasks: list[_Task], engine: Engine, should_pause: ShouldPause) -> bool:
@@ -242,7 +264,9 @@ def _run(
             state = engine.advance(state, int(checkpoints[c]) + 1, should_pause)
             if state.t <= checkpoints[c]:
                 return state
-            then(partial(collect, c, engine.read(state)))
+            # The last reading is in full, since it shows a posterior that has become NaN.
+            skimming = tasks[0].skims and c + 1 < len(checkpoints)
+            then(partial(collect, c, engine.read(state, skimming=skimming)))
             if state.t <= last and should_pause(0):
                 return state
     state = engine.advance(state, last + 1, should_pause)

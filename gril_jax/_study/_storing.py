@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,23 +17,28 @@ import gril_jax
 from gril_jax._core._errors import DamagedError, InputError, inside, shown
 from gril_jax._core._limits import format_bytes
 from gril_jax._results import _dataset
+from gril_jax._results._assembling import Share, gather
 from gril_jax._results._basis import Basis
 from gril_jax._results._dataset import Shard, details_of, metrics_of
+from gril_jax._results._statistics._sample import Sample
+from gril_jax._results._statistics._sums import RunSums, held_by
 from gril_jax._results._storage._folder import Folder, claim, file_names, identity_of
 from gril_jax._results._storage._netcdf import (
     RESULT,
     open_result,
     open_verified,
     stored_shards,
-    write_shards,
+    write_result,
 )
 from gril_jax._results._storage._shards import read_shard, write_shard
-from gril_jax._study._execute import Display, Pool, Sink, compute, fill_together, notify
+from gril_jax._study._execute import Display, Pool, compute, fill_together, notify, result_in
 from gril_jax._study._provenance import outline_of, versions
+from gril_jax._study._sink import Piece, Sink
 from gril_jax._study._study import Study
 
 # Each holds a lock, and perhaps a result, as open files. A process on macOS may have only 256.
 _MOST_TOGETHER = 96
+_LARGE = 10**9  # bytes of a result, from which a study says what it will write
 
 
 class Part(NamedTuple):
@@ -63,16 +68,20 @@ class StoreOptions(NamedTuple):
     display: Display = Display()
 
 
-def store(study: Study, out: Path, options: StoreOptions) -> tuple[pd.DataFrame, int]:
-    """Returns the summary, and the number of runs that were wanted. `out` may hold more."""
+class Stored(NamedTuple):
+    summary: pd.DataFrame  # of the folder's result
+    smaller: xr.Dataset | None  # the result that was asked for, if the folder holds more runs
+
+
+def store(study: Study, out: Path, options: StoreOptions) -> Stored:
     with _opened(study, out, options) as sink:
         return _completed(sink, options)
 
 
 def store_each(
     studies: Iterable[tuple[str, Study, Path]], options: StoreOptions
-) -> Iterator[pd.DataFrame]:
-    """The summaries of studies that each have a title and a folder. Small ones run side by side."""
+) -> Iterator[Stored]:
+    """Store studies that each have a title and a folder. Small ones run side by side."""
     for batch in _batches(studies, options):
         with ExitStack() as folders:
             sinks = {}
@@ -83,8 +92,8 @@ def store_each(
                 fill_together({k: (x, x.wanted) for k, x in sinks.items()}, options.display)
             for title, sink in sinks.items():
                 with inside(title):
-                    summary, _ = _completed(sink, options)
-                yield summary
+                    stored = _completed(sink, options)
+                yield stored
 
 
 def _batches(
@@ -111,85 +120,142 @@ def _opened(study: Study, out: Path, options: StoreOptions) -> Iterator["ShardFi
     """The study's folder, locked, with what it holds of the study."""
     experiment, part, overwrite = study.experiment, options.part, options.overwrite
     wanted = part.runs(experiment.runs) if part else range(experiment.runs)
-    _check_disk(out, (1 if experiment.until else len(wanted)) * study.run_bytes)
+    study.kept = max(study.kept, wanted.start + 1)  # a result has at least one run of its own
+    size = len(wanted[: study.kept - wanted.start]) * study.run_bytes
+    _check_disk(out, study.run_bytes if experiment.until else size)
     identity = identity_of(study.digest, part, experiment.runs)
     names = file_names(study.columns.values()) + [f"{key}.npz" for key in experiment.classes]
     with (
         claim(out, identity, overwrite=overwrite, names=names) as folder,
         closing(ShardFiles(study, folder, wanted, overwrite)) as sink,
     ):
+        size -= len(sink.earlier_kept) * study.run_bytes
+        if size >= _LARGE and experiment.keep_runs is None:
+            warnings.warn(
+                f"it will write {'up to ' * bool(experiment.until)}{format_bytes(size)} to {out}. "
+                "With keep_runs = 4096, say, it stores only so many runs, and still counts all",
+                stacklevel=5,
+            )
         yield sink
 
 
-def _completed(sink: "ShardFiles", options: StoreOptions) -> tuple[pd.DataFrame, int]:
+def _completed(sink: "ShardFiles", options: StoreOptions) -> Stored:
     """Compute what the folder lacks, and publish its files."""
-    study, folder = sink.study, sink.folder
-    runs, done, notices = compute(study, sink.wanted, sink, options.pool, options.display)
-    if sink.earlier_runs > len(runs):
-        message = f"{folder.path} holds {sink.earlier_runs:,} runs already, and keeps them all"
+    study, folder, earlier = sink.study, sink.folder, sink.earlier
+    runs, notices = compute(study, sink.wanted, sink, options.pool, options.display)
+    more: dict[str, Any] = {"part": options.part} if options.part else {}
+    smaller, kept = None, sink.kept_of(runs)
+    if len(runs) < len(sink.earlier_runs):
+        message = f"{folder.path} holds {len(sink.earlier_runs):,} runs already, and keeps them all"
         warnings.warn(message, stacklevel=4)
+        if len(runs) > len(sink.earlier_kept):
+            smaller = result_in(sink, runs, notices, **more)
+    is_same = runs == sink.earlier_runs and kept == sink.earlier_kept
+    is_new = len(runs) >= len(sink.earlier_runs) and not is_same
 
-    def write(path: Path) -> None:
-        if sink.earlier_runs >= len(runs):
+    def write(path: Path) -> Sample:
+        if not is_new:
+            assert earlier is not None
             shutil.copy(folder.path / RESULT, path)
-        else:
-            more = _dataset.cost_details(done, [] if sink.earlier is None else [sink.earlier])
-            more |= {"part": options.part} if options.part else {}
-            if sink.earlier is not None:
-                before = details_of(sink.earlier)["versions"]
-                more["versions"] = _dataset.joint_versions([before, versions()])
-            outline = outline_of(study, runs, notices, **more)
-            notify(write_shards(outline, (sink.get(shard.runs) for shard in done), path))
-        sink.close()  # since the earlier result is about to be replaced
+            # Its runs are summed shard by shard again, so that the summary has the same digits.
+            pieces = [
+                x for x in sink.costs if x.is_stored and sink.earlier_kept == sink.earlier_runs
+            ]
+            shares = (Share(None, sink.get(piece)) for piece in pieces)
+            return Sample(open_verified(path), gather(earlier, shares, lambda _: None))
+        details = more | _dataset.cost_details(
+            sink.used(runs), [] if earlier is None else [earlier]
+        )
+        if earlier is not None:
+            details["versions"] = _dataset.joint_versions(
+                [details_of(earlier)["versions"], versions()]
+            )
+        sample, findings = write_result(
+            outline_of(study, kept, notices, **details), sink.shares(runs), path
+        )
+        notify(findings)
+        return sample
 
     summary = folder.publish(write, plots=options.plots)
-    sink.clear(runs)
+    sink.clear(max(runs, sink.earlier_runs, key=len))
     folder.tidy()
-    return summary, len(runs)
+    if smaller is None and len(runs) < len(sink.earlier_runs):
+        whole = open_verified(folder.path / RESULT)
+        smaller = _dataset.without_sums(whole).isel(run=slice(len(runs)))
+        smaller.set_close(whole.close)
+    return Stored(summary, smaller)
 
 
 class ShardFiles(Sink):
-    """A folder's runs: those of its earlier result, then an .npz for each later shard."""
+    """A folder's runs: those of its earlier result, and an .npz for each later shard."""
 
     resumable = True
 
     def __init__(self, study: Study, folder: Folder, wanted: range, overwrite: bool) -> None:
-        self.study, self.folder, self.wanted, self.overwrite = study, folder, wanted, overwrite
-        self.earlier = earlier = _earlier_result(folder, study, wanted, overwrite)
-        self.path = folder.shard_folder
-        self.earlier_runs = 0 if earlier is None else earlier.sizes["run"]
-        self.pieces = [] if earlier is None else _dataset.pieces_of(earlier)
+        super().__init__(study)
+        self.folder, self.wanted, self.path = folder, wanted, folder.shard_folder
+        self.earlier = _earlier_result(folder, study, wanted, overwrite)
+        self.earlier_kept = self.earlier_runs = range(0)
+        self._latest: dict[Piece, Shard] = {}  # the last that was saved, so it need not be read
+        if self.earlier is not None:
+            self._list_earlier(self.earlier)
+        for runs, is_kept in self._files():
+            if runs.start in wanted:
+                self._list_file(runs, is_kept, overwrite)
+
+    def _list_earlier(self, earlier: xr.Dataset) -> None:
+        self.earlier_kept = self.earlier_runs = _dataset.runs_of(earlier)
+        self.study.kept = max(self.study.kept, self.earlier_kept.stop)  # no stored run is deleted
+        costless = Shard(range(0), np.empty((0, 0), np.int32), {})  # its details have the costs
+        for runs in _dataset.pieces_of(earlier, self.study.shard_runs):
+            self.costs[Piece(runs, True, is_stored=True)] = costless
+        if sums := held_by(earlier):
+            self.earlier_runs = sums.runs
+            if self._suffice(sums):
+                self.costs[Piece(sums.runs, False, is_stored=True)] = costless
+
+    def _list_file(self, runs: range, is_kept: bool, overwrite: bool) -> None:
+        """A file that fails its checksums is deleted."""
+        file = self._file(runs, is_kept)
+        try:
+            shard, basis = read_shard(file, runs)
+        except DamagedError:
+            warnings.warn(f"{file} is damaged, and is computed again", stacklevel=2)
+            file.unlink()
+            return
+        if unlike := basis.difference(self.study.basis):
+            if not overwrite:
+                raise _cannot_go_on(self.path, unlike)
+            file.unlink()
+        elif self._suffice(shard.sums) if shard.sums else self._needed() <= shard.metrics.keys():
+            self.costs[self.piece_of(shard)] = shard.without_runs()
+
+    def _needed(self) -> set[str]:
+        return self.study.columns.keys() - self.study.skimmed
+
+    def _suffice(self, sums: RunSums) -> bool:
+        """Whether they have all that this study sums, which another `until` may change."""
+        return self._needed() <= sums.own.keys() and set(self.study.pairs) <= set(sums.pairs)
 
     def check_room(self, runs: int) -> None:
-        _check_disk(self.folder.path, (runs - self.earlier_runs) * self.study.run_bytes)
+        _check_disk(self.folder.path, (runs - len(self.earlier_kept)) * self.study.run_bytes)
 
-    def scan(self, within: range) -> Iterator[Shard]:
-        """The stored shards that start in `within`. A file that fails its checksums is deleted."""
-        if self.earlier is not None:
-            pieces = (runs for runs in self.pieces if runs.start in within)
-            yield from (_dataset.shard_of(self.earlier, runs, []) for runs in pieces)
-        for runs in (x for x in self._ranges() if x.start in within[self.earlier_runs :]):
-            try:
-                shard, basis = read_shard(self._file(runs), runs)
-            except DamagedError:
-                warnings.warn(f"{self._file(runs)} is damaged, and is computed again", stacklevel=2)
-                self._file(runs).unlink()
-                continue
-            if not (unlike := basis.difference(self.study.basis)):
-                yield shard
-            elif self.overwrite:
-                self._file(runs).unlink()
-            else:
-                raise _cannot_go_on(self.path, unlike)
+    def get(self, piece: Piece) -> Shard:
+        if not piece.is_stored:
+            return self._latest.get(piece) or read_shard(self._file(*piece[:2]), piece.runs)[0]
+        assert self.earlier is not None
+        if sums := not piece.is_kept and held_by(self.earlier):
+            return _dataset.shard_with(sums)
+        return _dataset.shard_of(self.earlier, piece.runs, self.study.columns)
 
-    def put(self, shard: Shard) -> None:
+    def _save(self, piece: Piece, shard: Shard) -> None:
+        self.folder.check_lock()
         self.path.mkdir(parents=True, exist_ok=True)
-        write_shard(shard, self.study.basis, self._file(shard.runs))
+        write_shard(shard, self.study.basis, self._file(*piece[:2]))
+        self._latest = {} if shard.pending else {piece: shard}
 
-    def get(self, runs: range) -> Shard:
-        if self.earlier is not None and runs in self.pieces:
-            return _dataset.shard_of(self.earlier, runs, self.study.columns)
-        return read_shard(self._file(runs), runs)[0]
+    def _delete(self, piece: Piece) -> None:
+        self._file(*piece[:2]).unlink()
 
     def close(self) -> None:
         if self.earlier is not None:
@@ -197,19 +263,20 @@ class ShardFiles(Sink):
 
     def clear(self, done: range) -> None:
         """Remove the shards whose runs are all among those `done`, and what a kill left."""
-        for runs in self._ranges():
+        for runs, is_kept in self._files():
             if runs.start in done and runs[-1] in done:
-                self._file(runs).unlink()
+                self._file(runs, is_kept).unlink()
         for partial in self.path.glob(".*.partial"):
             partial.unlink()
+        self._latest = {}
 
-    def _ranges(self) -> list[range]:
-        names = (re.fullmatch(r"runs-(\d+)-(\d+)\.npz", x.name) for x in self.path.glob("*"))
-        found = [range(int(name[1]), int(name[2]) + 1) for name in names if name]
-        return sorted(found, key=lambda runs: (runs.start, -runs.stop))
+    def _files(self) -> list[tuple[range, bool]]:
+        """Each file's runs, and whether those are kept."""
+        names = (re.fullmatch(r"(runs|sums)-(\d+)-(\d+)\.npz", x.name) for x in self.path.glob("*"))
+        return [(range(int(x[2]), int(x[3]) + 1), x[1] == "runs") for x in names if x]
 
-    def _file(self, runs: range) -> Path:
-        return self.path / f"runs-{runs.start}-{runs[-1]}.npz"
+    def _file(self, runs: range, is_kept: bool) -> Path:
+        return self.path / f"{'runs' if is_kept else 'sums'}-{runs.start}-{runs[-1]}.npz"
 
 
 def _earlier_result(
@@ -250,7 +317,8 @@ def _check_fit(stored: xr.Dataset, study: Study, wanted: range, file: Path) -> N
             f"{file} is a selection of this experiment, or from another version of gril_jax, so it "
             "cannot be extended; choose another folder, or replace it with --overwrite"
         )
-    if stored.sizes["run"] < len(wanted) and (unlike := basis.difference(study.basis)):
+    adds = Sample(stored).runs < len(wanted) or stored["run"][-1] < min(study.kept, wanted.stop) - 1
+    if adds and (unlike := basis.difference(study.basis)):
         raise _cannot_go_on(file, unlike)
 
 
@@ -267,5 +335,5 @@ def _check_disk(out: Path, size: int) -> None:
     if size > free:
         raise InputError(
             f"the result would need {format_bytes(size)} in {out}, and {format_bytes(free)} is "
-            "free; use fewer runs or checkpoints"
+            "free; set keep_runs, or use fewer checkpoints"
         )

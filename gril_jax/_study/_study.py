@@ -26,6 +26,7 @@ from gril_jax._core._settings import own_settings
 from gril_jax._engine._reference import Kernel, Setup
 from gril_jax._results._basis import Basis
 from gril_jax._results._dataset import OPAQUE, Notice
+from gril_jax._results._statistics._sums import Pair, usual_pairs
 from gril_jax._study import _experiment
 from gril_jax._study._experiment import Experiment
 from gril_jax._tallies import Tally
@@ -158,6 +159,7 @@ class Study:
         self.last = self.problem.last if ahead else experiment.steps  # the last step of a run
         for label, actor in self.actors.items() if experiment.feedback.is_late else ():
             self.setup_of(label, self.problem.model, actor, ())  # which may refuse the agent
+        self.kept = experiment.keep_runs or experiment.runs  # runs below this one are kept
         self.shard_runs = self.shard_runs_on(devices()[0].platform)
         _limits.check_memory("the study", self.working_bytes, "use fewer checkpoints or members")
 
@@ -192,6 +194,20 @@ class Study:
         refutable = can_refute_all(own.model, use.prior, self.problem.model, self._possible)
         within = own is self.problem and bool(use.prior[self._possible].all())
         return Setup(truths, actor, tuple(tallies), reader, refutable, within)
+
+    @cached_property
+    def skimmed(self) -> set[str]:
+        """The columns that runs which are not kept skip: none, if one of them is asked for."""
+        columns = {x.name for metric in self.built_in if metric.kept_only for x in metric.COLUMNS}
+        target = self.experiment.until
+        asked = {*self.experiment.asked_standard, target.metric if target else None}
+        return columns if columns.isdisjoint(asked) else set()
+
+    @property
+    def pairs(self) -> list[Pair]:
+        """The agents whose differences are summed."""
+        target = self.experiment.until
+        return usual_pairs(list(self.actors), target.baseline if target else None)
 
     @property
     def run_steps(self) -> int:

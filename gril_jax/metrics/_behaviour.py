@@ -239,7 +239,7 @@ class PosteriorMetrics(BuiltIn):
         Column("posterior_truth", "posterior of the truth", compared=False, is_share=True),
         minor_column("posterior_entropy", "posterior entropy (nats)"),
     )
-    standard = True
+    standard = kept_only = True
 
     def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
         if not any(map(_may_have_posterior, actors)):
@@ -261,6 +261,8 @@ def _may_have_posterior(actor: Actor) -> bool:
 class PosteriorTally(Absorbing):
     actor: Actor
     has_truth: bool = static()  # whether the truth is a member of the agent's class
+
+    may_be_skimmed = True
 
     def read(self, count: None, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         log_weights = self.actor.log_posterior(memory)
@@ -341,7 +343,7 @@ class RepresentationPosterior(BuiltIn):
             is_share=True,
         ),
     )
-    standard = True
+    standard = kept_only = True
 
     def columns(self, problem: Problem, actors: Collection[Actor]) -> Sequence[Column]:
         most = max(map(representations_of, actors))
@@ -357,6 +359,8 @@ def representations_of(actor: Actor) -> int:
 
 
 class _RepresentationWeights(Absorbing):
+    may_be_skimmed = True
+
     def read(self, count: None, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         return {"representation_posterior": representation_weights(memory)}
 

@@ -46,6 +46,9 @@ class BuiltIn(Metric):
 
     COLUMNS: ClassVar[tuple[Column, ...]]  # every column that it may give
     standard: ClassVar[bool] = False  # whether every study has it
+    kept_only: ClassVar[bool] = (
+        False  # whether runs that are not kept skip it, unless it is asked for
+    )
     looks_ahead: ClassVar[bool] = False  # whether runs go on to `problem.last` for it
 
     def __init__(self) -> None:

@@ -54,6 +54,11 @@ def chosen(metrics: Any) -> tuple[Metric, ...]:
     return (*(x for x in asked if not x.standard), *own)
 
 
+def standard_among(metrics: Sequence[Any]) -> tuple[str, ...]:
+    """Those of the names that belong to standard metrics, which `chosen` leaves out."""
+    return tuple(x.name for metric in STANDARD for x in metric.COLUMNS if x.name in metrics)
+
+
 def columns_for(
     metrics: Sequence[Metric], problem: Problem, actors: Collection[Actor]
 ) -> list[Sequence[Column]]:

@@ -11,6 +11,7 @@ import pytest
 import xarray as xr
 
 import gril_jax as gril
+from gril_jax._results._statistics._sample import Sample
 from gril_jax._results._storage import _folder, _netcdf
 from tests.support import command
 
@@ -23,7 +24,9 @@ def study(**changes):
 
 def write(result, out, overwrite=False):
     with _folder.claim(out, result.attrs["digest"], overwrite=overwrite) as folder:
-        folder.publish(lambda path: _netcdf.write_netcdf(result, path), plots=False)
+        folder.publish(
+            lambda path: _netcdf.write_netcdf(result, path) or Sample(result), plots=False
+        )
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, SystemExit])  # the second stands for a kill

@@ -83,7 +83,7 @@ def test_a_file_that_another_program_is_changing_is_left_alone(tmp_path):
 def interrupted(out, monkeypatch, **settings):
     """Leave a finished shard, and no result."""
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("gril_jax._study._storing.write_shards", raising(KeyboardInterrupt()))
+        patch.setattr("gril_jax._study._storing.write_result", raising(KeyboardInterrupt()))
         stored(out, **settings)
 
 

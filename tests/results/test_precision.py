@@ -1,5 +1,6 @@
 """Intervals and their doubts, stopping at a precision, tails, and the estimates with less noise."""
 
+import functools
 import json
 
 import matplotlib.pyplot as plt
@@ -9,8 +10,10 @@ from scipy import stats
 
 import gril_jax as gril
 from gril_jax._engine._driver import Engine
-from gril_jax._results._statistics._intervals import PowerSums
+from gril_jax._results._statistics._intervals import Moments
+from gril_jax._results._statistics._sample import Sample
 from gril_jax._results._statistics._summary import for_stopping
+from gril_jax._results._statistics._sums import PowerSums
 from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric
 from tests.support import assert_mean, random_mdps
@@ -20,10 +23,9 @@ TWO = [[0.6, 0.4], [0.4, 0.6]]
 
 def estimates(samples, slab=None):
     """Of each column."""
-    sums = PowerSums(samples.shape[1])
-    for first in range(0, len(samples), slab or len(samples)):
-        sums.add(..., samples[first : first + (slab or len(samples))], is_first=first == 0)
-    return sums.moments(len(samples)).estimate()
+    size = slab or len(samples)
+    each = (PowerSums.of(samples[first : first + size].T) for first in range(0, len(samples), size))
+    return Moments.of(functools.reduce(PowerSums.then, each)).estimate()
 
 
 def test_intervals_cover_a_skewed_mean_where_students_do_not():
@@ -103,7 +105,7 @@ def test_the_median_of_100_runs_lies_between_the_40th_and_the_61st(lopsided):
 def test_stopping_wants_three_times_the_runs_behind_a_variance(lopsided, carrying, doubts):
     made = with_regrets(lopsided, np.r_[np.resize([-1.0, 1], carrying), np.zeros(200)])
     marked = gril.summarise(made)["doubtful"].item()
-    assert int(marked) + for_stopping(made, "regret", None)[0].doubtful.item() == doubts
+    assert int(marked) + for_stopping(Sample(made), "regret", None)[0].doubtful.item() == doubts
 
 
 def test_until_stops_at_one_point_however_it_gets_there(tmp_path):

@@ -205,7 +205,9 @@ def _chart(
         chart = _drawing.against(rows, metric, column, keys, key, bayesian)
         chart = chart._replace(xlabel=styles.labels.get(_dataset.key_of(key), chart.xlabel))
     if quantiles is not None:
-        chart = chart._replace(ylabel="{}, quantiles {:g} to {:g}".format(chart.ylabel, *quantiles))
+        some = f" of {result.sizes['run']:,} runs" * (_dataset.SUMS[0] in result)
+        low, high = quantiles
+        chart = chart._replace(ylabel=f"{chart.ylabel}, quantiles {low:g} to {high:g}{some}")
     if baseline is not None:
         if isinstance(baseline, str):
             whose = f"of {styles.name(baseline)}"

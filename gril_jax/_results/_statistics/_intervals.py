@@ -1,7 +1,5 @@
 """Intervals for a mean, of skewed runs or of events, and whether the sample can support one."""
 
-import itertools
-from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,11 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import betaincinv, stdtrit
 
 from gril_jax._core._columns import Column
-from gril_jax._core._limits import power_of_two
-from gril_jax._core._threads import read_ahead
-from gril_jax._results._dataset import AXES, details_of, notices_in
+from gril_jax._results._dataset import details_of, notices_in
+from gril_jax._results._statistics._sums import Cells, PowerSums
 
-Cells: TypeAlias = NDArray[np.float64]  # by (entry, agent, truth, t), or by the last of those axes
 Flags: TypeAlias = NDArray[np.bool_]
 
 # With fewer runs than this behind the variance, measured coverage falls. See docs/precision.md.
@@ -29,7 +25,6 @@ _FIXED_FOR_INFORMED = (  # given the truth, for an agent that knows it
 # Where the runs of one of these all agree, that is no sign of an event too rare to have been met.
 _NO_EVENTS = (*REGRETS, "optimum_gap", "value_gap_bound", "draw_gap", "largest_draw_gap")
 _NEVER_NEGATIVE = ("posterior_entropy", "pulls", "draws", "states_visited", "learning_time")
-_SLAB = 2**20  # the most numbers that are read from a stored result at once
 
 
 class Estimate(NamedTuple):
@@ -57,6 +52,24 @@ class Moments(NamedTuple):
     nonzero: Cells  # how many runs are not 0
     event: Cells  # the size c, if the runs are all 0 or c, as for c times an indicator; else NaN
     paired: bool = False  # whether the runs are differences. Those of two events may also be −c
+
+    @classmethod
+    @np.errstate(invalid="ignore", divide="ignore")
+    def of(cls, sums: PowerSums) -> "Moments":
+        runs, (origin, unit, least, most, nonzero, s1, s2, s3, s4) = sums
+        m = s1 / runs
+        second = np.maximum(s2 - m * s1, 0)
+        third = s3 - 3 * m * s2 + 2 * m**2 * s1
+        fourth = s4 - 4 * m * s3 + 6 * m**2 * s2 - 3 * m**3 * s1
+        stderr = unit * np.sqrt(second / (runs * (runs - 1) or np.nan))
+        skew = np.clip(np.where(second > 0, third / second**1.5, 0), -1, 1)
+        mean = origin + unit * m
+        event = _event(least, most, nonzero, runs * mean)
+        return cls(runs, mean, stderr, skew, second**2 / fourth, least, most, nonzero, event)
+
+    def as_differences(self, one: Cells, other: Cells) -> "Moments":
+        """Where its runs are the differences of two sides, which have these sizes of `event`."""
+        return self._replace(event=np.where(one == other, one, np.nan), paired=True)
 
     def estimate(
         self,
@@ -108,60 +121,16 @@ class Moments(NamedTuple):
         return 3 * (quantile - a / 2) / (root**2 + root + 1)
 
 
-class PowerSums:
-    """Sums of the first four powers of the runs' values, which are added a slab at a time.
-
-    They are measured from the first run, so that equal runs give a standard error of exactly 0, and
-    in a unit that keeps the fourth finite.
-    """
-
-    def __init__(self, *shape: int) -> None:
-        self.first, self.unit = np.zeros(shape), np.full(shape, 2.0**-1000)
-        self.powers, self.nonzero = np.zeros((4, *shape)), np.zeros(shape)
-        self.least, self.most = np.full(shape, np.inf), np.full(shape, -np.inf)
-
-    @np.errstate(invalid="ignore")  # a metric may be infinite
-    def add(self, cells: Any, slab: NDArray[np.float64], *, is_first: bool) -> None:
-        """`slab` has the axes of those `cells`, with the runs before the last."""
-        if is_first:
-            self.first[cells] = np.where(np.isfinite(slab[..., 0, :]), slab[..., 0, :], 0)
-        apart = slab - self.first[cells][..., None, :]
-        self.least[cells] = np.minimum(self.least[cells], slab.min(axis=-2))
-        self.most[cells] = np.maximum(self.most[cells], slab.max(axis=-2))
-        self.nonzero[cells] += np.count_nonzero(slab, axis=-2)
-        largest = np.maximum(*(abs(x[cells] - self.first[cells]) for x in (self.least, self.most)))
-        unit = np.maximum(self.unit[cells], np.ldexp(1.0 * (largest > 0), np.frexp(largest)[1]))
-        apart *= 1 / unit[..., None, :]
-        squares, shrink = apart * apart, self.unit[cells] / unit
-        products = (np.einsum("...rc,...rc->...c", squares, x) for x in (apart, squares))
-        for k, more in enumerate((apart.sum(axis=-2), squares.sum(axis=-2), *products)):
-            self.powers[k][cells] = self.powers[k][cells] * shrink ** (k + 1) + more
-        self.unit[cells] = unit
-
-    @np.errstate(invalid="ignore", divide="ignore")
-    def moments(self, runs: int) -> Moments:
-        (s1, s2, s3, s4), m = self.powers, self.powers[0] / runs
-        second = np.maximum(s2 - m * s1, 0)
-        third = s3 - 3 * m * s2 + 2 * m**2 * s1
-        fourth = s4 - 4 * m * s3 + 6 * m**2 * s2 - 3 * m**3 * s1
-        stderr = self.unit * np.sqrt(second / (runs * (runs - 1) or np.nan))
-        skew = np.clip(np.where(second > 0, third / second**1.5, 0), -1, 1)
-        mean = self.first + self.unit * m
-        values = self.least, self.most, self.nonzero, self._event(runs * mean)
-        return Moments(runs, mean, stderr, skew, second**2 / fourth, *values)
-
-    def _event(self, total: Cells) -> Cells:
-        """`Moments.event`. Where a cell's runs agree, c is that of the entry's others, or 1."""
-        size, agree = self.least + self.most, self.least == self.most
-        mixed = ((self.least == 0) ^ (self.most == 0)) & np.isfinite(size)
-        mixed &= np.isclose(total, self.nonzero * size, rtol=1e-6, atol=0)
-        sizes = np.where(mixed, size, 0).reshape(*size.shape[:-3], -1)  # of each entry's cells
-        largest = np.take_along_axis(sizes, abs(sizes).argmax(axis=-1, keepdims=True), axis=-1)
-        usual = np.where(largest == 0, 1, largest).reshape(
-            size.shape[:-3] + (1,) * min(size.ndim, 3)
-        )
-        always = agree & ((self.most == 1) | (self.most == usual))
-        return np.select([mixed, always, agree & (size == 0)], [size, self.most, usual], np.nan)
+def _event(least: Cells, most: Cells, nonzero: Cells, total: Cells) -> Cells:
+    """`Moments.event`. Where a cell's runs agree, c is that of the entry's others, or 1."""
+    size, agree = least + most, least == most
+    mixed = ((least == 0) ^ (most == 0)) & np.isfinite(size)
+    mixed &= np.isclose(total, nonzero * size, rtol=1e-6, atol=0)
+    sizes = np.where(mixed, size, 0).reshape(*size.shape[:-3], -1)  # of each entry's cells
+    largest = np.take_along_axis(sizes, abs(sizes).argmax(axis=-1, keepdims=True), axis=-1)
+    usual = np.where(largest == 0, 1, largest).reshape(size.shape[:-3] + (1,) * min(size.ndim, 3))
+    always = agree & ((most == 1) | (most == usual))
+    return np.select([mixed, always, agree & (size == 0)], [size, most, usual], np.nan)
 
 
 def worst_of(each: Moments, widened: Estimate, doubtful: Flags) -> Estimate:
@@ -187,53 +156,6 @@ def _undrawn_mass(prior: NDArray[np.float64], members: NDArray[Any]) -> float:
     return float(prior[~drawn].sum() * apart)
 
 
-@np.errstate(invalid="ignore")  # a metric may be infinite
-def moments_of(
-    values: xr.DataArray,
-    pairs: Sequence[tuple[int, int]] | None = None,
-    less: xr.DataArray | None = None,
-) -> Moments:
-    """The moments over runs by (entry, agent, truth, t), of `values` or of `values` − `less`.
-
-    With `pairs` of agents, the second axis has each pair's second agent minus its first.
-    """
-    axes = (next((x for x in values.dims if x not in AXES), "entry"), *AXES)
-    entries, agents, truths, runs, checkpoints = (values.sizes.get(axis, 1) for axis in axes)
-    sums = PowerSums(entries, len(pairs or range(agents)), truths, checkpoints)
-    # A slab takes the entries of one stored chunk, then as many runs, truths and entries as fit.
-    together = min(values.encoding.get("preferred_chunks", {}).get(axes[0], 1), entries)
-    room = _SLAB // (agents * checkpoints * together)
-    size = min(runs, power_of_two(room))
-    steps = together * max(room // (size * truths), 1), max(room // size, 1), size
-    cuts = [
-        [slice(first, first + step) for first in range(0, length, step)]
-        for length, step in zip((entries, truths, runs), steps, strict=True)
-    ]
-
-    def read(source: xr.DataArray, place: tuple[slice, ...]) -> NDArray[np.float64]:
-        chosen = dict(zip((axes[0], "truth", "run"), place, strict=True))
-        part = source.variable.isel(chosen, missing_dims="ignore").compute()
-        return np.ascontiguousarray(part.set_dims(axes).to_numpy(), float)
-
-    sources, places = [values] if less is None else [values, less], list(itertools.product(*cuts))
-    slabs = read_ahead([read(x, place) for x in sources] for place in places)
-    for (entry, truth, run), sides in zip(places, slabs, strict=True):
-        slab = sides[0] if less is None else sides[0] - sides[1]
-        for start in range(0, sums.first.shape[1], agents):
-            some = slice(start, start + agents)
-            bases, others = np.transpose(pairs[some]) if pairs else (0, 0)
-            part = slab[:, others] - slab[:, bases] if pairs else slab
-            sums.add((entry, some, truth), part, is_first=run.start == 0)
-    found = sums.moments(runs)
-    if not pairs and less is None:
-        return found
-    own = moments_of(values).event
-    one, other = (
-        (own[:, x] for x in np.array(pairs).T) if less is None else (own, moments_of(less).event)
-    )
-    return found._replace(event=np.where(one == other, one, np.nan), paired=True)
-
-
 class StudyFacts(NamedTuple):
     """What is known about a study beyond its runs' values, and bears on their intervals."""
 
@@ -247,16 +169,20 @@ class StudyFacts(NamedTuple):
     caution: int = 1  # multiplies the effective runs that an interval needs
 
     @classmethod
-    def of(cls, result: xr.Dataset) -> "StudyFacts":
+    def of(cls, result: xr.Dataset, members: NDArray[Any] | None) -> "StudyFacts":
+        """`members` are those that were the truth of some run, if that is known."""
         details = details_of(result)
         low, high = details["class"].get("reward_range", (0, 1))
         undrawn = 0.0
-        if "prior" in details and "member" in result:
-            undrawn = _undrawn_mass(np.array(details["prior"]), result["member"].to_numpy())
+        if "prior" in details and members is not None:
+            undrawn = _undrawn_mass(np.array(details["prior"]), members)
         missing = [x.agent for x in notices_in(details) if x.agent and x.kind == "rare_outcomes"]
         ordinary = details["class"].get("ordinary_reward", 0)
         informed, deterministic = details["know_truth"], details["deterministic"]
-        if deterministic and len(np.unique(result.get("member", 0))) < details["possible_truths"]:
+        if (
+            deterministic
+            and len(np.unique(0 if members is None else members)) < details["possible_truths"]
+        ):
             deterministic = []
         t = result["t"].to_numpy()
         return cls(t, ordinary, high - low, undrawn, missing, informed, deterministic)

@@ -15,12 +15,13 @@ from gril_jax._core._errors import InputError, shown
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import AXES, Values
 from gril_jax._results._statistics import _intervals
-from gril_jax._results._statistics._intervals import Estimate, Flags, PowerSums, StudyFacts
+from gril_jax._results._statistics._intervals import Estimate, Flags, Moments
+from gril_jax._results._statistics._sample import Sample, moments_of
+from gril_jax._results._statistics._sums import MOST_PAIRED, PowerSums
 
 _COLUMNS = ["agent", "truth", "metric", "t", "mean", "stderr", "low", "high", "runs", "doubtful"]
 _SUMMARY_COLUMNS = [*_COLUMNS, "worst_truth"]
 _PAIRED_COLUMNS = ["agent", "baseline", *_COLUMNS[1:]]
-MOST_PAIRED = 12  # agents. With more, files and reports give only the differences from the first
 
 Baseline = str | Mapping[str, Any]
 _Points = list[tuple[Values, xr.Dataset]]
@@ -34,27 +35,28 @@ def summarise(result: xr.Dataset) -> pd.DataFrame:
     turn, the regrets also have rows for the truth `worst`, whose `worst_truth` names that member.
     A sweep adds a column for each swept key.
     """
-    return _dataset.at_each_point(result, _summarise)
+    return _dataset.at_each_point(result, lambda point: summary_of(Sample(point)))
 
 
-def _summarise(result: xr.Dataset) -> pd.DataFrame:
+def summary_of(sample: Sample) -> pd.DataFrame:
+    result, variables, facts = sample.result, sample.variables, sample.facts
     agents, truths = (result[axis].to_numpy().tolist() for axis in ("agent", "truth"))
     has_worst = _dataset.experiment_of(result)["truth"] == "each" and (
         len(truths) > 1 or _dataset.details_of(result)["class"]["members"] == 1
     )
-    frames, variables, facts = [], _dataset.variables_of(result), StudyFacts.of(result)
-    moments = {metric: _intervals.moments_of(x.values) for metric, x in variables.items()}
+    frames = []
     for metric, (_, column, entries) in variables.items():
-        each = moments[metric]
-        slack = moments[column.slack].mean if column.slack in moments else 0
+        each = sample.moments(metric)
+        slack = sample.moments(column.slack).mean if column.slack in variables else 0
         found = facts.estimate(each, column, [agents])
-        frames.append(_tidy(result, found._replace(high=found.high + slack), entries, agent=agents))
+        found = found._replace(high=found.high + slack)
+        frames.append(_tidy(result, found, entries, each.runs, agent=agents))
         if has_worst and column.is_regret:
             widened = facts.estimate(each, column, [agents], 0.05 / len(truths))
             worst = _intervals.worst_of(
                 each, widened._replace(high=widened.high + slack), found.doubtful
             )
-            rows = _tidy(result, worst, entries, each.mean.argmax(axis=-2), agent=agents)
+            rows = _tidy(result, worst, entries, each.runs, each.mean.argmax(axis=-2), agent=agents)
             frames.append(rows.assign(worst_truth=rows["truth"], truth="worst"))
     return _joined(
         [x.assign(worst_truth=x.get("worst_truth", "")) for x in frames], _SUMMARY_COLUMNS
@@ -85,32 +87,42 @@ def compare(result: xr.Dataset, baseline: Baseline | None = None) -> pd.DataFram
     if baseline is not None:
         _checks.choice("baseline", baseline, agents)
     return _dataset.with_keys(
-        (values, _between_agents(point, baseline)) for values, point in points
+        (values, _between_agents(Sample(point), baseline)) for values, point in points
     )
 
 
-def usual_differences(result: xr.Dataset) -> pd.DataFrame:
+def usual_differences(sample: Sample) -> pd.DataFrame:
     """Of every pair of agents, or if they are many, of each from the first."""
-    first = result["agent"].to_numpy()[0]
-    return compare(result, None if result.sizes["agent"] <= MOST_PAIRED else first)
+    agents = sample.result["agent"].to_numpy().tolist()
+    return _between_agents(sample, None if len(agents) <= MOST_PAIRED else agents[0])
 
 
-def _between_agents(result: xr.Dataset, baseline: str | None) -> pd.DataFrame:
-    agents = result["agent"].to_numpy().tolist()
-    every_pair = list(itertools.combinations(range(len(agents)), 2))
-    pairs = every_pair if baseline is None else _pairs(agents, baseline)
-    bases, others = ([agents[pair[side]] for pair in pairs] for side in (0, 1))
-    facts, frames = StudyFacts.of(result), []
-    for values, column, entries in _dataset.variables_of(result).values():
-        if column.compared and pairs:
-            found = facts.estimate(_intervals.moments_of(values, pairs), column, [bases, others])
-            frames.append(_tidy(result, found, entries, agent=others, baseline=bases))
+def _between_agents(sample: Sample, baseline: str | None) -> pd.DataFrame:
+    agents = sample.result["agent"].to_numpy().tolist()
+    every_pair = itertools.combinations(range(len(agents)), 2)
+    pairs = list(every_pair) if baseline is None else _pairs(agents, baseline)
+    summed = {*sample.sums.pairs, *(x[::-1] for x in sample.sums.pairs)} if sample.sums else set()
+    frames = []
+    # Pairs that were not summed rest on the kept runs, so they are taken apart from the others.
+    for in_sums in True, False:
+        places = np.flatnonzero([(pair in summed) == in_sums for pair in pairs])
+        some = [pairs[place] for place in places]
+        bases, others = ([agents[pair[side]] for pair in some] for side in (0, 1))
+        for name, (_, column, entries) in sample.variables.items() if some else ():
+            if column.compared:
+                moments = sample.differences(name, some)
+                found = sample.facts.estimate(moments, column, [bases, others])
+                rows = _tidy(
+                    sample.result, found, entries, moments.runs, agent=others, baseline=bases
+                )
+                frames.append(rows.set_axis(places[rows.index]))
     return _joined(frames, _PAIRED_COLUMNS)
 
 
 def _pairs(agents: list[str], baseline: str | None) -> list[tuple[int, int]]:
     """The baseline's index with each other agent's. A point of a sweep may lack the baseline."""
-    return [x for x in itertools.permutations(range(len(agents)), 2) if agents[x[0]] == baseline]
+    bases = [place for place, agent in enumerate(agents) if agent == baseline]
+    return [(base, other) for base in bases for other in range(len(agents)) if other != base]
 
 
 def _check_values(baseline: Mapping[str, Any], keys: list[str], points: _Points) -> None:
@@ -136,7 +148,8 @@ def _across_points(points: _Points, baseline: Values) -> Iterator[tuple[Values, 
 
 def _differences(result: xr.Dataset, base: xr.Dataset, name: str) -> Iterator[pd.DataFrame]:
     """`result` minus `base`, run by run. The uncertainty of each optimum widens the interval."""
-    both_facts = StudyFacts.of(result), StudyFacts.of(base)
+    result, base = map(_dataset.without_sums, (result, base))
+    both_facts = Sample(result).facts, Sample(base).facts
     same_windows = [end for _, end in _windows(result) & _windows(base)]
     result, base = xr.align(result, base, join="inner", copy=False)
     if not all(result.sizes[axis] for axis in AXES):
@@ -145,10 +158,10 @@ def _differences(result: xr.Dataset, base: xr.Dataset, name: str) -> Iterator[pd
     variables, others = _dataset.variables_of(result), _dataset.variables_of(base)
     for metric, (values, column, entries) in variables.items():
         if column.compared and metric in others:
-            moments = _intervals.moments_of(values, less=others[metric].values)
+            moments = moments_of(values, less=others[metric].values)
             found, again = (x._replace(t=t).estimate(moments, column, [agents]) for x in both_facts)
             above, below = (
-                _intervals.moments_of(x[column.slack].values).mean if column.slack in x else 0
+                moments_of(x[column.slack].values).mean if column.slack in x else 0
                 for x in (variables, others)
             )
             found = found._replace(
@@ -156,7 +169,9 @@ def _differences(result: xr.Dataset, base: xr.Dataset, name: str) -> Iterator[pd
                 high=np.maximum(found.high, again.high) + above,
                 doubtful=found.doubtful | again.doubtful,
             )
-            rows = _tidy(result, found, entries, agent=agents, baseline=[name] * len(agents))
+            rows = _tidy(
+                result, found, entries, moments.runs, agent=agents, baseline=[name] * len(agents)
+            )
             yield rows[rows["t"].isin(same_windows)] if metric == "recent_regret" else rows
 
 
@@ -210,11 +225,11 @@ def _exponents(result: xr.Dataset, since: float | None, metric: str) -> pd.DataF
 def tails(
     result: xr.Dataset, metric: str = "realised_regret", *, levels: Sequence[float] = (0.9,)
 ) -> pd.DataFrame:
-    """Rows of agent, truth, t, statistic, level, value, low, high and doubtful.
+    """Rows of agent, truth, t, statistic, level, value, low, high, doubtful and runs.
 
     `statistic` is "quantile", or "cvar": the mean of the largest 1 − `level` of the runs. `low` and
     `high` are a 95% interval. A quantile's holds for any law, and is infinite at an end that the
-    runs are too few to bound.
+    runs are too few to bound. It uses only the runs that were kept.
     """
     return _dataset.at_each_point(result, lambda point: _tails(point, metric, levels))
 
@@ -235,7 +250,7 @@ def _tails(result: xr.Dataset, metric: str, levels: Sequence[float]) -> pd.DataF
             rows += [(agent, truth, t, "quantile", level, *quantile)]
             rows += [(agent, truth, t, "cvar", level, *_cvar(runs, level, quantile[0]))]
     columns = ["agent", "truth", "t", "statistic", "level", "value", "low", "high", "doubtful"]
-    return pd.DataFrame(rows, columns=columns)
+    return pd.DataFrame(rows, columns=columns).assign(runs=result.sizes["run"])
 
 
 def _quantile(runs: NDArray[np.float64], level: float) -> tuple[float, float, float, bool]:
@@ -253,24 +268,23 @@ def _cvar(
     runs: NDArray[np.float64], level: float, quantile: float
 ) -> tuple[float, float, float, bool]:
     """The mean of q + max(x − q, 0) / (1 − `level`). An error in q hardly moves it."""
-    terms, sums = quantile + np.maximum(runs - quantile, 0) / (1 - level), PowerSums(1)
-    sums.add(..., terms[:, None], is_first=True)
-    mean, _, low, high, doubtful = (x.item() for x in sums.moments(len(runs)).estimate())
+    terms = quantile + np.maximum(runs - quantile, 0) / (1 - level)
+    mean, _, low, high, doubtful = (
+        x.item() for x in Moments.of(PowerSums.of(terms[None])).estimate()
+    )
     return mean, low, high, bool(doubtful or len(runs) * (1 - level) < 10)
 
 
-def for_stopping(result: xr.Dataset, metric: str, baseline: str | None) -> tuple[Estimate, Flags]:
+def for_stopping(sample: Sample, metric: str, baseline: str | None) -> tuple[Estimate, Flags]:
     """Each agent's estimate, or its difference from a `baseline`, and whether it is exact.
 
     A sample that has missed a tail gives a narrow interval, and a stopping rule would favour such
     samples. So here an interval is in doubt unless its variance rests on 30 effective runs, not 10.
     """
-    agents, (values, column, _) = (
-        result["agent"].to_numpy().tolist(),
-        _dataset.variables_of(result)[metric],
-    )
-    pairs = _pairs(agents, baseline)
-    moments, facts = _intervals.moments_of(values, pairs), StudyFacts.of(result)._replace(caution=3)
+    agents = sample.result["agent"].to_numpy().tolist()
+    column, pairs = _dataset.columns_of(sample.result)[metric], _pairs(agents, baseline)
+    moments = sample.differences(metric, pairs) if pairs else sample.moments(metric)
+    facts = sample.facts._replace(caution=3)
     sides = np.array(agents)[np.transpose(pairs)] if pairs else [agents]
     return facts.estimate(moments, column, sides), facts.is_exact(column, sides)
 
@@ -284,13 +298,14 @@ def only_metric(result: xr.Dataset, column: Column) -> xr.Dataset:
 
 def estimate(values: xr.DataArray, less: xr.DataArray | None = None) -> Estimate:
     """For one agent: the mean over runs of `values`, or of its difference from `less`."""
-    return Estimate(*(x[0, 0] for x in _intervals.moments_of(values, less=less).estimate()))
+    return Estimate(*(x[0, 0] for x in moments_of(values, less=less).estimate()))
 
 
 def _tidy(
     result: xr.Dataset,
     found: Estimate,
     entries: list[str],
+    runs: int,
     truths: NDArray[np.intp] | None = None,
     **labels: list[str],
 ) -> pd.DataFrame:
@@ -305,7 +320,7 @@ def _tidy(
     named["truth"] = result["truth"].to_numpy().astype(object)[truth]
     named |= {"metric": np.array(entries, dtype=object)[entry], "t": result["t"].to_numpy()[c]}
     figures = {name: column.ravel() for name, column in found._asdict().items()}
-    frame = pd.DataFrame(named | figures | {"runs": result.sizes["run"]}, place)
+    frame = pd.DataFrame(named | figures | {"runs": runs}, place)
     return frame[np.asarray(~np.isnan(found.mean).all(axis=(2, 3)))[entry, place]]
 
 

@@ -11,7 +11,6 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,8 @@ from gril_jax._core._files import atomic, flush
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import OPAQUE
 from gril_jax._results._joining import as_cell
-from gril_jax._results._statistics._summary import summarise, usual_differences
+from gril_jax._results._statistics._sample import Sample
+from gril_jax._results._statistics._summary import summary_of, usual_differences
 from gril_jax._results._storage import _netcdf, _sweeps, _text
 from gril_jax._results._storage._locking import locked
 from gril_jax._results._storage._netcdf import RESULT, SWEEP
@@ -64,7 +64,13 @@ def save(result: Any, out: str | os.PathLike[str], *, overwrite: bool = False) -
 
 
 def _save_result(result: xr.Dataset, out: Path, overwrite: bool) -> pd.DataFrame:
-    return commit_result(out, result, partial(_netcdf.write_netcdf, result), overwrite=overwrite)
+    sample = Sample(result)
+
+    def write(path: Path) -> Sample:
+        _netcdf.write_netcdf(result if sample.sums else _dataset.without_sums(result), path)
+        return sample
+
+    return commit_result(out, result, write, sample.runs, overwrite=overwrite)
 
 
 def _save_sweep(sweep: xr.Dataset, out: Path, overwrite: bool) -> None:
@@ -86,16 +92,23 @@ def _save_sweep(sweep: xr.Dataset, out: Path, overwrite: bool) -> None:
 def commit_result(
     out: Path,
     outline: xr.Dataset,
-    write: Callable[[Path], object],
+    write: Callable[[Path], Sample],
+    runs: int,
     *,
     overwrite: bool,
     plots: bool = True,
 ) -> pd.DataFrame:
-    """Claim `out`, and publish there the result.nc that `write` makes. Returns its summary."""
+    """Claim `out`, and publish there the result.nc that `write` makes. Returns its summary.
+
+    It counts so many `runs`, of which it keeps those of `outline`.
+    """
     with claim(out, outline.attrs["digest"], overwrite=overwrite) as folder:
         if not overwrite and (out / RESULT).exists():
             with _netcdf.open_result(out) as stored:
-                if any(size > outline.sizes.get(axis, 0) for axis, size in stored.sizes.items()):
+                sizes = _dataset.without_sums(stored).sizes.items()
+                if runs < Sample(stored).runs or any(
+                    n > outline.sizes.get(axis, 0) for axis, n in sizes
+                ):
                     raise occupied(out, "more of this experiment")
         return folder.publish(write, plots=plots)
 
@@ -150,26 +163,25 @@ class Folder:
         name = hashlib.sha256(f"{identity} {gril_jax.__version__}".encode()).hexdigest()
         self.shard_folder = path / _WORK / name[:16]
 
-    def publish(self, write: Callable[[Path], object], *, plots: bool = True) -> pd.DataFrame:
+    def publish(self, write: Callable[[Path], Sample], *, plots: bool = True) -> pd.DataFrame:
         """Make the folder's files from the result.nc that `write` writes. Returns the summary."""
         with self.staged() as stage, ThreadPoolExecutor(1) as spare:
-            write(stage / RESULT)
+            sample = write(stage / RESULT)
             flushing = spare.submit(flush, stage / RESULT)
-            with _netcdf.open_verified(stage / RESULT) as result:
-                summary = summarise(result)
-                _text.write_csv(summary, stage / "summary.csv")
-                parts = (
-                    _dataset.experiment_of(result),
-                    _dataset.arrays_of(result),
-                    _dataset.sources_of(result),
-                )
-                _text.write_experiment(stage / "experiment.toml", *parts)
-                if result.sizes["agent"] > 1:
-                    _text.write_csv(usual_differences(result), stage / "differences.csv")
-                if plots:
-                    from gril_jax._results._figures import _plots  # slow to import
+            result, summary = sample.result, summary_of(sample)
+            _text.write_csv(summary, stage / "summary.csv")
+            parts = (
+                _dataset.experiment_of(result),
+                _dataset.arrays_of(result),
+                _dataset.sources_of(result),
+            )
+            _text.write_experiment(stage / "experiment.toml", *parts)
+            if result.sizes["agent"] > 1:
+                _text.write_csv(usual_differences(sample), stage / "differences.csv")
+            if plots:
+                from gril_jax._results._figures import _plots  # slow to import
 
-                    _text.write_figures(_plots.standard_figures(result, summary), stage)
+                _text.write_figures(_plots.standard_figures(result, summary), stage)
             flushing.result()
         return summary
 

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,10 @@ import xarray as xr
 
 from gril_jax._core._errors import DamagedError, InputError, shown
 from gril_jax._results import _dataset
+from gril_jax._results._assembling import Share
 from gril_jax._results._basis import Basis
-from gril_jax._results._dataset import Shard
+from gril_jax._results._statistics._sample import Sample
+from gril_jax._results._statistics._sums import held_by
 from gril_jax._results._storage import _netcdf
 from gril_jax._results._storage._folder import (
     OPAQUE_CAUSE,
@@ -56,10 +57,30 @@ def _merge_results(parts: Sequence[Path], out: Path, overwrite: bool, plots: boo
         joint = {key: x for key, x in details[0].items() if key != "part"}
         joint |= _dataset.cost_details([], results)
         joint["versions"] = _dataset.joint_versions(x["versions"] for x in details)
-        outline = results[0].drop_dims("run").assign_coords(run=np.arange(runs))
-        outline = outline.assign_attrs(details=json.dumps(joint))
-        write = partial(_netcdf.write_shards, outline, chain.from_iterable(map(_read, results)))
-        return commit_result(out, outline, write, overwrite=overwrite, plots=plots)
+        kept = _kept(results)
+        outline = _dataset.without_sums(results[0].assign_attrs(details=json.dumps(joint)))
+        outline = outline.drop_dims("run").assign_coords(run=np.asarray(kept))
+        shares = chain.from_iterable(_shares(result, kept) for result in results)
+
+        def write(path: Path) -> Sample:
+            return _netcdf.write_result(outline, shares, path)[0]
+
+        return commit_result(out, outline, write, runs, overwrite=overwrite, plots=plots)
+
+
+def _kept(results: list[xr.Dataset]) -> range:
+    """The first runs, as far as the parts have them one by one.
+
+    Every part holds its own first run, also beyond `keep_runs`.
+    """
+    stop = 0
+    for result in results:
+        own = _dataset.runs_of(result)
+        is_beyond = own.start >= _dataset.experiment_of(result).get("keep_runs", own.stop)
+        if own.start > stop or (len(own) == 1 and is_beyond):
+            break
+        stop = own.stop
+    return range(stop)
 
 
 def _check(parts: Sequence[Path], results: list[xr.Dataset], details: list[dict[str, Any]]) -> None:
@@ -88,9 +109,12 @@ def _check(parts: Sequence[Path], results: list[xr.Dataset], details: list[dict[
         raise InputError(f"of the {total:,} parts, these are {'; and these are '.join(told)}")
 
 
-def _read(result: xr.Dataset) -> Iterator[Shard]:
+def _shares(result: xr.Dataset, kept: range) -> Iterator[Share]:
     try:
-        yield from _netcdf.stored_shards(result)
+        if sums := held_by(result):
+            yield Share(None, _dataset.shard_with(sums))
+        for shard in _netcdf.stored_shards(result):
+            yield Share(shard if shard.runs.start in kept else None, None if sums else shard)
     except DamagedError:
         number, total = _dataset.details_of(result)["part"]
         raise InputError(f"part {number}/{total} is damaged; run its command again") from None
