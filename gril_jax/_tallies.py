@@ -121,6 +121,10 @@ class Tally(Record, ABC):
         """The count after `step`."""
         return count
 
+    def for_reading(self, t: Index, runs: int) -> "Tally":
+        """A tally that reads the same after step `t`, with work done that so many `runs` share."""
+        return self
+
     @abstractmethod
     def read(self, count: Count, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         """The metric's values after step `t`, by the names of its columns."""

@@ -18,7 +18,6 @@ from gril_jax._core._compiling import jit, timed
 from gril_jax._core._errors import InputError, needs_extra, shown
 from gril_jax._core._records import Array, Index, pick
 from gril_jax._core._settings import own_settings
-from gril_jax._engine._blocks import fetch
 from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
 from gril_jax._fast._random import Key, Purpose, key_for
@@ -207,7 +206,7 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
         with own_settings(), timed() as seconds:
             setups, truths = study.setups_for(streams, members)
             engine = Engine.of(setups[label], label, Work(len(streams)))
-            runs = fetch(engine.start(streams, truths).blocks, len(streams))
+            runs = engine.fetch(engine.start(streams, truths))
             state = engine.resume(runs._replace(memory=np.arange(len(streams), dtype=np.int32)), 1)
             columns = list(engine.readings(state, experiment.checkpoints))
         metrics = {

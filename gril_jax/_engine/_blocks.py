@@ -1,8 +1,9 @@
 """How many runs a device takes at once, and where each run is among the blocks.
 
 A *turn* is the runs that a kernel takes together: as many as fit a core's cache, or a GPU's memory.
-A *block* is the turns of one call of a program, so its arrays have the axes (turn, run, ...). In a
-stack of setups with few runs each, a turn is several *strips*, each with a setup of its own.
+A *block* is the turns of one call of a program, so its arrays have the axes (turn, run, ...), or
+(turn, ..., run) if the kernel wants that. In a stack of setups with few runs each, a turn is
+several *strips*, each with a setup of its own.
 """
 
 import math
@@ -15,7 +16,7 @@ from jaxtyping import Int
 
 from gril_jax._core._devices import Device
 from gril_jax._core._limits import power_of_two
-from gril_jax._core._records import Array
+from gril_jax._core._records import Array, key_as_data
 from gril_jax._engine._choice import Work
 
 _CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2 cache
@@ -71,14 +72,19 @@ def deal(setups: int, runs: int, shape: Shape, threads: int) -> Dealt:
     )
 
 
-def fetch(blocks: list[Any], runs: int | Array) -> Any:
-    """One pytree of NumPy arrays, with the first `runs` of `blocks`, or those at these places."""
+def fetch(blocks: list[Any], runs: int | Array, axis: int = 0) -> Any:
+    """One pytree of NumPy arrays, with the first `runs` of `blocks`, or those at these places.
+
+    In each turn, the runs are on this `axis`. Keys come as their data.
+    """
     chosen = slice(runs) if isinstance(runs, int) else runs
     needed = runs if isinstance(runs, int) else int(runs.max()) + 1
 
     def join(*parts: Array) -> Array:
-        used = math.ceil(needed / (len(parts) * parts[0].shape[1]))
-        in_order = np.stack([np.asarray(part)[:used] for part in parts], axis=1)
+        place = parts[0].ndim - 1 if axis else 1
+        used = math.ceil(needed / (len(parts) * parts[0].shape[place]))
+        turns = [np.moveaxis(np.asarray(key_as_data(x))[:used], place, 1) for x in parts]
+        in_order = np.stack(turns, axis=1)
         return in_order.reshape(math.prod(in_order.shape[:3]), *in_order.shape[3:])[chosen]
 
     return jax.tree.map(join, *blocks)

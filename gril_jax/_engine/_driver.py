@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
-from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -17,7 +16,7 @@ from gril_jax._core._compiling import Program
 from gril_jax._core._devices import Device, describe, platform_traced_for
 from gril_jax._core._errors import InputError, inside
 from gril_jax._core._limits import cores
-from gril_jax._core._records import Array, is_built_in, is_key, key_as_data, size_of, windows
+from gril_jax._core._records import Array, is_built_in, is_key, size_of, windows
 from gril_jax._core._settings import option, own_settings
 from gril_jax._engine import _blocks
 from gril_jax._engine._blocks import Dealt, Shape, Sizes, bytes_of, deal, fetch, narrowed
@@ -169,17 +168,24 @@ class Engine:
     def _dealt(self, by_run: Any, t: int) -> State:
         runs, setups = len(jax.tree.leaves(by_run)[0]), len(self._setups)
         dealt = deal(setups, runs // setups, self._shape, len(self._on))
-        return State(t, runs, self._in_blocks(by_run, dealt.places), dealt)
+        return State(t, runs, self._in_blocks(by_run, dealt.places, self._kernel.run_axis), dealt)
 
-    def _in_blocks(self, tree: Any, rows: Array) -> list[Any]:
-        """For each block, its `rows` of every array, on its device."""
-        parts = (jax.tree.map(itemgetter(own), tree) for own in rows)
+    def _in_blocks(self, tree: Any, rows: Array, axis: int = 0) -> list[Any]:
+        """For each block, its `rows` of every array, on its device. They are a turn's `axis`."""
+
+        def part(own: Array, x: Array) -> Array:
+            return x[own].transpose(0, *range(2, x.ndim + 1), 1) if axis else x[own]
+
+        parts = (jax.tree.map(partial(part, own), tree) for own in rows)
         return list(map(jax.device_put, parts, cycle(self._on)))
+
+    def fetch(self, state: State, of: Callable[[Run], Any] = lambda run: run) -> Any:
+        """The runs, or something `of` them, as NumPy arrays by run."""
+        return fetch(list(map(of, state.blocks)), state.dealt.positions, self._kernel.run_axis)
 
     def freeze(self, state: State) -> list[np.ndarray]:
         """The state as plain arrays by run, which `thaw` takes on any machine."""
-        plain = jax.tree.map(key_as_data, state.blocks)
-        return jax.tree.leaves(fetch(plain, state.dealt.positions))
+        return jax.tree.leaves(self.fetch(state))
 
     def thaw(self, arrays: Sequence[Array], t: int) -> State:
         leaves, structure = jax.tree.flatten(self.layout)
@@ -219,7 +225,7 @@ class Engine:
     def _check(self, state: State) -> None:
         if self.layout.fault is None:
             return
-        faults = fetch([block.fault for block in state.blocks], state.dealt.positions)
+        faults = self.fetch(state, lambda run: run.fault)
         for run in np.flatnonzero(faults.kind)[:1]:
             owner, fault = run * len(self._setups) // state.runs, Fault(*(x[run] for x in faults))
             cause = explained(fault, self._setups[owner], state.t - 1)

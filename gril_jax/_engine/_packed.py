@@ -29,7 +29,7 @@ class Packed(Kernel):
     """
 
     name = "packed"
-    transposes = True
+    run_axis = -1
     steps_for_one = 16
 
     def advance(self, setup: Setup, block: Run, t: Index, stop: Index) -> Run:

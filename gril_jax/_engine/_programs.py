@@ -25,6 +25,7 @@ from gril_jax._engine._blocks import Shape
 from gril_jax._engine._choice import Work
 from gril_jax._engine._reference import Kernel, Run, Setup
 from gril_jax._fast._loops import unrolled
+from gril_jax._fast._vectors import computed_once, move_axis
 
 METHODS = ("advance", "read", "start")  # the slowest to compile first
 _GPU_RATE = 2e9  # steps a second: about an H100's, for a kernel that takes them one by one
@@ -33,10 +34,11 @@ _LAUNCH_BOUND = 2**16  # runs. Fewer take a GPU as long, since the time is in la
 
 class Compiled(NamedTuple):
     functions: dict[str, Jitted[..., Any]]  # by the name of the method
+    run_axis: int
 
     def for_study(self, setup: Setup) -> "Compiled":
         """The same functions, unless `setup` has a user's code, which each study traces again."""
-        return Compiled({name: x.for_study(setup) for name, x in self.functions.items()})
+        return self._replace(functions={k: x.for_study(setup) for k, x in self.functions.items()})
 
     def program(self, name: str, setup: Setup, own: set[int], run: Run, shape: Shape) -> Program:
         """The method `name` for blocks of this `shape`, whose runs are like `run`.
@@ -44,13 +46,14 @@ class Compiled(NamedTuple):
         `own` are the places, among the setup's leaves, of those that differ between the strips.
         """
 
-        def stacked(leaf: Any, *axes: int) -> Any:
+        def stacked(leaf: Any, size: int, axis: int = 0) -> Any:
             one = jax.typeof(leaf)
-            return jax.ShapeDtypeStruct(axes + one.shape, one.dtype, weak_type=one.weak_type)
+            turn = (size, *one.shape) if axis == 0 else (*one.shape, size)
+            return jax.ShapeDtypeStruct((shape.turns, *turn), one.dtype, weak_type=one.weak_type)
 
         leaves, one = jax.tree.leaves(setup), (run.stream, run.truth) if name == "start" else run
-        arrays = {place: stacked(leaves[place], shape.turns, shape.strips) for place in own}
-        block = jax.tree.map(lambda x: stacked(x, shape.turns, shape.width), one)
+        arrays = {place: stacked(leaves[place], shape.strips) for place in own}
+        block = jax.tree.map(lambda x: stacked(x, shape.width, self.run_axis), one)
         return self.functions[name].program(setup, arrays, block, np.zeros(3, np.int32))
 
 
@@ -77,14 +80,22 @@ def compiled(kernel: Kernel, device: Device, tuning: Tuning) -> Compiled:
         """`method` takes the setup, what the runs have of their own, and so many step numbers."""
         turn = jax.jit(partial(_over_strips, method))  # noqa: TID251  # so that it is traced once
 
+        gives_runs = method in (kernel.start, kernel.advance)
+
         @functools.wraps(method, assigned=["__name__"])
         def block(setup: Setup, own: dict[int, Array], runs: Any, numbers: Array) -> Any:
             used, *t = numbers[: 1 + steps]
             turns, in_place = len(jax.tree.leaves(runs)[0]), method == kernel.advance
 
+            if not (gives_runs or own):
+                shared = (x.for_reading(t[0], runs.stream.size) for x in setup.tallies)
+                setup = setup.replace(tallies=tuple(shared))
+
             def taken(i: Index, runs: Any) -> Any:
+                runs = move_axis(_row(runs, i), kernel.run_axis, 0)  # the kernel moves it back
                 with unrolled(tuning.unrolled):
-                    return turn(setup, *_row((own, runs), i), *t)
+                    found = turn(setup, _row(own, i), runs, *t)
+                return move_axis(found, 0, kernel.run_axis) if gives_runs else computed_once(found)
 
             def take(i: Array, done: Any) -> Any:
                 put = partial(lax.dynamic_update_index_in_dim, index=i, axis=0)
@@ -109,7 +120,7 @@ def compiled(kernel: Kernel, device: Device, tuning: Tuning) -> Compiled:
         "skim": over_turns(kernel.skim, 1, tuned),
         "start": over_turns(kernel.start, 0, QUICK),
     }
-    return Compiled(functions)
+    return Compiled(functions, kernel.run_axis)
 
 
 def _over_strips(

@@ -130,7 +130,7 @@ class Kernel:
     """
 
     name: ClassVar[str] = "reference"
-    transposes: ClassVar[bool] = False  # whether each call moves the runs to the last axis and back
+    run_axis: ClassVar[int] = 0  # where it wants the runs. Between calls they are stored that way
     steps_for_one: ClassVar[int] = 1  # about how many steps it takes while others take one
 
     @property

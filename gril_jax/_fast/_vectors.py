@@ -228,6 +228,14 @@ def times_table(counts: Shaped[Array, " C"], table: Float[Array, "C M"]) -> Floa
     return functools.reduce(jnp.add, (x * row for x, row in zip(counts, table, strict=True)))
 
 
+def counted_sum(counts: Int[Array, " K"], values: Float[Array, " K"]) -> Float[Array, ""]:
+    """`counts` @ `values`. A short sum is written out, and is then one loop over the runs."""
+    if len(counts) > 64:
+        return jnp.sum(counts * values)
+    pairs = zip(jnp.unstack(counts.astype(float)), jnp.unstack(computed_once(values)), strict=True)
+    return functools.reduce(lax.add, (lax.mul(n, x) for n, x in pairs))
+
+
 def belief_times(belief: Float[Array, "... S"], matrix: Float[Array, "... S K"]) -> Array:
     """A belief times a matrix. With few states, the sum fuses with what is around it."""
     states = belief.shape[-1]

@@ -196,7 +196,6 @@ class ShardFiles(Sink):
         self.folder, self.wanted, self.path = folder, wanted, folder.shard_folder
         self.earlier = _earlier_result(folder, study, wanted, overwrite)
         self.earlier_kept = self.earlier_runs = range(0)
-        self._latest: dict[Piece, Shard] = {}  # the last that was saved, so it need not be read
         if self.earlier is not None:
             self._list_earlier(self.earlier)
         for runs, is_kept in self._files():
@@ -242,7 +241,7 @@ class ShardFiles(Sink):
 
     def get(self, piece: Piece) -> Shard:
         if not piece.is_stored:
-            return self._latest.get(piece) or read_shard(self._file(*piece[:2]), piece.runs)[0]
+            return self._shards.get(piece) or read_shard(self._file(*piece[:2]), piece.runs)[0]
         assert self.earlier is not None
         if sums := not piece.is_kept and held_by(self.earlier):
             return _dataset.shard_with(sums)
@@ -252,10 +251,13 @@ class ShardFiles(Sink):
         self.folder.check_lock()
         self.path.mkdir(parents=True, exist_ok=True)
         write_shard(shard, self.study.basis, self._file(*piece[:2]))
-        self._latest = {} if shard.pending else {piece: shard}
+        held = sum(len(x.runs) for x in (*self._shards, piece) if x.is_kept) * self.study.run_bytes
+        if not shard.pending and held <= self.study.held_bytes:  # so that it need not be read again
+            self._shards[piece] = shard
 
     def _delete(self, piece: Piece) -> None:
         self._file(*piece[:2]).unlink()
+        self._shards.pop(piece, None)
 
     def close(self) -> None:
         if self.earlier is not None:
@@ -268,7 +270,7 @@ class ShardFiles(Sink):
                 self._file(runs, is_kept).unlink()
         for partial in self.path.glob(".*.partial"):
             partial.unlink()
-        self._latest = {}
+        self._shards.clear()
 
     def _files(self) -> list[tuple[range, bool]]:
         """Each file's runs, and whether those are kept."""

@@ -110,7 +110,7 @@ def _traced_laws(classes: Iterable[FiniteClass]) -> list[Traced]:
 
 SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that advance together
 _GPU_SHARD_BYTES = 2**32  # of its metrics where a GPU computes them, if the host has the room
-_CPU_SHARD, _GPU_SHARD = 2**14, 2**19  # the most runs of one agent in a shard
+_CPU_SHARD, _GPU_SHARD = 2**16, 2**19  # the most runs of one agent in a shard
 _PROBED_RUNS = 16  # a random family enters the digest through the truths of so many runs
 _MOST_MEMBERS, _MOST_STATES = 256, 2**11  # `informed_totals` samples so many truths, and states
 _FIRST_RUNS = 2**13  # it takes them from the truths of so many runs
@@ -235,7 +235,12 @@ class Study:
     def working_bytes(self) -> int:
         """About the most memory that is needed beside the result."""
         shard = min(self.shard_runs, self.experiment.runs) * self.run_bytes
-        return self.class_bytes + 3 * shard + SHARD_BYTES
+        return self.class_bytes + 3 * shard + SHARD_BYTES + self.held_bytes
+
+    @property
+    def held_bytes(self) -> int:
+        """Of the shards that stay in memory once they are on the disk."""
+        return min(self.kept * self.run_bytes, 2 * self.shard_bytes)
 
     @property
     def shard_bytes(self) -> int:

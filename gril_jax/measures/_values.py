@@ -18,7 +18,6 @@ from gril_jax._core._compiling import jit, shapes_of, tuned_jit
 from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._core._records import Array, Index, Real, pick, windows
 from gril_jax._core._settings import own_settings
-from gril_jax._engine._blocks import fetch
 from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
 from gril_jax._engine._reference import Run, Setup
@@ -108,7 +107,7 @@ class Histories:
         state = engine.start(streams, members)
         for t in self.at.tolist():
             state = engine.advance(state, t)
-            runs = fetch(state.blocks, state.runs)
+            runs = engine.fetch(state)
             if np.isneginf(runs.tallied[0].log_weights).all(axis=-1).any():
                 raise InputError(f"a run refuted every member by step {t:,}: its truth has prior 0")
             yield Snapshot(t, runs)

@@ -79,6 +79,9 @@ class Recursion:
 
     def extend(self, sums: PartialSums, steps: Int[np.ndarray, " T"]) -> PartialSums:
         """Back each member up by its own number of `steps`."""
+        if len(sums.value) == 1:  # with one state, each step adds the same
+            each = np.asarray(self.backup(np.zeros_like(sums.value)))[0]
+            return sums._replace(offset=sums.offset + steps * each)
         sums, left = PartialSums(*map(np.array, sums)), np.array(steps)
         while len(members := np.flatnonzero(left)):
             own = PartialSums(*(x[..., members] for x in sums))

@@ -14,7 +14,6 @@ import gril_jax as gril
 from gril_jax._core import _limits
 from gril_jax._core._devices import traced_for
 from gril_jax._engine import _blocks, _choice
-from gril_jax._engine._blocks import fetch
 from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
 from gril_jax._study import _execute
@@ -361,7 +360,7 @@ def test_lost_members_are_left_alone_and_no_number_changes():
     with jax.enable_x64(True):
         engine = Engine.of(*study.setups.values(), "a", Work(24))
         state = engine.start(*(x[0] for x in assign(study.experiment, range(24))))
-        settled = fetch(engine.advance(state, 2000).blocks, 24).memory.knowledge.settled
+        settled = engine.fetch(engine.advance(state, 2000)).memory.knowledge.settled
     assert 0 < settled.sum() < 24
     plain = gril.simulate(machines(7), Thompson(), kernel="reference", **run)
     assert_same_runs(plain, complete(study, _execute.Pool()))

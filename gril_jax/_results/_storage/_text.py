@@ -1,5 +1,6 @@
 """The small files that commands write: tables, figures, plans and the resolved experiment."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,13 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     table = table.copy()
     for name in table.select_dtypes(exclude=["number", "bool"]):
         places, distinct = pd.factorize(table[name].astype(str), use_na_sentinel=False)
-        text = pd.Series(distinct)
-        risky = text.str.match(r"\s*[-+=@]") & ~text.str.fullmatch(_NUMBER)
-        table[name] = text.mask(risky, "'" + text).to_numpy()[places]
+        table[name] = np.array([_as_text(x) for x in distinct], dtype=object)[places]
     table.to_csv(path, index=False, encoding="utf-8", lineterminator="\n")
+
+
+def _as_text(cell: Any) -> Any:
+    is_risky = re.match(r"\s*[-+=@]", str(cell)) and not re.fullmatch(_NUMBER, cell)
+    return f"'{cell}" if is_risky else cell
 
 
 def write_figures(figures: dict[str, Any], folder: Path) -> None:

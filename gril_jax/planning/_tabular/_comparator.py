@@ -19,6 +19,7 @@ from gril_jax import _tallies
 from gril_jax._core import _limits
 from gril_jax._core._compiling import sized_jit
 from gril_jax._core._records import Array, Index, Real, Series, pick
+from gril_jax._fast._vectors import counted_sum
 from gril_jax._tallies import AtCheckpoints, KahanSum, Memory, OutcomeCounts, Step, Tally
 from gril_jax.envs._model import Model, World
 from gril_jax.envs._tabular import Mdps, Tabular
@@ -144,19 +145,32 @@ class CountedRegret(OutcomeCounts):
     truths: Int[Array, " T"]
     slot: Int[Array, " M"]  # each member's index among those
     optimum: Series[BiasedOptimum]
+    smoothed: Float[Array, "T PSAB"] | None = None  # `_smoothed` of each truth, at one checkpoint
+
+    def for_reading(self, t: Index, runs: int) -> "CountedRegret":
+        if 4 * len(self.truths) > runs:
+            return self
+        slots = jnp.arange(len(self.truths), dtype=jnp.int32)
+        return self.replace(smoothed=jax.vmap(partial(self._smoothed, t))(slots))
+
+    def _smoothed(self, t: Index, slot: Index) -> Float[Array, " PSAB"]:
+        """What each outcome's reward counts as, in one truth."""
+
+        def in_phase(phase: int) -> Float[Array, "S A B"]:
+            mdp = self.form.mdp(pick(self.truths, slot), phase)
+            bias = pick(self.optimum.at(t).bias, slot, phase)
+            rise = pick(bias, mdp.next_state) - bias[:, None, None]  # keeps digits if h is large
+            return jnp.sum(mdp.probs * (mdp.reward + rise), axis=-1, keepdims=True) - rise
+
+        return jnp.stack([in_phase(phase) for phase in range(self.form.phases)]).ravel()
 
     def read(self, count: Array, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
-        slot, optimum = pick(self.slot, truth), self.optimum.at(t)
+        slot = pick(self.slot, truth)
         truth = pick(self.truths, slot)  # the same; but with one truth, runs share what follows
-        received = smoothed = jnp.float64(0)
-        for phase, counts in enumerate(count.reshape(self.form.probs.shape[1:])):
-            mdp, bias = self.form.mdp(truth, phase), pick(optimum.bias, slot, phase)
-            # Keeps its digits if h is large.
-            rise = pick(bias, mdp.next_state) - bias[:, None, None]
-            mean = jnp.sum(mdp.probs * (mdp.reward + rise), axis=-1, keepdims=True)
-            received += jnp.sum(counts * mdp.reward)
-            smoothed += jnp.sum(counts * (mean - rise))
-        return regret_columns(pick(optimum.total, slot), received, smoothed)
+        rewards = jnp.broadcast_to(pick(self.form.reward, truth), self.form.probs.shape[1:])
+        smoothed = self._smoothed(t, slot) if self.smoothed is None else pick(self.smoothed, slot)
+        totals = (counted_sum(count, x.ravel()) for x in (rewards, smoothed))
+        return regret_columns(pick(self.optimum.at(t).total, slot), *totals)
 
 
 class _EpisodeTotals(NamedTuple):
