@@ -53,6 +53,12 @@ class Dealt(NamedTuple):
     used: list[int]  # how many of each block's turns hold runs
     positions: int | Int[np.ndarray, " N"]  # for `fetch`: where the runs are, or how many
 
+    def in_order(self, order: Int[np.ndarray, " N"]) -> "Dealt":
+        """The same places, taken by the runs in this `order`."""
+        positions = np.empty_like(order)
+        positions[order] = np.arange(len(order)) if np.isscalar(self.positions) else self.positions
+        return self._replace(places=order[self.places], positions=positions)
+
 
 def deal(setups: int, runs: int, shape: Shape, threads: int) -> Dealt:
     """So many `runs` of each setup, in as few blocks as give the `threads` the same work."""

@@ -158,16 +158,20 @@ class Engine:
 
     def start(self, streams: Array, truths: Array) -> State:
         """One run for each stream, in the member of that place in `truths`."""
-        origins = self._dealt((streams, truths), 1)
+        origins = self._dealt((streams, truths), truths, 1)
         return origins._replace(blocks=self._each("start", origins, 1))
 
     def resume(self, runs: Run, t: int) -> State:
         """Runs that were fetched from a state before step `t`."""
-        return self._dealt(runs, t)
+        return self._dealt(runs, runs.truth, t)
 
-    def _dealt(self, by_run: Any, t: int) -> State:
-        runs, setups = len(jax.tree.leaves(by_run)[0]), len(self._setups)
+    def _dealt(self, by_run: Any, truths: Array, t: int) -> State:
+        """Runs of one truth share turns, in which they find the same members hopeless."""
+        runs, setups = len(truths), len(self._setups)
         dealt = deal(setups, runs // setups, self._shape, len(self._on))
+        order = np.lexsort((truths, np.arange(runs) // (runs // setups)))
+        if np.any(np.diff(order) < 0):
+            dealt = dealt.in_order(order)
         return State(t, runs, self._in_blocks(by_run, dealt.places, self._kernel.run_axis), dealt)
 
     def _in_blocks(self, tree: Any, rows: Array, axis: int = 0) -> list[Any]:

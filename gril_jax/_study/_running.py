@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from gril_jax._core._columns import Column
 from gril_jax._core._compiling import timed
 from gril_jax._core._errors import InputError
 from gril_jax._core._records import Array
@@ -31,10 +32,7 @@ ShouldPause: TypeAlias = Callable[[int], bool]  # is told the same
 
 @dataclass
 class _Task:
-    """One agent's runs in one shard. They are in the order of their truths until the shard ends.
-
-    Runs of one truth then share blocks, in which they find the same members hopeless.
-    """
+    """One agent's runs in one shard."""
 
     study: Study
     label: str
@@ -159,7 +157,7 @@ def _blank(study: Study, job: Job) -> Shard:
     shape = (len(experiment.agents), len(experiment.checkpoints), *members.shape)
     is_kept = job.start < study.kept
     metrics = {
-        name: np.moveaxis(np.full(shape + column.shape, np.nan), 1, 3)
+        name: np.moveaxis(_unfilled(shape, column), 1, 3)
         for name, column in study.columns.items()
         if is_kept or name not in study.skimmed
     }
@@ -169,28 +167,26 @@ def _blank(study: Study, job: Job) -> Shard:
     )
 
 
+def _unfilled(shape: tuple[int, ...], column: Column) -> np.ndarray:
+    """Every number will be written, but for entries that an agent lacks. Zeros cost nothing."""
+    return np.full(shape + column.shape, np.nan) if column.shape else np.zeros(shape)
+
+
 def _tasks_of(study: Study, title: str, shard: Shard) -> list[_Task]:
     if not shard.pending:
         return []
     streams, members = (x.ravel() for x in _experiment.assign(study.experiment, shard.runs))
     setups, truths = study.setups_for(streams, members)
-    order, labels = _by_truth(shard.member), list(setups)
-    skims = shard.metrics.keys() != study.columns.keys()
-    streams, truths = streams[order], truths[order]
+    labels, skims = list(setups), shard.metrics.keys() != study.columns.keys()
     tasks = []
     for paused in shard.pending:
         label = labels[paused.agent]
         own = {
-            k: x[paused.agent].reshape(len(order), *x.shape[3:]) for k, x in shard.metrics.items()
+            k: x[paused.agent].reshape(len(streams), *x.shape[3:]) for k, x in shard.metrics.items()
         }
         named = f"{title}{': ' * bool(title)}agents.{label}"
         tasks.append(_Task(study, label, named, setups[label], streams, truths, own, paused, skims))
     return tasks
-
-
-def _by_truth(members: Array) -> Array:
-    """An order of a shard's runs. The first stays first, as the origin of the sums."""
-    return np.append(0, 1 + np.argsort(members.ravel()[1:], kind="stable"))
 
 
 def _after(study: Study, shard: Shard, tasks: list[_Task], seconds: Array) -> Shard:
@@ -201,17 +197,9 @@ def _after(study: Study, shard: Shard, tasks: list[_Task], seconds: Array) -> Sh
         seconds=np.add(seconds, shard.seconds).tolist(),
         ran_on=tuple(dict.fromkeys([*shard.ran_on, *ran])),
     )
-    if shard.pending or not tasks:
+    if shard.pending or shard.is_kept or not tasks:
         return shard
-    if not shard.is_kept:
-        sums = RunSums.of(shard, study.columns, study.pairs)
-        return shard.without_runs()._replace(sums=sums)
-    if np.any(np.diff(order := _by_truth(shard.member)) < 0):  # which needs a truth from the prior
-        places = np.argsort(order)
-        for values in shard.metrics.values():
-            for by_checkpoint in np.moveaxis(values[:, 0], 1, 2):
-                by_checkpoint[:] = np.take(by_checkpoint, places, axis=1)
-    return shard
+    return shard.without_runs()._replace(sums=RunSums.of(shard, study.columns, study.pairs))
 
 
 def _go_on(tasks: list[_Task], engine: Engine, should_pause: ShouldPause) -> bool:

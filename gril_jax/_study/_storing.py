@@ -1,11 +1,13 @@
 """Compute an experiment into a folder, going on from whatever the folder holds."""
 
+import math
 import re
 import shutil
+import time
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,6 +40,7 @@ from gril_jax._study._study import Study
 
 # Each holds a lock, and perhaps a result, as open files. A process on macOS may have only 256.
 _MOST_TOGETHER = 96
+UNSAVED_SECONDS = 10.0  # from a study's start, in which finished shards wait in memory
 _LARGE = 10**9  # bytes of a result, from which a study says what it will write
 
 
@@ -196,6 +199,7 @@ class ShardFiles(Sink):
         self.folder, self.wanted, self.path = folder, wanted, folder.shard_folder
         self.earlier = _earlier_result(folder, study, wanted, overwrite)
         self.earlier_kept = self.earlier_runs = range(0)
+        self._saves_from = -math.inf if self._files() else time.monotonic() + UNSAVED_SECONDS
         if self.earlier is not None:
             self._list_earlier(self.earlier)
         for runs, is_kept in self._files():
@@ -248,18 +252,27 @@ class ShardFiles(Sink):
         return _dataset.shard_of(self.earlier, piece.runs, self.study.columns)
 
     def _save(self, piece: Piece, shard: Shard) -> None:
-        self.folder.check_lock()
-        self.path.mkdir(parents=True, exist_ok=True)
-        write_shard(shard, self.study.basis, self._file(*piece[:2]))
-        held = sum(len(x.runs) for x in (*self._shards, piece) if x.is_kept) * self.study.run_bytes
-        if not shard.pending and held <= self.study.held_bytes:  # so that it need not be read again
-            self._shards[piece] = shard
+        """A study that ends within seconds writes its runs only once, into its result."""
+        self._shards[piece] = shard
+        held = sum(len(x.runs) for x in self._shards if x.is_kept) * self.study.run_bytes
+        if shard.pending or held > self.study.held_bytes or time.monotonic() > self._saves_from:
+            self._write_held()
+
+    def _write_held(self) -> None:
+        self._saves_from = -math.inf
+        for piece in list(self._shards):
+            self.folder.check_lock()
+            self.path.mkdir(parents=True, exist_ok=True)
+            write_shard(self._shards[piece], self.study.basis, self._file(*piece[:2]))
+            del self._shards[piece]
 
     def _delete(self, piece: Piece) -> None:
-        self._file(*piece[:2]).unlink()
-        self._shards.pop(piece, None)
+        if not self._shards.pop(piece, None):
+            self._file(*piece[:2]).unlink()
 
     def close(self) -> None:
+        with suppress(OSError, InputError):  # shards are left only after another error
+            self._write_held()
         if self.earlier is not None:
             self.earlier.close()
 

@@ -239,7 +239,7 @@ class Study:
 
     @property
     def held_bytes(self) -> int:
-        """Of the shards that stay in memory once they are on the disk."""
+        """The most that finished shards take in memory, before they are saved to a folder."""
         return min(self.kept * self.run_bytes, 2 * self.shard_bytes)
 
     @property
