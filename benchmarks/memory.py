@@ -37,6 +37,13 @@ def many_runs(folder: Path) -> None:
     report("and their report", gril_command("report", folder))
 
 
+def millions(folder: Path) -> None:
+    for runs in 10**6, 10**7:
+        changes = ONE_AGENT, "steps=1000", f"runs={runs}", "keep_runs=4096"
+        measured = run_example("river", folder / str(runs), *changes)
+        report(f"{runs:,} runs of 1,000 steps, of which 4,096 are kept", measured)
+
+
 def storing(folder: Path) -> None:
     """All the time of writing shards, result and summary that is not compiling or running."""
     _, whole = run_example("river", folder / "whole")
@@ -52,6 +59,6 @@ def storing(folder: Path) -> None:
 if __name__ == "__main__":
     print(machine())
     # A command's peak starts from this process's own, so `storing`, which raises that, comes last.
-    for measure in (many_runs, long_runs, storing):
+    for measure in (millions, many_runs, long_runs, storing):
         with tempfile.TemporaryDirectory() as out:
             measure(Path(out))

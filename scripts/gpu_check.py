@@ -30,7 +30,6 @@ from workloads import baselines, continuous, workloads  # noqa: E402
 
 from gril_jax._core._devices import on_device, traced_for  # noqa: E402
 from gril_jax._core._settings import own_settings  # noqa: E402
-from gril_jax._engine._blocks import fetch  # noqa: E402
 from gril_jax._engine._choice import Work  # noqa: E402
 from gril_jax._engine._driver import Engine, compile_together  # noqa: E402
 from gril_jax._study._experiment import assign  # noqa: E402
@@ -50,6 +49,7 @@ COMMANDS = {  # the arguments, the runs and the steps
     "long rivers": (RIVERS, 65_536, 10**6),
     "beta_thompson": (ARMS, 65_536, 50_000),
     "a million rivers": (RIVERS, 10**6, 1000),
+    "ten million, 4,096 kept": (f"{RIVERS} --set keep_runs=4096", 10**7, 1000),
     "64 stacked points": (
         "--example ten_arms --no-plot --set agents={ucb1={}} "
         + "--set sweep.agents.ucb1.constant="
@@ -103,7 +103,7 @@ class Trial:
         """Some runs' total rewards early on, and the steps a second after that."""
         with self.settings():
             state = self.engine.advance(self.engine.start(*self.origins), CHECKED_STEPS + 1)
-            totals = fetch(self.engine.read(state), CHECKED_RUNS)["total_reward"]
+            totals = self.engine.read(state)()["total_reward"][:CHECKED_RUNS]
             began = time.perf_counter()
             state = self.engine.advance(
                 state, self.last + 1, lambda _: time.perf_counter() > began + seconds

@@ -62,6 +62,9 @@ def require(value, hint, place):
         for one, part in zip(value, parts[:1] * len(value) if ... in parts else parts, strict=True):
             require(one, part, place)
         return
+    if isinstance(value, tuple) and (tuples := [x for x in parts if typing.get_origin(x) is tuple]):
+        require(value, tuples[0], place)
+        return
     array = np.asarray(value) if isinstance(value, SCALARS) else value
     options = [x for x in parts or [hint] if isinstance(x, type)]
     if not any(isinstance(array if is_array(x) else value, x) for x in options):

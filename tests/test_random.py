@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import gril_jax as gril
-from gril_jax._core import _random, _weighted
+from gril_jax._fast import _random, _weighted
 from gril_jax._fast._counted import GroupedLogs
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -71,7 +71,7 @@ def counted(size, rows, spread):
     prior = np.where(np.arange(size) % 3 == 1, -np.inf, rng.normal(size=size))
     counts = rng.integers(10**8, size=(500, rows), dtype=np.int32)
     logs = prior + counts @ table
-    return GroupedLogs.if_small(prior, table), counts, logs - logs.max(1, keepdims=True)
+    return GroupedLogs.of(prior, table), counts, logs - logs.max(1, keepdims=True)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -24,6 +24,8 @@ from gril_jax._engine._choice import Choice, Work, choose, is_cheap_to_copy
 from gril_jax._engine._programs import METHODS, Tuning, compiled, interpreted, turns_to_unroll
 from gril_jax._engine._reference import Fault, Kernel, Run, Setup, explained
 from gril_jax._engine._stacking import differing, layout, leaves_by_place, stacks
+
+Reading: TypeAlias = Callable[[], dict[str, Any]]  # gives each metric's values by run
 
 _PAUSE = 0.3  # seconds between returns to Python, where progress shows and Ctrl-C is heard
 _HOT_COUNTS = 2**12  # bytes of a tally; in a larger one, a run soon keeps to a small part
@@ -215,16 +217,17 @@ class Engine:
                 break
         return state
 
-    def read(self, state: State, *, skimming: bool = False) -> list[dict[str, Array]]:
-        """The metrics after the steps so far. They stay on the device until `fetch`."""
+    def read(self, state: State, *, skimming: bool = False) -> Reading:
+        """The metrics after the steps so far. They stay on the device until they are wanted."""
         skips = skimming and any(x.may_be_skimmed for x in self._setups[0].tallies)
-        return self._each("skim" if skips else "read", state, state.t - 1)
+        blocks = self._each("skim" if skips else "read", state, state.t - 1)
+        return partial(fetch, blocks, state.dealt.positions)
 
     def readings(self, state: State, steps: Iterable[int]) -> Iterator[dict[str, Any]]:
         """Advance the runs, and yield their metrics by run after each of these `steps`."""
         for t in steps:
             state = self.advance(state, int(t) + 1)
-            yield fetch(self.read(state), state.dealt.positions)
+            yield self.read(state)()
 
     def _check(self, state: State) -> None:
         if self.layout.fault is None:

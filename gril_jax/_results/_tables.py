@@ -151,7 +151,7 @@ def table(
         raise InputError("nothing here has a truth and a checkpoint in common with the baseline")
     metrics = _metrics(rows, metrics, columns)
     rows = rows[rows["metric"].isin([*metrics, "total_reward"])]
-    notes = [caption(rows, metrics)]
+    comments, kept = [caption(rows, metrics)], _kept_note(rows, metrics)
     # Metrics that rest on the kept runs alone share a row with the others.
     same_row = [x for x in (*keys, "agent", "baseline") if x in rows]
     rows = rows.assign(runs=rows.groupby(same_row)["runs"].transform("max"))
@@ -169,7 +169,8 @@ def table(
     ]
     titles = {key: named[key_of(key)] for key in keys if key_of(key) in named}
     header = [titles.get(x, style.text(x)) for x in found.header]
-    return style.table(header, cells, found.labels, notes, [DOUBT] * found.has_doubts)
+    notes = [DOUBT] * found.has_doubts + [style.text(f"With {kept}")] * bool(kept)
+    return style.table(header, cells, found.labels, comments, notes)
 
 
 def _label_columns(rows: pd.DataFrame, keys: list[str], baseline: Baseline | None) -> list[str]:
@@ -242,18 +243,27 @@ def wide(rows: pd.DataFrame, about: list[str], metrics: Sequence[str] | None = N
 
 
 def caption(rows: pd.DataFrame, metrics: Sequence[str]) -> str:
+    runs, note = _span(rows["runs"][_in_full(rows)]), _kept_note(rows, metrics)
+    return (
+        f"After {_span(rows['t'])} steps: means of {runs} runs [95% interval]"
+        + f"; {note}" * bool(note)
+    )
+
+
+def _kept_note(rows: pd.DataFrame, metrics: Sequence[str]) -> str:
     """It names those of the `metrics` that rest on fewer runs than the others."""
-
-    def span(numbers: pd.Series) -> str:
-        return " to ".join(f"{x:,}" for x in sorted({numbers.min(), numbers.max()}))
-
-    point = [x for x in rows.columns[: rows.columns.get_loc("metric")] if x != "truth"]
-    in_full = rows["runs"] == rows.groupby(point)["runs"].transform("max")
-    fewer = rows[~in_full & rows["metric"].isin(metrics)]
+    fewer = rows[~_in_full(rows) & rows["metric"].isin(metrics)]
     names = ", ".join(fewer["metric"].unique()).replace("_", " ")
-    kept = f"; {names} of the {span(fewer['runs'])} that were kept" if names else ""
-    runs = span(rows["runs"][in_full])
-    return f"After {span(rows['t'])} steps: means of {runs} runs [95% interval]{kept}"
+    return f"{names} of the {_span(fewer['runs'])} runs that were kept" if names else ""
+
+
+def _in_full(rows: pd.DataFrame) -> pd.Series:
+    point = [x for x in rows.columns[: rows.columns.get_loc("metric")] if x != "truth"]
+    return rows["runs"] == rows.groupby(point)["runs"].transform("max")
+
+
+def _span(numbers: pd.Series) -> str:
+    return " to ".join(f"{x:,}" for x in sorted({numbers.min(), numbers.max()}))
 
 
 def marked_interval(row: Mapping[Any, Any], rounding: float = 0) -> str:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import jax
@@ -16,9 +17,8 @@ from gril_jax._core._errors import InputError
 from gril_jax._core._records import Array
 from gril_jax._core._settings import own_settings
 from gril_jax._core._threads import alongside
-from gril_jax._engine._blocks import fetch
 from gril_jax._engine._choice import Work
-from gril_jax._engine._driver import Engine, State, compile_together
+from gril_jax._engine._driver import Engine, Reading, State, compile_together
 from gril_jax._engine._reference import Setup
 from gril_jax._results._dataset import Paused, Shard
 from gril_jax._results._statistics._sums import RunSums
@@ -236,15 +236,15 @@ def _run(
 ) -> State:
     """Fill in the metrics of the runs in `part`, until they end or pause."""
     checkpoints, last = tasks[0].study.experiment.checkpoints, tasks[0].study.last
-    positions, each = state.dealt.positions, state.runs // len(tasks)
+    each = state.runs // len(tasks)
 
-    def by_task(read: list[dict[str, Array]]) -> Iterator[tuple[_Task, dict[str, Any]]]:
-        columns = fetch(read, positions) if read else {}
+    def by_task(reading: Reading) -> Iterator[tuple[_Task, dict[str, Any]]]:
+        columns = reading()
         for k, task in enumerate(tasks):
-            yield task, {name: x[k * each : (k + 1) * each] for name, x in columns.items()}
+            yield task, jax.tree.map(itemgetter(slice(k * each, (k + 1) * each)), columns)
 
-    def collect(checkpoint: int, read: list[dict[str, Array]]) -> None:
-        for task, own in by_task(read):
+    def collect(checkpoint: int, reading: Reading) -> None:
+        for task, own in by_task(reading):
             task.record(part, checkpoint, own)
 
     with alongside() as then:
@@ -260,7 +260,7 @@ def _run(
     state = engine.advance(state, last + 1, should_pause)
     if state.t > last:
         looks_ahead = any(metric.looks_ahead for x in tasks for metric in x.study.built_in)
-        for task, end in by_task(engine.read(state) if looks_ahead else []):
+        for task, end in by_task(engine.read(state) if looks_ahead else dict):
             task.finish(part, end)
     return state
 

@@ -160,7 +160,7 @@ def _completed(sink: "ShardFiles", options: StoreOptions) -> Stored:
         if not is_new:
             assert earlier is not None
             shutil.copy(folder.path / RESULT, path)
-            # Its runs are summed shard by shard again, so that the summary has the same digits.
+            # Its runs are summed in the same groups again, so that the summary has the same digits.
             pieces = [
                 x for x in sink.costs if x.is_stored and sink.earlier_kept == sink.earlier_runs
             ]

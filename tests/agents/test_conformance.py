@@ -6,7 +6,6 @@ import pytest
 
 import gril_jax as gril
 from gril_jax._core._records import windows
-from gril_jax._engine._blocks import fetch
 from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
 from gril_jax._engine._reference import Setup
@@ -65,7 +64,7 @@ def test_conformance(kind, form, x64):
         state = engine.start(streams, (streams % 2).astype(np.int32))
         for stop in stops:
             state = engine.advance(state, stop)
-        return fetch(engine.read(state), len(streams))
+        return engine.read(state)()
 
     # A run depends on its own stream alone, and not on where the engine stops.
     streams = np.arange(8, dtype=np.uint64)

@@ -58,10 +58,11 @@ def test_check_prints_epochs_and_assumptions(cli):
     assert "thompson, informed: promised" in verdict
 
 
-def test_only_a_single_study_prints_its_growth_exponent(cli):
+def test_the_growth_exponent_is_in_the_report_and_not_in_the_terminal(cli):
     Path("a.toml").write_text(FILE.replace("agents.thompson", "agents.random"))
-    assert "Growth" in cli("run", "a.toml", "--no-plot").out
-    assert "Growth" not in cli("run", "a.toml", "--no-plot", "--set", "sweep.seed=[1, 2]").out
+    assert "Growth" not in cli("run", "a.toml", "--no-plot", "--out", "a").out
+    assert cli("report", "a").status == 0
+    assert "Growth" in Path("a/report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -394,7 +394,7 @@ def test_a_long_study_is_unrolled_for_a_gpu_and_takes_the_same_steps(case, x64):
     for study_runs in 8, 10**12:
         with traced_for("gpu"):
             engine = Engine.of(*study.setups.values(), "a", Work(8, 150, study_runs=study_runs))
-            sizes.append(len(next(engine.programs()).lowered.as_text()))
+            sizes.append(len(next(engine.programs()).compile().as_text()))
             (read,) = engine.readings(engine.start(*origins), [150])
         totals.append(read["total_reward"])
     assert sizes[0] < sizes[1]

@@ -30,7 +30,7 @@ def test_an_old_result_gains_every_detail_and_changes_none(file, trio):
         assert details.keys() >= details_of(trio).keys() - {"prior"}
         assert details.items() >= details_of(raw).items()
         described = {column["name"] for column in details["metrics"]}
-        assert described == {name for name in raw.data_vars if "t" in raw[name].dims}
+        assert described == {name for name in raw.data_vars if {"run", "t"} <= {*raw[name].dims}}
         assert result.equals(raw)
         assert gril.summarise(raw).equals(gril.summarise(result))
 

@@ -52,6 +52,7 @@ def test_a_stored_result_of_each_format_opens_whole(version, tmp_path):
     folder = Path(shutil.copytree(STORED / f"format-{version}", tmp_path / "copy"))
     with gril.load(folder) as result:
         written = pd.read_csv(folder / "summary.csv", dtype={"truth": str})
+        written = written.fillna({"worst_truth": ""})
         same = written.columns.drop(["low", "high"])  # which were Student's
         pd.testing.assert_frame_equal(
             gril.summarise(result)[same], written[same], check_dtype=False

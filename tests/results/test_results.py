@@ -9,7 +9,7 @@ from scipy import stats
 
 import gril_jax as gril
 from gril_jax import InputError
-from gril_jax._results._statistics import _intervals
+from gril_jax._results._statistics import _sample
 from gril_jax._results._storage import _netcdf, _text
 
 AWKWARD = "_=$x^{<b>"
@@ -29,7 +29,9 @@ def result():
 
 def test_summary_is_halls_interval(result, monkeypatch):
     summary = gril.summarise(result)
-    assert ",".join(summary) == "agent,truth,metric,t,mean,stderr,low,high,runs,doubtful"
+    assert (
+        ",".join(summary) == "agent,truth,metric,t,mean,stderr,low,high,runs,doubtful,worst_truth"
+    )
     rows = summary.set_index(["agent", "truth", "metric", "t"]).sort_index()
     values = result["regret"].sel(agent="thompson", t=100).to_numpy()
     means, errors = values.mean(axis=1), stats.sem(values, axis=1)
@@ -41,12 +43,15 @@ def test_summary_is_halls_interval(result, monkeypatch):
         roots = [[min(np.roots(x), key=lambda z: abs(z.imag)).real for x in row] for row in cubics]
         return means - errors * np.array(roots)
 
-    exact, figures = [means[0], errors[0], *ends(0.05)[:, 0], 50], rows.drop(columns="doubtful")
+    exact, figures = (
+        [means[0], errors[0], *ends(0.05)[:, 0], 50],
+        rows.drop(columns=["doubtful", "worst_truth"]),
+    )
     np.testing.assert_allclose(figures.loc["thompson", "=1+1", "regret", 100], exact)
     exact = [means.max(), errors[means.argmax()], *ends(0.05 / 2).max(axis=1), 50]
     np.testing.assert_allclose(figures.loc["thompson", "worst", "regret", 100], exact)
     assert "posterior_truth" not in set(summary.loc[summary["agent"] == AWKWARD, "metric"])
-    monkeypatch.setattr(_intervals, "_SLAB", 60)
+    monkeypatch.setattr(_sample, "_SLAB", 60)
     pd.testing.assert_frame_equal(gril.summarise(result), summary)
 
 
@@ -132,7 +137,7 @@ def test_plots_show_the_summary_and_labels_as_typed(result):
 def test_entries_are_summarised_together_as_each_is_alone(trio, monkeypatch):
     pulls = trio[["pulls"]]
     for slab in (2**20, 3 * 128 * trio.sizes["t"], 60):  # all entries at once, one, and a few runs
-        monkeypatch.setattr(_intervals, "_SLAB", slab)
+        monkeypatch.setattr(_sample, "_SLAB", slab)
         for tabulate in (gril.summarise, gril.compare):
             found = tabulate(pulls)
             for action in (0, 1):
