@@ -265,7 +265,7 @@ def test_a_sweep_counts_all_runs_and_pairs_the_kept_ones(whole, cli):
     sweep, rows = gril.load("a"), "metric == 'regret'"
     found = gril.summarise(sweep).query(f"{rows} and `discount.gamma` == 0.5")
     same(found.drop(columns="discount.gamma"), gril.summarise(whole).query(rows))
-    assert_counts_all(sweep.sel({"discount.gamma": 0.5}), whole)
+    assert_counts_all(sweep.sel({"discount.gamma": 0.5}, drop=True), whole)
     between = gril.compare(sweep, baseline={"discount.gamma": 0.5})
     assert set(between["runs"]) == {KEPT}
 
