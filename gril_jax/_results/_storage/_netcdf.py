@@ -198,7 +198,7 @@ def _close_readers() -> None:
         file.close()
 
 
-def _close(manager: xr.backends.CachingFileManager[Any], opened: OpenedFile) -> None:
+def _close(manager: "xr.backends.CachingFileManager[Any]", opened: OpenedFile) -> None:
     manager.close()
     opened.release()
 
