@@ -94,9 +94,22 @@ def _from_log(sheet: Sheet, place: int, rewards: list[Decimal]) -> Arms:
         line = sheet.lines[labels.index("")]
         raise InputError(f"row {line} has nothing under {sheet.header[place]!r}; name its arm")
     visitors = Counter(labels)
+    _refuse_misspelt(sheet, labels)
     wins = Counter(label for label, reward in zip(labels, rewards, strict=True) if reward)
     names = sorted(visitors, key=_natural_order)
     return Arms([wins[x] / visitors[x] for x in names], names, [visitors[x] for x in names])
+
+
+def _refuse_misspelt(sheet: Sheet, labels: list[str]) -> None:
+    """Two spellings of one label would split an arm's visitors in two."""
+    spellings: dict[str, str] = {}
+    for label in dict.fromkeys(labels):
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (first := spellings.setdefault(plain, label)) != label:
+            raise InputError(
+                f"row {sheet.lines[labels.index(label)]} has the arm {label!a}, and an earlier one "
+                f"{first!a}. Spell them alike if they are one arm, and more unlike if they are two"
+            )
 
 
 def _natural_order(label: str) -> str:

@@ -271,6 +271,8 @@ def test_a_log_has_an_arm_for_each_label(header, row, words, keys, tmp_path):
 @pytest.mark.parametrize(
     ("text", "keys", "message"),
     [
+        ("variant,click|old,0|new,1|old,1|New,1", {}, "row 5 has the arm 'New', and an earlier"),
+        ("variant,click|old,0|\xe9,1|old,1|e\u0301,1", {}, "Spell them alike"),
         ("city,variant,click|x,A,0|x,B,1|y,A,1|y,B,1", {}, "repeat are 'city', 'variant'"),
         ("user,group,click|a,1,0|b,2,1|c,1,1", {}, "repeat are 'group'"),
         ("user,click|" + "|".join(f"u{i},{i % 2}" for i in range(21)), {}, "no column says"),
