@@ -59,9 +59,7 @@ def run(
         digest = (lone or source).digest
     suffix = f"-part-{piece.number}-of-{piece.of}" if piece else ""
     out = out or source.default_out(digest, suffix)
-    display = Display(
-        partial(_studies.progress, quiet, not no_plot), (lambda _: None) if quiet else say
-    )
+    display = Display(partial(progress_bar, quiet=quiet), (lambda _: None) if quiet else say)
     with opening as pool, _studies.without_dask():
         options = StoreOptions(pool, overwrite, not no_plot, piece, display)
         if lone:

@@ -2,10 +2,8 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,7 +16,6 @@ from gril_jax._cli._terminal import print_table, printable, say
 from gril_jax._core._columns import Column
 from gril_jax._core._errors import inside
 from gril_jax._core._limits import format_bytes
-from gril_jax._core._progress import progress_bar
 from gril_jax._experiments._sweep import ExperimentFile
 from gril_jax._results import _tables
 from gril_jax._results._dataset import Values, columns_in, described, details_of
@@ -85,15 +82,6 @@ def _announce(title: str, study: Study, options: StoreOptions) -> None:
     share = f"part {options.part.number} of {options.part.of} of " if options.part else ""
     share += "up to " * bool(study.experiment.until)
     say(f"{title}: {share}{study.experiment.runs:,} runs of {study.experiment.steps:,} steps")
-
-
-@contextmanager
-def progress(quiet: bool, plots: bool, steps: int) -> Iterator[Callable[[int], None]]:
-    """The progress bar. While it shows, another thread loads matplotlib for the figures."""
-    with progress_bar(steps, quiet=quiet) as advance, ThreadPoolExecutor(1) as spare:
-        if plots:
-            spare.submit(lambda: import_module("gril_jax._results._figures._plots").warm_up())
-        yield advance
 
 
 @contextmanager

@@ -4,6 +4,7 @@ A folder's *identity* says what it holds: an experiment's digest, and any part. 
 gril.json, has the identity and the names of the files that gril wrote. No other file is replaced.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -152,6 +153,15 @@ def commit_trace(
             draw_trace(Figure(), trace).savefig(stage / "trace.png", dpi=150)
 
 
+@functools.cache
+def _drawing() -> Callable[[xr.Dataset, pd.DataFrame], dict[str, Any]]:
+    """What draws a result's figures. It is slow to load, so that happens while runs are written."""
+    from gril_jax._results._figures import _plots
+
+    _plots.warm_up()
+    return _plots.standard_figures
+
+
 class Folder:
     """A folder that this process alone may write to."""
 
@@ -165,7 +175,8 @@ class Folder:
 
     def publish(self, write: Callable[[Path], Sample], *, plots: bool = True) -> pd.DataFrame:
         """Make the folder's files from the result.nc that `write` writes. Returns the summary."""
-        with self.staged() as stage, ThreadPoolExecutor(1) as spare:
+        with self.staged() as stage, ThreadPoolExecutor(2) as spare:
+            drawing = spare.submit(_drawing) if plots else None
             sample = write(stage / RESULT)
             flushing = spare.submit(flush, stage / RESULT)
             result, summary = sample.result, summary_of(sample)
@@ -178,10 +189,8 @@ class Folder:
             _text.write_experiment(stage / "experiment.toml", *parts)
             if result.sizes["agent"] > 1:
                 _text.write_csv(usual_differences(sample), stage / "differences.csv")
-            if plots:
-                from gril_jax._results._figures import _plots  # slow to import
-
-                _text.write_figures(_plots.standard_figures(result, summary), stage)
+            if drawing:
+                _text.write_figures(drawing.result()(result, summary), stage)
             flushing.result()
         return summary
 
