@@ -83,7 +83,6 @@ def fetch(blocks: list[Any], runs: int | Array, axis: int = 0) -> Any:
 
     In each turn, the runs are on this `axis`. Keys come as their data.
     """
-    chosen = slice(runs) if isinstance(runs, int) else runs
     needed = runs if isinstance(runs, int) else int(runs.max()) + 1
 
     def join(*parts: Array) -> Array:
@@ -91,7 +90,8 @@ def fetch(blocks: list[Any], runs: int | Array, axis: int = 0) -> Any:
         used = math.ceil(needed / (len(parts) * parts[0].shape[place]))
         turns = [np.moveaxis(np.asarray(key_as_data(x))[:used], place, 1) for x in parts]
         in_order = np.stack(turns, axis=1)
-        return in_order.reshape(math.prod(in_order.shape[:3]), *in_order.shape[3:])[chosen]
+        by_place = in_order.reshape(math.prod(in_order.shape[:3]), *in_order.shape[3:])
+        return by_place[:runs] if isinstance(runs, int) else by_place.take(runs, 0, mode="clip")
 
     return jax.tree.map(join, *blocks)
 
