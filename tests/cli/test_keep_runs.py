@@ -49,7 +49,8 @@ def whole():
 
 
 def same(found, expected):
-    found, expected = (x.reset_index(drop=True) for x in (found, expected))
+    """In the columns of `expected`, since a point of a sweep also has its keys."""
+    found, expected = (x[expected.columns].reset_index(drop=True) for x in (found, expected))
     pd.testing.assert_frame_equal(found, expected, rtol=1e-9, atol=1e-11)
 
 
@@ -264,8 +265,8 @@ def test_a_sweep_counts_all_runs_and_pairs_the_kept_ones(whole, cli):
     assert cli("report", "a").status == 0
     sweep, rows = gril.load("a"), "metric == 'regret'"
     found = gril.summarise(sweep).query(f"{rows} and `discount.gamma` == 0.5")
-    same(found.drop(columns="discount.gamma"), gril.summarise(whole).query(rows))
-    assert_counts_all(sweep.sel({"discount.gamma": 0.5}, drop=True), whole)
+    same(found, gril.summarise(whole).query(rows))
+    assert_counts_all(sweep.sel({"discount.gamma": 0.5}), whole)
     between = gril.compare(sweep, baseline={"discount.gamma": 0.5})
     assert set(between["runs"]) == {KEPT}
 
