@@ -6,7 +6,7 @@ A result that does not keep all its runs holds these sums, as the variables in `
 import itertools
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias
 
@@ -118,6 +118,7 @@ class RunSums(NamedTuple):
         metrics = {name: _runs_last(values) for name, values in shard.metrics.items()}
         compared = [name for name in metrics if pairs and columns[name].compared]
 
+        @np.errstate(invalid="ignore")  # of ∞ − ∞, in whichever thread it runs
         def differences(values: Cells) -> PowerSums:
             each = [PowerSums.of(values[:, b] - values[:, a]).table for a, b in pairs]
             return PowerSums(len(shard.runs), np.stack(each, axis=2))
@@ -126,7 +127,7 @@ class RunSums(NamedTuple):
             each = threads.map if len(shard.runs) > 1024 else map
             own = dict(zip(metrics, each(_by_agent, metrics.values()), strict=True))
             paired = dict(
-                zip(compared, each(_quietly(differences), map(metrics.get, compared)), strict=True)
+                zip(compared, each(differences, [metrics[x] for x in compared]), strict=True)
             )
             if {"regret", "realised_regret"} <= metrics.keys():
                 luck = metrics["regret"][..., -1:, :] - metrics["realised_regret"][..., -1:, :]
@@ -184,11 +185,6 @@ def _by_agent(values: NDArray[np.float64]) -> PowerSums:
         [PowerSums.of(x.swapaxes(0, 1)).table.swapaxes(1, 2) for x in entry] for entry in values
     ]
     return PowerSums(values.shape[-1], np.moveaxis(np.array(each), 2, 0))
-
-
-def _quietly(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with no warning of ∞ − ∞ in whichever thread it runs."""
-    return np.errstate(invalid="ignore")(function)
 
 
 def as_variables(result: xr.Dataset, sums: RunSums) -> xr.Dataset:
