@@ -2,6 +2,7 @@
 
 import functools
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ from gril_jax._engine._stacking import differing, layout, leaves_by_place, stack
 Reading: TypeAlias = Callable[[], dict[str, Any]]  # gives each metric's values by run
 
 _PAUSE = 0.3  # seconds between returns to Python, where progress shows and Ctrl-C is heard
+_MOST_READINGS = 8  # that a block takes in a row, while it is in the cache
+_IN_FLIGHT = 32  # calls that JAX lets a device have unfinished, from all threads together
 _HOT_COUNTS = 2**12  # bytes of a tally; in a larger one, a run soon keeps to a small part
 
 
@@ -38,6 +41,25 @@ class State(NamedTuple):
     runs: int  # of all setups together
     blocks: list[Run]
     dealt: Dealt
+
+
+class Checkpoints(NamedTuple):
+    """The steps after which `Engine.advance` reads the metrics."""
+
+    steps: Sequence[int]  # ascending
+    take: Callable[[dict[int, Reading]], object]  # is given a few at a time, by their places
+    skimmed: int = 0  # so many of the first skip the posterior's standard metrics
+
+
+_NO_CHECKPOINTS = Checkpoints((), lambda _: None)
+
+
+class _Call(NamedTuple):
+    """Of one of the kernel's methods."""
+
+    method: str
+    t: int
+    stop: int = 0
 
 
 @dataclass
@@ -161,7 +183,7 @@ class Engine:
     def start(self, streams: Array, truths: Array) -> State:
         """One run for each stream, in the member of that place in `truths`."""
         origins = self._dealt((streams, truths), truths, 1)
-        return origins._replace(blocks=self._each("start", origins, 1))
+        return origins._replace(blocks=self._each(origins, [_Call("start", 1)])[0])
 
     def resume(self, runs: Run, t: int) -> State:
         """Runs that were fetched from a state before step `t`."""
@@ -201,26 +223,55 @@ class Engine:
         ]
         return self.resume(jax.tree.unflatten(structure, typed), t)
 
-    def advance(self, state: State, stop: int, halts: Callable[[int], bool] | None = None) -> State:
+    def advance(
+        self,
+        state: State,
+        stop: int,
+        halts: Callable[[int], bool] | None = None,
+        checkpoints: Checkpoints = _NO_CHECKPOINTS,
+    ) -> State:
         """The runs before step `stop`. This uses up `state`.
 
         `halts` is told now and then how many more steps were taken, and may end the call early.
         """
         while state.t < stop:
             until = min(stop, self._window(state.t).steps.stop, state.t + self._stride)
+            passed = range(*(bisect_left(checkpoints.steps, t) for t in (state.t, until)))
+            if len(passed) > _MOST_READINGS:
+                passed = passed[:_MOST_READINGS]
+                until = int(checkpoints.steps[passed[-1]]) + 1
             began, steps = time.perf_counter(), until - state.t
-            state = state._replace(t=until, blocks=self._each("advance", state, state.t, until))
-            self._check(state)
+            state, readings = self._through(state, until, checkpoints, passed)
             pace = steps / max(time.perf_counter() - began, 1e-6)
             self._stride = int(min(max(pace * _PAUSE, 1), 16 * self._stride))
+            self._check(state)
+            if readings:
+                checkpoints.take(readings)
             if halts and halts(steps * state.runs):
                 break
         return state
 
-    def read(self, state: State, *, skimming: bool = False) -> Reading:
+    def _through(
+        self, state: State, stop: int, checkpoints: Checkpoints, passed: range
+    ) -> tuple[State, dict[int, Reading]]:
+        """The runs before step `stop`, and their readings at the checkpoints that they `passed`."""
+        may_skim = any(tally.may_be_skimmed for tally in self._setups[0].tallies)
+        calls, t = [], state.t
+        for c in passed:
+            step = int(checkpoints.steps[c])
+            method = "skim" if may_skim and c < checkpoints.skimmed else "read"
+            calls += [_Call("advance", t, step + 1), _Call(method, step)]
+            t = step + 1
+        if t < stop:
+            calls.append(_Call("advance", t, stop))
+        results = self._each(state, calls)
+        readings = (partial(fetch, blocks, state.dealt.positions) for blocks in results[1::2])
+        after = state._replace(t=stop, blocks=results[::2][-1])
+        return after, dict(zip(passed, readings, strict=True))
+
+    def read(self, state: State) -> Reading:
         """The metrics after the steps so far. They stay on the device until they are wanted."""
-        skips = skimming and any(x.may_be_skimmed for x in self._setups[0].tallies)
-        blocks = self._each("skim" if skips else "read", state, state.t - 1)
+        (blocks,) = self._each(state, [_Call("read", state.t - 1)])
         return partial(fetch, blocks, state.dealt.positions)
 
     def readings(self, state: State, steps: Iterable[int]) -> Iterator[dict[str, Any]]:
@@ -238,22 +289,36 @@ class Engine:
             cause = explained(fault, self._setups[owner], state.t - 1)
             raise InputError(f"{self._titles[owner]}: {cause}")
 
-    def _each(self, name: str, state: State, t: int, stop: int = 0) -> list[Any]:
-        """Call one of the kernel's methods on each block, with the setups for step `t`."""
-        window = self._window(t)
-        programs = self._programs(name, window)
+    def _each(self, state: State, calls: Sequence[_Call]) -> list[list[Any]]:
+        """The results of the `calls`, which lie in one window, by call and block.
+
+        A thread takes each of its blocks through all the calls. It queues them, since a thread that
+        slept after each short call would lose a third of its time.
+        """
+        window = self._window(calls[0].t)
+        programs = {call.method: self._programs(call.method, window) for call in calls}
         if state.runs not in window.in_blocks:
             window.in_blocks[state.runs] = self._in_blocks(window.own, state.dealt.owners)
 
-        def call(device: Device, own: Any, block: Any, used: int) -> Any:
-            arguments = window.shared[device], own, block, np.array([used, t, stop], np.int32)
+        queued = max(_IN_FLIGHT // len(self._on), 1)
+
+        def take(device: Device, own: Any, block: Any, used: int) -> list[Any]:
+            results = []
             with jax.enable_x64(True), inside(self._titles[0]):
-                return jax.block_until_ready(programs[device](*arguments))
+                for number, (method, t, stop) in enumerate(calls, 1):
+                    numbers = np.array([used, t, stop], np.int32)
+                    result = programs[method][device](window.shared[device], own, block, numbers)
+                    results.append(result)
+                    block = result if method == "advance" else block
+                    if number % queued == 0 or number == len(calls):
+                        jax.block_until_ready(result)
+            return results
 
         in_threads = len(self._on) > 1 and len(state.blocks) > 1
         each = _threads(len(self._on)).map if in_threads else map
         own = window.in_blocks[state.runs]
-        return list(each(call, cycle(self._on), own, state.blocks, state.dealt.used))
+        by_block = each(take, cycle(self._on), own, state.blocks, state.dealt.used)
+        return list(map(list, zip(*by_block, strict=True)))
 
     def _programs(self, name: str, window: _Window) -> dict[Device, Any]:
         if self._interpreting:

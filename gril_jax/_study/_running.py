@@ -18,7 +18,7 @@ from gril_jax._core._records import Array
 from gril_jax._core._settings import own_settings
 from gril_jax._core._threads import alongside
 from gril_jax._engine._choice import Work
-from gril_jax._engine._driver import Engine, Reading, State, compile_together
+from gril_jax._engine._driver import Checkpoints, Engine, Reading, State, compile_together
 from gril_jax._engine._reference import Setup
 from gril_jax._results._dataset import Paused, Shard
 from gril_jax._results._statistics._sums import RunSums
@@ -79,6 +79,9 @@ class Runner:
         self._studies, self._titles = studies, titles
         self._engines: dict[Hashable, list[tuple[list[int], Engine]]] = {}  # and their tasks
         self._most_runs = 0  # of a shard so far
+        # The arrays of each study's last shard, if only its sums were kept. Filling new memory
+        # costs a tenth of such a shard's time.
+        self._spare: dict[Study, dict[str, Array]] = {}
 
     def compute(self, job: Job, progress: Progress, save_after: float = math.inf) -> Shard:
         """The shard, which is still `pending` if it takes over `save_after` seconds."""
@@ -94,7 +97,7 @@ class Runner:
             progress(steps)
             return time.monotonic() > deadline
 
-        shards = list(map(_blank, self._studies, jobs))
+        shards = list(map(self._blank, self._studies, jobs))
         try:
             with own_settings(), timed() as seconds:
                 tasks = list(map(_tasks_of, self._studies, self._titles, shards))
@@ -109,7 +112,41 @@ class Runner:
                 "--part, use a smaller class or search depth, or choose --device cpu"
             ) from error
         each = np.array([seconds.compiling, seconds.running]) / len(shards)
-        return list(map(partial(_after, seconds=each), self._studies, shards, tasks))
+        return list(map(partial(self._after, seconds=each), self._studies, shards, tasks))
+
+    def _blank(self, study: Study, job: Job) -> Shard:
+        """The job as a shard. In memory, a checkpoint's values of all runs lie side by side."""
+        if isinstance(job, Shard):
+            return job
+        experiment = study.experiment
+        _, members = _experiment.assign(experiment, job)
+        shape = (len(experiment.agents), len(experiment.checkpoints), *members.shape)
+        is_kept = job.start < study.kept
+        metrics = self._spare.pop(study, {})
+        if is_kept or any(x.shape[2] != len(job) for x in metrics.values()):
+            metrics = {}
+        metrics = metrics or {
+            name: np.moveaxis(_unfilled(shape, column), 1, 3)
+            for name, column in study.columns.items()
+            if is_kept or name not in study.skimmed
+        }
+        pending = tuple(Paused(agent) for agent in range(len(experiment.agents)))
+        return Shard(
+            job, members - experiment.truths.is_random, metrics, pending=pending, is_kept=is_kept
+        )
+
+    def _after(self, study: Study, shard: Shard, tasks: list[_Task], seconds: Array) -> Shard:
+        """The shard once its `tasks` have worked on it."""
+        ran = [(task.label, *task.ran_on) for task in tasks if task.ran_on]
+        shard = shard._replace(
+            pending=tuple(task.paused for task in tasks if task.paused),
+            seconds=np.add(seconds, shard.seconds).tolist(),
+            ran_on=tuple(dict.fromkeys([*shard.ran_on, *ran])),
+        )
+        if shard.pending or shard.is_kept or not tasks:
+            return shard
+        self._spare[study] = shard.metrics
+        return shard.without_runs()._replace(sums=RunSums.of(shard, study.columns, study.pairs))
 
     def _stacks(self, tasks: list[_Task]) -> list[tuple[list[_Task], Engine]]:
         """The tasks that go together, with their engine, which is compiled."""
@@ -148,25 +185,6 @@ class Runner:
         return Work(runs, study.last, checkpoints, in_all, experiment.kernel)
 
 
-def _blank(study: Study, job: Job) -> Shard:
-    """The job as a shard. In memory, a checkpoint's values of all runs lie side by side."""
-    if isinstance(job, Shard):
-        return job
-    experiment = study.experiment
-    _, members = _experiment.assign(experiment, job)
-    shape = (len(experiment.agents), len(experiment.checkpoints), *members.shape)
-    is_kept = job.start < study.kept
-    metrics = {
-        name: np.moveaxis(_unfilled(shape, column), 1, 3)
-        for name, column in study.columns.items()
-        if is_kept or name not in study.skimmed
-    }
-    pending = tuple(Paused(agent) for agent in range(len(experiment.agents)))
-    return Shard(
-        job, members - experiment.truths.is_random, metrics, pending=pending, is_kept=is_kept
-    )
-
-
 def _unfilled(shape: tuple[int, ...], column: Column) -> np.ndarray:
     """Every number will be written, but for entries that an agent lacks. Zeros cost nothing."""
     return np.full(shape + column.shape, np.nan) if column.shape else np.zeros(shape)
@@ -187,19 +205,6 @@ def _tasks_of(study: Study, title: str, shard: Shard) -> list[_Task]:
         named = f"{title}{': ' * bool(title)}agents.{label}"
         tasks.append(_Task(study, label, named, setups[label], streams, truths, own, paused, skims))
     return tasks
-
-
-def _after(study: Study, shard: Shard, tasks: list[_Task], seconds: Array) -> Shard:
-    """The shard once its `tasks` have worked on it."""
-    ran = [(task.label, *task.ran_on) for task in tasks if task.ran_on]
-    shard = shard._replace(
-        pending=tuple(task.paused for task in tasks if task.paused),
-        seconds=np.add(seconds, shard.seconds).tolist(),
-        ran_on=tuple(dict.fromkeys([*shard.ran_on, *ran])),
-    )
-    if shard.pending or shard.is_kept or not tasks:
-        return shard
-    return shard.without_runs()._replace(sums=RunSums.of(shard, study.columns, study.pairs))
 
 
 def _go_on(tasks: list[_Task], engine: Engine, should_pause: ShouldPause) -> bool:
@@ -235,7 +240,7 @@ def _run(
     tasks: list[_Task], part: slice, engine: Engine, state: State, should_pause: ShouldPause
 ) -> State:
     """Fill in the metrics of the runs in `part`, until they end or pause."""
-    checkpoints, last = tasks[0].study.experiment.checkpoints, tasks[0].study.last
+    steps, last = tasks[0].study.experiment.checkpoints.tolist(), tasks[0].study.last
     each = state.runs // len(tasks)
 
     def by_task(reading: Reading) -> Iterator[tuple[_Task, dict[str, Any]]]:
@@ -243,21 +248,16 @@ def _run(
         for k, task in enumerate(tasks):
             yield task, jax.tree.map(itemgetter(slice(k * each, (k + 1) * each)), columns)
 
-    def collect(checkpoint: int, reading: Reading) -> None:
-        for task, own in by_task(reading):
-            task.record(part, checkpoint, own)
+    def collect(readings: dict[int, Reading]) -> None:
+        for checkpoint, reading in readings.items():
+            for task, own in by_task(reading):
+                task.record(part, checkpoint, own)
 
+    # The last reading is in full, since it shows a posterior that has become NaN.
+    skimmed = len(steps) - 1 if tasks[0].skims else 0
     with alongside() as then:
-        for c in range(np.searchsorted(checkpoints, state.t), len(checkpoints)):
-            state = engine.advance(state, int(checkpoints[c]) + 1, should_pause)
-            if state.t <= checkpoints[c]:
-                return state
-            # The last reading is in full, since it shows a posterior that has become NaN.
-            skimming = tasks[0].skims and c + 1 < len(checkpoints)
-            then(partial(collect, c, engine.read(state, skimming=skimming)))
-            if state.t <= last and should_pause(0):
-                return state
-    state = engine.advance(state, last + 1, should_pause)
+        checkpoints = Checkpoints(steps, lambda some: then(partial(collect, some)), skimmed)
+        state = engine.advance(state, last + 1, should_pause, checkpoints)
     if state.t > last:
         looks_ahead = any(metric.looks_ahead for x in tasks for metric in x.study.built_in)
         for task, end in by_task(engine.read(state) if looks_ahead else dict):

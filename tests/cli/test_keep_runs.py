@@ -109,13 +109,13 @@ def test_a_result_with_all_its_runs_keeps_the_first_format(whole):
 @pytest.fixture
 def computed(monkeypatch):
     """The numbers of the runs that are computed."""
-    numbers, blank = [], _running._blank
+    numbers, blank = [], _running.Runner._blank
 
-    def noting(study, job):
+    def noting(runner, study, job):
         numbers.extend(getattr(job, "runs", job))
-        return blank(study, job)
+        return blank(runner, study, job)
 
-    monkeypatch.setattr(_running, "_blank", noting)
+    monkeypatch.setattr(_running.Runner, "_blank", noting)
     return numbers
 
 
