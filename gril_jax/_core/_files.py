@@ -1,7 +1,10 @@
 """Write files atomically, and read users' text files."""
 
+import gzip
+import io
 import os
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -43,11 +46,22 @@ def flush(path: Path) -> None:
 
 
 def read_text(path: Path, errors: str = "strict", if_large: str = "") -> str:
-    """A user's UTF-8 file, with or without a byte-order mark. `if_large` is advice."""
+    """A user's UTF-8 file, with or without a byte-order mark. A .gz file is unpacked.
+
+    `if_large` is advice.
+    """
+    is_packed, limit = path.suffix.lower() == ".gz", _limits.FILE_BYTES
+    too_large = f"it is over {limit:,} bytes{' unpacked' * is_packed}, the limit{if_large}"
     try:
-        if path.stat().st_size > _limits.FILE_BYTES:
-            raise InputError(f"it is over {_limits.FILE_BYTES:,} bytes, the limit{if_large}")
-        return path.read_text(encoding="utf-8-sig", errors=errors)
+        if path.stat().st_size > limit:
+            raise InputError(too_large)
+        with gzip.open(path) if is_packed else path.open("rb") as file:
+            content = file.read(limit + 1)
+        if len(content) > limit:
+            raise InputError(too_large)
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", errors).read()
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError("it is not a whole gzip file, as its ending .gz says") from None
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -46,8 +46,7 @@ class Assignments:
     def of(cls, rows: NDArray[np.float64], *shape: int) -> Self:
         """From a row for each assignment: its indices, and then its value."""
         made = cls(*shape)
-        made._places.append(rows[:, :-1].astype(int))
-        made._values.append(rows[:, -1])
+        made.assign_each(rows[:, :-1].astype(int), rows[:, -1])
         return made
 
     @property
@@ -66,6 +65,11 @@ class Assignments:
             places[:, -values.ndim :] = np.transpose(nonzero)
             self._places.append(places)
             self._values.append(values[nonzero])
+
+    def assign_each(self, places: NDArray[np.int64], values: NDArray[np.float64]) -> None:
+        """One assignment for each row of `places`, in turn."""
+        self._places.append(places)
+        self._values.append(values)
 
     def at(self, *index: NDArray[np.int64]) -> NDArray[np.float64]:
         """The entries at these indices, one array for each axis, which are broadcast."""

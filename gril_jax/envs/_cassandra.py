@@ -1,4 +1,4 @@
-"""Read .pomdp and .mdp files."""
+"""Read .pomdp and .mdp files into tables."""
 
 import glob
 import math
@@ -20,6 +20,7 @@ from gril_jax._core._errors import InputError, inside, shown, unknown
 from gril_jax._core._files import read_text
 from gril_jax._core._sparse import ranges
 from gril_jax.envs._assignments import ANY, Assignments, Entries
+from gril_jax.envs._cassandra_syntax import TABLES, EntryLines, Statement, parse
 from gril_jax.envs._class import RESERVED_NAMES
 
 
@@ -39,10 +40,10 @@ class Space:
     def places(self) -> dict[str, int]:
         return {label: i for i, label in enumerate(self.labels)}
 
-    def find(self, word: str) -> int | slice:
+    def index(self, word: str) -> int:
         """What a name, an index or * selects."""
         if word == "*":
-            return slice(None)
+            return ANY
         if word.isdecimal() and len(word) < 10 and int(word) < self.size:
             return int(word)  # as below, but quick enough for a file of many lines
         if word.isdecimal():
@@ -111,74 +112,6 @@ def _check_dense(actions: int, states: int, signals: int) -> None:
     _limits.check_memory("the model", 24 * actions * states * widest, "use a smaller one")
 
 
-# A keyword counts as one only before its colon, so a name may begin with one or equal one.
-# A whole run of numbers is one token, which makes large matrices quick to read.
-_GRAMMAR = r"""
-start: statement*
-statement: DECLARE (NUMBERS | NAME)*
-         | TABLE _place (":" _place)* (NUMBERS | NAME)
-_place: NAME | INDEX | STAR
-
-DECLARE.2: /(discount|values|states|actions|observations|start(\s+(in|ex)clude)?)\s*:/
-TABLE.2: /(OO|T|O|R)\s*:/
-NAME: /[^\W\d_][\w-]*/
-INDEX: /[0-9]+(?![\w.])/
-STAR: "*"
-NUMBERS: /[-+.0-9](?:[-+.0-9\s]+|(?<=[0-9.])[eE])*+/
-%ignore /\s+/
-"""
-_PARSER = lark.Lark(_GRAMMAR, parser="lalr")
-_TABLES = ("T", "O", "R", "OO")
-_KEYWORDS = ("discount", "values", "states", "actions", "observations", "start", "T", "O", "R")
-_EXPECTED = {
-    "DECLARE": "a declaration such as states:",
-    "TABLE": "T:, O: or R:",
-    "NAME": "a name",
-    "INDEX": "an index",
-    "STAR": "*",
-    "NUMBERS": "numbers",
-    "COLON": "a colon",
-}
-
-
-class Statement(NamedTuple):
-    keyword: str
-    line: int
-    words: list[lark.Token]
-
-
-def _parse(text: str) -> list[Statement]:
-    text = re.sub(r"#.*", "", text)
-    try:
-        tree = _PARSER.parse(text)
-    except (lark.UnexpectedToken, lark.UnexpectedCharacters) as error:
-        _refuse_unknown_keyword(text, error.pos_in_stream or 0)
-        ended = getattr(getattr(error, "token", None), "type", None) == "$END"
-        found = (
-            "the end of the file" if ended else shown(text[error.pos_in_stream :].split(None, 1)[0])
-        )
-        allowed = getattr(error, "expected", None) or getattr(error, "allowed", ())
-        wanted = " or ".join(words for name, words in _EXPECTED.items() if name in allowed)
-        hint = "; is the file saved as UTF-16? It must be UTF-8" * ("\0" in text[:100])
-        raise InputError(f"line {error.line}: found {found}, and expected {wanted}{hint}") from None
-    statements: Any = tree.children
-    return [
-        Statement(" ".join(keyword.rstrip(":").split()), keyword.line, words)
-        for keyword, *words in (statement.children for statement in statements)
-    ]
-
-
-def _refuse_unknown_keyword(text: str, place: int) -> None:
-    """Report a misspelt keyword, if the parser stopped at one or at its colon."""
-    start = text.rfind("\n", 0, place) + 1
-    for found in re.finditer(
-        r"(?:^|(?<=[^:\s])[ \t]+)\s*([^\W\d][\w-]*)\s*:", text[start : place + 200]
-    ):
-        if found.start(1) <= place - start < found.end() and found[1] not in _KEYWORDS:
-            line = text.count("\n", 0, start + found.start(1)) + 1
-            raise InputError(f"line {line}: {unknown('keyword', found[1], _KEYWORDS)}") from None
-
-
 def _numbers(text: str) -> NDArray[np.float64]:
     try:
         found = np.array(text.split(), dtype=np.float64)
@@ -189,9 +122,18 @@ def _numbers(text: str) -> NDArray[np.float64]:
     return found
 
 
+def _checked(table: str, values: NDArray[np.float64]) -> Any:
+    if table == "R":
+        return _checks.rewards("R", values, "", "O", "S O")
+    if not 0 <= values.min() <= values.max() <= 1:
+        _checks.require("a probability", values, values >= 0, "it must be at least 0")
+        _checks.require("a probability", values, values <= 1.0001, "it must be at most 1")
+    return values
+
+
 def read(path: Path) -> FileTables:
     with inside(path):
-        reader = _FileReader(_parse(read_text(path, errors="replace")))
+        reader = _FileReader(parse(read_text(path, errors="replace")))
         try:
             return reader.tables()
         except InputError as error:
@@ -201,13 +143,15 @@ def read(path: Path) -> FileTables:
 class _FileReader:
     """Builds a model from a file's statements. After an error, `line` says where it was."""
 
-    def __init__(self, statements: list[Statement]) -> None:
+    def __init__(self, statements: list[Statement | EntryLines]) -> None:
         self._statements = statements
-        self.line = self._last_line = statements[-1].line if statements else 1
+        last = statements[-1] if statements else Statement("", 1, [])
+        self.line = self._last_line = last.line if isinstance(last, Statement) else last.lines[-1]
         self._declared: dict[str, Statement] = {}
 
     def tables(self) -> FileTables:
-        for statement in (x for x in self._statements if x.keyword not in _TABLES):
+        whole = (x for x in self._statements if isinstance(x, Statement))
+        for statement in (x for x in whole if x.keyword not in TABLES):
             name, self.line = statement.keyword.split()[0], statement.line
             if (first := self._declared.setdefault(name, statement)) is not statement:
                 raise InputError(f"{name} was already given on line {first.line}")
@@ -227,10 +171,12 @@ class _FileReader:
             "O": Assignments(actions, states, signals),
             "R": Assignments(actions, states, states, *[signals] * (not self.is_mdp)),
         }
-        self._lines = {name: np.zeros((actions, states), int) for name in "TO"}
-        for statement in (x for x in self._statements if x.keyword in _TABLES):
-            self.line = statement.line
-            self._apply(statement)
+        self._lines = {name: Assignments(actions, states) for name in self._tables}  # of each row
+        for given in self._statements:
+            if isinstance(given, EntryLines):
+                self._apply_entries(given)
+            elif given.keyword in TABLES:
+                self._apply(given)
 
         costs = self._costs()
         return FileTables(
@@ -311,33 +257,58 @@ class _FileReader:
                 return _checks.distributions("start", found, "S")
         listed = np.zeros(size, bool)
         for word in self._each(words):
-            listed[self.states.find(word)] = True
+            listed[self.states.index(word)] = True
         possible = listed != keyword.endswith("exclude")
         if not possible.any():
             raise InputError("start leaves no state to start in")
         return possible / possible.sum()
 
+    def _axes(self, name: str) -> list[Space]:
+        axes = [self.actions, self.states, self.signals if name == "O" else self.states]
+        return [*axes, self.signals] if name == "R" and not self.is_mdp else axes
+
+    def _apply_entries(self, entries: EntryLines) -> None:
+        """As `_apply` of each, which is left to find the line and the cause of any error."""
+        try:
+            tables = {x: self._at_once(x, entries.of_table(x)) for x in set(entries.keywords)}
+        except InputError:
+            for statement in entries.statements():
+                self._apply(statement)
+            return
+        for name, (places, values, lines) in tables.items():
+            self._tables[name].assign_each(places, values)
+            self._lines[name].assign_each(places[:, :2], lines)
+
+    def _at_once(self, name: str, entries: EntryLines) -> tuple[Any, Any, Any]:
+        """The places, the values and the lines of one table's `entries`."""
+        axes, columns = self._axes(name), entries.places.T
+        unused = {"", "*"} if name == "R" else {""}
+        if (name == "O" and self.is_mdp) or not set(columns[len(axes) :].flat) <= unused:
+            raise InputError("they are not entries of this table")
+        places = []
+        for axis, words in zip(axes, columns, strict=False):
+            indices = {word: axis.index(word) for word in set(words)}
+            places.append(list(map(indices.get, words)))
+        values = _checked(name, _numbers(" ".join(entries.numbers)))
+        return np.transpose(places), values, entries.lines
+
     def _apply(self, statement: Statement) -> None:
+        self.line = statement.line
         name, (*places, data) = statement.keyword, statement.words
         if name == "OO":
             raise InputError("OO: is an extension of the format, and is not supported")
         if name == "O" and self.is_mdp:
             raise InputError("O: needs observations: to be declared")
-        axes = [self.actions, self.states, self.signals if name == "O" else self.states]
-        if name == "R" and not self.is_mdp:
-            axes.append(self.signals)
-        elif name == "R" and places[3:] == ["*"]:
+        axes = self._axes(name)
+        if name == "R" and self.is_mdp and places[3:] == ["*"]:
             places = places[:3]
         if not len(axes) - 2 <= len(places) <= len(axes):
             fields = " : ".join(axis.what for axis in axes)
             raise InputError(f"{name}: has {len(places)} fields; it takes {fields}, less up to two")
-        index = tuple(axes[i].find(word) for i, word in enumerate(self._each(places)))
+        index = [axes[i].index(word) for i, word in enumerate(self._each(places))]
         values = self._data(name, data, tuple(axis.size for axis in axes[len(places) :]))
-        if name == "R":
-            values = _checks.rewards("R", values, "", "O", "S O")
-        else:
-            self._lines[name][index[:2]] = statement.line
-        self._tables[name].assign([i if isinstance(i, int) else ANY for i in index], values)
+        self._tables[name].assign(index, values)
+        self._lines[name].assign(index[:2], np.float64(statement.line))
 
     def _data(self, name: str, data: Any, shape: tuple[int, ...]) -> Any:
         if data.type == "NUMBERS":
@@ -346,11 +317,7 @@ class _FileReader:
                 raise InputError(
                     f"{name}: has {len(found):,} numbers, and needs {math.prod(shape):,}"
                 )
-            found = found.reshape(shape)
-            if name != "R" and not 0 <= found.min() <= found.max() <= 1:
-                _checks.require("a probability", found, found >= 0, "it must be at least 0")
-                _checks.require("a probability", found, found <= 1.0001, "it must be at most 1")
-            return found
+            return _checked(name, found.reshape(shape))
         if data == "uniform" and name != "R" and shape:
             return np.float64(1 / shape[-1])
         if data == "identity" and name != "R" and len(shape) == 2 and shape[0] == shape[1]:
@@ -364,8 +331,9 @@ class _FileReader:
         np.add.at(sums, entries.places[:2], entries.values)
         for action, state in np.argwhere(np.abs(sums - 1).round(12) > _checks.SUM_TOLERANCE)[:1]:
             row = f"{name}: {self.actions.labels[action]} : {self.states.labels[state]}"
-            self.line = self._lines[name][action, state] or self._last_line
-            if self._lines[name][action, state]:
+            line = int(self._lines[name].at(np.array([action]), np.array([state]))[0])
+            self.line = line or self._last_line
+            if line:
                 raise InputError(f"{row} sums to {sums[action, state]:.10g}, not to 1")
             raise InputError(f"the file ends, and {row} was never given")
         return entries
@@ -436,7 +404,8 @@ def _paths(files: Any) -> list[Path]:
 
 def _names(paths: list[Path]) -> list[str]:
     """The shortest of stem, name and path that tells all the files apart."""
-    for names in ([path.stem for path in paths], [path.name for path in paths]):
+    stems = [Path(re.sub(r"(?i)(?<=.)\.gz$", "", path.name)).stem for path in paths]
+    for names in (stems, [path.name for path in paths]):
         usable = not any(name.isdigit() or name in RESERVED_NAMES for name in names)
         if usable and len(set(names)) == len(names):
             return names
