@@ -21,7 +21,7 @@ from gril_jax._core._checks import check_shape
 from gril_jax._core._compiling import afresh
 from gril_jax._core._devices import on_device
 from gril_jax._core._errors import InputError, needs_extra, shown
-from gril_jax._core._progress import is_watched, progress_bar
+from gril_jax._core._progress import is_watched, progress_bar, showing_planning
 from gril_jax._core._records import Index, is_built_in, wholes
 from gril_jax._core._settings import own_settings
 from gril_jax._engine import _reference
@@ -115,7 +115,7 @@ def simulate(
     display = Display()
     if progress and is_watched():
         display = Display(partial(progress_bar, stays=False), partial(print, file=sys.stderr))
-    with on_device(device), ExitStack() as closing:
+    with on_device(device), showing_planning(quiet=not progress), ExitStack() as closing:
         study = prepare(experiment)
         pool = closing.enter_context(opening)
         if out is None:

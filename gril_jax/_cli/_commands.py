@@ -15,7 +15,7 @@ import gril_jax
 from gril_jax._cli import _terminal
 from gril_jax._cli._terminal import option, print_table, printable, say
 from gril_jax._core._errors import InputError, inside, shown, unknown
-from gril_jax._core._progress import progress_bar
+from gril_jax._core._progress import progress_bar, showing_planning
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -60,7 +60,7 @@ def run(
     suffix = f"-part-{piece.number}-of-{piece.of}" if piece else ""
     out = out or source.default_out(digest, suffix)
     display = Display(partial(progress_bar, quiet=quiet), (lambda _: None) if quiet else say)
-    with opening as pool, _studies.without_dask():
+    with opening as pool, _studies.without_dask(), showing_planning(quiet=quiet):
         options = StoreOptions(pool, overwrite, not no_plot, piece, display)
         if lone:
             _studies.run_one(source.title, lone, out, options, quiet)
@@ -219,14 +219,15 @@ def solve(
             problem, own = class_of(read_table(file), file.parent)
         discount = own if discount is None else discount
     chosen = int(member) if member and member.isdecimal() and len(member) < 20 else member
-    found = planning.solve(
-        problem,
-        horizon=horizon,
-        discount=discount,
-        precision=precision,
-        timeout=timeout,
-        member=chosen,
-    )
+    with showing_planning(quiet=False):
+        found = planning.solve(
+            problem,
+            horizon=horizon,
+            discount=discount,
+            precision=precision,
+            timeout=timeout,
+            member=chosen,
+        )
     for path in out or ():
         gril_jax.save(found, path, overwrite=overwrite)
     gap = found.upper - found.lower

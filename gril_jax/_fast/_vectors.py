@@ -322,6 +322,14 @@ def exponential(logs: Float[Array, "*shape"], cut: float = -math.inf) -> Float[A
     return series * (bits << about.nmant).view(logs.dtype)
 
 
+def argmax(values: Float[Array, "*rows K"]) -> Int[Array, "*rows"]:
+    """As `jnp.argmax`, by two plain reductions, which XLA vectorises."""
+    size = values.shape[-1]
+    top = values == jnp.max(values, axis=-1, keepdims=True)
+    places = jnp.where(top, jnp.arange(size, dtype=jnp.float32), size - 1)
+    return jnp.min(places, axis=-1).astype(jnp.int32)
+
+
 def log_prior(prior: Float[Array, " M"]) -> Float[Array, " M"]:
     """The log of each weight, even of one below 2⁻¹⁰²², which XLA's arithmetic takes for 0."""
     prior = jnp.asarray(prior, float)

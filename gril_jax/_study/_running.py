@@ -81,7 +81,7 @@ class Runner:
         self._most_runs = 0  # of a shard so far
         # The arrays of each study's last shard, if only its sums were kept. Filling new memory
         # costs a tenth of such a shard's time.
-        self._spare: dict[Study, dict[str, Array]] = {}
+        self._spare: dict[Study, dict[str, np.ndarray]] = {}
 
     def compute(self, job: Job, progress: Progress, save_after: float = math.inf) -> Shard:
         """The shard, which is still `pending` if it takes over `save_after` seconds."""

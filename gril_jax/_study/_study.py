@@ -44,7 +44,8 @@ from gril_jax.envs._tabular import Tabular
 from gril_jax.metrics._protocol import Metric
 from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
 from gril_jax.metrics._regret import obstacle
-from gril_jax.planning._solvers import PomdpSolver, TableSolver
+from gril_jax.planning._pomdps._solver import PomdpSolver
+from gril_jax.planning._solvers import TableSolver
 from gril_jax.planning._tabular._informed import planned_totals
 
 

@@ -31,7 +31,6 @@ from gril_jax.discounts._epochs import Tolerance, as_tolerance
 from gril_jax.envs._class import Effort
 from gril_jax.envs._model import Filter, Form, Model, Percept, has, is_bandit
 from gril_jax.planning import _search
-from gril_jax.planning._beliefs._planner import BeliefPlanner
 from gril_jax.planning._plan import DEEPEST, MEMBER_SLACK, Plan, Planner, RewardUnits, first_best
 from gril_jax.planning._search import BayesPolicy, Certified, searched
 
@@ -366,10 +365,8 @@ def _bayes_policy(
     """`off_policy` says that the agent also takes other actions, which the bound does not cover."""
     form = problem.form
     if depth is None and _search.within_reach(form):
-        model = _search.mixture_model(form, prior)
-        planner = BeliefPlanner(
-            model, problem.discount, problem.steps, effort, off_policy=off_policy
-        )
+        given = problem.discount, problem.steps, effort
+        planner = _search.mixture_planner(form, prior, *given, off_policy=off_policy)
         problem.note(planner="belief planning", bound="none" if off_policy else planner)
         return Certified(form, _search.TimeState.of(form), planner)
     if not isinstance(plan := problem.plan, Planner):

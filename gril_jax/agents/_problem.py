@@ -90,7 +90,7 @@ class Problem:
         self.environments, self._discount, self.steps = environments, discount, steps
         self.truths = np.arange(len(environments)) if truths is None else truths
         self.checkpoints = np.array([steps]) if checkpoints is None else checkpoints
-        self.solver = solver_of(environments)
+        self.solver = solver_of(environments, discount, steps)
         self.shares_members, self.under_prior = shares_members, under_prior
         self.feedback = feedback
         self.agents_class = environments if agents_class is None else agents_class

@@ -288,7 +288,7 @@ class _FileReader:
         places = []
         for axis, words in zip(axes, columns, strict=False):
             indices = {word: axis.index(word) for word in set(words)}
-            places.append(list(map(indices.get, words)))
+            places.append(np.array([indices[word] for word in words]))
         values = _checked(name, _numbers(" ".join(entries.numbers)))
         return np.transpose(places), values, entries.lines
 

@@ -25,6 +25,30 @@ class HiddenState(NamedTuple):
     reward: Real  # of the last step
 
 
+class Joint(NamedTuple):
+    """One member's nonzero P(percept, next state | state, action), as columns."""
+
+    state: Int[np.ndarray, " B"]
+    action: Int[np.ndarray, " B"]
+    outcome: Int[np.ndarray, " B"]
+    after: Int[np.ndarray, " B"]
+    observation: Int[np.ndarray, " B"]
+    probability: Float[np.ndarray, " B"]
+
+    @classmethod
+    def of(cls, table: Float[Array, "A E S S"], observation: Int[Array, "A E"]) -> "Joint":
+        (action, outcome, state, after), probability = Entries.of(np.asarray(table))
+        seen = np.asarray(observation)[action, outcome]
+        return cls(state, action, outcome, after, seen, probability)
+
+    def shifted(self, by: int) -> "Joint":
+        """With its states numbered from `by` on."""
+        return self._replace(state=self.state + by, after=self.after + by)
+
+    def take(self, chosen: np.ndarray) -> "Joint":
+        return Joint(*(column[chosen] for column in self))
+
+
 class Pomdps(Form):
     """An outcome is one of the E percepts that some member allows after an action.
 
@@ -87,12 +111,7 @@ class Pomdps(Form):
         """The nonzero P(next state | state, action), by member, action, state and next state."""
 
     @abstractmethod
-    def whole_joint(self) -> Float[Array, "M A E S S"]:
-        """P(percept, next state | state, action), with its zeros."""
-
-    @abstractmethod
-    def dynamics(self, member: int) -> list[Array]:
-        """Arrays that are equal for two members if their percepts and moves have one law."""
+    def joint_of(self, member: int) -> Joint: ...
 
 
 def number_percepts(
@@ -231,8 +250,5 @@ class DensePomdps(Pomdps):
     def moves(self) -> Entries:
         return Entries.of(self.transitions)
 
-    def whole_joint(self) -> Float[Array, "M A E S S"]:
-        return self.joint
-
-    def dynamics(self, member: int) -> list[Array]:
-        return [self.joint[member]]
+    def joint_of(self, member: int) -> Joint:
+        return Joint.of(self.joint[member], self.observation)

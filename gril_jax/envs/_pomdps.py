@@ -223,6 +223,6 @@ def _identical(form: Pomdps, names: tuple[str, ...]) -> list[list[str]]:
     groups = defaultdict(list)
     for m, name in enumerate(names):
         rewards = np.frexp(form.mean_reward[m])  # so digits are relative
-        tables = (*form.dynamics(m), *rewards, form.initial[m])
+        tables = (*form.joint_of(m), *rewards, form.initial[m])
         groups[b"".join(table.round(12).tobytes() for table in tables)].append(name)
     return [group for group in groups.values() if len(group) > 1]

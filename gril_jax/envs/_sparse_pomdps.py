@@ -17,7 +17,7 @@ from gril_jax._fast._random import Key, thresholds, uniform
 from gril_jax._fast._vectors import computed_once, logarithm
 from gril_jax.envs._assignments import Entries
 from gril_jax.envs._model import Forecast, Percept, Percepts
-from gril_jax.envs._pomdp_forms import HiddenState, Pomdps, number_percepts
+from gril_jax.envs._pomdp_forms import HiddenState, Joint, Pomdps, number_percepts
 
 
 class Branches(NamedTuple):
@@ -219,18 +219,14 @@ class SparsePomdps(Pomdps):
     def moves(self) -> Entries:
         return _moves(self.branches)
 
-    def whole_joint(self) -> Float[Array, "M A E S S"]:
-        member, action, state, after, *_ = self.branches
-        joint = np.zeros((*self.joint.count.shape, self.states, self.states))
-        joint[member, action, self.outcome, state, after] = self.branches.probability
-        return joint
+    def joint_of(self, member: int) -> Joint:
+        own = self.branches_of(member)
+        _, action, state, after, observation, *_ = branches = self.branches.take(own)
+        outcome = np.asarray(self.outcome)[own]
+        return Joint(state, action, outcome, after, observation, branches.probability)
 
-    def dynamics(self, member: int) -> list[Array]:
-        branches = self.branches.take(own := self.branches_of(member))
-        return [*branches[1:4], self.outcome[own], branches.probability]
-
-    def branches_of(self, member: int) -> Int[np.ndarray, " K"]:
-        return np.arange(int(self.first[member, 0, 0]), int(self.last[member, -1, -1]) + 1)
+    def branches_of(self, member: int) -> slice:
+        return slice(int(self.first[member, 0, 0]), int(self.last[member, -1, -1]) + 1)
 
 
 def _moves(branches: Branches) -> Entries:

@@ -28,8 +28,8 @@ from gril_jax.discounts._discount import Cycle
 from gril_jax.envs._model import Form, Model, Percept, World, is_bandit, state_in
 from gril_jax.envs._tabular import Tabular
 from gril_jax.metrics._protocol import BuiltIn, summed
-from gril_jax.planning._beliefs._planner import PointPlanner
 from gril_jax.planning._plan import Plan, RewardUnits
+from gril_jax.planning._pomdps._planner import PomdpPlanner
 from gril_jax.planning._tabular._comparator import EpisodicOptimum
 
 
@@ -370,7 +370,7 @@ class DrawGap(BuiltIn):
     standard = True
 
     def prepare(self, problem: Problem, actor: Actor) -> Tally | None:
-        if isinstance(plan := followed_plan(actor), PointPlanner):
+        if isinstance(plan := followed_plan(actor), PomdpPlanner):
             return _DrawGaps(plan)
         return None
 

@@ -29,13 +29,15 @@ from gril_jax._core._records import (
     static,
 )
 from gril_jax._fast._random import Key, one_of
+from gril_jax._fast._vectors import argmax
 from gril_jax.discounts._discount import Cycle, Discount
+from gril_jax.envs._class import Effort
 from gril_jax.envs._model import Filter, Forecast, Form
-from gril_jax.envs._pomdp_forms import Pomdps
+from gril_jax.envs._pomdp_forms import Joint, Pomdps
 from gril_jax.envs._tabular import MdpArrays, Tabular, plain_mdps
-from gril_jax.planning._beliefs._backups import Pomdp, argmax
-from gril_jax.planning._beliefs._planner import UnitModel
 from gril_jax.planning._plan import DEEPEST, Plan, Planner, RewardUnits
+from gril_jax.planning._pomdps._dense_planner import DensePlanner
+from gril_jax.planning._pomdps._member import Member, Pomdp
 from gril_jax.planning._tabular._comparator import under_policy
 from gril_jax.planning._tabular._planner import TablePlan, fixed_point
 
@@ -178,7 +180,15 @@ def within_reach(form: Form) -> bool:
     return states <= MOST_STATES and form.actions * form.outcomes * states**2 <= 2**22
 
 
-def mixture_model(form: Form, prior: Array) -> UnitModel:
+def mixture_planner(
+    form: Form, prior: Array, discount: Discount, steps: int, effort: Effort, *, off_policy: bool
+) -> DensePlanner:
+    """It also covers the states that no member reaches, since the truth may be none of them."""
+    pomdp, given = mixture_model(form, prior), (RewardUnits.of(form), discount, steps, effort)
+    return DensePlanner([Member(pomdp)], len(pomdp.states), *given, off_policy=off_policy)
+
+
+def mixture_model(form: Form, prior: Array) -> Pomdp:
     """ξ as one POMDP, whose hidden state is (`TimeState`, member, that member's state)."""
     assert isinstance(form, Tabular | Pomdps)
     time, units = TimeState.of(form), RewardUnits.of(form)
@@ -186,14 +196,14 @@ def mixture_model(form: Form, prior: Array) -> UnitModel:
     if form.shows_state:  # the agent sees the first state, so each possible one is a start
         starts = [np.outer(prior, x) for x in np.eye(form.states)[form.initial[0] > 0]]
     if isinstance(form, Tabular):
-        joint, reward = _from_tables(form.replace(reward=units(form.reward)), time)
+        table, reward = _from_tables(form.replace(reward=units(form.reward)), time)
+        joint = Joint.of(table, np.indices(table.shape[:2])[1])
     else:
-        blocks = np.einsum("maest,mn->aemsnt", form.whole_joint(), np.eye(form.members))
-        joint = blocks.reshape(*blocks.shape[:2], starts[0].size, -1)
+        each = [form.joint_of(m).shifted(m * form.states) for m in range(form.members)]
+        joint = Joint(*map(np.concatenate, zip(*each, strict=True)))
         reward = form.mean_of(units(form.outcome_rewards)).reshape(-1, form.actions).T
-    first, *others = (np.pad(x.ravel(), (0, x.size * (time.length - 1))) for x in starts)
-    model = Pomdp.of(joint[None], reward[None])
-    return UnitModel(model, first[None], units, np.array(others))
+    first = np.array([np.pad(x.ravel(), (0, x.size * (time.length - 1))) for x in starts])
+    return Pomdp(joint, np.ascontiguousarray(reward.T), first, np.arange(first.shape[1]))
 
 
 def _from_tables(form: Tabular, time: TimeState) -> tuple[Array, Array]:

@@ -11,19 +11,15 @@ import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import NDArray
 
-from gril_jax._core import _checks
+from gril_jax._core import _checks, _progress
 from gril_jax._core._errors import InputError, inside, shown
 from gril_jax._core._settings import own_settings
-from gril_jax.envs._class import EnvironmentClass, FiniteClass
+from gril_jax.envs._class import Effort, EnvironmentClass, FiniteClass
 from gril_jax.envs._pomdp_forms import Pomdps
 from gril_jax.envs._pomdps import of_file
-from gril_jax.envs._sparse_pomdps import SparsePomdps
 from gril_jax.envs._tabular import Machines, Mdps, Tabular, among, stand_ins
-from gril_jax.planning._beliefs._planner import unit_model
-from gril_jax.planning._beliefs._search import Budget, Search
-from gril_jax.planning._blocks._member import members_of
-from gril_jax.planning._blocks._search import BlockSearch
-from gril_jax.planning._plan import RewardUnits
+from gril_jax.planning._pomdps._search import Budget, Search
+from gril_jax.planning._pomdps._solver import PomdpSolver
 from gril_jax.planning._tabular import _planner
 
 LONGEST_HORIZON = 10**4
@@ -168,19 +164,16 @@ def _solve_pomdp(
     form: Any, weights: NDArray[Any], horizon: int | None, precision: float, budget: Budget
 ) -> tuple[tuple[Any, Any], dict[str, Any], int, int]:
     """The normalised bounds, the plan, its first action, and the number of beliefs."""
-    origin, size = units = RewardUnits.of(form)
-    search: Search | BlockSearch
-    if isinstance(form, SparsePomdps):
-        search = BlockSearch(*members_of(form, units, [0]))
-    else:
-        search = Search(unit_model(form).model, form.initial)
+    solver = PomdpSolver(form, Effort())
+    (origin, size), search = solver.units, Search(solver.members[0])
     enough = float(0.999 * precision * weights[0] / size)
-    if horizon is None:
-        search.stationary(weights[0], enough, budget)
-    else:
-        search.finite(weights, np.eye(1, horizon)[0], enough, budget)
-    alphas, actions, upper, beliefs = search.solution(weights[0])
+    for _ in _progress.counted([search], "planning"):
+        if horizon is None:
+            search.stationary(weights[0], enough, budget)
+        else:
+            search.finite(weights, np.eye(1, horizon)[0], enough, budget)
+    alphas, actions = search.solution(weights[0], form.states)
     plan = {"alphas": (origin + size * alphas) / weights[0], "alpha_actions": actions}
     values = alphas @ form.initial[0]
-    bounds = origin + size * values.max(), origin + size * upper
-    return bounds, plan, int(actions[values.argmax()]), beliefs
+    bounds = origin + size * values.max(), origin + size * search.bounds.upper[0]
+    return bounds, plan, int(actions[values.argmax()]), len(search.graph)

@@ -11,15 +11,14 @@ from gril_jax._core._records import Array, Flag, Index, Real, Series, pick
 from gril_jax._fast._random import one_of
 from gril_jax.discounts._discount import Discount
 from gril_jax.discounts._epochs import StepWeights
-from gril_jax.envs._class import Effort, FiniteClass
+from gril_jax.envs._class import FiniteClass
 from gril_jax.envs._gaussian import Arms, FixedArms, FreshArms
 from gril_jax.envs._model import Filter, World
 from gril_jax.envs._pomdp_forms import DensePomdps
 from gril_jax.envs._sparse_pomdps import SparsePomdps
 from gril_jax.envs._tabular import Tabular
-from gril_jax.planning._beliefs._planner import BeliefPlanner, optimum_bounds, unit_model
-from gril_jax.planning._blocks._planner import BlockPlanner, block_optimum
 from gril_jax.planning._plan import Optimum, Plan, Planner, Solver
+from gril_jax.planning._pomdps._solver import PomdpSolver
 from gril_jax.planning._tabular._comparator import episodic_optimum, optimum
 from gril_jax.planning._tabular._planner import LeadPlanner, TablePlanner
 
@@ -94,27 +93,15 @@ class TableSolver(Solver):
         return (episodic_optimum if in_episodes else optimum)(self.form, truths, checkpoints)
 
 
-class PomdpSolver(Solver):
-    def __init__(self, form: DensePomdps | SparsePomdps, effort: Effort) -> None:
-        self.form, self.effort = form, effort
-
-    def plan(self, discount: Discount, steps: int) -> Planner[Any]:
-        if isinstance(self.form, SparsePomdps):
-            return BlockPlanner(self.form, discount, steps, self.effort)
-        return BeliefPlanner(unit_model(self.form), discount, steps, self.effort)
-
-    def optimum(self, truths: np.ndarray, checkpoints: np.ndarray) -> Optimum:
-        if isinstance(self.form, SparsePomdps):
-            return block_optimum(self.form, truths, checkpoints, self.effort)
-        return optimum_bounds(self.form, truths, checkpoints, self.effort)
-
-
-def solver_of(environments: FiniteClass) -> Solver | None:
+def solver_of(
+    environments: FiniteClass, discount: Discount | None = None, steps: int = 1
+) -> Solver | None:
+    """For a study with this `discount`, and so many `steps`."""
     model = environments.model
     if isinstance(model, FixedArms | FreshArms):
         return ArmSolver(model)
     if environments.solver is None and isinstance(model, Tabular):
         return TableSolver(model)
     if environments.solver is None and isinstance(model, DensePomdps | SparsePomdps):
-        return PomdpSolver(model, environments.effort)
+        return PomdpSolver(model, environments.effort, discount, steps)
     return environments.solver

@@ -1,4 +1,5 @@
 import contextlib
+import gzip
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -273,3 +274,57 @@ def test_a_row_that_is_rounded_to_four_digits_is_accepted(tmp_path):
     rows = [(0.0909, percept, 0, 0) for percept in range(11)]
     made = envs.from_function(lambda *_: rows, [0], start=0, actions=1)
     np.testing.assert_allclose(made.form.probs, 1 / 11)
+
+
+ENTRIES = """states: a b actions: 2 observations: 1 discount: 0.5
+O: * : * : 0 1
+T: * : a : a 1  # holds for action 1
+
+T: 0 : a : a 0
+T: 0 : a : 1 1e0
+R: * : b : * : * -.5
+T: * : b : b 1
+"""
+
+
+def test_lines_of_single_entries_read_as_other_statements_do(tmp_path):
+    (tmp_path / "lines.pomdp").write_text(ENTRIES)
+    (tmp_path / "broken.pomdp").write_text(ENTRIES.replace(" : ", " :\n"))  # one word to a line
+    with gzip.open(tmp_path / "packed.pomdp.gz", "wt") as file:
+        file.write(ENTRIES)
+    made = gril.envs.pomdps(files=[tmp_path / "*"])
+    assert made.facts["identical_members"] == [["broken", "lines", "packed"]]
+    np.testing.assert_array_equal(made.form.transitions[1], [[[0, 1], [0, 1]], np.eye(2)])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("0 : a : 1", "0 : c : 1", "line 6: .*state.*c"),
+        ("1e0", "1.5", "line 6: a probability is 1.5"),
+        ("1e0", "0.5", "line 6: T: 0 : a sums to 0.5"),
+        ("b : b 1", "b : b : b 1", "line 8: T: has 4 fields"),
+    ],
+)
+def test_an_error_among_such_lines_gives_its_own(tmp_path, old, new, words):
+    (tmp_path / "a.pomdp").write_text(ENTRIES.replace(old, new))
+    with pytest.raises(gril.InputError, match=words):
+        gril.planning.solve(tmp_path / "a.pomdp")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.pomdp", gzip.compress(ENTRIES.encode()), r"compressed.*ends in \.gz"),
+        ("a.gz", ENTRIES.encode(), "not a whole gzip file"),
+        ("a.gz", gzip.compress(ENTRIES.encode())[:-20], "not a whole gzip file"),
+        ("a.gz", gzip.compress(b" " * 2000), "over 1,000 bytes unpacked"),
+        ("a.pomdpx", b'<?xml version="1.0"?>\n<pomdpx>', "does not read POMDPX"),
+    ],
+    ids=["unnamed", "plain", "cut", "large", "pomdpx"],
+)
+def test_packed_and_foreign_files_are_named(tmp_path, monkeypatch, name, content, words):
+    monkeypatch.setattr("gril_jax._core._limits.FILE_BYTES", 1000)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(gril.InputError, match=words):
+        gril.planning.solve(tmp_path / name)

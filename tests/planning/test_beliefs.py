@@ -8,9 +8,8 @@ from scipy.optimize import linprog
 import gril_jax as gril
 from gril_jax.agents import Informed, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric, Periodic
-from gril_jax.envs._class import Effort
-from gril_jax.planning._beliefs._backups import interpolate
-from gril_jax.planning._beliefs._planner import optimum_bounds
+from gril_jax.planning._pomdps._dense_plan import interpolated
+from gril_jax.planning._pomdps._interpolation import Known
 from gril_jax.planning._solvers import solver_of
 from gril_jax.planning._tabular._comparator import optimum
 from tests import oracle
@@ -25,17 +24,20 @@ def test_a_mixture_is_exact_and_as_low_as_the_linear_programme(seed):
     )
     beliefs /= beliefs.sum(axis=1, keepdims=True)
     cost, target = (beliefs**2).sum(axis=1), rng.dirichlet(np.ones(4))
-    with jax.enable_x64(True):
-        solve = jax.jit(interpolate, static_argnames="pivot")
-        sawtooth, hull = (
-            jax.device_get(solve(beliefs, cost, target, pivot=x)) for x in (False, True)
-        )
-    for nodes, shares in (sawtooth, hull):
-        assert shares.min() >= 0
-        np.testing.assert_allclose(shares @ beliefs[nodes], target, atol=1e-11)
     least = linprog(cost, A_eq=beliefs.T, b_eq=target).fun
-    assert least - 1e-7 <= hull.shares @ cost[hull.nodes] <= least + 1e-7
-    assert sawtooth.shares @ cost[sawtooth.nodes] >= least - 1e-7
+    with jax.enable_x64(True):
+        in_a_run = jax.jit(interpolated, static_argnames="pivot")
+        assert in_a_run(beliefs, cost, target, pivot=True) == pytest.approx(least, abs=1e-7)
+        assert in_a_run(beliefs, cost, target, pivot=False) >= least - 1e-7
+
+    known = Known.of(np.arange(64), beliefs, np.arange(4), cost)
+    (nodes,), (shares,), (is_sound,) = known.hull(target[None])
+    assert is_sound and shares.min() >= 0
+    np.testing.assert_allclose(shares @ beliefs[nodes], target, atol=1e-11)
+    assert shares @ cost[nodes] == pytest.approx(least, abs=1e-7)
+    (node,), (share,), (rest,) = known.sawtooth(target[None], np.zeros(1, int))
+    assert rest.min() > -1e-15
+    np.testing.assert_allclose(share * beliefs[node] + rest, target, atol=1e-15)
 
 
 @settings(max_examples=8)
@@ -66,8 +68,8 @@ def test_tiger_has_its_published_value(tmp_path):
     assert ten.lower == pytest.approx(9.438168, abs=1e-5)  # pomdp-solve's
 
 
-def bounds(*arguments):
-    found = optimum_bounds(*arguments)
+def bounds(made, members, checkpoints):
+    found = solver_of(made).optimum(members, checkpoints)
     return found.total, found.upper
 
 
@@ -75,11 +77,10 @@ def test_the_comparator_is_tight_at_any_length(x64):
     transitions, rewards = random_mdps(2, members=2)
     t, members = np.array([1, 7, 512, 513, 10**4, 10**9]), np.arange(2)
     exact = optimum(gril.envs.mdps(transitions, rewards).form, members, t).total
-    for bound in bounds(as_pomdps(transitions, rewards).form, members, t, Effort()):
+    for bound in bounds(as_pomdps(transitions, rewards), members, t):
         np.testing.assert_allclose(bound, exact, rtol=1e-9)
     # An honest priest two steps away: a cycle of five steps pays 1, and waiting is often free.
-    form = gril.envs.heaven_hell(members=2).form
-    for bound in bounds(form, np.array([1]), t, Effort()):
+    for bound in bounds(gril.envs.heaven_hell(members=2), np.array([1]), t):
         np.testing.assert_allclose(bound[:, 0], t // 5, rtol=1e-9, atol=1e-9)
 
 

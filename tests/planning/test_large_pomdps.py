@@ -16,13 +16,28 @@ from gril_jax.discounts import Finite, Geometric, Periodic
 from gril_jax.envs import Percept, _pomdps
 from gril_jax.envs._class import Effort
 from gril_jax.envs._pomdp_forms import HiddenState
-from gril_jax.planning._blocks import _graph
-from gril_jax.planning._blocks._planner import BlockPlanner, block_optimum
+from gril_jax.planning._pomdps import _graph, _solver
+from gril_jax.planning._pomdps._dense_backups import DenseModel
+from gril_jax.planning._pomdps._solver import PomdpSolver
 from gril_jax.planning._search import mixture_model
 from gril_jax.planning._tabular._comparator import optimum
 from tests import oracle
 from tests.envs.test_pomdp_files import HEAD, WHOLE
 from tests.support import assert_mean, random_mdps
+
+
+@pytest.fixture(autouse=True)
+def in_blocks(monkeypatch):
+    """The sparse form gets the planner of large POMDPs, however few its states."""
+    monkeypatch.setattr(_solver, "MOST_DENSE_STATES", 0)
+
+
+def joint_table(form):
+    table = np.zeros((form.members, form.actions, form.outcomes, form.states, form.states))
+    for m in range(form.members):
+        state, action, outcome, after, _, probability = form.joint_of(m)
+        table[m, action, outcome, state, after] = probability
+    return table
 
 
 def rooms(seed, members=1, states=6, seen=False):
@@ -71,7 +86,7 @@ def test_both_forms_draw_and_filter_alike(seen, x64):
     arrays, _ = rooms(1, members=3, seen=seen)
     dense, sparse = envs.pomdps(**arrays).form, listed(**arrays).form
     assert type(dense) is not type(sparse)
-    np.testing.assert_array_equal(sparse.whole_joint(), dense.joint)
+    np.testing.assert_array_equal(joint_table(sparse), dense.joint)
     np.testing.assert_allclose(sparse.mean_reward, dense.mean_reward)
 
     belief, keys = np.array([0, 0, 0.2, 0.8, 0, 0]), jax.random.split(jax.random.key(0), 4000)
@@ -110,7 +125,7 @@ def test_files_give_the_same_class_in_both_forms(tmp_path, monkeypatch):
     recipe = {key: x for key, x in made.recipe.items() if key != "kind"}
     for sparse in (made, envs.pomdps(**recipe), envs.pomdps(files=[tmp_path / "again*"])):
         assert type(sparse.form) is not type(dense)
-        np.testing.assert_allclose(sparse.form.whole_joint(), dense.joint, rtol=1e-15)
+        np.testing.assert_allclose(joint_table(sparse.form), dense.joint, rtol=1e-15)
         for name in ("mean_reward", "initial", "observation", "percept_reward"):
             np.testing.assert_allclose(getattr(sparse.form, name), getattr(dense, name), rtol=1e-15)
 
@@ -142,7 +157,7 @@ def test_bounds_bracket_a_brute_force_search(seed, seen):
 
 def test_the_comparator_brackets_the_largest_totals(x64):
     arrays, (member,) = rooms(3)
-    found = block_optimum(listed(**arrays).form, np.arange(1), np.array([2, 5]), Effort())
+    found = PomdpSolver(listed(**arrays).form, Effort()).optimum(np.arange(1), np.array([2, 5]))
     exact = [exact_value(member, lambda t: 1.0, steps) for steps in (2, 5)]
     np.testing.assert_allclose([found.total[:, 0], found.upper[:, 0]], [exact, exact], atol=1e-5)
 
@@ -150,7 +165,9 @@ def test_the_comparator_brackets_the_largest_totals(x64):
     t, members = np.array([1, 7, 32, 33, 10**4, 10**9]), np.arange(2)
     exact = optimum(envs.mdps(transitions, rewards).form, members, t).total
     shown, paid = np.tile(np.eye(3), (2, 2, 1, 1)), rewards[..., None] + np.zeros((2, 1, 1, 1, 3))
-    found = block_optimum(listed(transitions, shown, paid, [1, 0, 0]).form, members, t, Effort())
+    found = PomdpSolver(listed(transitions, shown, paid, [1, 0, 0]).form, Effort()).optimum(
+        members, t
+    )
     np.testing.assert_allclose([found.total, found.upper], [exact, exact], rtol=1e-9)
 
 
@@ -161,7 +178,7 @@ def test_a_plan_earns_its_lower_bound_and_bounds_the_optimum(discount, work, x64
     """At every belief of four steps. A lookahead of at least the bound gives the first claim."""
     arrays, _ = rooms(5, members=2)
     dense, sparse = envs.pomdps(**arrays), listed(**arrays).form
-    plan = BlockPlanner(sparse, discount, 4, Effort(work=work)).whole(5)
+    plan = PomdpSolver(sparse, Effort(work=work)).plan(discount, 4).whole(5)
     tight = gril.agents.Problem(dense, discount, 4).plan.whole(5)
 
     @jax.jit
@@ -199,7 +216,7 @@ def test_the_mixture_is_the_same_in_both_forms():
     arrays, _ = rooms(2, members=2, seen=True)
     prior = np.array([0.3, 0.7])
     models = (mixture_model(make(**arrays).form, prior) for make in (envs.pomdps, listed))
-    jax.tree.map(np.testing.assert_allclose, *models)
+    jax.tree.map(np.testing.assert_allclose, *(DenseModel.of([model]) for model in models))
 
 
 def test_planning_keeps_to_one_thread(monkeypatch, x64):
@@ -213,7 +230,7 @@ def test_planning_keeps_to_one_thread(monkeypatch, x64):
 
     monkeypatch.setattr(_graph, "distinct", spy)
     with blas.limit(limits=2):
-        BlockPlanner(form, Finite(3), 3, Effort(work=0)).whole(3)
+        PomdpSolver(form, Effort(work=0)).plan(Finite(3), 3).whole(3)
     assert threads == {1}
 
 
@@ -225,7 +242,7 @@ def test_the_controller_is_as_good_as_the_search(gamma, x64):
         moves.append([0, s, a, np.clip(np.add(divmod(s, 4), by), 0, 3) @ [4, 1], 1])
     seen, start = [[-1, -1, s, s // 15, 1] for s in range(16)], (np.arange(16) < 15) / 15
     form = envs.pomdps(moves, seen, [[-1, -1, -1, 15, -1, 1]], start).form
-    assert BlockPlanner(form, Geometric(gamma), 9, Effort()).bound < 1e-5
+    assert PomdpSolver(form, Effort()).plan(Geometric(gamma), 9).bound < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -252,8 +269,9 @@ def test_what_cannot_fit_is_refused_before_planning(monkeypatch):
         envs.pomdps(moves, moves, moves)
     with pytest.raises(InputError, match=r"needs [\d,]+ backups.*use a geometric discount"):
         gril.simulate(envs.pomdps(*lists), Informed(), discount=Finite(10**6), steps=10**6)
-    blind = envs.pomdps(moves, [[-1, -1, -1, 0, 1]], paid, rewards_seen=False)
-    monkeypatch.setattr("gril_jax._core._limits.memory", lambda: 10**9)
+    regions = [[-1, -1, s, s // 250, 1] for s in range(3000)]
+    blind = envs.pomdps(moves, regions, paid, rewards_seen=False)
+    monkeypatch.setattr("gril_jax._core._limits.memory", lambda: 10**8)
     with pytest.raises(InputError, match=r"planning would need .* of memory"):
         gril.simulate(blind, Informed(), discount=Geometric(0.9), steps=10)
 

@@ -95,8 +95,8 @@ def _unfinished(runs: _Ending) -> Iterator[str]:
 
 def _loose_optimum(runs: _Ending) -> Iterator[str]:
     if runs.has("optimum_gap"):
-        gap, regret = abs(runs.mean("optimum_gap")), abs(runs.mean("regret"))
-        loose = (gap > regret / 10) & (gap > runs.rounding())
+        gap, regret = abs(runs.mean("optimum_gap")), runs.mean("regret")
+        loose = (gap > abs(regret) / 10) & (gap > runs.rounding())
         if loose.any():
             truth = np.argmax(gap * loose)
             yield (

@@ -18,9 +18,10 @@ from gril_jax._core._sparse import offsets
 from gril_jax._fast._vectors import computed_once, only_if
 from gril_jax.envs._pomdp_forms import HiddenState
 from gril_jax.envs._sparse_pomdps import SparsePomdps
-from gril_jax.planning._blocks._graph import Bounds, Graph
-from gril_jax.planning._blocks._member import check_room
 from gril_jax.planning._plan import Plan
+from gril_jax.planning._pomdps._graph import Bounds, Graph
+from gril_jax.planning._pomdps._interpolation import largest_share
+from gril_jax.planning._pomdps._member import check_room
 
 
 class Blocks(NamedTuple):
@@ -50,8 +51,10 @@ class PackedBounds(NamedTuple):
 class Packing:
     """Lays the members' graphs and bounds out in tables of one shape."""
 
-    def __init__(self, graphs: Sequence[Graph]) -> None:
-        self.graphs, members = graphs, [graph.member for graph in graphs]
+    def __init__(self, graphs: Sequence[Graph], states: int) -> None:
+        """The class has so many `states`, of which the members may reach fewer."""
+        self.graphs, self._states = graphs, states
+        members = [graph.member for graph in graphs]
         self.widest = int(max(x.width[1:].max() for x in members))
         columns = max(len(nodes) for graph in graphs for nodes in graph.nodes)
         blocks = max(len(x.width) - 1 for x in members)
@@ -61,17 +64,17 @@ class Packing:
         check_room(6.0 * self.step_bytes)
         self._nodes, self._entries, layouts = [], [], []
         for graph, member in zip(graphs, members, strict=True):
-            width, state = member.width[1:], member.state[member.width[0] :]
+            width, state = member.width[1:], member.pomdp.states[member.state[member.width[0] :]]
             first, block = offsets(width)[:-1], np.repeat(np.arange(len(width)), width)
             nodes = np.array([np.resize(own, columns) for own in graph.nodes[1:]])
             entries = graph.first[nodes[block]] + (np.arange(len(state)) - first[block])[:, None]
             self._nodes.append(np.resize(nodes, (blocks, columns)))
             self._entries.append(np.resize(entries, (cells, columns)))
-            count = np.bincount(state, minlength=len(member.start))
+            count = np.bincount(state, minlength=states)
             places = offsets(count)[:-1, None] + np.arange(holders) % count.clip(1)[:, None]
             around = block[np.argsort(state, kind="stable")].take(places, mode="clip")
             indices = np.resize(state, cells), np.resize(first, blocks), np.resize(width, blocks)
-            tables = graph.beliefs[self._entries[-1]], member.reward.T
+            tables = graph.beliefs[self._entries[-1]], self._by_state(member.reward, graph).T
             layouts.append(
                 Blocks._make([*(x.astype(np.int32) for x in (*indices, around)), *tables])
             )
@@ -84,16 +87,31 @@ class Packing:
     def values(self, steps: Sequence[Sequence[Bounds]]) -> PackedBounds:
         """The members' bounds at each of some steps, laid out in tables of one shape."""
         own = self.graphs, self._nodes, self._entries
-        return _stacked([_stacked(list(map(_values, bounds, *own))) for bounds in steps])
+        return _stacked([_stacked(list(map(self._packed, bounds, *own))) for bounds in steps])
 
+    def _packed(
+        self, bounds: Bounds, graph: Graph, nodes: np.ndarray, entries: np.ndarray
+    ) -> PackedBounds:
+        alphas, actions, upper, informed = bounds._replace(actions=bounds.actions.astype(np.int32))
+        corners = np.where(graph.corner >= 0, upper[graph.corner], informed.max(axis=1))
+        gains = graph.at_nodes(corners) - upper
+        start = graph.spread_alphas(alphas, np.arange(1))[0]
+        return PackedBounds(
+            alphas=alphas[entries],
+            actions=actions[nodes],
+            gains=gains[nodes],
+            corners=self._by_state(corners, graph),
+            informed=self._by_state(informed, graph),
+            start_alpha=self._by_state(start, graph),
+            start_action=actions[0],
+            start_gain=gains[0],
+        )
 
-def _values(bounds: Bounds, graph: Graph, nodes: np.ndarray, entries: np.ndarray) -> PackedBounds:
-    member, (alphas, actions, upper, informed) = graph.member, bounds
-    corners = np.where(graph.corner > 0, upper[graph.corner], informed.max(axis=1))
-    gains = graph.values(corners[member.state[graph.cell]]) - upper
-    start, actions = graph.spread(alphas, 0), actions.astype(np.int32)
-    tables = alphas[entries], actions[nodes], gains[nodes], corners, informed
-    return PackedBounds(*tables, start, actions[0], gains[0])
+    def _by_state(self, table: np.ndarray, graph: Graph) -> np.ndarray:
+        """A member's `table`, with a row for each of the class's states."""
+        whole = np.full((self._states, *table.shape[1:]), table.min())
+        whole[graph.member.pomdp.states] = table
+        return whole
 
 
 def _stacked(trees: Sequence[Any]) -> Any:
@@ -200,8 +218,12 @@ class BlockPlan(Plan):
         own, start = PackedBounds(*(pick(x, slot, member) for x in self.values)), self.form.initial
         inside = np.arange(self.widest)[None] < pick(self.layout.width, member, blocks)[:, None]
         nodes = pick(self.layout.beliefs, member, cells) * inside[..., None]
-        gains = _share(parts[..., None], nodes, 1) * pick(self.values.gains, slot, member, blocks)
-        gain = jnp.maximum(gains.max(), _share(belief, pick(start, member), 0) * own.start_gain)
+        gains = largest_share(parts[..., None], nodes, 1) * pick(
+            self.values.gains, slot, member, blocks
+        )
+        gain = jnp.maximum(
+            gains.max(), largest_share(jnp.asarray(belief), pick(start, member)) * own.start_gain
+        )
         upper = jnp.minimum(own.corners @ belief - gain, jnp.max(belief @ own.informed))
         return self.scale.units.size * jnp.maximum(upper - self._lower(member, belief, slot), 0)
 
@@ -212,8 +234,3 @@ class BlockPlan(Plan):
         cells = first + np.arange(self.widest, dtype=np.int32)[None]
         parts = pick(belief, pick(self.layout.state, member, cells))
         return blocks, cells, computed_once(jnp.where(cells < first + width, parts, 0))
-
-
-def _share(belief: Array, nodes: Array, axis: int) -> Array:
-    """The largest multiple of each node's belief that fits under `belief`."""
-    return jnp.where(nodes > 0, belief / nodes, 1).min(axis=axis)

@@ -1,1 +1,0 @@
-"""Planning with a hidden state, between a lower and an upper bound."""

@@ -1,1 +1,0 @@
-"""Belief planning for large POMDPs, on the host, within blocks of states."""
