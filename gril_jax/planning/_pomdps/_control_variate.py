@@ -15,7 +15,7 @@ from gril_jax.envs._model import Model, World
 from gril_jax.planning._plan import Optimum, SummedRegret
 from gril_jax.planning._pomdps._dense_backups import over_reached
 
-_BIAS_VECTORS = 6  # α-vectors of the control variate h; each adds to the cost of a step
+_BIAS_VECTORS = 6  # the most α-vectors of the control variate h; each adds to the cost of a step
 
 
 class BeliefOptimum(Optimum):
@@ -32,9 +32,9 @@ class BeliefOptimum(Optimum):
 
 
 def representatives(beliefs: Float[np.ndarray, "N S"], alphas: Float[np.ndarray, "N S"]) -> Array:
-    """Six of `alphas`, chosen greedily so that their maximum is near that of all at `beliefs`."""
+    """A few of `alphas`, chosen greedily so that their maximum is near that of all at `beliefs`."""
     values, best, taken = alphas @ beliefs.T, np.full(len(beliefs), -np.inf), []
-    for _ in range(_BIAS_VECTORS):
+    while len(taken) < _BIAS_VECTORS and np.max(values - best) > 1e-9:
         taken.append(np.maximum(values, best).sum(axis=1).argmax())
         best = np.maximum(best, values[taken[-1]])
     return alphas[taken] - np.median(best)

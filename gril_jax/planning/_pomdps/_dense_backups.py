@@ -103,7 +103,7 @@ def backup(
         upper=jnp.max(action_values(jnp.minimum(mixed, ceiling)), axis=-1),
         informed=weight * model.reward + (1 - weight) * revealed,
     )
-    return earlier, has_tie(q, weight).any()
+    return earlier, jnp.any(has_tie(q, weight))
 
 
 @sized_jit

@@ -150,7 +150,7 @@ class Known:
         simplex = Simplex.of_corners(points)
         final = Simplex(simplex.nodes.copy(), points.copy(), simplex.inverse)
         # A belief with a state that the point lacks can have no share.
-        lacking = None if points.all() else np.float32(points == 0) @ np.float32(beliefs.T > 0) > 0
+        lacking = None if points.all() else (points == 0) @ beliefs.T > 0
         table, rows = np.vstack([beliefs.T, -cost]), np.arange(len(points))
         for _ in range(simplex.most_pivots):
             gains = np.column_stack([simplex.plane(cost), np.ones(len(rows))]) @ table

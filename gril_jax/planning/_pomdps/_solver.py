@@ -105,5 +105,7 @@ class PomdpSolver(Solver):
     ) -> BeliefOptimum:
         pomdps = [self._pomdps[truth] for truth in truths]
         joint, reached = DenseModel.of(pomdps).joint, reached_states(pomdps, self.form.states)
-        bias = np.stack([np.pad(x, [(0, 0), (0, joint.shape[-1] - x.shape[1])]) for x in biases])
+        vectors, states = max(map(len, biases)), joint.shape[-1]
+        repeated = (np.resize(x, (vectors, x.shape[1])) for x in biases)
+        bias = np.stack([np.pad(x, [(0, 0), (0, states - x.shape[1])]) for x in repeated])
         return BeliefOptimum(*bounds, bias=bias, joint=joint, reached=reached)
