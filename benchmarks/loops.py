@@ -90,6 +90,71 @@ def _mdps(runs, truth, ends, policy, cdf, arrival, reward, rows, log_probs):
     return totals
 
 
+@fast
+def _uct_action(visits, returns, stream):
+    """An untried action, or else the one of the best upper confidence bound."""
+    untried, total = 0, 0.0
+    for n in visits:
+        untried += n == 0
+        total += n
+    if untried:
+        skipped = int(uniform(stream) * untried)
+        for a, n in enumerate(visits):
+            skipped -= n == 0
+            if skipped < 0:
+                return a
+    log, best, action = 2 * np.log(total), -1.0, 0
+    for a, n in enumerate(visits):
+        bound = returns[a] / n + np.sqrt(log / n)
+        if bound > best:
+            best, action = bound, a
+    return action
+
+
+@over_runs
+def _uct(runs, truth, steps, simulations, shares, cdf, arrival, reward, log_probs):
+    """ρUCT in MDPs, with one member drawn for each path."""
+    (members, _, actions, outcomes), depth, totals = cdf.shape, len(shares), np.zeros(len(runs))
+    unit = (reward - reward.min()) / (reward.max() - reward.min())
+    scale = 1 / np.cumsum(shares[::-1])[::-1]
+    visits, returns = np.zeros((simulations + 1, actions)), np.zeros((simulations + 1, actions))
+    children = np.zeros((simulations + 1, actions, outcomes), np.int32)
+    nodes, taken, gains = np.zeros(depth, np.int64), np.zeros(depth, np.int64), np.zeros(depth)
+    for i, run in enumerate(runs):
+        stream, log_weights, state = stream_of(run), np.zeros(members), np.int32(0)
+        for _ in range(steps):
+            posterior = np.cumsum(np.exp(log_weights - np.max(log_weights)))
+            visits.fill(0), returns.fill(0), children.fill(0)
+            for path in range(simulations):
+                member = np.searchsorted(posterior, uniform(stream) * posterior[-1], side="right")
+                s, node, inside = state, 0, 0
+                for k in range(depth):
+                    if node < 0:
+                        a = int(uniform(stream) * actions)
+                    else:
+                        a = _uct_action(visits[node], returns[node], stream)
+                    b = outcome(cdf[member, s, a], uniform(stream))
+                    gains[k], s = shares[k] * unit[s, a, b], arrival[s, a, b]
+                    if node >= 0:
+                        nodes[k], taken[k], inside = node, a, k + 1
+                        node = children[node, a, b]
+                        if node == 0:
+                            children[nodes[k], a, b] = path + 1
+                            node = -1
+                gain = 0.0
+                for k in range(depth - 1, -1, -1):
+                    gain += gains[k]
+                    if k < inside:
+                        visits[nodes[k], taken[k]] += 1
+                        returns[nodes[k], taken[k]] += gain * scale[k]
+            a = np.argmax(returns[0] / visits[0])
+            b = outcome(cdf[truth, state, a], uniform(stream))
+            log_weights += log_probs[state, a, b]
+            totals[i] += reward[state, a, b]
+            state = arrival[state, a, b]
+    return totals
+
+
 @over_runs
 def _machines(runs, truth, ends, policy, cdf, reward, moves, log_probs):
     totals, members = np.zeros(len(runs)), len(cdf)
@@ -340,6 +405,15 @@ def mdps(job):
         logs(distinct),
     )
     return _mdps(job.runs, job.truth, epoch_ends(job), policies(job), probs.cumsum(-1), *tables)
+
+
+def uct(job):
+    form, agent = job.environments.form, job.agent
+    probs, shares = form.probs[:, 0], job.discount.gamma ** np.arange(agent.depth)
+    tables = form.next_state[0, 0], form.reward[0, 0], logs(np.moveaxis(probs, 0, -1))
+    return _uct(
+        job.runs, job.truth, job.steps, agent.simulations, shares, probs.cumsum(-1), *tables
+    )
 
 
 def machines(job):

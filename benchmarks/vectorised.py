@@ -5,9 +5,11 @@ Where each run draws its own truth, those are less the means of its best arms.
 
 import numpy as np
 from plain_contexts import context_psrl
+from plain_trees import context_tree
 from workloads import features_of
 
 from gril_jax.agents import Problem
+from gril_jax.agents._contexts import Alphabet
 
 
 def contexts(job):
@@ -20,6 +22,22 @@ def contexts(job):
     draws = epochs.starts(epochs.count(job.steps))
     sizes = {"depth": 3, "steps": job.steps, "runs": job.runs}
     return context_psrl(*machine, draws_at=draws, gamma=job.discount.gamma, **sizes)[0][:, -1]
+
+
+def trees(job):
+    """One run at a time, since each has contexts of its own. It draws at the engine's steps."""
+    form = job.environments.form
+    problem = Problem(job.environments, job.discount, job.steps)
+    alphabet, epochs = Alphabet.of(problem), problem.epochs()
+    joint = np.zeros((form.actions, alphabet.size, form.states, form.states))
+    np.add.at(joint, (np.arange(form.actions)[:, None], alphabet.numbers[0]), form.joint[job.truth])
+    low, high = form.reward_range()
+    member = joint, form.initial[job.truth], low + (high - low) * alphabet.rewards
+    settings = {"steps": job.steps, "gamma": job.discount.gamma, "depth": job.agent.depth}
+    draws, rng = epochs.starts(epochs.count(job.steps)), np.random.default_rng(0)
+    return np.array(
+        [context_tree(*member, draws_at=draws, rng=rng, **settings).sum() for _ in range(job.runs)]
+    )
 
 
 def beta_thompson(job):

@@ -47,6 +47,7 @@ def workloads() -> dict[str, Job]:
     envs, usual = gril.envs, Geometric(0.95)
     rivers, arms = envs.river_swim(members=256), envs.bandits([[0.5] + [0.4] * 9])
     episodes = envs.standard_river_swim(episode_length=20)
+    aixi = gril.agents.Bayes(depth=6, simulations=600)
     first = Thompson(ties="first")  # the baseline follows one shortest path
     return {
         "mdps": Job(rivers, Thompson(), usual, 30_000, 16_384, 161, "mdps"),
@@ -55,6 +56,7 @@ def workloads() -> dict[str, Job]:
         "machines": Job(random_machines(256), Thompson(), usual, 3000, 4096, 0, "machines"),
         "pomdps": Job(envs.tiger(members=16), Thompson(), usual, 5000, 8192, 8, "tigers"),
         "gridworld": Job(envs.gridworld(), first, Geometric(0.99), 30_000, 8192, 40, "mdps"),
+        "uct": Job(envs.gridworld(), aixi, Geometric(0.99), 50, 256, 10, "uct"),
         "beta_thompson": Job(arms, BetaThompson(), None, 5000, 2048, 0, "beta_thompson"),
         "psrl": Job(episodes, Psrl(), None, 10_000, 2048, 0, "psrl"),
     }
@@ -64,6 +66,7 @@ def baselines() -> dict[str, Job]:
     agents, arms = gril.agents, gril.envs.one_best_arm()
     river, episodes = (gril.envs.standard_river_swim(episode_length=x) for x in (None, 20))
     echo = gril.envs.echo(members=3, noise=0.1)
+    trees = agents.ContextTree(depth=2)
     eager = agents.QLearning(initial=20.0)
     ucbvi, rlsvi = agents.Ucbvi(constant=0.1, ties="first"), agents.Rlsvi(noise=0.1)  # as in NumPy
     return {
@@ -72,6 +75,10 @@ def baselines() -> dict[str, Job]:
         "ucbvi": Job(episodes, ucbvi, None, 5000, 2048, 0, "estimating"),
         "rlsvi": Job(episodes, rlsvi, None, 5000, 2048, 0, "estimating"),
         "context_psrl": Job(echo, agents.ContextPsrl(), Geometric(0.9), 5000, 256, 1, "contexts"),
+        "context_tree": Job(gril.envs.cheese_maze(), trees, Geometric(0.9), 10_000, 32, 0, "trees"),
+        "context_tree_kuhn": Job(
+            gril.envs.kuhn_poker(), trees, Geometric(0.9), 10_000, 32, 0, "trees"
+        ),
     }
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gril_jax._simulate import simulate, trace
     from gril_jax._tuning._tune import tune_prior
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 
 __all__ = [
     "InputError",

@@ -41,6 +41,8 @@ OPTIONS = {
     "tiger": "--metric value_gap",
     "heaven_hell": "",
     "contexts": "--yscale log",
+    "domains": "--metric total_reward",
+    "aixi": "--metric total_reward --metric states_visited",
 }
 
 

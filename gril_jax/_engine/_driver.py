@@ -141,7 +141,8 @@ class Engine:
         busy = int((self.run_bytes - idle) * self._kernel.busy_share) + idle // 64
         own = size_of([x[0] for x in self._window(1).own.values()])
         sizes = Sizes(self.run_bytes, busy + 2 * pace.scratch, own)
-        shape = _blocks.block_shape(self._on, self._work, len(self._setups), sizes)
+        work = self._work._replace(steps=self._work.steps * pace.step_cost)
+        shape = _blocks.block_shape(self._on, work, len(self._setups), sizes)
         if self._on[0].platform != "cpu":
             return Shape(1, narrowed(self._on[0], shape.width, self._bytes_at)).in_strips(
                 self._work.runs

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gril_jax._core._devices import on_gpu
@@ -12,6 +14,7 @@ from gril_jax._core._records import Index
 
 Carry = TypeVar("Carry")
 
+_FEW_TURNS = 8
 _TURNS = jax.make_user_context(1)  # its value is a part of the key of each of JAX's caches
 
 
@@ -41,3 +44,14 @@ def scan(body: Callable[..., Any], carry: Any, rows: Any, *, reverse: bool = Fal
 def short_scan(body: Callable[..., Any], carry: Any, rows: Any) -> Any:
     """`lax.scan` over a few rows. A GPU fuses them all."""
     return lax.scan(body, carry, rows, unroll=on_gpu())
+
+
+def written_out(body: Callable[..., Any], carry: Any, turns: int) -> Any:
+    """`lax.scan` over the numbers of the `turns`. A few are written out, and so fuse."""
+    if turns > _FEW_TURNS:
+        return lax.scan(body, carry, np.arange(turns, dtype=np.int32))
+    rows = []
+    for turn in range(turns):
+        carry, row = body(carry, turn)
+        rows.append(row)
+    return carry, jax.tree.map(lambda *x: jnp.stack(x), *rows)

@@ -2,10 +2,11 @@
 
 from gril_jax._core._records import static
 from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
+from gril_jax.agents._context_tree import ContextTree
 from gril_jax.agents._contexts import ContextPsrl
 from gril_jax.agents._estimating import Rlsvi, Ucbvi, Ucrl2
 from gril_jax.agents._index import EpsilonGreedy, Gittins, KlUcb, LinUcb, Ucb1
-from gril_jax.agents._learner import Bayes, BayesExp, Greedy, Inq, KnowledgeSeeking, Mdl, Optimistic
+from gril_jax.agents._learner import Mdl, Optimistic
 from gril_jax.agents._members import Members
 from gril_jax.agents._model_free import BayesianQ, QLearning
 from gril_jax.agents._posterior import Posterior
@@ -13,6 +14,7 @@ from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Agent, Pace
 from gril_jax.agents._sampler import Belief, Sampler, Schedule, Use
 from gril_jax.agents._schedules import Doubling, EveryStep, InEpochs, Return
+from gril_jax.agents._searching import Bayes, BayesExp, Greedy, Inq, KnowledgeSeeking
 from gril_jax.agents._thompson import (
     BetaThompson,
     Boss,
@@ -37,6 +39,7 @@ __all__ = [
     "BetaThompson",
     "Boss",
     "ContextPsrl",
+    "ContextTree",
     "DirichletMdp",
     "Doubling",
     "EpsilonGreedy",

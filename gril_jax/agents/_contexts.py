@@ -6,7 +6,7 @@ Such a map is a *representation*, and its states are *contexts*. There are K of 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxtyping import Float, Int, Integer
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import checked
 from gril_jax._core._errors import InputError, shown
-from gril_jax._core._records import Array, Index, Real, pick
+from gril_jax._core._records import Array, Index, Real, Record, pick, size_along
 from gril_jax._fast._gamma import dirichlet
 from gril_jax._fast._random import Key, split
 from gril_jax._fast._vectors import computed_once, count, from_top, logarithm, only_if, select
@@ -32,7 +32,7 @@ from gril_jax.envs._model import Percept, Percepts
 from gril_jax.planning._tabular._sampled import Outlook
 
 _DEPTH, _MOST_REPRESENTATIONS = 3, 32
-_MOST_COUNTS = _limits.ENTRIES // 256  # of one run, so that a few hundred fit in memory
+MOST_COUNTS = _limits.ENTRIES // 256  # of one run, so that a few hundred fit in memory
 
 
 def _tables(name: str, given: Any) -> tuple[Any, ...]:
@@ -80,13 +80,12 @@ class ContextPsrl(Agent):
             raise InputError("depth and representations both give the states; give one of them")
 
     def prepare(self, problem: Problem) -> Sampler:
-        numbers, rewards = _numbered(problem.form.percepts())
-        tables = self._next_states(problem.model.actions, len(rewards))
-        problem.note(percepts=len(rewards), contexts=[len(table) for table in tables])
+        alphabet = Alphabet.of(problem)
+        tables = self._next_states(alphabet.actions, alphabet.size)
+        problem.note(percepts=alphabet.size, contexts=[len(table) for table in tables])
         schedule = InEpochs.of(problem, self.epsilon)
         plans = tuple(Replan.of(problem, schedule, x, states=len(x)) for x in tables)
-        scaled = np.asarray(problem.reward_scale(rewards))
-        belief = Representations(tables, numbers, scaled, np.float64(self.concentration))
+        belief = Representations(tables, alphabet, np.float64(self.concentration))
         return Sampler(belief, schedule, PlanInContexts(plans))
 
     def _next_states(self, actions: int, percepts: int) -> tuple[Int[np.ndarray, "_ A E"], ...]:
@@ -96,37 +95,53 @@ class ContextPsrl(Agent):
         for k, table in enumerate(tables):
             if table.shape != (shape := (len(table), actions, percepts)):
                 raise _checks.wrong_shape(f"representations[{k}]", table, "S A E", shape)
-        if (size := sum(table.size for table in tables)) > _MOST_COUNTS:
-            raise InputError(f"representations has {size:,} entries; the limit is {_MOST_COUNTS:,}")
+        if (size := sum(table.size for table in tables)) > MOST_COUNTS:
+            raise InputError(f"representations has {size:,} entries; the limit is {MOST_COUNTS:,}")
         return tables
 
 
 def _suffixes(depth: int, actions: int, percepts: int) -> tuple[Int[np.ndarray, "_ A E"], ...]:
     """For each k up to `depth`, the table whose state has the last k pairs as its digits."""
     pairs = actions * percepts
-    fits = [k for k in range(depth + 1) if pairs ** (k + 1) <= _MOST_COUNTS]
+    fits = [k for k in range(depth + 1) if pairs ** (k + 1) <= MOST_COUNTS]
     if depth not in fits:
         cause = "percepts" if percepts >= actions else "actions"
         raise InputError(
             f"depth {depth} gives ({actions:,} actions × {percepts:,} percepts)^{depth} contexts, "
-            f"and the limit is {_MOST_COUNTS // pairs:,}; the largest factor is the {cause}. "
+            f"and the limit is {MOST_COUNTS // pairs:,}; the largest factor is the {cause}. "
             + (f"Use depth = {fits[-1]}, or give representations" if fits else "Use another agent")
         )
     moves = (np.arange(pairs ** (k + 1), dtype=np.int32) % pairs**k for k in fits)
     return tuple(table.reshape(-1, actions, percepts) for table in moves)
 
 
-def _numbered(listed: Any) -> tuple[Int[np.ndarray, "S A B"], Float[np.ndarray, " E"]]:
-    """Each of a class's outcomes as one of E percepts, and their rewards."""
-    observation, reward, _ = Percepts(*listed)
-    # Rows are sorted, so the least percept comes first or not at all. Later it only pads a row.
-    is_real = (observation > 0) | (reward > np.nanmin(reward))
-    is_real[..., 0] = True
-    pairs = np.stack([observation[is_real], reward[is_real]], axis=1)
-    percepts, places = np.unique(pairs, axis=0, return_inverse=True)
-    numbers = np.zeros(is_real.shape, np.int32)
-    numbers[is_real] = places
-    return numbers, percepts[:, 1]
+class Alphabet(Record):
+    """The E percepts of a class, numbered in the order of their observations and rewards."""
+
+    numbers: Int[Array, "S A B"]  # of the class's outcomes
+    rewards: Float[Array, " E"]  # moved onto [0, 1]
+
+    actions = size_along("numbers", 1)
+    size = size_along("rewards", 0)
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        observation, reward, _ = cast(Percepts, problem.form.percepts())
+        # Rows are sorted, so the least percept comes first or not at all. Later it only pads a row.
+        is_real = (observation > 0) | (reward > np.nanmin(reward))
+        is_real[..., 0] = True
+        pairs = np.stack([observation[is_real], reward[is_real]], axis=1)
+        percepts, places = np.unique(pairs, axis=0, return_inverse=True)
+        numbers = np.zeros(is_real.shape, np.int32)
+        numbers[is_real] = places
+        return cls(numbers, np.asarray(problem.reward_scale(percepts[:, 1])))
+
+    def state(self, percept: Percept) -> Index:
+        """Of an MDP, which tells what percept the next outcome is."""
+        return seen_state(percept, len(self.numbers))
+
+    def number(self, state: Index, action: Index, percept: Percept) -> Index:
+        return computed_once(pick(self.numbers, state, action, percept.outcome))
 
 
 class Contexts(NamedTuple):
@@ -144,31 +159,30 @@ class Representations(Belief):
     """A weight for each representation, and its counts. ρ is the index of one."""
 
     next_state: tuple[Int[Array, "_ A E"], ...]  # each representation has its own number of rows
-    percepts: Int[Array, "S A B"]  # of the class's outcomes
-    rewards: Float[Array, " E"]
+    alphabet: Alphabet
     concentration: Real
 
     has_private_draws = False
 
     def start(self, key: Key) -> ContextCounts:
         moves = tuple(jnp.zeros(x.size, jnp.int32) for x in self.next_state)
-        visits = tuple(x[:: len(self.rewards)] for x in moves)
+        visits = tuple(x[:: self.alphabet.size] for x in moves)
         return ContextCounts(-math.log(2) * jnp.arange(len(moves)), moves, visits)
 
     def locate(self, percept: Percept) -> Contexts:
         first = (jnp.int32(0),) * len(self.next_state)
-        return Contexts(first, seen_state(percept, len(self.percepts)))
+        return Contexts(first, self.alphabet.state(percept))
 
     def track(self, place: Contexts, t: Index, action: Index, percept: Percept) -> tuple[Any, Any]:
         """The evidence is each representation's context and action, and the percept."""
-        seen = computed_once(pick(self.percepts, place.state, action, percept.outcome))
-        pairs = tuple(context * self.percepts.shape[1] + action for context in place.each)
+        seen = self.alphabet.number(place.state, action, percept)
+        pairs = tuple(context * self.alphabet.actions + action for context in place.each)
         after = (pick(x, s, action, seen) for x, s in zip(self.next_state, place.each, strict=True))
-        return Contexts(tuple(after), seen_state(percept, len(self.percepts))), (pairs, seen)
+        return Contexts(tuple(after), self.alphabet.state(percept)), (pairs, seen)
 
     def learn(self, knowledge: ContextCounts, evidence: tuple[Any, Index]) -> ContextCounts:
         """Count the percept, and weigh each representation by its chance (n + c) / (N + E c)."""
-        (pairs, seen), size, c = evidence, len(self.rewards), self.concentration
+        (pairs, seen), size, c = evidence, self.alphabet.size, self.concentration
         moves, visits, chances = [], [], []
         for pair, by_percept, by_pair in zip(pairs, *knowledge[1:], strict=True):
             # Counts are read after they are written, since XLA would otherwise copy them.
@@ -187,9 +201,9 @@ class Representations(Belief):
 
     def mdp(self, moves: Int[Array, " SAE"], key: Key) -> Outlook:
         """A draw from the posterior of the representation that has these counts."""
-        counts = moves.reshape(-1, self.percepts.shape[1], len(self.rewards))
+        counts = moves.reshape(-1, self.alphabet.actions, self.alphabet.size)
         probs = dirichlet(key, self.concentration + counts)
-        return Outlook(probs, probs @ self.rewards)
+        return Outlook(probs, probs @ self.alphabet.rewards)
 
     def pace(self) -> Pace:
         size = sum(table.size for table in self.next_state)

@@ -164,7 +164,7 @@ class Problem:
         if self.has_arms:
             low, high = self.reward_range
             return "beta_thompson" if low >= 0 and high <= 1 else "gaussian_thompson"
-        return "psrl" if self.states else "context_psrl"
+        return "psrl" if self.states else "context_tree"
 
     @property
     def states(self) -> int | None:

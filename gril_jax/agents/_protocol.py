@@ -34,6 +34,7 @@ class Pace(NamedTuple):
     period: int = 0  # the most steps between two calls of its `catch_up`, or 0 if it needs none
     scratch: int = 0  # about how many numbers a step works on beyond the memory. It sizes blocks
     idle: int = 0  # the bytes of its memory of which a step touches next to none
+    step_cost: int = 1  # in plain steps. Spare runs fill a block only where that costs little
 
 
 class Conditions(NamedTuple):

@@ -146,7 +146,8 @@ class Sampler(Actor):
         absorbs = pace.absorbs and offers(self.belief, "absorb") and self._acts_by_policy
         lengths = schedule.lengths if offers(schedule, "epoch_end") else None
         pace = pace._replace(lengths=lengths, mean_epoch=schedule.mean_epoch, in_lockstep=True)
-        return pace._replace(absorbs=absorbs and not schedule.has_clock)
+        cost = max(pace.step_cost, self.use.step_cost)
+        return pace._replace(absorbs=absorbs and not schedule.has_clock, step_cost=cost)
 
     def epoch_end(self, t: Index) -> Index:
         return self.schedule.epoch_end(t)
@@ -370,6 +371,10 @@ class Use(Record, ABC):
     def reads_one_filter(self) -> bool:
         """Whether it needs to know where ρ is, and no other member."""
         return False
+
+    @property
+    def step_cost(self) -> int:
+        return 1
 
     def choices(self, memory: Sample, t: Index) -> Bool[Array, " A"] | None:
         return None

@@ -22,6 +22,7 @@ from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Actor, Conditions
 from gril_jax.agents._sampler import Belief, Draw, Policy, Sample, Sampler, Schedule, Use
 from gril_jax.agents._schedules import epochs_of
+from gril_jax.discounts._discount import PLAN_MASS
 from gril_jax.discounts._epochs import Epoch, Epochs
 from gril_jax.envs._model import Percept
 from gril_jax.planning._plan import Plan, Planner
@@ -72,6 +73,10 @@ class FollowPlan(Use):
     @property
     def reads_one_filter(self) -> bool:
         return isinstance(self.plan, Planner)
+
+    @property
+    def step_cost(self) -> int:
+        return self.plan.step_cost if isinstance(self.plan, Planner) else 1
 
     def choices(self, memory: Sample, t: Index) -> Bool[Array, " A"] | None:
         draws = self.random_ties and self.plan.has_ties
@@ -252,6 +257,7 @@ class Replan(Use):
     random_ties: bool = static()
     copies: int = static()
     ceiling: float = static()  # of a normalised Q
+    may_lose: float = static(default=PLAN_MASS)  # in a ρ that `mixes`
 
     acts_by_policy = True
 
@@ -267,6 +273,7 @@ class Replan(Use):
         copies: int = 1,
         ceiling: float = np.inf,
         states: int | None = None,
+        may_lose: float = PLAN_MASS,
     ) -> Self:
         """`gamma` discounts within an episode. With `states` of its own, ρ has no episodes."""
         sweep: Series[Sweep]
@@ -284,9 +291,13 @@ class Replan(Use):
             rows, stationary = sweeps.rows, sweeps.stationary
             _limits.check_entries("a few hundred runs' policies", 256, rows, states)
             problem.note(discount_mass_left_out=sweeps.bound)
+            if stationary and may_lose > PLAN_MASS:
+                problem.note(plan_may_lose=may_lose * float(problem.reward_scale.span))
         after, mask = (x if x is None else x.repeat(copies, 1) for x in (next_state, problem.mask))
         shape = rows, states, problem.model.actions
-        return cls(after, mask, epochs, sweep, shape, stationary, random_ties, copies, ceiling)
+        return cls(
+            after, mask, epochs, sweep, shape, stationary, random_ties, copies, ceiling, may_lose
+        )
 
     def start(self) -> Integer[Array, " WS"]:
         rows, states, actions = self.shape
@@ -310,7 +321,8 @@ class Replan(Use):
             bonus: Float[Array, "S AK"] | float = 0.0 if outlook.bonus is None else outlook.bonus
             outlook = outlook._replace(bonus=jnp.where(self.allowed, bonus, -jnp.inf))
         sweep = self.sweep.at(t)
-        if self.stationary and self.next_state is None:  # a Dirichlet draw, which has no ties
+        is_dense = self.next_state is None and outlook.next_state is None
+        if self.stationary and is_dense:  # a Dirichlet draw, which has no ties
             best = stationary_policy(sweep, outlook)
         else:
             ranks = tie_ranks(key if self.random_ties else None, states, actions * self.copies)
@@ -321,7 +333,7 @@ class Replan(Use):
                 ranks,
                 rows,
                 self.ceiling,
-                settles=mixes and self.stationary,
+                may_lose=self.may_lose if mixes and self.stationary else None,
             )
         return (best // self.copies).astype(np.min_scalar_type(actions)).ravel()
 

@@ -2,6 +2,7 @@
 
 from gril_jax.envs._arrays import bandits, machines, mdps, random_bandits, random_mdps
 from gril_jax.envs._class import EnvironmentClass
+from gril_jax.envs._domains import cheese_maze, kuhn_poker, line_maze, rock_paper_scissors
 from gril_jax.envs._functions import countable, from_function, from_history
 from gril_jax.envs._gaussian import gaussian_bandits, linear_bandits, random_gaussian_bandits
 from gril_jax.envs._gymnasium import gymnasium
@@ -33,6 +34,7 @@ __all__ = [
     "Percept",
     "bandits",
     "chain",
+    "cheese_maze",
     "countable",
     "custom",
     "deep_sea",
@@ -44,6 +46,8 @@ __all__ = [
     "gridworld",
     "gymnasium",
     "heaven_hell",
+    "kuhn_poker",
+    "line_maze",
     "linear_bandits",
     "machines",
     "mdps",
@@ -56,6 +60,7 @@ __all__ = [
     "random_mdps",
     "random_river_swim",
     "river_swim",
+    "rock_paper_scissors",
     "standard_river_swim",
     "tiger",
     "trap",

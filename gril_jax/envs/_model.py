@@ -174,6 +174,10 @@ class Form(Model):
     def forecast(self, filter: Filter, t: Index, action: Index) -> Forecast:
         """Every outcome of taking `action` at step `t`."""
 
+    def branch(self, t: Index, percept: Percept) -> Index:
+        """Which outcome of its `forecast` the `percept` of step `t` is."""
+        return percept.outcome
+
     @abstractmethod
     def world_of(self, filter: Filter, member: Index, key: Key) -> World:
         """Where `member` is after the history in `filter`. A hidden state is drawn."""

@@ -198,6 +198,12 @@ class Mdps(Tabular):
         after = jnp.where(ends, first, after[:, None]).ravel()
         return Forecast(probs, after, reward, entropy + jnp.sum(entr(fresh)))
 
+    def branch(self, t: Index, percept: Percept) -> Index:
+        if not self.episode_length:
+            return percept.outcome
+        restart = jnp.sum(self.first_states < percept.state, dtype=jnp.int32)
+        return percept.outcome * len(self.first_states) + restart * (t % self.episode_length == 0)
+
 
 def plain_mdps(model: Model) -> Mdps | None:
     """`model` if it is MDPs with no episodes or overrides, so that counts summarise a run."""

@@ -17,6 +17,7 @@ from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, stati
 from gril_jax._fast._vectors import count
 from gril_jax._fast._weighted import WeightSums
 from gril_jax._tallies import Absorbing, CountedSteps, Memory, Step, Tally, truth_slots
+from gril_jax.agents._context_tree import ContextTrees
 from gril_jax.agents._contexts import Representations, representation_weights
 from gril_jax.agents._particles import ParticleBelief
 from gril_jax.agents._posterior import Posterior, posteriors_in
@@ -363,6 +364,26 @@ class _RepresentationWeights(Absorbing):
 
     def read(self, count: None, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         return {"representation_posterior": representation_weights(memory)}
+
+
+class StoredContexts(BuiltIn):
+    COLUMNS = (
+        minor_column("contexts", "contexts stored"),
+        minor_column("out_of_room", "share of steps with no room for a context", is_share=True),
+    )
+    standard = True
+
+    def prepare(self, problem: Problem, actor: Actor) -> Tally | None:
+        return _Room() if isinstance(getattr(actor, "belief", None), ContextTrees) else None
+
+
+class _Room(Absorbing):
+    def read(self, count: None, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
+        stored = memory.knowledge
+        return {
+            "contexts": stored.used.astype(float),
+            "out_of_room": stored.lacking / jnp.float64(t),
+        }
 
 
 class DrawGap(BuiltIn):

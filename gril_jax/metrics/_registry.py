@@ -30,6 +30,7 @@ BUILT_IN: tuple[BuiltIn, ...] = (
     _behaviour.DrawGap(),
     _behaviour.ParticleHealth(),
     _behaviour.RepresentationPosterior(),
+    _behaviour.StoredContexts(),
     REFUTED,
 )
 STANDARD = tuple(metric for metric in BUILT_IN if metric.standard)

@@ -263,6 +263,7 @@ class Planner(Plan, Timeline, Generic[Window]):
         # The backward sweep starts here. With a `cycle`, the plan repeats from here on.
         self.end = max(steps + plan_lookahead(discount, steps), self.last) + 1
         self.cycle: Cycle | None = None
+        self.step_cost = 1  # of following it, as `Pace` counts that
         self._step_bytes = 0
         self._recent: dict[int, Window] = {}  # the last two windows, by their first steps
 

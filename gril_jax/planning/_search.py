@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -109,13 +109,68 @@ def choose_depth(form: Form, depth: int | None, *, leaves: bool = False) -> int:
     if depth > 1 and tree_size(form, depth) > _LARGEST_SIZE:
         raise InputError(
             f"depth is {depth}, and its tree would hold {tree_size(form, depth):,} numbers for "
-            f"each run; the limit is {_LARGEST_SIZE:,}"
+            f"each run; the limit is {_LARGEST_SIZE:,}. With simulations, an agent samples the tree"
         )
     return depth
 
 
 def tree_size(form: Form, depth: int) -> int:
     return int((form.filter_size + _NODE) * max(form.actions * form.outcomes, 2) ** depth)
+
+
+class Search(Record, ABC):
+    """A way to find the actions' values in the mixture, up to `depth` steps ahead."""
+
+    form: Form
+    depth: int = static()
+
+    @abstractmethod
+    def action_values(
+        self,
+        weights: Float[Array, " M"],
+        filter: Filter,
+        t: Index,
+        shares: Float[Array, " D"],
+        utility: Utility,
+        key: Key,
+    ) -> Float[Array, " A"]:
+        """Those of `expectimax` with no leaf values, or estimates of them."""
+
+    @property
+    @abstractmethod
+    def scratch(self) -> int:
+        """About how many numbers one run works on at a time."""
+
+    @property
+    def step_cost(self) -> int:
+        """As `Pace` has it. A large `scratch` keeps blocks narrow without it."""
+        return 1
+
+    @property
+    @abstractmethod
+    def notes(self) -> dict[str, Any]:
+        """For the result's details."""
+
+
+class Exhaustive(Search):
+    def action_values(
+        self,
+        weights: Float[Array, " M"],
+        filter: Filter,
+        t: Index,
+        shares: Float[Array, " D"],
+        utility: Utility,
+        key: Key,
+    ) -> Float[Array, " A"]:
+        return action_values(self.form, weights, filter, t, shares, utility)
+
+    @property
+    def scratch(self) -> int:
+        return tree_size(self.form, self.depth)
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        return {"planner": "search", "depth": self.depth}
 
 
 def expectimax(
@@ -233,13 +288,19 @@ class BayesPolicy(Record, ABC):
     form: Form
 
     @abstractmethod
-    def action(self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key) -> Index:
-        """Ties go to the lowest action, unless there is a `key`."""
+    def action(
+        self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key, ties: Key
+    ) -> Index:
+        """`key` is for its search. Ties go to the lowest action, unless there is a key `ties`."""
 
     @property
     def scratch(self) -> int:
         """About how many numbers one run needs while it chooses an action."""
         return 2**10
+
+    @property
+    def step_cost(self) -> int:
+        return 1
 
 
 class Certified(BayesPolicy):
@@ -248,13 +309,15 @@ class Certified(BayesPolicy):
     time: TimeState
     plan: Plan  # of the mixture
 
-    def action(self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key) -> Index:
+    def action(
+        self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key, ties: Key
+    ) -> Index:
         belief = self.time.belief(self.form, weights, filter, t)[None]
-        action, permitted = self.plan.choose(0, belief, t, key), self.form.permitted(filter)
+        action, permitted = self.plan.choose(0, belief, t, ties), self.form.permitted(filter)
         if permitted is None:
             return action
-        if key is not None:
-            return one_of(self.plan.tied(0, belief, t) & permitted, key)
+        if ties is not None:
+            return one_of(self.plan.tied(0, belief, t) & permitted, ties)
         # An action that is not allowed is a copy of the first that is.
         return jnp.where(pick(permitted, action), action, one_of(permitted))
 
@@ -298,14 +361,44 @@ class Searched(BayesPolicy):
     def scratch(self) -> int:
         return tree_size(self.form, self.depth)
 
-    def action(self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key) -> Index:
+    def action(
+        self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key, ties: Key
+    ) -> Index:
         shares = self.shares.at(t)
 
         def leaf(weights: Array, filter: Filter) -> Real:
             return shares[-1] * self.leaves.at(t).value(weights, filter, t + self.depth)
 
         q = action_values(self.form, weights, filter, t, shares[:-1], reward, leaf)
-        return self.units.best(q, shares[0], weights, key)
+        return self.units.best(q, shares[0], weights, ties)
+
+
+class WithoutLeaves(BayesPolicy):
+    """The best action of a `search` for reward that counts nothing beyond its depth."""
+
+    search: Search
+    shares: Series[Array]  # as in `Searched`
+    units: RewardUnits
+
+    @classmethod
+    def of(cls, search: Search, discount: Discount) -> Self:
+        shares = _SearchShares(discount, search.depth)
+        return cls(search.form, search, shares, RewardUnits.of(search.form))
+
+    @property
+    def scratch(self) -> int:
+        return self.search.scratch
+
+    @property
+    def step_cost(self) -> int:
+        return self.search.step_cost
+
+    def action(
+        self, weights: Float[Array, " M"], filter: Filter, t: Index, key: Key, ties: Key
+    ) -> Index:
+        shares = self.shares.at(t)[:-1]
+        q = self.search.action_values(weights, filter, t, shares, reward, key)
+        return self.units.best(q, shares[0], key=ties)
 
 
 def searched(form: Form, planner: Planner[Any], depth: int) -> tuple[Searched, str]:

@@ -27,6 +27,7 @@ PROBLEMS = {
 }
 QUICK = {
     "context_psrl": {"depth": 1},
+    "context_tree": {"depth": 1},
     "inq": {"depth": 2},
     "gittins": {"depth": 4},
     "bayes": {"work": 0},

@@ -81,6 +81,15 @@ def _collapsed(runs: _Ending) -> Iterator[str]:
             )
 
 
+def _out_of_room(runs: _Ending) -> Iterator[str]:
+    room = runs.details["agents"][runs.label].get("room_for_contexts")
+    if room and runs.has("out_of_room") and (share := runs.mean("out_of_room").mean()) > 0:
+        yield (
+            f"at {100 * share:.3g}% of its steps it had no room for a new context, and went on "
+            f"with the {room:,} that it had; raise contexts, or lower depth"
+        )
+
+
 def _unfinished(runs: _Ending) -> Iterator[str]:
     for name, (_, column, _) in runs.sample.variables.items():
         if (
@@ -102,7 +111,7 @@ def _loose_optimum(runs: _Ending) -> Iterator[str]:
             yield (
                 f"the optimum is known only to within {_about(gap[truth])}, over a tenth of the "
                 f"regret, {_about(regret[truth])}; for a class made by pomdps, more work narrows "
-                "that"
+                "that, but slowly if it has many hidden states"
             )
 
 
@@ -157,6 +166,7 @@ _CHECKS = {
     "rare_outcomes": _rare_outcomes,
     "refuted": _refuted,
     "collapsed": _collapsed,
+    "out_of_room": _out_of_room,
     "unfinished": _unfinished,
     "discount_regret": _discount_regret,
 }

@@ -21,6 +21,7 @@ from gril_jax.planning._pomdps._planner import PomdpPlanner
 from gril_jax.planning._pomdps._search import STANDARD_WORK, Room, Search
 
 _MOST_WORK = 200  # times the standard work, which sweeping the fewest possible beliefs may take
+_STEP_COST = 10**4  # a step scans thousands of α-vectors
 _MOST_BYTES = 2**29  # of all members' graphs
 
 
@@ -37,6 +38,7 @@ class BlockPlanner(PomdpPlanner[BlockPlan]):
         super().__init__(members, units, discount, steps, effort)
         self.form, fewest = form, list(map(Graph, members))
         self._lay_out(Packing(fewest, form.states).step_bytes, Cycle(1, 1))
+        self.step_cost = _STEP_COST
         self._sweeps = self._sweeps if self.cycle else 2 * self.end
         least = self._sweeps * sum(graph.cost() for graph in fewest) / STANDARD_WORK
         if least > _MOST_WORK * max(effort.work, 1):

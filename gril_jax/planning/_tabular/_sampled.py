@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Bool, Float, Int, Integer
 
 from gril_jax._core._records import NEVER, Array, Index, Piecewise, Real, pick
+from gril_jax._fast._chunks import over_chunks, rows_of, with_rows
 from gril_jax._fast._linear import solve_dominant
 from gril_jax._fast._loops import repeat, scan
 from gril_jax._fast._random import Key, uniforms
@@ -56,6 +57,8 @@ class Outlook(NamedTuple):
     probs: Float[Array, "S A B ..."]
     reward: Float[Array, "S A ..."]  # the mean
     bonus: Float[Array, "S A ..."] | None = None  # added to the normalised Q; −∞ forbids an action
+    next_state: Int[Array, "S A B ..."] | None = None  # if its branches are this run's own
+    used: Int[Array, "..."] | None = None  # then: no branch leads beyond so many first states
 
 
 def tie_ranks(key: Key, states: int, actions: int) -> Int[Array, "S A"]:
@@ -85,49 +88,70 @@ def optimal_policy(
     rows: int,
     ceiling: float = math.inf,
     *,
-    settles: bool = False,
+    may_lose: float | None = None,
 ) -> Integer[Array, "W S"]:
     """Backward induction, with no Q above `ceiling`. Row k is the policy k steps into the sweep.
 
     Without `next_state`, branch s leads to state s. For a constant λ and rows that sum to 1, it
-    `settles`: it stops once a sweep adds so nearly the same to every state that the policy can
-    lose at most `PLAN_MASS`. Where the states mix, that is long before the sweep's `depth`.
+    can stop once a sweep adds so nearly the same to every state that the policy `may_lose` only so
+    much. Where the states mix, that is long before the sweep's `depth`.
     """
-    induct = partial(_induct, rows, ceiling, settles)
-    large = next_state is None and len(ranks) > _FEW_STATES  # then one run's rows fill the vectors
-    if not large:
-        return runs_last(induct, shared=2)(next_state, sweep, outlook, ranks)
-    one_run = jax.tree.map(lambda x: x[..., None], (outlook, ranks))
-    return induct(next_state, sweep, *one_run)[..., 0]
+    induct = partial(_induct, rows, ceiling, may_lose)
+    if outlook.used is not None:  # each chunk gets its own last axis, or XLA would copy them all
+        return induct(next_state, sweep, outlook, ranks)[..., 0]
+    if next_state is None and len(ranks) > _FEW_STATES:  # one run's rows fill the vectors
+        return induct(next_state, sweep, *_as_one_run((outlook, ranks)))[..., 0]
+    return runs_last(induct, shared=2)(next_state, sweep, outlook, ranks)
+
+
+def _as_one_run(tables: Any) -> Any:
+    return jax.tree.map(lambda x: x[..., None], tables)
 
 
 def _induct(
     rows: int,
     ceiling: float,
-    settles: bool,
+    may_lose: float | None,
     next_state: Array | None,
     sweep: Sweep,
     outlook: Outlook,
     ranks: Array,
 ) -> Integer[Array, "W S N"]:
     """`optimal_policy` for N runs, the last axis. All is float64: mixed widths are slow."""
-    (probs, reward, bonus), ranks = computed_once((outlook, ranks.astype(float)))
-    states, actions, _ = reward.shape
+    (states, actions, *runs), used = outlook.reward.shape, outlook.used
+    if used is None:
+        outlook, ranks = computed_once((outlook, ranks.astype(float)))
+    is_used = used is None or np.arange(states)[:, None] < used
 
-    def expected(value: Float[Array, "S N"]) -> Float[Array, "S A N"]:
+    def expected(value: Float[Array, "S N"], part: Outlook) -> Float[Array, "R A N"]:
+        probs = part.probs
+        if part.next_state is not None:
+            return jnp.sum(probs * pick(value[:, 0], part.next_state), axis=2)
         if next_state is not None:
             return across(jnp.add, probs * pick(value, next_state), 2)[:, :, 0]
         if states <= _FEW_STATES:  # written out, the sum is vectorised over the runs
             return reduce(jnp.add, (probs[:, :, s] * value[None, None, s] for s in range(states)))
-        return (probs.reshape(-1, states) @ value[:, 0]).reshape(reward.shape)
+        return (probs.reshape(-1, states) @ value[:, 0]).reshape(part.reward.shape)
 
-    def back(value: jax.Array, k: Index) -> tuple[jax.Array, Array]:
+    def of_states(
+        value: jax.Array, k: Index, part: Outlook, ranks: Array
+    ) -> tuple[jax.Array, Array]:
         weight = pick(sweep.weights, k)
-        q = weight * reward + (1 - weight) * expected(value)
-        q = q if bonus is None else q + bonus
+        q = weight * part.reward + (1 - weight) * expected(value, part)
+        q = q if part.bonus is None else q + part.bonus
         q = computed_once(q if ceiling == math.inf else jnp.minimum(q, ceiling))
         top = computed_once(jnp.where(k < sweep.depth, across(jnp.maximum, q, 1), 0))
         return top[:, 0], _highest_rank(q >= top - tie_slack(top, weight), ranks)
+
+    def back(value: jax.Array, k: Index) -> tuple[jax.Array, Array]:
+        if used is None:
+            return of_states(value, k, outlook, ranks)
+
+        def fill(first: Index, size: int, done: Any) -> Any:
+            own = rows_of((outlook._replace(used=None), ranks), first, size)
+            return with_rows(done, first, of_states(value, k, *_as_one_run(own)))
+
+        return over_chunks(fill, states, used, (value, jnp.zeros(value.shape, ranks.dtype)))
 
     def again(carry: tuple[Index, jax.Array, Array]) -> tuple[Index, jax.Array, Array]:
         """Four sweeps. A run that has settled stays as it is, so that it depends on no other."""
@@ -135,11 +159,15 @@ def _induct(
         before = lax.fori_loop(0, 3, lambda _, x: back(x, 0)[0], value)
         after = back(before, 0)[0]
         value = jnp.where(moves[None], after, value)
-        moves &= jnp.ptp(after - before, axis=0) > PLAN_MASS * sweep.weights[0]
+        change = jnp.where(is_used, after - before, after[:1] - before[:1])
+        moves &= jnp.ptp(change, axis=0) > may_lose * sweep.weights[0]
         return (left - 4) * jnp.any(moves), value, moves
 
-    steps, value = np.arange(len(sweep.weights), dtype=np.int32), jnp.zeros_like(reward[:, 0])
-    if settles:
+    steps, value = (
+        np.arange(len(sweep.weights), dtype=np.int32),
+        jnp.zeros((states, *(runs or [1]))),
+    )
+    if may_lose is not None:
         start: Any = sweep.depth, value, jnp.ones(value.shape[1], bool)
         value = lax.while_loop(lambda carry: carry[0] > 0, again, start)[1]
     elif len(steps) > rows or rows == 1:
