@@ -83,7 +83,9 @@ class Member:
         else:
             classes = _visible_classes(joint.state, percept, joint.after, self.starts)
             blocks, target = _blocks(classes, joint.observation, joint.after)
-            self.blocks = [*map(np.flatnonzero, self.starts), *blocks]
+            # A state that nothing leads to is a block by itself, so that every state has a corner.
+            strays = np.setdiff1d(np.flatnonzero(~self.starts.any(axis=0)), joint.after)
+            self.blocks = [*map(np.flatnonzero, self.starts), *blocks, *strays[:, None]]
         self.width = np.array([len(block) for block in self.blocks])
         self.first_cell, self.state = offsets(self.width), np.concatenate(self.blocks)
 
