@@ -40,12 +40,12 @@ def over_chunks(
 def with_rows(tables: Carry, first: Index, rows: Any) -> Carry:
     """The `tables` with these `rows` from `first` on."""
     put = partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
-    return jax.tree.map(put, tables, rows)  # type: ignore[no-any-return]
+    return jax.tree.map(put, tables, rows)
 
 
 def rows_of(tables: Carry, first: Index, size: int) -> Carry:
     take = partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=size)
-    return jax.tree.map(take, tables)  # type: ignore[no-any-return]
+    return jax.tree.map(take, tables)
 
 
 @jax.custom_batching.custom_vmap

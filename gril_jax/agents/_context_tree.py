@@ -105,13 +105,13 @@ class Stored(NamedTuple):
     """The contexts that have occurred, in room for C. Tables are flat, so XLA copies none."""
 
     used: Index
-    children: Int[Array, " CB"]  # by node and next symbol; 0 if that has not occurred
+    children: Int[jax.Array, " CB"]  # by node and next symbol; 0 if that has not occurred
     # A step adds consecutive nodes, and writes its symbols once, into the row of the first of them.
-    symbols: Int[Array, " CD"]
-    origin: Int[Array, " C"]  # that row × (D + 1) + the node's own length
-    counts: Int[Array, " CAE"]
-    visits: Int[Array, " CA"]
-    log_odds: Float[Array, " CA"]  # log β
+    symbols: Int[jax.Array, " CD"]
+    origin: Int[jax.Array, " C"]  # that row × (D + 1) + the node's own length
+    counts: Int[jax.Array, " CAE"]
+    visits: Int[jax.Array, " CA"]
+    log_odds: Float[jax.Array, " CA"]  # log β
     log_likelihood: Real  # of all percepts so far, given the actions
     lacking: Index  # the steps whose context did not fit
 

@@ -73,7 +73,7 @@ class _InOneMember(_Simulator):
         return member, self.form.world_of(self.filter, member, keys(1))
 
     def step(self, state: Any, t: Index, action: Index, key: Key) -> tuple[Any, Index, Real]:
-        world, percept = self.form.step(*state, t, action, key)
+        world, percept = self.form.step(state[0], state[1], t, action, key)
         return (state[0], world), self.form.branch(t, percept), self.form.paid(world, percept)
 
 
@@ -100,8 +100,8 @@ class _Tree(NamedTuple):
     """Path i may add node i + 1. Node 0 is the root, and the last stands for all that are not."""
 
     # Visits + i × returns, so that one scatter adds both. They only steer, so float32 is enough.
-    tried: Complex[Array, " NA"]
-    choices: Int[Array, " N"]  # the action that the next path takes; −1 for any
+    tried: Complex[jax.Array, " NA"]
+    choices: Int[jax.Array, " N"]  # the action that the next path takes; −1 for any
     children: Int[Array, " NAE"]
     root: Complex[Array, " A"]  # as `tried`, in float64
 
@@ -198,7 +198,7 @@ class Uct(Search):
             state, outcome, utility = simulator.step(state, t + k, action, keys(2 * k + 4))
             edge = (node * actions + action) * self.form.outcomes + outcome
             carry = pick(tree.children, edge), state, jnp.where(node == outside, last_edge, edge)
-            return computed_once((carry, _Path(node, action, utility, permitted)))
+            return computed_once((carry, _Path(node, action, jnp.asarray(utility), permitted)))
 
         start = jnp.int32(0), simulator.start(keys), jnp.int32(0)
         (end, _, edge), path = written_out(step, start, steps)
@@ -224,14 +224,11 @@ class Uct(Search):
 
     def _simulator(self, weights: Array, filter: Filter, utility: Utility) -> _Simulator:
         if utility is _search.reward:
-            low, high = self.rewards
-            span = jnp.where(high > low, high - low, 1)
-            return _InOneMember(self.form, low, span, cumulative(weights), filter)
-        low, span = (
-            (-1.0, 1.0)
-            if utility is _search.square
-            else (0.0, math.log(max(self.form.outcomes, 2)))
-        )
+            least, most = self.rewards
+            spread = jnp.where(most > least, most - least, 1)
+            return _InOneMember(self.form, least, spread, cumulative(weights), filter)
+        entropy = math.log(max(self.form.outcomes, 2))
+        low, span = (-1.0, 1.0) if utility is _search.square else (0.0, entropy)
         return _InTheMixture(self.form, low, span, weights, filter, utility)
 
 

@@ -12,7 +12,8 @@ from gril_jax._engine._reference import Setup
 from gril_jax._experiments._build import AGENTS
 from gril_jax.agents import Problem
 from gril_jax.agents._protocol import lacking
-from gril_jax.metrics._behaviour import Recorder, _may_have_posterior
+from gril_jax.metrics._behaviour import _may_have_posterior
+from gril_jax.metrics._recording import Recorder
 from tests.support import random_machines
 
 CLASSES = {

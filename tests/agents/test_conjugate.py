@@ -91,7 +91,7 @@ def test_psrl_draws_from_the_conjugate_posterior(prior, x64):
     for reward, arrived in zip(rewards, [3, 3, 1, 3], strict=True):  # each from state 2
         known = belief.learn(known, belief.track(2, 1, 1, Percept(0, arrived, reward, 2))[1])
     keys = jax.random.split(jax.random.key(0), 20_000)
-    probs, means, _ = jax.jit(jax.vmap(lambda key: belief.draw(known, key)))(keys)
+    probs, means, *_ = jax.jit(jax.vmap(lambda key: belief.draw(known, key)))(keys)
     if prior == "beta":
         law = stats.beta(2 + 3, 0.5 + 1)
     else:  # the textbook update, whose marginal for the mean is Student's

@@ -23,7 +23,7 @@ SINGLE = {"dimension"}  # whose rewards have noise in float32, which processors 
 @pytest.mark.parametrize("name", example_names())
 def test_an_example_runs_and_takes_the_same_steps(name, cli, request):
     """Pinned is each agent's total reward in six runs of 150 steps, summed over the truths."""
-    if name in ("rivals", "gridworld", "heaven_hell"):  # whose time goes on searching
+    if name in ("rivals", "gridworld", "heaven_hell", "aixi"):  # whose time goes on searching
         request.getfixturevalue("optimised")
     assert name in cli("examples").out
     Path("mine.toml").write_text(cli("examples", name).out, encoding="utf-8")

@@ -91,14 +91,14 @@ def plain(tmp_path_factory):
 def computed(cli, tmp_path, monkeypatch):
     """Sets up shards of 16 runs, and lists those that are begun."""
     write(tmp_path)
-    begun, blank = [], _running._blank
+    begun, blank = [], _running.Runner._blank
 
-    def listing(study, job):
+    def listing(runner, study, job):
         begun.extend([job] * isinstance(job, range))
-        return blank(study, job)
+        return blank(runner, study, job)
 
     monkeypatch.setattr(_study, "_CPU_SHARD", 16)
-    monkeypatch.setattr(_running, "_blank", listing)
+    monkeypatch.setattr(_running.Runner, "_blank", listing)
     return begun
 
 

@@ -115,11 +115,10 @@ def test_states_that_cannot_be_reached_change_nothing(x64):
     few, *padded_ones = (gril.simulate(tigers(x), Informed(), **run) for x in (2, 5, 33))
     for many in padded_ones:
         np.testing.assert_allclose(many["optimum_gap"], few["optimum_gap"], atol=1e-9)
-        assert many["value_gap_bound"].max() == pytest.approx(
-            few["value_gap_bound"].max(), abs=1e-9
-        )
-        spreads = (x["regret"].isel(t=-1).std() for x in (many, few))
-        assert next(spreads) == pytest.approx(next(spreads), rel=0.25, abs=1e-9)
+        bounds = [x["value_gap_bound"].max().item() for x in (many, few)]
+        assert bounds[0] == pytest.approx(bounds[1], abs=1e-9)
+        spreads = [x["regret"].isel(t=-1).std().item() for x in (many, few)]
+        assert spreads[0] == pytest.approx(spreads[1], rel=0.25, abs=1e-9)
 
 
 def test_the_comparator_takes_up_the_plan_where_its_own_search_is_worse(monkeypatch, x64):

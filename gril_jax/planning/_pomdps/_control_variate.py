@@ -33,7 +33,8 @@ class BeliefOptimum(Optimum):
 
 def representatives(beliefs: Float[np.ndarray, "N S"], alphas: Float[np.ndarray, "N S"]) -> Array:
     """A few of `alphas`, chosen greedily so that their maximum is near that of all at `beliefs`."""
-    values, best, taken = alphas @ beliefs.T, np.full(len(beliefs), -np.inf), []
+    values, best = alphas @ beliefs.T, np.full(len(beliefs), -np.inf)
+    taken: list[int] = []
     while len(taken) < _BIAS_VECTORS and np.max(values - best) > 1e-9:
         taken.append(np.maximum(values, best).sum(axis=1).argmax())
         best = np.maximum(best, values[taken[-1]])

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ class Outlook(NamedTuple):
     reward: Float[Array, "S A ..."]  # the mean
     bonus: Float[Array, "S A ..."] | None = None  # added to the normalised Q; −∞ forbids an action
     next_state: Int[Array, "S A B ..."] | None = None  # if its branches are this run's own
-    used: Int[Array, "..."] | None = None  # then: no branch leads beyond so many first states
+    used: Index | None = None  # then: no branch leads beyond so many first states
 
 
 def tie_ranks(key: Key, states: int, actions: int) -> Int[Array, "S A"]:
@@ -160,7 +160,7 @@ def _induct(
         after = back(before, 0)[0]
         value = jnp.where(moves[None], after, value)
         change = jnp.where(is_used, after - before, after[:1] - before[:1])
-        moves &= jnp.ptp(change, axis=0) > may_lose * sweep.weights[0]
+        moves &= jnp.ptp(change, axis=0) > cast(float, may_lose) * sweep.weights[0]
         return (left - 4) * jnp.any(moves), value, moves
 
     steps, value = (
