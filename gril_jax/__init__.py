@@ -13,13 +13,15 @@ from gril_jax._core._errors import InputError
 if TYPE_CHECKING:
     from gril_jax import agents, discounts, envs, functional, measures, metrics, planning, samplers
     from gril_jax._experiments._truths import drawn_truths
+    from gril_jax._results._figures._animation import animate
     from gril_jax._results._figures._plots import plot
     from gril_jax._results._joining import sweep
     from gril_jax._results._statistics._summary import compare, summarise, tails
     from gril_jax._results._storage._folder import save
     from gril_jax._results._storage._sweeps import load
     from gril_jax._results._tables import table
-    from gril_jax._simulate import simulate, trace
+    from gril_jax._simulate import simulate
+    from gril_jax._tracing import trace
     from gril_jax._tuning._tune import tune_prior
 
 __version__ = "0.8.0"
@@ -27,6 +29,7 @@ __version__ = "0.8.0"
 __all__ = [
     "InputError",
     "agents",
+    "animate",
     "compare",
     "discounts",
     "drawn_truths",
@@ -49,6 +52,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "animate": "_results._figures._animation",
     "compare": "_results._statistics._summary",
     "drawn_truths": "_experiments._truths",
     "load": "_results._storage._sweeps",
@@ -59,7 +63,7 @@ _HOMES = {
     "sweep": "_results._joining",
     "table": "_results._tables",
     "tails": "_results._statistics._summary",
-    "trace": "_simulate",
+    "trace": "_tracing",
     "tune_prior": "_tuning._tune",
 }
 

@@ -1,9 +1,7 @@
 """The entry points that run agents."""
 
-import json
 import os
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -12,40 +10,29 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from gril_jax._core import _checks, _limits
+from gril_jax._core import _checks
 from gril_jax._core._checks import check_shape
 from gril_jax._core._compiling import afresh
 from gril_jax._core._devices import on_device
 from gril_jax._core._errors import InputError, needs_extra, shown
 from gril_jax._core._progress import is_watched, progress_bar, showing_planning
 from gril_jax._core._records import Index, is_built_in, wholes
-from gril_jax._core._settings import own_settings
 from gril_jax._engine import _reference
-from gril_jax._engine._choice import Work
-from gril_jax._engine._driver import Engine
 from gril_jax._engine._reference import Run, Setup
 from gril_jax._fast._random import Key, halves
 from gril_jax._study import _experiment
 from gril_jax._study._execute import Display, Pool, complete, prepare
 from gril_jax._study._experiment import Experiment
-from gril_jax._study._study import Study
 from gril_jax._tallies import Memory, Step
 from gril_jax.agents._problem import Problem
 from gril_jax.agents._protocol import Agent, prepared
 from gril_jax.discounts._discount import Discount
 from gril_jax.envs._class import EnvironmentClass
-from gril_jax.envs._model import Form, World
-from gril_jax.metrics._behaviour import Recorder
+from gril_jax.envs._model import World
 from gril_jax.metrics._protocol import Metric
-
-_LONGEST = 10**6  # the most steps of a trace
-_CELLS = 2**25  # the most steps × members of the posterior, or × actions
-_WEIGHED = ("t", "representation")
-_PAGE = 256  # steps that are recorded on the device at once
 
 
 def simulate(
@@ -143,86 +130,6 @@ def open_pool(workers: Any, scheduler: Any) -> AbstractContextManager[Pool]:
         return _dask.joined(_checks.label("scheduler", scheduler))
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     return _dask.local(_checks.integer("workers", workers, 1, 1024))
-
-
-def trace(
-    environments: EnvironmentClass,
-    agents: Agent | Mapping[str, Agent],
-    *,
-    steps: float,
-    discount: Discount | None = None,
-    seed: int = 0,
-    truth: int | str = "prior",
-    run: int = 0,
-    until: int | None = None,
-    truths: EnvironmentClass | None = None,
-    feedback: Mapping[str, int] | None = None,
-) -> xr.Dataset:
-    """The very steps that `simulate` counts as run `run`, given the same other arguments.
-
-    `plot` draws the trace, and `save` writes it as CSV and PNG. `until` is the last step to keep.
-
-    Returns:
-        By (agent, t): the truth's `state` before the step, the `action`, `observation` and
-        `reward`, whether the agent `resampled` before it, and the index of the member that it had
-        `drawn`, or −1. By (agent, t, member): the `posterior` after it, or NaN. By (agent, t,
-        choice): the `probability` that the agent gave each action, or NaN if it does not know it.
-        With `context_psrl`, also the `representation_posterior` after each step.
-    """
-    given: Any = {"seed": seed, "truth": truth, "truths": truths, "feedback": feedback}
-    experiment = Experiment.of(environments, agents, steps=steps, discount=discount, **given)
-    return trace_run(experiment, run, until)
-
-
-def trace_run(experiment: Experiment, run: Any, until: Any) -> xr.Dataset:
-    run = _checks.integer("run", run, 0, _limits.RUNS - 1)
-    form, labels = experiment.truths.model, experiment.truths.labels
-    names = experiment.environments.names
-    most = min(experiment.steps, _LONGEST, _CELLS // max(len(names), form.actions))
-    if until is None and most < experiment.steps:
-        warnings.warn(f"the trace shows the first {most:,} steps, the most it holds", stacklevel=3)
-    until = most if until is None else _checks.integer("until", until, 1, most)
-    streams, members = (x[0] for x in _experiment.assign(experiment, range(run, run + 1)))
-    truth = experiment.truths.names[members[0]]
-    if experiment.truth == "each":
-        warnings.warn(f"the trace is of the truth {truth}; set truth for another", stacklevel=3)
-
-    with own_settings():
-        study = Study(experiment)
-        actors = study.actors
-        if experiment.truths.is_random:
-            drawn, actors = study.for_drawn(streams)
-            form, truth = drawn.model, "drawn for this run"
-        traces = []
-        for label, actor in actors.items():
-            recorder = Recorder(actor, len(names), form.actions, _PAGE)
-            setup = study.setup_of(label, form, actor, [recorder])
-            engine = Engine.of(setup, label, Work(1, kernel=experiment.kernel))
-            ends = [*range(_PAGE, until, _PAGE), until]
-            pages = list(engine.readings(engine.start(streams, members), ends))
-            traces.append({k: np.concatenate([x[k][0] for x in pages])[:until] for k in pages[0]})
-
-    weights = [xr.DataArray(x.pop("representation_posterior"), dims=_WEIGHED) for x in traces]
-    columns = {name: np.stack([trace[name] for trace in traces]) for name in traces[0]}
-    columns["resampled"] = columns["resampled"] == 1
-    for name in ("state", "observation") if isinstance(form, Form) else ():
-        columns[name] = columns[name].astype(np.int32)
-    order = ("state", "action", "observation", "reward", "resampled", "drawn", "posterior")
-    axes = ("agent", "t", "member")
-    coords = {
-        "agent": np.array(list(experiment.agents), dtype=object),
-        "t": np.arange(1, until + 1),
-        "member": np.array(names, dtype=object),
-        "choice": np.arange(form.actions),
-    }
-    attrs = {"run": run, "truth": truth, "digest": study.digest}
-    variables = {name: (axes[: columns[name].ndim], columns[name]) for name in order}
-    variables["probability"] = (("agent", "t", "choice"), columns["probability"])
-    found = xr.Dataset(variables, coords, attrs | {"labels": json.dumps(labels)})
-    if not any(x.size for x in weights):
-        return found
-    each = [x.assign_coords(representation=range(x.shape[1])) for x in weights]
-    return found.assign(representation_posterior=xr.concat(each, "agent", join="outer"))
 
 
 class RunState(NamedTuple):

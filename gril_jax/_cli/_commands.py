@@ -1,6 +1,7 @@
 """The commands of `gril`. Those that read results run no code of the user's."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -92,20 +93,39 @@ def trace(
     example: _terminal.Example = None,
     run: Annotated[int, option("I", "The run, counted from 0.")] = 0,
     until: Annotated[int | None, option("T", "The last step to show.")] = None,
+    animate: Annotated[Path | None, option("FILE", "Also play it, as .html or .gif.")] = None,
+    agent: Annotated[str | None, option("LABEL", "Trace only this one.")] = None,
+    repeats: Annotated[int | None, option("N", "Of each draw, for its probabilities.")] = None,
     out: _terminal.Out = None,
     overwrite: _terminal.Overwrite = False,
     changes: _terminal.Changes = None,
 ) -> None:
     """Write one run step by step, as a table and a picture."""
+    from gril_jax._core import _checks
+    from gril_jax._results._figures import _animation
     from gril_jax._results._storage._folder import commit_trace
-    from gril_jax._simulate import trace_run
+    from gril_jax._tracing import trace_run
 
+    if animate:
+        _animation.check_animation_path(animate, overwrite)
     source = _terminal.read(file, example, changes)
     experiment = source.experiment()
-    out = out or source.default_out(experiment.digest, f"-run-{run}")
-    compute = inside(source.title)(lambda: trace_run(experiment, run, until))
-    commit_trace(out, experiment.digest, compute, overwrite=overwrite)
+    out, digest = out or source.default_out(experiment.digest, f"-run-{run}"), experiment.digest
+    if agent is not None:
+        chosen = experiment.agents[_checks.choice("agent", agent, experiment.agents)]
+        experiment = dataclasses.replace(experiment, agents={agent: chosen})
+    compute = functools.cache(
+        inside(source.title)(lambda: trace_run(experiment, run, until, repeats))
+    )
+    with showing_planning(quiet=False):
+        commit_trace(out, digest, compute, overwrite=overwrite)
     print(printable(f"Wrote {out / 'trace.csv'} and {out / 'trace.png'}"))
+    if animate:
+        _animation.animate(compute()).save(animate)
+        first, *others = experiment.agents
+        print(
+            printable(f"Wrote {animate}" + f", of {first}; --agent chooses another" * bool(others))
+        )
 
 
 def tune_prior(

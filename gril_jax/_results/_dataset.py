@@ -170,6 +170,11 @@ def is_trace(result: Any) -> bool:
     return isinstance(result, xr.Dataset) and "resampled" in result
 
 
+def frame_steps(steps: int) -> NDArray[np.int64]:
+    """Those that an animation of a trace shows: all of a few, or else 200 that are evenly apart."""
+    return np.unique(np.linspace(1, steps, 200).round().astype(np.int64))
+
+
 def metrics_of(result: xr.Dataset) -> list[str]:
     found = result.data_vars.items()
     return [

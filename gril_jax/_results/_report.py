@@ -7,17 +7,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import pandas as pd
 import tomli_w
 import xarray as xr
 from matplotlib.figure import Figure
 
-import gril_jax
 from gril_jax._core._columns import Column
 from gril_jax._results import _tables
 from gril_jax._results._dataset import columns_in, details_of, experiment_of
+from gril_jax._results._figures._pages import page
 from gril_jax._results._figures._plots import standard_figures, sweep_figures
 from gril_jax._results._statistics._intervals import REGRETS
 from gril_jax._results._statistics._sample import Sample
@@ -128,15 +127,7 @@ def _quantiles(end: xr.Dataset) -> Iterator[list[str]]:
 
 
 def render(template: str, path: Path, **values: Any) -> None:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("gril_jax._results._figures"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    text = environment.get_template(template).render(version=gril_jax.__version__, **values)
-    path.write_text(text, encoding="utf-8")
+    path.write_text(page(template, **values), encoding="utf-8")
 
 
 def embedded(figure: Figure) -> str:

@@ -4,7 +4,7 @@ Each has `of`, which takes from the class whatever its arguments leave open.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxtyping import Float, Int, Shaped, UInt64
 from gril_jax._core import _checks, _limits
 from gril_jax._core._checks import PerArm
 from gril_jax._core._errors import InputError
+from gril_jax._core._overriding import is_plain
 from gril_jax._core._records import Array, Index, Real, static
 from gril_jax._fast._gamma import dirichlet, gammas, log_gammas
 from gril_jax._fast._random import Key, noise_for, normal, normals, split, uniform, word_of
@@ -129,6 +130,18 @@ class BetaArms(Belief):
         losses, wins = (self.prior + knowledge.counts).reshape(2, -1)
         return wins / (losses + wins)
 
+    def arm_laws(self, knowledge: Flips, place: None) -> tuple[Array, Array]:
+        """For traces: the posterior mean and standard deviation of each arm's mean."""
+        mean, weight = (
+            self.mean_rewards(knowledge, place),
+            (self.prior + knowledge.counts).reshape(2, -1).sum(0),
+        )
+        return mean, jnp.sqrt(mean * (1 - mean) / (weight + 1))
+
+    def drawn_means(self, rho: Float[Array, " A"], place: None) -> Float[Array, " A"]:
+        """For traces: the arms' means under ρ, in the units of the rewards."""
+        return jax.nn.sigmoid(rho) if self.small else rho / (1 + rho)
+
     def evidence_against(self, knowledge: Flips, leader: Index) -> tuple[Array, Array]:
         """For `TopTwo`: each arm's pulls, and the log-likelihood lost if it equalled `leader`."""
 
@@ -219,6 +232,15 @@ class GaussianArms(Belief):
         """An arm that is unheard, under a flat prior, has no mean."""
         has_mean = (knowledge.number > FORGOTTEN) | (self.weight > 2 * _FLAT)
         return jnp.where(has_mean, self.mean_rewards(knowledge, None), jnp.nan)
+
+    def arm_laws(self, knowledge: ArmTotals, place: None) -> tuple[Array, Array]:
+        """As in `BetaArms`."""
+        mean = self.origin + self.arm_estimates(knowledge, place, None)
+        return mean, self.noise / jnp.sqrt(self.weight + knowledge.number)
+
+    def drawn_means(self, rho: Float[Array, " A"], place: None) -> Float[Array, " A"]:
+        """An arm that is unheard, under a flat prior, draws no number to speak of."""
+        return jnp.where(jnp.abs(rho) < _limits.GAUSSIAN**2, self.origin + rho, jnp.nan)
 
     def evidence_against(self, knowledge: ArmTotals, leader: Index) -> tuple[Array, Array]:
         """For `TopTwo`: each arm's pulls, and the log-likelihood lost if it tied `leader`."""
@@ -340,9 +362,21 @@ class LinearWeights(Belief):
             return _lengths_in_lanes(features, knowledge.root)
         return jnp.linalg.norm(features @ knowledge.root, axis=1)
 
+    def arm_laws(self, knowledge: Regression, place: Any) -> tuple[Array, Array]:
+        """As in `BetaArms`."""
+        return self.mean_rewards(knowledge, place), self.deviations(knowledge, place)
+
+    def drawn_means(self, rho: Float[Array, " D"], place: Any) -> Float[Array, " A"]:
+        return self.arm_means(rho, place, 0)
+
     def pace(self) -> Pace:
         small = self.model.actions <= MOST_ARMS and self.dimension <= MOST_FEATURES
         return Pace(in_lanes=small, scratch=8 * self.model.actions)
+
+
+def shows_arms(belief: object) -> TypeGuard[BetaArms | GaussianArms | LinearWeights]:
+    """Whether a trace can show each arm's posterior, and the means that were drawn."""
+    return any(is_plain(belief, kind) for kind in (BetaArms, GaussianArms, LinearWeights))
 
 
 def regressed(mean: Array, root: Array, x: Array, reward: Any, noise: Any) -> tuple[Array, Array]:

@@ -65,11 +65,11 @@ def _a_percept(truths: Model, reader: Reader | None, key: Key) -> Percept:
 
 class Waiting(NamedTuple):
     own: Memory  # the agent's: where the run is now, and what the steps that it has heard taught
-    unheard: Any
+    kept: Any  # the wrapper's, such as the steps that the agent has not heard
 
 
-class _Around(Actor):
-    """A wrapper that delays the learning of `actor`, and passes everything else on to it."""
+class Around(Actor):
+    """A wrapper that passes on to `actor` all that a subclass does not change."""
 
     actor: Actor
 
@@ -92,6 +92,15 @@ class _Around(Actor):
     def arm_estimates(self, memory: Memory, t: Index, key: Key) -> Array | None:
         return self.actor.arm_estimates(memory, t, key)
 
+    def epoch_end(self, t: Index) -> Index:
+        return self.actor.epoch_end(t)
+
+    def next_pause(self, t: Index) -> Index:
+        return self.actor.next_pause(t)
+
+    def catch_up(self, memory: Waiting, wanted: Flag) -> Waiting:
+        return memory._replace(own=self.actor.catch_up(memory.own, wanted))
+
 
 class Log(NamedTuple):
     steps: Ring
@@ -99,7 +108,7 @@ class Log(NamedTuple):
     state: Index | None  # of an MDP, now
 
 
-class Late(_Around):
+class Late(Around):
     """Keeps each step until its time has come. The agent then observes it from where it was."""
 
     feedback: Feedback
@@ -140,15 +149,6 @@ class Late(_Around):
     def pace(self) -> Pace:
         idle = self.length * size_of(self.blank)
         return pace_of(self.actor)._replace(absorbs=False, in_lockstep=True, idle=idle)
-
-    def epoch_end(self, t: Index) -> Index:
-        return self.actor.epoch_end(t)
-
-    def next_pause(self, t: Index) -> Index:
-        return self.actor.next_pause(t)
-
-    def catch_up(self, memory: Waiting, wanted: Flag) -> Waiting:
-        return memory._replace(own=self.actor.catch_up(memory.own, wanted))
 
 
 class Cut(NamedTuple):
@@ -198,7 +198,7 @@ class Totals(NamedTuple):
     heard: Int[Array, " SAB"]
 
 
-class LateInBulk(_Around):
+class LateInBulk(Around):
     """`Late` for a sampler that learns from counts. It keeps the counts at each cut, not steps."""
 
     cuts: Series[Cut]

@@ -20,6 +20,7 @@ from gril_jax.envs._tabular import stack_mdps
 StepOutcomes: TypeAlias = Iterable[Sequence[Any]]
 StepFunction: TypeAlias = Callable[[Any, Any, Any], StepOutcomes]
 
+_MOST_NAMED = 1024  # states of all machines together, whose names are kept for pictures
 MOST_STATES = 2**16  # of one member
 MOST_MEMBERS = 2**17
 FIELDS = ("probability", "percept", "reward", "next state")
@@ -90,7 +91,9 @@ class ExploredMembers:
             probs[member, state[-1] + 1 :] = probs[member, 0]  # padding, which is never reached
         made = machines(probs, next_state, [r for _, r in symbols], prior=prior, names=names)
         percepts = [str(percept) for percept, _ in symbols]
-        labels = {"action": list(map(str, self.actions)), "observation": percepts}
+        labels: dict[str, Any] = {"action": list(map(str, self.actions)), "observation": percepts}
+        if sum(map(len, self.states)) <= _MOST_NAMED:
+            labels["states"] = {str(m): list(map(str, own)) for m, own in enumerate(self.states)}
         return dataclasses.replace(made, labels=labels)
 
     def mdps(self, prior: Any, names: Any) -> FiniteClass | None:

@@ -204,9 +204,12 @@ def _from_files(files: Any, by_name: bool, settings: dict[str, Any]) -> FiniteCl
     else:
         made = pomdps(**arrays, **settings)
     discounts = sorted({model.discount for model in models if model.discount is not None})
+    labels = {"action": first.actions.labels, "observation": first.signals.labels}
+    if first.states.names and all(model.states == first.states for model in models):
+        labels["state"] = first.states.labels
     return dataclasses.replace(
         made,
-        labels={"action": first.actions.labels, "observation": first.signals.labels},
+        labels=labels,
         facts={**made.facts, "discounts_in_files": discounts},
     )
 

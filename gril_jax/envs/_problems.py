@@ -306,6 +306,7 @@ def tiger(
         transitions, observations, rewards, rewards_seen=rewards_seen, prior=prior, names=names
     )
     labels = {"action": ["listen", "open left", "open right"], "observation": ["left", "right"]}
+    labels["state"] = ["tiger left", "tiger right"]
     return dataclasses.replace(made, labels=labels)
 
 
@@ -347,6 +348,9 @@ def heaven_hell(
     )
     actions = ["to priest", "to gates", "left gate", "right gate"]
     labels = {"action": actions, "observation": ["nothing", "left", "right"]}
+    labels["state"] = [
+        f"{place}, heaven {gate}" for place in range(cells) for gate in ("left", "right")
+    ]
     return dataclasses.replace(made, labels=labels)
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from gril_jax._core._checks import is_ours
 from gril_jax._core._columns import Column, minor_column
 from gril_jax._core._errors import InputError
-from gril_jax._core._overriding import is_plain, offers, overrides
+from gril_jax._core._overriding import is_plain, overrides
 from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
 from gril_jax._fast._vectors import count
 from gril_jax._fast._weighted import WeightSums
@@ -183,56 +183,6 @@ class _Episodes(Tally):
     def read(self, count: _EpisodeScore, t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
         episodes = jnp.minimum(count.learned_in, t // self.best.shape[1])
         return {"learning_time": episodes, "learned": count.learned_in < NEVER}
-
-
-class Recorder(Tally):
-    """Keeps the last `length` steps. Step t is in row (t − 1) mod `length`."""
-
-    actor: Actor
-    members: int = static()
-    actions: int = static()
-    length: int = static()
-
-    watches = True
-
-    def start(self, world: World) -> dict[str, Any]:
-        whole = ("action", "drawn", "resampled")
-        columns = {name: jnp.full(self.length, -1, jnp.int32) for name in whole}
-        reals = ("observation", "state", "reward")
-        columns |= {name: jnp.full(self.length, jnp.nan) for name in reals}
-        rows = {"posterior": self.members, "probability": self.actions}
-        rows["representation_posterior"] = representations_of(self.actor)
-        return columns | {name: jnp.full((self.length, x), jnp.nan) for name, x in rows.items()}
-
-    def update(self, count: dict[str, Any], step: Step) -> dict[str, Any]:
-        log_weights = self.actor.log_posterior(step.memory)
-        as_written = offers(self.actor, "action_law")
-        law = self.actor.action_law(step.acted_on, step.t, step.resampled) if as_written else None
-        row = {
-            "probability": law,
-            "representation_posterior": representation_weights(step.memory),
-            "action": step.action,
-            "observation": _number(step.observation),
-            "reward": step.reward,
-            "state": _number(step.state),
-            "drawn": self.actor.drawn(step.memory),
-            "resampled": step.resampled,
-            "posterior": None if log_weights is None else jax.nn.softmax(log_weights),
-        }
-        place = (step.t - 1) % self.length
-        return count | {
-            name: count[name].at[place].set(jnp.asarray(value, count[name].dtype))
-            for name, value in row.items()
-            if value is not None
-        }
-
-    def read(self, count: dict[str, Any], t: Index, truth: Index, memory: Memory) -> dict[str, Any]:
-        return count
-
-
-def _number(value: Any) -> Any:
-    """`value` if it is one number. A user's state or observation may be any pytree."""
-    return value if jnp.isscalar(value) else None
 
 
 class PosteriorMetrics(BuiltIn):

@@ -17,7 +17,9 @@ from gril_jax._core._columns import Column
 from gril_jax._core._errors import InputError, shown
 from gril_jax._results import _dataset
 from gril_jax._results._figures import _drawing
+from gril_jax._results._figures._classes import draw_class
 from gril_jax._results._figures._drawing import PER_STEP, Chart, draw_figure, draw_panels
+from gril_jax._results._figures._measures import draw_measure, is_measure
 from gril_jax._results._figures._style import (
     AgentStyles,
     ShownOnce,
@@ -93,9 +95,10 @@ _SCALES = ("linear", "log", "symlog")
 
 
 def plot(
-    result: xr.Dataset,
+    result: Any,
     metric: str | Sequence[str] = "regret",
     *,
+    member: str | int | None = None,
     truth: str | int | None = None,
     baseline: Baseline | None = None,
     against: str | None = None,
@@ -114,9 +117,10 @@ def plot(
 
     Args:
         result: what `simulate` or `load` returned. A sweep gets a panel for each point, and a
-            `trace` its own picture.
+            `trace` its own picture. So do a class of environments, and a measure against the step.
         metric: one of the result's metrics, an entry such as "pulls[0]", or "regret_per_step",
             which is the regret over t. A list of them is drawn side by side.
+        member: of a class, the one to draw. By default it shows a few, or all arms' means.
         truth: which to show, if each member was the truth in turn. By default regrets show the
             worst case, and other metrics a line for each member.
         baseline: as in `compare`. The curves are then paired differences from it.
@@ -136,10 +140,31 @@ def plot(
 
     new_figure = partial(plt.figure, FigureClass=ShownOnce)
     width = None if width is None else _checks.number("width", width, 1, 100)
-    if _dataset.is_trace(result):
+    is_class = hasattr(result, "for_study")  # importing its type would load JAX
+    if member is not None and not is_class:
+        raise InputError("member chooses from a class of environments; for a result, give truth")
+    if is_class or _dataset.is_trace(result):
         if ax is not None:
-            raise InputError("a trace fills a figure of its own, so it takes no ax")
-        return draw_trace(new_figure(), result)
+            raise InputError(
+                f"a {'class' if is_class else 'trace'} fills a figure of its own, so it takes no ax"
+            )
+        with house_style():
+            return (
+                draw_class(new_figure(), result, member)
+                if is_class
+                else draw_trace(new_figure(), result)
+            )
+    if is_measure(result):
+        with house_style():
+            own: Any = ax or new_figure(layout="constrained").subplots()
+            draw_measure(
+                own, result, None if metric == "regret" and metric not in result else metric
+            )
+            return own.get_figure(root=True)
+    if not isinstance(result, xr.Dataset):
+        raise InputError(
+            f"it is {shown(result)}; plot takes a result, a trace, a class, or a measure's Dataset"
+        )
     for name, scale in (("xscale", xscale), ("yscale", yscale)):
         _checks.choice(name, "linear" if scale is None else scale, _SCALES)
     labels = checked_labels(labels, _dataset.nameable(result))

@@ -1,7 +1,8 @@
 """The look that all figures share where the user's style leaves it open, and files for print."""
 
 import io
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import matplotlib.style
+import numpy as np
+from matplotlib.axis import Axis
 from matplotlib.colors import is_color_like
 from matplotlib.figure import Figure
 from matplotlib.mathtext import MathTextParser
@@ -108,6 +111,15 @@ def escaped(text: str) -> str:
 
 def shortened(label: str, most: int = 40) -> str:
     return label if len(label) <= most else f"{label[: most - 1]}…"
+
+
+def name_ticks(axis: Axis, names: Sequence[Any] | np.ndarray, most: int = 16) -> None:
+    """Name the places 0, 1, and so on, or an even selection of `most` of them."""
+    places = range(0, len(names), math.ceil(len(names) / most))
+    texts = [shortened(str(names[place]), 16) for place in places]
+    is_crowded = axis.axis_name == "x" and sum(map(len, texts)) > 48  # type: ignore[attr-defined]
+    size = 6 if len(texts) >= 16 else 7 if len(texts) > 5 else 9
+    axis.set_ticks(places, texts, parse_math=False, fontsize=size, rotation=90 * is_crowded)
 
 
 def short_labels(values: Iterable[Any], most: int = 40) -> dict[Any, str]:

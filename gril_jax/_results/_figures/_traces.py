@@ -1,56 +1,35 @@
 """One run step by step, as a table and as a picture."""
 
 import json
-from typing import Any
+import textwrap
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from gril_jax._results._figures._style import (
-    COLOURS,
-    nth_pen,
-    shortened,
-)
-
-
-def draw_maze(ax: Axes, run: xr.Dataset, maze: dict[str, Any]) -> None:
-    cells, places = np.array(maze["cells"]), np.array(maze["places"])
-    grid = np.array([list(row) for row in maze["rows"]])
-    posterior = np.where(grid == "#", np.nan, 0)
-    posterior[tuple(places.T)] = np.nan_to_num(run["posterior"].isel(t=-1))
-    ax.imshow(
-        posterior, cmap=colormaps["Blues"].with_extremes(bad="0.25"), norm=PowerNorm(0.5, 0, 1)
-    )
-    path = cells[np.append(run["state"], run["observation"][-1])]
-    drift = np.linspace(-0.25, 0.25, len(path))[:, None]  # so that a path walked twice shows twice
-    ax.plot(*(path + drift).T[::-1], color=COLOURS[1], linewidth=1)
-    truth = places[run["member"].to_numpy() == run.attrs["truth"]]
-    for name, where, marker, colour in (
-        ("start", path[:1], "o", COLOURS[2]),
-        ("dispenser", truth, "*", COLOURS[4]),
-        ("trap", np.argwhere(grid == "T"), "x", "black"),
-    ):
-        if len(where):
-            ax.plot(*where.T[::-1], marker, color=colour, markersize=9, label=name)
-    ax.set(xticks=[], yticks=[])
-    ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, frameon=False, fontsize=8)
-
+from gril_jax._results._figures._classes import POSTERIOR
+from gril_jax._results._figures._scenes import draw_scene, sketch_in
+from gril_jax._results._figures._style import COLOURS, escaped, name_ticks, nth_pen, shortened
 
 _COLUMNS = 32  # the most members whose posterior a table or a picture shows
+_ARMS = 10  # the most whose posterior a picture shows
 _LINES = 100  # the most epochs that are marked across the panels
+_KEY_WIDTH = 90  # letters
+_TRUTH = COLOURS[2]
 
 
 def tabulate(trace: xr.Dataset) -> pd.DataFrame:
     """A row for each agent and step, with names for indices where the class has them."""
-    table = trace.drop_dims(set(trace.dims) - {"agent", "t"}).to_dataframe().reset_index()
+    by_step = trace.drop_dims(set(trace.dims) - {"agent", "t"}).drop_vars("probability_error")
+    table = by_step.to_dataframe().reset_index()
     laws = trace["probability"].to_numpy().reshape(len(table), -1)
     taken = pd.Series(laws[table.index, table["action"]], name="probability of the action")
+    error = trace["probability_error"].broadcast_like(trace["action"]).to_numpy().ravel()
     names = _labels(trace) | {"drawn": [*trace["member"].to_numpy(), ""]}  # −1 is for none
     for column in table.columns.intersection(names):
         table[column] = np.array(list(names[column]), dtype=object)[table[column]]
@@ -62,69 +41,203 @@ def tabulate(trace: xr.Dataset) -> pd.DataFrame:
     for k in range(trace.sizes.get("representation", 0)):
         weights = trace["representation_posterior"].isel(representation=k)
         posterior[f"posterior of representation {k}"] = weights.to_numpy().ravel()
-    return pd.concat([table, posterior.dropna(axis=1, how="all").round(9), taken], axis=1)
+    parts = [table, posterior.dropna(axis=1, how="all").round(9), taken]
+    return pd.concat(parts, axis=1).assign(**{"its standard error, at most": error})
+
+
+class Panels(NamedTuple):
+    """The panels that are drawn against the step, from the top down. All agents have the same."""
+
+    heights: dict[str, float]  # in inches
+    members: np.ndarray  # whose posterior is shown
+
+    @classmethod
+    def of(cls, trace: xr.Dataset) -> "Panels":
+        def has(name: str) -> bool:
+            return name in trace and bool(trace[name].notnull().any())
+
+        members = _leading(trace)
+        believes = bool(
+            has("posterior") or has("representation_posterior") or (trace["drawn"] >= 0).any()
+        )
+        heights = {
+            "member": believes * float(np.clip(0.9 + 0.25 * len(members), 1.6, 3.2)),
+            "mean": 2.6 * has("arm_mean"),
+            "hidden state": 1.4 * ("belief" in trace or sketch_in(trace).get("is_hidden", False)),
+            "action": 1.1,
+            "observation": 1.1 * bool(np.ptp(trace["observation"].values) > 0),
+            "reward": 1.1,
+            "regret": 1.1 * (has("regret") or has("realised_regret")),
+        }
+        return cls({name: height for name, height in heights.items() if height}, members)
+
+    def draw(self, axes: Sequence[Axes], run: xr.Dataset, *, named: bool = True) -> Any:
+        """One agent's run. Returns the image of its posterior, if it has that panel."""
+        image = None
+        for ax, name in zip(axes, self.heights, strict=True):
+            if name == "member":
+                image = _draw_posterior(ax, run, self.members)
+            elif name in _DRAWN_BY:
+                _DRAWN_BY[name](ax, run)
+            else:
+                _draw_series(ax, run, name)
+            ax.set_ylabel(name * named)
+        starts = run["t"][run["resampled"] & ~run["resampled"].all()] - 0.5  # unless all are
+        for ax in axes if len(starts) <= _LINES else axes[:1]:
+            top = 1 if len(starts) <= _LINES else 0.02
+            ax.vlines(starts, 0, top, "0.6", linewidth=0.5, transform=ax.get_xaxis_transform())
+        axes[-1].set_xlabel("step $t$")
+        axes[-1].xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        return image
+
+    def key(self, trace: xr.Dataset) -> str:
+        """What the marks mean, and what is left out."""
+        members, arms = trace.sizes["member"], trace.sizes["choice"]
+        epochs = (trace["resampled"] & ~trace["resampled"].all("t")).any()
+        notes = [
+            (epochs, "Grey lines start epochs."),
+            (
+                (trace["drawn"] >= 0).any(),
+                "Orange is the member followed, and green the truth.",
+            ),
+            (
+                "member" in self.heights and len(self.members) < members,
+                f"Only {len(self.members)} of the {members:,} members are shown.",
+            ),
+            (
+                "mean" in self.heights,
+                "Each arm has its posterior's mean and 95% band. Draws are dots; truths, dashes.",
+            ),
+            (
+                "mean" in self.heights and arms > _ARMS,
+                f"Only the {_ARMS} most pulled of {arms:,} arms are shown.",
+            ),
+            ("belief" in trace, "The hidden state is green, over the followed member's belief."),
+        ]
+        return textwrap.fill(" ".join(text for applies, text in notes if applies), _KEY_WIDTH)
+
+
+def title_of(trace: xr.Dataset) -> str:
+    return f"Run {trace.attrs['run']}, truth {shortened(trace.attrs['truth'])}."
 
 
 def draw_trace(figure: Figure, trace: xr.Dataset) -> Figure:
     """A column for each agent: its posterior and draws, its actions, percepts and rewards."""
     trace = trace if "agent" in trace.dims else trace.expand_dims("agent")
-    agents, labels, members = trace.sizes["agent"], _labels(trace), _leading(trace)
-    mazes = "maze" in labels
-    believes = any(trace[x].notnull().any() for x in trace if str(x).endswith("posterior"))
-    believes |= bool((trace["drawn"] >= 0).any())
-    series = ["action", *["observation"] * bool(np.ptp(trace["observation"].values)), "reward"]
-    epoch_starts = trace["resampled"] & ~trace["resampled"].all("t")  # unless every step is one
-    heights = [3.2] * believes + [1.1] * len(series)
-    size = (max(7, 4.2 * agents), sum(heights) + 0.6 * (not believes) + 3.5 * mazes)
+    agents, panels, mazes = (
+        trace.sizes["agent"],
+        Panels.of(trace),
+        sketch_in(trace)["kind"] == "maze",
+    )
+    heights = list(panels.heights.values())
+    size = (max(7, 4.2 * agents), sum(heights) + 0.8 + 3.5 * mazes)
     figure.set(size_inches=size, layout_engine="constrained")
     layout = figure.add_gridspec(1 + mazes, 1, height_ratios=[3.5, sum(heights)][1 - mazes :])
-    panels = layout[-1].subgridspec(len(heights), agents, height_ratios=heights)
-    grid: Any = panels.subplots(sharex=True, sharey="row", squeeze=False)
+    cells = layout[-1].subgridspec(len(heights), agents, height_ratios=heights)
+    grid: Any = cells.subplots(sharex=True, squeeze=False)
     maps = layout[0].subgridspec(1, agents)
     for column, axes in enumerate(grid.T):
         run = trace.isel(agent=column)
         if mazes:
-            draw_maze(figure.add_subplot(maps[column]), run, labels["maze"])
-        image = _draw_posterior(axes[0], run, members) if believes else None
-        for ax, name in zip(axes[-len(series) :], series, strict=True):
-            values = run[name].to_numpy()
-            if name in labels:  # percepts that differ only in their reward share a row
-                texts = list(dict.fromkeys(labels[name]))
-                values = np.array([texts.index(text) for text in labels[name]])[values]
-            ax.plot(run["t"], values, ".", markersize=3, color=COLOURS[0], rasterized=True)
-            if name in labels and len(set(labels[name])) <= 8:
-                _name_ticks(ax, texts)
-            elif name != "reward":
-                ax.yaxis.set_major_locator(MaxNLocator(4, integer=True))
-            ax.set_ylabel(name if column == 0 else "")
-            ax.margins(y=0.15)
-        starts = run["t"][epoch_starts.isel(agent=column)] - 0.5
-        for ax in axes if len(starts) <= _LINES else axes[:1]:
-            top = 1 if len(starts) <= _LINES else 0.02
-            ax.vlines(starts, 0, top, "0.6", linewidth=0.5, transform=ax.get_xaxis_transform())
+            draw_scene(figure.add_subplot(maps[column]), run)(run.sizes["t"] - 1)
+        image = panels.draw(axes, run, named=column == 0)
         axes[0].set_title(shortened(str(run["agent"].item())), parse_math=False)
-        axes[-1].set_xlabel("step $t$")
     if image:
-        grid[0, 0].set_ylabel("member")
         figure.colorbar(image, ax=grid[0], label="posterior", ticks=[0, 0.1, 0.5, 1], pad=0.01)
-    title = f"Run {trace.attrs['run']}, truth {shortened(trace.attrs['truth'])}."
-    title += " Grey lines start epochs." * bool(epoch_starts.any())
-    title += " Orange marks the member that is followed." * bool((trace["drawn"] >= 0).any())
+    title = f"{title_of(trace)}\n{panels.key(trace)}".strip()
     figure.suptitle(title, fontsize=10, parse_math=False)
     return figure
 
 
+def label_of(run: xr.Dataset, name: str, value: Any) -> str:
+    """The user's own word for a value of the `action`, `observation` or `state`."""
+    labels = _labels(run).get(name)
+    return str(labels[int(value)]) if labels else f"{value:.4g}"
+
+
+def _draw_series(ax: Axes, run: xr.Dataset, name: str) -> None:
+    """Labels that are numbers stand at their values. Others get a row each, if they occur."""
+    values, labels = run[name].to_numpy(), np.array(list(_labels(run).get(name, ())), dtype=object)
+    numbers = pd.to_numeric(pd.Series(labels), errors="coerce").to_numpy()
+    if len(labels) and not np.isfinite(numbers).all():
+        texts = pd.unique(labels if len(set(labels)) <= 8 else labels[np.unique(values)])
+        values = pd.Index(texts).get_indexer(labels[values])
+        name_ticks(ax.yaxis, texts, most=8)
+        ax.set_ylim(-0.5, len(texts) - 0.5)
+    else:
+        values = numbers[values] if len(labels) else values
+        ax.yaxis.set_major_locator(MaxNLocator(4, integer=bool(np.all(values % 1 == 0))))
+        ax.margins(y=0.15)
+    ax.plot(run["t"], values, ".", markersize=3, color=COLOURS[0], rasterized=True)
+
+
+def _draw_regret(ax: Axes, run: xr.Dataset) -> None:
+    regret = run["regret" if "regret" in run else "realised_regret"].dropna("t")
+    ax.plot(regret["t"], regret, color=COLOURS[0], linewidth=1)
+
+
+def _strip(ax: Axes, run: xr.Dataset, weights: xr.DataArray) -> Any:
+    """A row of shades for each of some `weights`."""
+    t = run["t"].to_numpy()
+    extent = (t[0] - 0.5, t[-1] + 0.5, -0.5, weights.shape[1] - 0.5)
+    style: Any = {"origin": "lower", "aspect": "auto", "interpolation": "nearest", **POSTERIOR}
+    return ax.imshow(weights.to_numpy().T, extent=extent, **style)
+
+
+def _draw_hidden(ax: Axes, run: xr.Dataset) -> None:
+    states = run.sizes.get("hidden", int(run["state"].max()) + 1)
+    if "belief" in run:
+        _strip(ax, run, run["belief"])
+    dots: Any = {
+        "markersize": 5,
+        "markeredgecolor": "white",
+        "markeredgewidth": 0.3,
+        "rasterized": True,
+    }
+    ax.plot(run["t"], run["state"], ".", color=_TRUTH, **dots)
+    name_ticks(ax.yaxis, list(_labels(run).get("state", range(states))), most=8)
+
+
+def _draw_arms(ax: Axes, run: xr.Dataset) -> None:
+    t, pulls = run["t"], np.bincount(run["action"], minlength=run.sizes["choice"])
+    if run["arm_mean"].isnull().all():
+        _say(ax, "no posterior over each arm's mean")
+        return
+    for k, arm in enumerate(np.sort(np.argsort(-pulls, kind="stable")[:_ARMS])):
+        own, colour = run.isel(choice=arm), nth_pen(k)["color"]
+        name = escaped(shortened(label_of(run, "action", arm), 16))
+        ax.plot(t, own["arm_mean"], color=colour, linewidth=1, label=f" {name}")
+        ax.fill_between(
+            t,
+            own["arm_low"],
+            own["arm_high"],
+            color=colour,
+            alpha=0.12,
+            linewidth=0,
+            rasterized=True,
+        )
+        ax.plot(t, own["true_mean"], "--", color=colour, linewidth=0.7)
+        if "drawn_mean" in own:
+            ax.plot(
+                t,
+                own["drawn_mean"],
+                ".",
+                color=colour,
+                markersize=min(2, 600 / len(t)),
+                alpha=0.6,
+                rasterized=True,
+            )
+    ax.legend(
+        ncols=5, fontsize=7, loc="lower right", frameon=True, columnspacing=0.8, handlelength=1
+    )
+
+
+_DRAWN_BY = {"mean": _draw_arms, "hidden state": _draw_hidden, "regret": _draw_regret}
+
+
 def _draw_posterior(ax: Axes, run: xr.Dataset, members: Any) -> Any:
     t, drawn = run["t"].to_numpy(), run["drawn"].to_numpy()
-    image = ax.imshow(
-        run["posterior"].isel(member=members).to_numpy().T,
-        extent=(t[0] - 0.5, t[-1] + 0.5, -0.5, len(members) - 0.5),
-        origin="lower",
-        aspect="auto",
-        interpolation="nearest",
-        cmap="Blues",
-        norm=PowerNorm(0.5, 0, 1),
-    )
+    image = _strip(ax, run, run["posterior"].isel(member=members))
     seen = np.isin(drawn, members)
     ax.plot(t[seen], np.searchsorted(members, drawn[seen]), "s", markersize=1.5, color=COLOURS[1])
     if "representation" in run.dims and run["representation_posterior"].notnull().any():
@@ -134,16 +247,16 @@ def _draw_posterior(ax: Axes, run: xr.Dataset, members: Any) -> Any:
         own.set_ylim(-0.02, 1.02)
         own.legend(title="posterior of representation", ncols=4, fontsize=8, title_fontsize=8)
     elif run["posterior"].isnull().all():
-        ax.text(
-            0.5, 0.5, "no posterior over members", ha="center", color="0.4", transform=ax.transAxes
-        )
-    _name_ticks(ax, run["member"].to_numpy()[members])
+        _say(ax, "no posterior over members")
+    names = run["member"].to_numpy()[members]
+    name_ticks(ax.yaxis, names, most=_COLUMNS)
+    for place in np.flatnonzero(names == run.attrs["truth"]):
+        ax.get_yticklabels()[place].set(color=_TRUTH, fontweight="bold")
     return image
 
 
-def _name_ticks(ax: Axes, names: Any) -> None:
-    texts = [shortened(str(name), 16) for name in names]
-    ax.set_yticks(range(len(texts)), texts, parse_math=False, fontsize=9 if len(texts) < 16 else 6)
+def _say(ax: Axes, text: str) -> None:
+    ax.text(0.5, 0.5, text, ha="center", color="0.4", transform=ax.transAxes)
 
 
 def _labels(trace: xr.Dataset) -> dict[str, Any]:
