@@ -15,6 +15,7 @@ nav:
       - docs/precision.md
       - docs/figures.md
       - docs/sweeps.md
+      - docs/seeing.md
       - docs/trials.md
       - docs/large-studies.md
       - docs/gpu.md

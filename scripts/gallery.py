@@ -1,4 +1,4 @@
-"""Write docs/gallery.md, its figures and the tutorial's.
+"""Write docs/gallery.md, its figures, the tutorial's, and the gridworld's animation.
 
 `python scripts/gallery.py FOLDER` runs each example into FOLDER, unless it is there already.
 """
@@ -12,6 +12,8 @@ import sys
 from pathlib import Path
 
 from PIL import Image
+
+import gril_jax
 
 DOCS = Path(__file__).parent.parent / "docs"
 INTRODUCTION = """# Gallery
@@ -72,7 +74,15 @@ def draw_tutorial() -> None:
     subprocess.run([sys.executable, "-c", "".join(blocks)], cwd=DOCS / "tutorial", check=True)
 
 
+def film_gridworld() -> None:
+    maze, agent = gril_jax.envs.gridworld(), gril_jax.agents.Thompson()
+    discount = gril_jax.discounts.Geometric(0.8)
+    steps = gril_jax.trace(maze, agent, discount=discount, steps=90, run=26, repeats=0)
+    gril_jax.animate(steps).save(DOCS / "gridworld.gif", dpi=75)
+
+
 if __name__ == "__main__":
     draw_tutorial()
+    film_gridworld()
     sections = [section(name, options, Path(sys.argv[1])) for name, options in OPTIONS.items()]
     (DOCS / "gallery.md").write_text("\n".join([INTRODUCTION, *sections]), encoding="utf-8")
