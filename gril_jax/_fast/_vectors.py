@@ -54,6 +54,11 @@ def _under_vmap(
     return differentiable
 
 
+def run_by_run(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which `vmap` calls for one run after another. The `jit` holds its constants."""
+    return jax.custom_batching.sequential_vmap(jax.jit(function))  # noqa: TID251
+
+
 def runs_last(function: Callable[..., Any], shared: int = 0) -> Callable[..., Any]:
     """Turn a function of arrays whose last axis is the runs into one for a single run.
 

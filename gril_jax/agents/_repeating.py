@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import sequential_vmap
 from jaxtyping import Float, Int
 
 from gril_jax._core._records import Array, Index, static
 from gril_jax._fast._random import Key, split
-from gril_jax._fast._vectors import computed_once
+from gril_jax._fast._vectors import computed_once, run_by_run
 from gril_jax._tallies import Memory
 from gril_jax.agents._conjugate import shows_arms
 from gril_jax.agents._feedback import Around, Waiting
@@ -101,4 +100,4 @@ def _counted(action: Callable[[Actor, Memory, Index, Key], Index], *run: Any) ->
         none = jnp.zeros(repeating.shape[1], jnp.int32)
         return lax.fori_loop(jnp.int32(0), jnp.int32(repeating.rounds), add, none)
 
-    return sequential_vmap(count)(*run)
+    return run_by_run(count)(*run)
