@@ -79,7 +79,7 @@ class Repeating(Around):
 
 
 def _at_once(actor: Actor, memory: Memory, t: Index, key: Key) -> Index:
-    return actor.act(memory, t, key)[1]
+    return jnp.int32(actor.act(memory, t, key)[1])  # a user's may be a number of any type
 
 
 def _after_a_draw(actor: Actor, memory: Memory, t: Index, key: Key) -> Index:

@@ -42,6 +42,8 @@ def test_an_impossible_action_is_an_error(call, action):
 def test_an_action_is_one_number_of_any_type():
     result = gril.simulate(ARMS, Given(lambda _: Late(np.array(0.0))), **RUN)
     np.testing.assert_allclose(result["regret"].sel(t=300), 0.3)
+    trace = gril.trace(ARMS, Given(lambda _: Late(np.array(0.0))), steps=9, repeats=8)
+    assert (trace["probability"].max("choice") == 1).all()
     with pytest.raises(gril.InputError, match=r"its action has shape \[1\]"):
         gril.simulate(ARMS, Given(lambda _: Late(np.array([0]))), **RUN)
 
