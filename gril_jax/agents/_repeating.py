@@ -52,7 +52,8 @@ class Repeating(Around):
             means = means.at[self._row(t)].set(belief.drawn_means(rho, shown.place))
         return Waiting(own, Repeats(counts, means, jnp.int32(t)))
 
-    def act(self, memory: Waiting, t: Index, key: Key) -> tuple[Waiting, Index]:
+    def act(self, memory: Waiting, t: Index, key: Key) -> tuple[Waiting, Any]:
+        """The action goes on as it came, since the engine checks a user's."""
         (before, repeats), row = memory, self._row(t)
         own, action = self.actor.act(before, t, key)
         drew = repeats.last_draw == t
