@@ -44,10 +44,12 @@ _REPEATS = 10_000  # of a draw, which give a standard error of at most 0.005
 _SURE_STEPS = 10_000  # on arms, a trace of up to so many steps always has those repeats
 _SECONDS, _PILOT_STEPS = 5.0, 128  # otherwise one agent's take this long, as its first steps show
 _ROUND_BYTES = 2**22  # of the repeats that are taken at once
-_AXES = {
+_ALWAYS = {
     **dict.fromkeys(["state", "action", "observation", "reward", "resampled", "drawn"], ()),
     "posterior": ("member",),
     "probability": ("choice",),
+}
+_AXES = _ALWAYS | {  # these others are left out of a trace where they are all NaN
     **dict.fromkeys(["regret", "realised_regret"], ()),
     **dict.fromkeys(["true_mean", "arm_mean", "arm_low", "arm_high", "drawn_mean"], ("choice",)),
     "belief": ("hidden",),
@@ -172,11 +174,10 @@ class _Tracer(NamedTuple):
         if (counts := columns.pop("counts", None)) is not None and repeats:
             columns["probability"] = counts / counts.sum(axis=1, keepdims=True)
         columns = self._completed(columns, actor, optimum)
-        always = list(_AXES)[:8]
         variables = {
             name: (("t", *axes), columns[name])
             for name, axes in _AXES.items()
-            if name in always or not np.isnan(columns.get(name, np.nan)).all()
+            if name in _ALWAYS or not np.isnan(columns.get(name, np.nan)).all()
         }
         steps = xr.Dataset(variables | {"probability_error": error})
         places = {axis: np.arange(size) + (axis == "t") for axis, size in steps.sizes.items()}

@@ -1,7 +1,6 @@
 """The commands of `gril`. Those that read results run no code of the user's."""
 
 import dataclasses
-import functools
 import json
 import re
 from collections.abc import Iterator
@@ -114,14 +113,12 @@ def trace(
     if agent is not None:
         chosen = experiment.agents[_checks.choice("agent", agent, experiment.agents)]
         experiment = dataclasses.replace(experiment, agents={agent: chosen})
-    compute = functools.cache(
-        inside(source.title)(lambda: trace_run(experiment, run, until, repeats))
-    )
+    compute = inside(source.title)(lambda: trace_run(experiment, run, until, repeats))
     with showing_planning(quiet=False):
-        commit_trace(out, digest, compute, overwrite=overwrite)
+        steps = commit_trace(out, digest, compute, overwrite=overwrite)
     print(printable(f"Wrote {out / 'trace.csv'} and {out / 'trace.png'}"))
     if animate:
-        _animation.animate(compute()).save(animate)
+        _animation.animate(steps).save(animate)
         first, *others = experiment.agents
         print(
             printable(f"Wrote {animate}" + f", of {first}; --agent chooses another" * bool(others))

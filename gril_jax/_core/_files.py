@@ -40,6 +40,13 @@ def atomic(path: Path) -> Iterator[Path]:
             os.close(nameless)
 
 
+def write_whole(path: Path, content: bytes) -> None:
+    """Write it atomically, and make its folder if there is none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as partial:
+        partial.write_bytes(content)
+
+
 def flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())

@@ -46,7 +46,7 @@ Leaf: TypeAlias = Callable[[Float[Array, " M"], Filter], Real]
 
 _USUAL_SIZE = 150_000  # numbers at the deepest level of a tree
 _NODE = 32  # a node's overhead, counted as so many numbers
-_LARGEST_SIZE = 2**25
+LARGEST_TREE = 2**25  # of one run's tree, in numbers
 
 
 def action_values(
@@ -106,10 +106,10 @@ def choose_depth(form: Form, depth: int | None, *, leaves: bool = False) -> int:
     usual = _USUAL_SIZE / (1 + 2 * leaves)
     fits = [d for d in range(1, DEEPEST + 1) if tree_size(form, d) <= usual]
     depth = depth or max(fits, default=1)
-    if depth > 1 and tree_size(form, depth) > _LARGEST_SIZE:
+    if depth > 1 and tree_size(form, depth) > LARGEST_TREE:
         raise InputError(
             f"depth is {depth}, and its tree would hold {tree_size(form, depth):,} numbers for "
-            f"each run; the limit is {_LARGEST_SIZE:,}. With simulations, an agent samples the tree"
+            f"each run; the limit is {LARGEST_TREE:,}. With simulations, an agent samples the tree"
         )
     return depth
 

@@ -34,14 +34,13 @@ from gril_jax._fast._random import (
 from gril_jax._fast._vectors import across, computed_once, count, larger, runs_last, times_vector
 from gril_jax.envs._model import Filter, Form
 from gril_jax.planning import _search
-from gril_jax.planning._search import Search, Utility
+from gril_jax.planning._search import LARGEST_TREE, Search, Utility
 
 Keys: TypeAlias = Callable[[Index], Key]  # a path's, by number
 
 DEEPEST, MOST_SIMULATIONS = 256, 10**6
 _USUAL_DEPTH = 6
 _EXPLORATION = math.sqrt(2)  # C
-_LARGEST_SIZE = 2**25  # of one run's tree, in numbers
 
 
 class _Simulator(Record, ABC):
@@ -120,10 +119,10 @@ class Uct(Search):
     @classmethod
     def of(cls, form: Form, depth: int | None, simulations: int) -> Self:
         search = cls(form, depth or _USUAL_DEPTH, simulations, np.array(form.reward_range(), float))
-        if search.size > _LARGEST_SIZE:
+        if search.size > LARGEST_TREE:
             raise InputError(
                 f"simulations is {simulations:,}, and its tree would hold {search.size:,} numbers "
-                f"for each run; the limit is {_LARGEST_SIZE:,}"
+                f"for each run; the limit is {LARGEST_TREE:,}"
             )
         return search
 

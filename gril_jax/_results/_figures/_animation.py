@@ -18,7 +18,7 @@ from PIL import Image
 
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError, shown
-from gril_jax._core._files import atomic
+from gril_jax._core._files import write_whole
 from gril_jax._core._progress import is_watched, progress_bar
 from gril_jax._results import _dataset
 from gril_jax._results._figures import _graphs
@@ -145,9 +145,7 @@ class RunAnimation(FuncAnimation):
                 first.save(
                     drawn, "gif", save_all=True, append_images=others, comment=_MAKER, **timing
                 )
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic(path) as partial:
-                partial.write_bytes(drawn.getvalue())
+            write_whole(path, drawn.getvalue())
 
     def _repr_html_(self) -> str:
         """In a frame of its own, so that its style and its script reach nothing else."""

@@ -38,7 +38,7 @@ def _in_maze(ax: Axes, run: xr.Dataset, maze: dict[str, Any]) -> Show:
     posterior, drawn = run["posterior"].to_numpy(), run["drawn"].to_numpy()
     cells, places = np.array(maze["cells"])[:, ::-1], np.array(maze["places"])[:, ::-1]
     path = cells[np.append(run["state"], run["observation"][-1])]
-    drift = np.linspace(-0.25, 0.25, len(path))[:, None]  # so that a path walked twice shows twice
+    path = path + np.linspace(-0.25, 0.25, len(path))[:, None]  # so that a way walked twice shows
     follows = (drawn >= 0) & (posterior.shape[1] == len(places))
     (walked,) = ax.plot([], [], color=_AGENT, linewidth=1)
     (agent,) = ax.plot([], [], "o", color=_AGENT, markersize=7, label="agent", zorder=4)
@@ -49,8 +49,8 @@ def _in_maze(ax: Axes, run: xr.Dataset, maze: dict[str, Any]) -> Show:
 
     def show(i: int) -> None:
         image.set_data(maze_shades(maze, posterior[i]))
-        walked.set_data(*(path + drift)[: i + 2].T)
-        agent.set_data(*(path + drift)[[i + 1]].T)
+        walked.set_data(*path[: i + 2].T)
+        agent.set_data(*path[[i + 1]].T)
         goal.set_data(*places[drawn[[i]][follows[[i]]]].T)
 
     return show

@@ -19,7 +19,7 @@ from matplotlib.rcsetup import cycler
 
 from gril_jax._core import _checks
 from gril_jax._core._errors import InputError, shown
-from gril_jax._core._files import atomic
+from gril_jax._core._files import write_whole
 from gril_jax._results._tables import latex
 
 # Okabe and Ito's, and five more that stay at least as far apart (16 in CIELAB) under simulated
@@ -166,8 +166,6 @@ def styled(style: str | None) -> Iterator[None]:
 
 def write_figure(figure: Figure, path: Path) -> None:
     suffix, dpi = path.suffix.lower(), 300 if is_default("savefig.dpi") else None
-    path.parent.mkdir(parents=True, exist_ok=True)
     with mpl.rc_context(_SETTINGS), io.BytesIO() as drawn:  # first, since drawing is the slow part
         figure.savefig(drawn, format=suffix[1:], dpi=dpi, metadata=_METADATA[suffix])
-        with atomic(path) as partial:
-            partial.write_bytes(drawn.getvalue())
+        write_whole(path, drawn.getvalue())

@@ -140,7 +140,7 @@ def commit_sweep(
 
 def commit_trace(
     out: Path, digest: str, compute: Callable[[], xr.Dataset], *, overwrite: bool
-) -> None:
+) -> xr.Dataset:
     """Claim `out`, and write a trace there. It never replaces its experiment's result."""
     from matplotlib.figure import Figure  # slow to import
 
@@ -151,6 +151,7 @@ def commit_trace(
         with folder.staged() as stage:
             _text.write_csv(tabulate(trace), stage / "trace.csv")
             draw_trace(Figure(), trace).savefig(stage / "trace.png", dpi=150)
+    return trace
 
 
 @functools.cache
