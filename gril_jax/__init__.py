@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from gril_jax._tracing import trace
     from gril_jax._tuning._tune import tune_prior
 
-__version__ = "0.8.0"
+__version__ = "0.8.1"
 
 __all__ = [
     "InputError",

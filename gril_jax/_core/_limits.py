@@ -19,6 +19,8 @@ FILE_BYTES = 2**28
 REWARD = 1e100  # the largest |reward|, so that the variance of a total stays finite
 GAUSSIAN = 1e30  # the largest mean, feature, standard deviation, or inverse of one
 
+_SURELY_FREE = 2**22  # bytes. Asking the system takes a millisecond, which small work would feel
+
 # For cgroups v2 and v1: the files of the memory limit and usage, and the keys in memory.stat of the
 # file cache, which counts as usage but can be reclaimed.
 _MEMORY_FILES = {
@@ -57,7 +59,7 @@ def memory() -> int:
 
 def check_memory(what: str, size: float, advice: str) -> None:
     """Refuse work that needs `size` bytes if the machine does not have them free."""
-    if size > (free := memory()):
+    if size > _SURELY_FREE and size > (free := memory()):
         needed, left = format_bytes(size), format_bytes(free)
         raise InputError(f"{what} would need {needed} of memory, and {left} is free; {advice}")
 

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy.linalg import lu_factor, lu_solve
 from scipy.sparse import csr_array, eye_array
 from scipy.sparse.linalg import bicgstab, splu
 
 from gril_jax.planning._plan import EPS
 
 FEW_STATES = 400  # of a chain that is always solved by factorising
+_DENSE = 100  # up to so many, a sparse matrix costs more to set up than a dense one to factorise
 _KRYLOV_STEPS = 60
 _SLOW = 0.004  # below this weight, sweeps alone take too long to converge
 _MOST_POLICIES = 1000
@@ -45,6 +47,9 @@ class Chain(NamedTuple):
         is_cheap = is_cheap_to_factorise(self.moves)
         if not (is_cheap or insist or weight < _SLOW):
             return None
+        if len(guess) <= _DENSE:  # the transpose's diagonal dominates, so no row is exchanged
+            factors = lu_factor((np.eye(len(guess)) - (1 - weight) * self.moves.toarray()).T)
+            return lu_solve(factors, weight * self.reward, trans=1)
         system = eye_array(len(guess), format="csr") - (1 - weight) * self.moves
         if not is_cheap:
             with np.errstate(all="ignore"):

@@ -35,8 +35,10 @@ class DensePlan(Plan):
     def action(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Index:
         alphas, actions = (pick(x, self._slot(t), member) for x in self.now[:2])
         values = across(jnp.add, alphas * self._own(member, pick(filter, member))[None], 1)[:, 0]
-        good = values >= computed_once(self._least_tied(values, t))
-        return jnp.min(jnp.where(good, actions, self.model.reward.shape[1] - 1))
+        values = computed_once(values)
+        good = values >= computed_once(self._least_tied(across(jnp.maximum, values, 0), t))
+        first = across(jnp.minimum, jnp.where(good, actions, self.model.reward.shape[1] - 1), 0)
+        return computed_once(first[0])
 
     def tied(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Bool[Array, " A"]:
         """The best actions by one step of lookahead. Each earns at least the lower bound."""

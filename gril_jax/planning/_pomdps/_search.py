@@ -8,6 +8,7 @@ interpolation, and the points of the rows with the largest shares become nodes. 
 best action by the upper bound, and also that by the lower bound, which is the one that is taken.
 """
 
+import copy
 import itertools
 import math
 import time
@@ -108,12 +109,21 @@ class Search:
         self._explore = _EXPLORE * off_policy
         self._roots = len(member.width if off_policy else member.starts)  # the nodes that count
         self._estimates = self.bounds.upper  # as costs for the next interpolation
+        self._choice: Choice | None = None  # of the last round
         self._depth = 0  # how many steps of a finite horizon are swept
         self._rng = np.random.default_rng(0)
+
+    def continued(self) -> "Search":
+        """A copy, to be refined further for the beliefs that the start leads to."""
+        member = self.graph.member
+        search = copy.deepcopy(self, {id(member): member})
+        search._explore, search._roots = 0.0, len(member.starts)
+        return search
 
     def stationary(self, weight: float, precision: float, budget: Budget) -> None:
         """Refine for a geometric discount with λ = `weight`."""
         graph, revealed = self.graph, self.graph.member.revealed_q(weight)
+        earlier = self._choice
         self.bounds, self.weight = graph.first_bounds(revealed), weight
         self._estimates, settled = self.bounds.upper, False
 
@@ -130,14 +140,14 @@ class Search:
             settled = settled or self._tighten_informed(precision)
             if rounds == 1:
                 self._try(self._hopeful(revealed), sweeps())
+                if earlier:  # the best controller of the last stage is a good start
+                    self._try(earlier, sweeps())
                 self._try(graph.choose(self.bounds.alphas, weight), sweeps())
             if rounds.bit_count() == 1:
                 self._follow_trails(revealed, precision, budget, is_first=rounds == 1)
             self._interpolate()
-            for _ in range(_IMPROVEMENTS):
-                self._try(graph.choose(self.bounds.alphas, weight), sweeps())
+            choice = self._improve(sweeps())
             self._tighten_upper(sweeps())
-            choice = graph.choose(self.bounds.alphas, weight)
             steps = [self._step(self.bounds, choice, weight)] * min(sweeps(), _FLOW_STEPS)
             shares = self._gap_shares(steps, np.eye(1, len(steps))[0])
             return _Round(self._gap(self.bounds), shares, choice)
@@ -254,6 +264,7 @@ class Search:
             with budget.spend(lambda: work() + graph.hull_cost()):
                 gap, shares, choice = solve(rounds)
             self.gap = max(gap, shares.sum() * self._explore)
+            self._choice = choice
             _progress.remark(f"{len(graph):,} beliefs")
             if self.gap <= precision or not budget.allows(
                 _GROWTH**2 * (work() + graph.hull_cost())
@@ -317,6 +328,18 @@ class Search:
         """Go to the nearest node, and act by the MDP's Q. If states are seen, that is optimal."""
         actions = self.graph.at_nodes(revealed).argmax(axis=1)
         return self.graph.choose(self.graph.nearness(), self.weight)._replace(actions=actions)
+
+    def _improve(self, sweeps: int) -> Choice:
+        """Some policy iteration on the lower bound. Returns the greedy choice after it."""
+        graph = self.graph
+        choice = graph.choose(self.bounds.alphas, self.weight)
+        for _ in range(_IMPROVEMENTS):
+            before = self.bounds.alphas
+            self._try(choice, sweeps)
+            if np.allclose(self.bounds.alphas, before, rtol=1e-14, atol=1e-14):
+                break
+            choice = graph.choose(self.bounds.alphas, self.weight)
+        return choice
 
     def _try(self, choice: Choice, sweeps: int) -> None:
         """Evaluate a controller. A node keeps the α-vector that is best at its belief."""

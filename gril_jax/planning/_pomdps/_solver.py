@@ -90,7 +90,7 @@ class PomdpSolver(Solver):
         comparator.search()
         if not comparator.is_tight and (planner := self._plan_to_match):
             controller = planner.controller(truth)
-            comparator.include(planner.search(truth).graph, [controller[0]] if controller else [])
+            comparator.improve_on(planner.search(truth), [controller[0]] if controller else [])
         return comparator
 
     @cached_property

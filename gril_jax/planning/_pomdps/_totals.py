@@ -82,10 +82,23 @@ class Comparator:
                 return
             if not math.isnan(search.weight):
                 controllers.append(search.controller(precision, self._work / 16)[0])
-        self.include(search.graph, controllers)
+        self._include(search.graph, controllers)
 
     @on_one_thread
-    def include(self, graph: Graph, controllers: Sequence[Controller]) -> None:
+    def improve_on(self, plan: Search, controllers: Sequence[Controller]) -> None:
+        """Tighten `totals` with a plan's `controllers`, and with more of the plan's own search.
+
+        Its discount's values settle much sooner than the whole run's, so its beliefs are better.
+        """
+        search = plan.continued()
+        if not math.isnan(search.weight) and search.gap > self._precision:
+            cost, nodes = search.graph.cost(), len(search.graph)
+            search.room = Room(cost + self._work / 100, nodes=nodes + self._most / 2)
+            search.stationary(search.weight, self._precision, Budget(work=self._work))
+            controllers = [*controllers, search.controller(self._precision, self._work / 16)[0]]
+        self._include(search.graph, controllers)
+
+    def _include(self, graph: Graph, controllers: Sequence[Controller]) -> None:
         """Tighten `totals` with these beliefs, and controllers that have the first of them."""
         affordable = max(int(self._work / 4 / graph.cost()), _SEARCHED)
         self._sweep(graph, min(int(self._checkpoints[-1]), affordable), controllers)
