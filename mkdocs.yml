@@ -36,6 +36,7 @@ nav:
       - docs/paper.md
       - docs/comparisons.md
       - docs/performance.md
+      - docs/algorithm.md
       - docs/architecture.md
   - API reference:
       - docs/api/index.md

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import xarray as xr
 
-from gril_jax._core._devices import describe, devices
+from gril_jax._compiling._devices import describe, devices
 
 CORES = len(psutil.Process().cpu_affinity())
 

@@ -11,7 +11,7 @@ import jax
 from workloads import Job, workloads
 
 import gril_jax as gril
-from gril_jax._core._compiling import timed
+from gril_jax._compiling._jit import timed
 from gril_jax._study._execute import Pool, complete
 from gril_jax.agents import Thompson
 

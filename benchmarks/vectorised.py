@@ -9,7 +9,7 @@ from plain_trees import context_tree
 from workloads import features_of
 
 from gril_jax.agents import Problem
-from gril_jax.agents._contexts import Alphabet
+from gril_jax.agents._sampling._contexts import Alphabet
 
 
 def contexts(job):

@@ -8,7 +8,7 @@ Names are imported on first use, so that the command line starts without JAX.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gril_jax._core._errors import InputError
+from gril_jax._base._errors import InputError
 
 if TYPE_CHECKING:
     from gril_jax import agents, discounts, envs, functional, measures, metrics, planning, samplers

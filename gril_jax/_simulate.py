@@ -13,25 +13,28 @@ import jax.numpy as jnp
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from gril_jax._core import _checks
-from gril_jax._core._checks import check_shape
-from gril_jax._core._compiling import afresh
-from gril_jax._core._devices import on_device
-from gril_jax._core._errors import InputError, needs_extra, shown
-from gril_jax._core._progress import is_watched, progress_bar, showing_planning
-from gril_jax._core._records import Index, is_built_in, wholes
+from gril_jax._base import _checks
+from gril_jax._base._arrays import Index
+from gril_jax._base._checks import check_shape
+from gril_jax._base._errors import InputError, needs_extra, shown
+from gril_jax._base._progress import is_watched, progress_bar, showing_planning
+from gril_jax._base._records import is_built_in
+from gril_jax._base._timelines import wholes
+from gril_jax._compiling._devices import on_device
+from gril_jax._compiling._jit import afresh
 from gril_jax._engine import _reference
-from gril_jax._engine._reference import Run, Setup
+from gril_jax._engine._run import Run, Setup
 from gril_jax._fast._random import Key, halves
 from gril_jax._study import _experiment
 from gril_jax._study._execute import Display, Pool, complete, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._tallies import Memory, Step
-from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Agent, prepared
+from gril_jax.agents._protocol._agent import Agent
+from gril_jax.agents._protocol._preparing import prepared
+from gril_jax.agents._protocol._problem import Problem
 from gril_jax.discounts._discount import Discount
-from gril_jax.envs._class import EnvironmentClass
-from gril_jax.envs._model import World
+from gril_jax.envs._class import EnvironmentClass, RandomFamily
+from gril_jax.envs._forms._model import World
 from gril_jax.metrics._protocol import Metric
 
 
@@ -162,7 +165,7 @@ def interaction(
         raise InputError(f"agent is {shown(agent)}; it must be one agent")
     experiment = Experiment.of(environments, agent, steps=steps, discount=discount)
     made, last = experiment.environments, experiment.steps
-    if made.is_random:
+    if isinstance(made, RandomFamily):
         raise InputError(
             "interaction takes a finite class, and this one draws a member for each run"
         )
@@ -181,7 +184,7 @@ def interaction(
         _require_x64()
         t = jnp.minimum(state.t, last)
         run, resampled = _reference.resample_if_due(setup, state.run, t)
-        run, seen = _reference.step(setup, run, t, jnp.asarray(resampled))
+        run, seen = _reference.tallied_step(setup, run, t, jnp.asarray(resampled))
         sound = (state.t <= last) & (run.truth >= 0) & (run.truth < len(made))
         sound &= run.fault is None or run.fault.kind == 0
         reward = jnp.where(sound, seen.reward, jnp.nan)

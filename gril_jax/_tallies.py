@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._core import _records
-from gril_jax._core._errors import InputError
-from gril_jax._core._records import NEVER, Array, Flag, HostSeries, Index, Pieces, Real, Record
+from gril_jax._base._arrays import NEVER, Array, Flag, Index, Real, flat_index, pick, size_of
+from gril_jax._base._errors import InputError
+from gril_jax._base._records import Record
+from gril_jax._base._timelines import HostSeries, Pieces
 from gril_jax._fast._random import Key
 from gril_jax._fast._vectors import count, count_arm
-from gril_jax.envs._model import Model, Percept, World, is_bandit, state_in
-from gril_jax.envs._tabular import Tabular
+from gril_jax.envs._forms._model import Model, Percept, World, is_bandit, state_in
+from gril_jax.envs._forms._tabular import Tabular
 
 Count: TypeAlias = Any  # what a tally carries for one run: a pytree of arrays
 Memory: TypeAlias = Any  # what an agent carries for one run: a pytree of arrays of fixed shapes
@@ -81,7 +82,7 @@ def arm_gap(model: Any, truth: Index, world: World, t: Index, arm: Index) -> Rea
     if is_bandit(model):
         return model.action_gap(truth, world, t, arm)
     means = arm_means(model, truth, world, t)
-    gap = jnp.max(means) - _records.pick(means, arm)
+    gap = jnp.max(means) - pick(means, arm)
     return jnp.where(gap > 1e-15 * jnp.abs(jnp.max(means)), gap, 0)
 
 
@@ -102,7 +103,7 @@ class Tally(Record, ABC):
 
     # Whether it tells identical actions apart, or reads a refuted member's state. Kernels may skip
     # both unless some tally does. A user's tally is assumed to.
-    watches: ClassVar[bool] = False
+    needs_full_state: ClassVar[bool] = False
     may_be_skimmed: ClassVar[bool] = False  # whether `Kernel.skim` leaves it unread
 
     def start(self, world: World) -> Count:
@@ -167,7 +168,7 @@ class OutcomeCounts(Absorbing):
         phase = self.form.phase(step.truth, step.t)
         outcome = (phase, step.world, step.action, step.percept.outcome)
         add = count_arm if self.form.states == 1 else count
-        return add(counts, _records.flat_index(self.form.probs.shape[1:], *outcome), 1)
+        return add(counts, flat_index(self.form.probs.shape[1:], *outcome), 1)
 
     def absorb(self, counts: Int[Array, " PSAB"], steps: CountedSteps) -> Int[Array, " PSAB"]:
         return counts + steps.counts.ravel()
@@ -181,7 +182,7 @@ class AtCheckpoints(HostSeries[Any]):
 
     def window(self, t: int) -> tuple[Pieces[Any], int]:
         """Up to 64 rows, padded to a fixed number so that other checkpoints need no recompiling."""
-        row_bytes = _records.size_of(self.rows) / len(self.checkpoints)
+        row_bytes = size_of(self.rows) / len(self.checkpoints)
         width = int(np.clip(_WINDOW_BYTES // row_bytes, 1, 64))
         first = int(np.searchsorted(self.checkpoints[:-1], t))
         places = np.minimum(first + np.arange(width), len(self.checkpoints) - 1)

@@ -11,13 +11,14 @@ import numpy as np
 import xarray as xr
 from scipy.special import betaincinv, ndtri
 
-from gril_jax._core import _checks, _limits
-from gril_jax._core._limits import power_of_two
-from gril_jax._core._records import Array, size_of, windows
-from gril_jax._core._settings import option, own_settings
+from gril_jax._base import _checks, _limits
+from gril_jax._base._arrays import Array, size_of
+from gril_jax._base._limits import power_of_two
+from gril_jax._base._settings import option, own_settings
+from gril_jax._base._timelines import windows
 from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine, compile_together
-from gril_jax._engine._reference import Setup
+from gril_jax._engine._run import Setup
 from gril_jax._engine._stacking import layout
 from gril_jax._fast._random import Key
 from gril_jax._results._dataset import OPAQUE, frame_steps
@@ -25,14 +26,15 @@ from gril_jax._study import _experiment
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
 from gril_jax._tallies import Step
-from gril_jax.agents._conjugate import BetaArms
-from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Agent, pace_of
-from gril_jax.agents._repeating import Repeating, Repeats
+from gril_jax.agents._protocol._actor import Actor, pace_of
+from gril_jax.agents._protocol._agent import Agent
+from gril_jax.agents._protocol._problem import Problem
+from gril_jax.agents._sampling._conjugate import BetaArms
+from gril_jax.agents._wrappers._repeating import Repeating, Repeats
 from gril_jax.discounts._discount import Discount
 from gril_jax.envs._class import EnvironmentClass
-from gril_jax.envs._model import Form, Model
-from gril_jax.envs._pomdp_forms import Pomdps
+from gril_jax.envs._forms._model import Form, Model
+from gril_jax.envs._forms._pomdp_forms import Pomdps
 from gril_jax.envs._sketches import has_arm_means, sketch_of
 from gril_jax.metrics._protocol import shapes_at_a_step
 from gril_jax.metrics._recording import Recorder, stated_law
@@ -110,10 +112,8 @@ def trace_run(experiment: Experiment, run: Any, until: Any, repeats: Any = None)
 
     with own_settings():
         study = Study(experiment)
-        problem, actors = study.problem, study.actors
-        if experiment.truths.is_random:
-            problem, actors = study.for_drawn(streams)
-            truth = "drawn for this run"
+        problem, actors = study.for_runs(streams)
+        truth = "drawn for this run" if study.draws_truths else truth
         if repeats is None and study.digest.endswith(OPAQUE):
             repeats = 0  # or a print in the agent's code would be repeated too
         if repeats is None and problem.has_arms and until <= _SURE_STEPS:

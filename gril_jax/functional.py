@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float, Int
 
-from gril_jax._core._checks import check_shape
-from gril_jax._core._errors import InputError
-from gril_jax._core._records import Array, Real, pick
+from gril_jax._base._arrays import Array, Real, pick
+from gril_jax._base._checks import check_shape
+from gril_jax._base._errors import InputError
 
 if TYPE_CHECKING:
     from gril_jax._simulate import interaction

@@ -13,11 +13,11 @@ import xarray as xr
 from jaxtyping import Int
 from numpy.typing import ArrayLike, NDArray
 
-from gril_jax._core import _checks
-from gril_jax._core._compiling import jit, timed
-from gril_jax._core._errors import InputError, needs_extra, shown
-from gril_jax._core._records import Array, Index, pick
-from gril_jax._core._settings import own_settings
+from gril_jax._base import _checks
+from gril_jax._base._arrays import Array, Index, pick
+from gril_jax._base._errors import InputError, needs_extra, shown
+from gril_jax._base._settings import own_settings
+from gril_jax._compiling._jit import jit, timed
 from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
 from gril_jax._fast._random import Key, Purpose, key_for
@@ -28,8 +28,8 @@ from gril_jax._study._experiment import Experiment, checked_checkpoints
 from gril_jax._study._sink import Sink
 from gril_jax.agents import Actor, Agent, Problem, Random
 from gril_jax.envs import EnvironmentClass, Form, Percept
-from gril_jax.envs._pomdp_forms import Pomdps
-from gril_jax.envs._tabular import Mdps
+from gril_jax.envs._forms._pomdp_forms import Pomdps
+from gril_jax.envs._forms._tabular import Mdps
 
 with needs_extra("gymnasium", "gril_jax.gym"):
     import gymnasium
@@ -104,9 +104,8 @@ class MemberEnv(gymnasium.Env[Any, Any]):
         streams, members = _experiment.assign(seeded, [self._run])
         self._stream, self._member, self._actions = streams[0, 0], members[0, 0], []
         with own_settings():
-            if environments.is_random:
-                self._form = jax.device_put(environments.draw_truths(streams[0]))
-            self._form = self._form or jax.device_put(environments.form)
+            if (made := environments.for_runs(streams[0])) is not environments or not self._form:
+                self._form = jax.device_put(made.form)
             self._world, percept = self._reset(self._form, self._stream, self._member)
         return int(percept.state) if self._no_percept is None else self._no_percept, self._mask()
 
@@ -212,7 +211,7 @@ class RecordRegret(gymnasium.Wrapper[Any, Any, Any, Any]):
         metrics = {
             name: np.stack([x[name] for x in columns], -1)[None, None] for name in columns[0]
         }
-        drawn = members[None] - experiment.environments.is_random  # −1 for a random family
+        drawn = experiment.environments.recorded(members[None])
         cost, ran_on = (seconds.compiling, seconds.running), ((label, engine.name, engine.device),)
         shard = Shard(range(len(streams)), drawn, metrics, cost, ran_on=ran_on)
         sink = Sink(study)

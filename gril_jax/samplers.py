@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Float, Int
 
-from gril_jax._core._checks import check_shape
-from gril_jax._core._records import Array
+from gril_jax._base._arrays import Array
+from gril_jax._base._checks import check_shape
 from gril_jax._fast import _gamma
 from gril_jax._fast._random import Key
 from gril_jax._fast._vectors import from_top

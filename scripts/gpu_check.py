@@ -28,8 +28,8 @@ import numpy as np  # noqa: E402
 import textbook  # noqa: E402
 from workloads import baselines, continuous, workloads  # noqa: E402
 
-from gril_jax._core._devices import on_device, traced_for  # noqa: E402
-from gril_jax._core._settings import own_settings  # noqa: E402
+from gril_jax._base._settings import own_settings  # noqa: E402
+from gril_jax._compiling._devices import on_device, traced_for  # noqa: E402
 from gril_jax._engine._choice import Work  # noqa: E402
 from gril_jax._engine._driver import Engine, compile_together  # noqa: E402
 from gril_jax._study._experiment import assign  # noqa: E402

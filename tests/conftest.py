@@ -41,7 +41,7 @@ def optimised():
 
 @pytest.fixture
 def as_on_a_gpu():
-    from gril_jax._core._devices import traced_for
+    from gril_jax._compiling._devices import traced_for
 
     with traced_for("gpu"):
         yield

@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from gril_jax._core import _xla
+from gril_jax._compiling import _xla
 from tests.support import script
 
 SCRIPT = """

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import gril_jax as gril
-from gril_jax._core import _xla
-from gril_jax._core._compiling import jit
+from gril_jax._compiling import _xla
+from gril_jax._compiling._jit import jit
 from gril_jax._fast._linear import solve_dominant
 
 

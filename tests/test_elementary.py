@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from gril_jax._fast._vectors import exponential, logarithm
+from gril_jax._fast._elementary import exponential, logarithm
 
 
 def test_logarithm_to_the_last_bits(x64):

@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from gril_jax._core import _files
+from gril_jax._base import _files
 
 KILLED = """
 import os, pathlib, signal
-from gril_jax._core._files import atomic
+from gril_jax._base._files import atomic
 with atomic(pathlib.Path("figure.pdf")) as file:
     file.write_text("half")
     os.kill(os.getpid(), signal.SIGKILL)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import entr, softmax
 
-from gril_jax._core._devices import traced_for
+from gril_jax._compiling._devices import traced_for
 from gril_jax._fast import _loops, _random, _vectors
 from gril_jax._fast._counted import GroupedLogs
 from gril_jax._fast._linear import solve_dominant

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from gril_jax._core._devices import traced_for
+from gril_jax._compiling._devices import traced_for
 from gril_jax._fast import _gamma, _random
 
 DRAWS = 400_000

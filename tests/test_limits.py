@@ -1,7 +1,7 @@
 import pytest
 
 from gril_jax import InputError
-from gril_jax._core import _limits
+from gril_jax._base import _limits
 
 LAYOUTS = {
     "0::/job/step": ("job", "memory.max", "memory.current", "inactive_file"),

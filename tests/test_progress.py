@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 import gril_jax as gril
-from gril_jax._core import _progress
+from gril_jax._base import _progress
 
 
 @pytest.mark.parametrize("watched", [True, False])

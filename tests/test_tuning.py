@@ -9,7 +9,7 @@ import gril_jax as gril
 from gril_jax._study._experiment import Experiment
 from gril_jax._tuning._tune import GradientEstimator
 from gril_jax.agents import Thompson
-from gril_jax.agents._members import Counts, Members
+from gril_jax.agents._sampling._members import Counts, Members
 from gril_jax.discounts import Geometric
 from tests import oracle
 

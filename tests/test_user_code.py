@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 
 import gril_jax as gril
-from gril_jax._core._devices import traced_for
+from gril_jax._compiling._devices import traced_for
 from gril_jax._study._execute import prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax.agents import Actor, Agent, Random, Thompson

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import typer
 
+from gril_jax._base._errors import InputError
 from gril_jax._cli._commands import COMMANDS
 from gril_jax._cli._terminal import say
-from gril_jax._core._errors import InputError
 
 app = typer.Typer(
     help="Monte Carlo regret of Thompson sampling and its rivals, on classes of environments.",

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import gril_jax
+from gril_jax._base._errors import InputError, inside, shown, unknown
+from gril_jax._base._progress import progress_bar, showing_planning
 from gril_jax._cli import _terminal
 from gril_jax._cli._terminal import option, print_table, printable, say
-from gril_jax._core._errors import InputError, inside, shown, unknown
-from gril_jax._core._progress import progress_bar, showing_planning
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -100,7 +100,7 @@ def trace(
     changes: _terminal.Changes = None,
 ) -> None:
     """Write one run step by step, as a table and a picture."""
-    from gril_jax._core import _checks
+    from gril_jax._base import _checks
     from gril_jax._results._figures import _animation
     from gril_jax._results._storage._folder import commit_trace
     from gril_jax._tracing import trace_run
@@ -142,7 +142,7 @@ def tune_prior(
 ) -> None:
     """Lower Thompson sampling's regret by changing its prior, and write DIR/tuned.toml."""
     _terminal.use_device(device)
-    from gril_jax._core import _checks
+    from gril_jax._base import _checks
     from gril_jax._results._storage._folder import claim
     from gril_jax._results._tables import interval
     from gril_jax._tuning._files import NAMES, write_tuning

@@ -12,10 +12,10 @@ import pandas as pd
 import xarray as xr
 
 import gril_jax
+from gril_jax._base._columns import Column
+from gril_jax._base._errors import inside
+from gril_jax._base._limits import format_bytes
 from gril_jax._cli._terminal import print_table, printable, say
-from gril_jax._core._columns import Column
-from gril_jax._core._errors import inside
-from gril_jax._core._limits import format_bytes
 from gril_jax._experiments._sweep import ExperimentFile
 from gril_jax._results import _tables
 from gril_jax._results._dataset import Values, columns_in, described, details_of
@@ -27,8 +27,10 @@ from gril_jax._study._provenance import guarantees
 from gril_jax._study._storing import Stored, StoreOptions, store, store_each
 from gril_jax._study._study import Study
 from gril_jax.discounts._discount import plan_lookahead
-from gril_jax.envs._tabular import Tabular
-from gril_jax.planning._plan import Planner, RewardUnits
+from gril_jax.envs._class import RandomFamily
+from gril_jax.envs._forms._tabular import Tabular
+from gril_jax.planning._plan import RewardUnits
+from gril_jax.planning._planner import Planner
 
 _ASSUMPTIONS = ("(a) positive", "(b) decreasing", "(c) sublinear horizon")
 _WORK = 2 * 10**8  # outcomes × steps, for the recoverability gap
@@ -183,7 +185,11 @@ def facts(study: Study) -> Iterator[tuple[str, str]]:
 def _recoverability(study: Study) -> Iterator[tuple[str, str]]:
     """The largest gap among the truths, at the powers of ten that are quick to reach."""
     experiment, form = study.experiment, study.problem.model
-    if not isinstance(form, Tabular) or experiment.discount is None or experiment.truths.is_random:
+    if (
+        not isinstance(form, Tabular)
+        or experiment.discount is None
+        or isinstance(experiment.truths, RandomFamily)
+    ):
         return
     planned = plan_lookahead(experiment.discount, 10**4)
     reach = min(max(experiment.steps, 100), 10**4, _WORK // form.probs.size - planned // 3)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gril_jax._core._errors import InputError
+from gril_jax._base._errors import InputError
 
 if TYPE_CHECKING:
     from gril_jax._experiments._sweep import ExperimentFile
@@ -34,7 +34,7 @@ def use_device(device: str | None) -> None:
     """Choose the platform. Call it before JAX starts."""
     import jax
 
-    from gril_jax._core._devices import on_device
+    from gril_jax._compiling._devices import on_device
 
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")  # so that no GPU's memory is taken

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from gril_jax._core._devices import Device
-from gril_jax._core._limits import power_of_two
-from gril_jax._core._records import Array, key_as_data
+from gril_jax._base._arrays import Array, key_as_data
+from gril_jax._base._limits import power_of_two
+from gril_jax._compiling._devices import Device
 from gril_jax._engine._choice import Work
 
 _CACHE_BYTES = 2**19  # of runs' state on one CPU core: half of a common level-2 cache
@@ -113,7 +113,8 @@ def block_shape(on: tuple[Device, ...], work: Work, setups: int, sizes: Sizes) -
         return Shape(1, power_of_two(min(fit, 2 * padded - 1))).in_strips(work.runs)
     fit = min(max(_CACHE_BYTES * 5 // 4 // sizes.busy, 2), _CPU_WIDTH, 2**26 // sizes.busy)
     width = widest = power_of_two(fit)
-    usual, runs = min(widest, _USUAL_WIDTH), work.study_runs or work.runs
+    usual = min(widest, _USUAL_WIDTH)
+    runs = work.study_runs or work.runs
     may_pad = 2 * share >= usual or (work.steps <= _SHORT_RUN and usual >= 16)
     if is_short := may_pad and setups * max(runs, usual) * work.steps <= _SHORT_STUDY:
         width = widest = usual

@@ -13,15 +13,23 @@ import numpy as np
 from jax import lax
 from jaxtyping import Int, Shaped, UInt32, UInt64
 
-from gril_jax._core._records import NEVER, Array, Flag, Index, Indices, flat_index, pick
-from gril_jax._engine._reference import Fault, Kernel, Run, Setup, checked_action
+from gril_jax._base._arrays import NEVER, Array, Flag, Index, Indices, flat_index, pick
+from gril_jax._engine._faults import Fault, checked_action
+from gril_jax._engine._kernel import Kernel
+from gril_jax._engine._run import Run, Setup
+from gril_jax._fast._lanes import computed_once
 from gril_jax._fast._loops import repeat
 from gril_jax._fast._random import Purpose, key_for, noise_for
-from gril_jax._fast._vectors import computed_once, count, select
+from gril_jax._fast._vectors import count, select
 from gril_jax._tallies import Absorbing, CountedSteps, Memory
-from gril_jax.agents._protocol import Actor
-from gril_jax.envs._tabular import Mdps
+from gril_jax.agents._protocol._shortcuts import Counting
+from gril_jax.envs._forms._tabular import Mdps
 from gril_jax.metrics._protocol import step_to
+
+
+def counting_in(setup: Setup) -> Counting:
+    """The actor's. These kernels are chosen only for an actor that has one."""
+    return cast(Counting, setup.actor.counting())
 
 
 class Walked(NamedTuple):
@@ -43,26 +51,29 @@ class ActionTable(NamedTuple):
     @classmethod
     def of(cls, setup: Setup, t: Index, run: Run) -> "ActionTable":
         """Ask the actor what it would do in each state. Ties are drawn as `one_of` draws them."""
-        actor, key = setup.actor, key_for(run.stream, Purpose.ACT, t)
+        counting = counting_in(setup)
+        key = key_for(run.stream, Purpose.ACT, t)
         states = jnp.arange(cast(Mdps, setup.truths).states, dtype=jnp.int32)
-        tied = jax.vmap(lambda state: actor.choices_in(run.memory, state, t))(states)
+        tied = jax.vmap(lambda state: counting.choices_in(run.memory, state, t))(states)
         if tied is None:
-            actions = jax.vmap(lambda state: actor.action_in(run.memory, state, t, key))(states)
+            actions = jax.vmap(lambda state: counting.action_in(run.memory, state, t, key))(states)
             return cls(jnp.int32(actions)[:, None], None)
-        ranks, k = jnp.cumsum(tied, axis=1, dtype=jnp.int32), np.arange(tied.shape[1])
+        ranks = jnp.cumsum(tied, axis=1, dtype=jnp.int32)
+        k = np.arange(tied.shape[1])
         actions = jnp.sum(ranks[:, None, :-1] <= k[None, :, None], axis=2, dtype=jnp.int32)
         shares = jnp.minimum(k[None, 1:] / ranks[:, -1:], 1)
         return cls(actions, (jnp.ceil(2.0**32 * shares) - 1).astype(jnp.uint32))
 
     def rows(self, table: Shaped[Array, "S A X #N"]) -> Shaped[Array, "SK X N"]:
         """For N runs: `table[s, a]` for each state s and each of its `actions` a."""
-        table, actions = table[:, None], self.actions[:, :, None, None]
+        table = table[:, None]
+        actions = self.actions[:, :, None, None]
         if table.shape[2] > 4:
-            found: Array = jnp.take_along_axis(table, actions, 2, mode="promise_in_bounds")
+            rows: Array = jnp.take_along_axis(table, actions, 2, mode="promise_in_bounds")
         else:
             actions, *options = jnp.broadcast_arrays(actions, *jnp.split(table, table.shape[2], 2))
-            found = select(options, actions)
-        return found.reshape(self.actions[..., 0].size, *found.shape[3:])
+            rows = select(options, actions)
+        return rows.reshape(self.actions[..., 0].size, *rows.shape[3:])
 
     def walked(self, shape: tuple[int, ...], last: Array, counts: Int[Array, "SKB N"]) -> Walked:
         """For N runs: the same steps as moves, from their edges, which index [S, K, B]."""
@@ -82,16 +93,18 @@ class RunInEpoch(NamedTuple):
     form: Mdps
     truth: Index
     stream: UInt64[Array, ""]
-    actor: Actor
+    counting: Counting
     memory: Memory
 
     @classmethod
     def of(cls, setup: Setup, run: Run) -> "RunInEpoch":
-        return cls(cast(Mdps, setup.truths), run.truth, run.stream, setup.actor, run.memory)
+        return cls(cast(Mdps, setup.truths), run.truth, run.stream, counting_in(setup), run.memory)
 
     def move(self, state: Index, t: Index) -> Index:
         """Step `t`: the agent acts, and the truth responds."""
-        action = self.actor.action_in(self.memory, state, t, key_for(self.stream, Purpose.ACT, t))
+        action = self.counting.action_in(
+            self.memory, state, t, key_for(self.stream, Purpose.ACT, t)
+        )
         _, percept = self.form.step(self.truth, state, t, action, noise_for(self.stream, t))
         return flat_index(self.form.kinds.shape, state, action, percept.outcome)
 
@@ -100,7 +113,7 @@ class RunInEpoch(NamedTuple):
         key = key_for(self.stream, Purpose.ACT, t)
 
         def check(state: Index) -> Fault:
-            action = self.actor.action_in(self.memory, state, t, key)
+            action = self.counting.action_in(self.memory, state, t, key)
             return checked_action(action, self.form, state, fault)[1]
 
         faults = jax.vmap(check)(jnp.arange(self.form.states, dtype=jnp.int32))
@@ -121,7 +134,7 @@ class RunInEpoch(NamedTuple):
 
 
 def absorb(setup: Setup, first: Index, end: Index, drew: Flag, run: Run, walked: Walked) -> Run:
-    """`run` after steps `first` to `end` − 1, as if `_reference.step` had taken each of them.
+    """`run` after steps `first` to `end` − 1, as if they had been taken one by one.
 
     `drew` says whether the actor resampled before the first.
     """
@@ -132,7 +145,7 @@ def absorb(setup: Setup, first: Index, end: Index, drew: Flag, run: Run, walked:
         last._replace(resampled=drew & (first == end - 1)),
         partial(own.find, run.world, first, walked.counts),
     )
-    memory = setup.actor.absorb(run.memory, steps.counts, last.after, last.t)  # the agent learns
+    memory = own.counting.absorb(run.memory, steps.counts, last.after, last.t)  # the agent learns
     tallied = tuple(
         tally.absorb(count, steps) if isinstance(tally, Absorbing) else count
         for tally, count in zip(setup.tallies, run.tallied, strict=True)
@@ -141,10 +154,10 @@ def absorb(setup: Setup, first: Index, end: Index, drew: Flag, run: Run, walked:
     return run._replace(world=last.after, memory=memory, tallied=tallied, fault=fault)
 
 
-def same_policy_until(actor: Actor, t: Index, stop: Index, longest: int) -> Index:
+def same_policy_until(setup: Setup, t: Index, stop: Index, longest: int) -> Index:
     """The end of the steps from `t` that are in one epoch, and follow one policy."""
-    steps = jnp.minimum(cast(Index, actor.policy_holds(t)), longest)
-    return t + jnp.minimum(jnp.minimum(actor.epoch_end(t), stop) - t, steps)
+    steps = jnp.minimum(cast(Index, counting_in(setup).policy_holds(t)), longest)
+    return t + jnp.minimum(jnp.minimum(setup.actor.epoch_end(t), stop) - t, steps)
 
 
 class Lookups(Kernel):
@@ -155,7 +168,8 @@ class Lookups(Kernel):
     def walk(
         self, setup: Setup, run: Run, first: Index, stop: Index, resampled: Flag
     ) -> tuple[Index, Run]:
-        own, end = RunInEpoch.of(setup, run), jnp.minimum(setup.actor.epoch_end(first), stop)
+        own = RunInEpoch.of(setup, run)
+        end = jnp.minimum(setup.actor.epoch_end(first), stop)
         # The loop carries the last move and not the state, so XLA computes each step once. With
         # K moves, the move K + s stands for "was in state s".
         moves = own.form.kinds.size

@@ -13,17 +13,21 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import jax
 import numpy as np
 
-from gril_jax._core._compiling import Program
-from gril_jax._core._devices import Device, describe, platform_traced_for
-from gril_jax._core._errors import InputError, inside
-from gril_jax._core._limits import cores
-from gril_jax._core._records import Array, is_built_in, is_key, size_of, windows
-from gril_jax._core._settings import option, own_settings
+from gril_jax._base._arrays import Array, is_key, size_of
+from gril_jax._base._errors import InputError, inside
+from gril_jax._base._limits import cores
+from gril_jax._base._records import is_built_in
+from gril_jax._base._settings import option, own_settings
+from gril_jax._base._timelines import windows
+from gril_jax._compiling._devices import Device, describe, platform_traced_for
+from gril_jax._compiling._jit import Program
 from gril_jax._engine import _blocks
 from gril_jax._engine._blocks import Dealt, Shape, Sizes, bytes_of, deal, fetch, narrowed
 from gril_jax._engine._choice import Choice, Work, choose, is_cheap_to_copy
+from gril_jax._engine._faults import Fault, explained
+from gril_jax._engine._kernel import Kernel
 from gril_jax._engine._programs import METHODS, Tuning, compiled, interpreted, turns_to_unroll
-from gril_jax._engine._reference import Fault, Kernel, Run, Setup, explained
+from gril_jax._engine._run import Run, Setup
 from gril_jax._engine._stacking import differing, layout, leaves_by_place, stacks
 
 Reading: TypeAlias = Callable[[], dict[str, Any]]  # gives each metric's values by run
@@ -84,7 +88,9 @@ class Engine:
         self, choices: Sequence[Choice], titles: Sequence[str], work: Work, on: tuple[Device, ...]
     ) -> None:
         """`titles` say whose each setup is, in errors."""
-        self._titles, self._work, self._on = titles, work, on
+        self._titles = titles
+        self._work = work
+        self._on = on
         self._kernel = choices[0].kernel
         self._setups = [choice.setup for choice in choices]
         self._placed: dict[int, tuple[Any, Any]] = {}  # arrays and their copies on the devices
@@ -136,7 +142,8 @@ class Engine:
     def _best_shape(self) -> Shape:
         if self._interpreting:
             return Shape(1, 1)
-        pace, counts = self._setups[0].actor.pace(), jax.tree.leaves(self.layout.tallied)
+        pace = self._setups[0].actor.pace()
+        counts = jax.tree.leaves(self.layout.tallied)
         idle = pace.idle + sum(max(size_of(x) - _HOT_COUNTS, 0) for x in counts)
         busy = int((self.run_bytes - idle) * self._kernel.busy_share) + idle // 64
         own = size_of([x[0] for x in self._window(1).own.values()])
@@ -151,7 +158,8 @@ class Engine:
         return shape if is_cheap_to_copy(pace, self._work) else shape._replace(turns=1)
 
     def _lay_out(self, shape: Shape) -> None:
-        self._shape, window = shape, self._window(1)
+        window = self._window(1)
+        self._shape = shape
         tuning = Tuning(
             alone=len(self._on) == 1,
             tiny=shape.width < 32 and shape.width * self._setups[0].actor.pace().scratch < 2**14,
@@ -171,7 +179,8 @@ class Engine:
     def use(self, setups: Sequence[Setup]) -> None:
         """Go on with other arrays of the same shapes."""
         choices = [choose(setup, self._work, self.platform) for setup in setups]
-        self._setups, self._current = [choice.setup for choice in choices], None
+        self._setups = [choice.setup for choice in choices]
+        self._current = None
         if choices[0].kernel != self._kernel:  # as when only some of a family's truths have ties
             self._kernel = choices[0].kernel
             self._lay_out(self._shape)
@@ -192,7 +201,8 @@ class Engine:
 
     def _dealt(self, by_run: Any, truths: Array, t: int) -> State:
         """Runs of one truth share turns, in which they find the same members hopeless."""
-        runs, setups = len(truths), len(self._setups)
+        runs = len(truths)
+        setups = len(self._setups)
         dealt = deal(setups, runs // setups, self._shape, len(self._on))
         order = np.lexsort((truths, np.arange(runs) // (runs // setups)))
         if np.any(np.diff(order) < 0):
@@ -241,7 +251,8 @@ class Engine:
             if len(passed) > _MOST_READINGS:
                 passed = passed[:_MOST_READINGS]
                 until = int(checkpoints.steps[passed[-1]]) + 1
-            began, steps = time.perf_counter(), until - state.t
+            began = time.perf_counter()
+            steps = until - state.t
             state, readings = self._through(state, until, checkpoints, passed)
             pace = steps / max(time.perf_counter() - began, 1e-6)
             self._stride = int(min(max(pace * _PAUSE, 1), 16 * self._stride))
@@ -257,7 +268,8 @@ class Engine:
     ) -> tuple[State, dict[int, Reading]]:
         """The runs before step `stop`, and their readings at the checkpoints that they `passed`."""
         may_skim = any(tally.may_be_skimmed for tally in self._setups[0].tallies)
-        calls, t = [], state.t
+        calls = []
+        t = state.t
         for c in passed:
             step = int(checkpoints.steps[c])
             method = "skim" if may_skim and c < checkpoints.skimmed else "read"
@@ -286,8 +298,10 @@ class Engine:
             return
         faults = self.fetch(state, lambda run: run.fault)
         for run in np.flatnonzero(faults.kind)[:1]:
-            owner, fault = run * len(self._setups) // state.runs, Fault(*(x[run] for x in faults))
-            cause = explained(fault, self._setups[owner], state.t - 1)
+            owner = run * len(self._setups) // state.runs
+            fault = Fault(*(x[run] for x in faults))
+            setup = self._setups[owner]
+            cause = explained(fault, setup.truths, setup.reader, state.t - 1)
             raise InputError(f"{self._titles[owner]}: {cause}")
 
     def _each(self, state: State, calls: Sequence[_Call]) -> list[list[Any]]:
@@ -335,7 +349,9 @@ class Engine:
         if self._current and t in self._current.steps:
             return self._current
         setups, ends = zip(*(windows(setup, t) for setup in self._setups), strict=True)
-        columns, before, self._placed = leaves_by_place(setups), self._placed, {}
+        columns = leaves_by_place(setups)
+        before = self._placed
+        self._placed = {}
         for leaf, *_ in columns:
             if id(leaf) not in self._placed:
                 self._placed[id(leaf)] = before.get(id(leaf)) or (leaf, self._copies(leaf))

@@ -13,13 +13,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Shaped, UInt32
 
-from gril_jax._core._records import Array, Index, pick
+from gril_jax._base._arrays import Array, Index, pick
 from gril_jax._engine._counting import ActionTable, Walked, absorb, same_policy_until
-from gril_jax._engine._reference import Kernel, Run, Setup, resample
+from gril_jax._engine._kernel import Kernel
+from gril_jax._engine._reference import resample
+from gril_jax._engine._run import Run, Setup
 from gril_jax._engine._words import MOST_STEPS, count_edges
+from gril_jax._fast._lanes import computed_once, move_axis, over_lanes
 from gril_jax._fast._random import BareKey, Purpose, bits, outcome_number
-from gril_jax._fast._vectors import computed_once, move_axis, over_lanes, select
-from gril_jax.envs._tabular import Mdps
+from gril_jax._fast._vectors import select
+from gril_jax.envs._forms._tabular import Mdps
 
 
 class Packed(Kernel):
@@ -33,7 +36,8 @@ class Packed(Kernel):
     steps_for_one = 16
 
     def advance(self, setup: Setup, block: Run, t: Index, stop: Index) -> Run:
-        actor, truths = setup.actor, cast(Mdps, setup.truths)
+        actor = setup.actor
+        truths = cast(Mdps, setup.truths)
 
         def epoch(carry: tuple[Index, Run]) -> tuple[Index, Run]:
             """One epoch from step `t`, or the part of one that comes before `end`."""
@@ -43,7 +47,7 @@ class Packed(Kernel):
             runs = lax.cond(due, over_lanes(partial(resample, setup, t=t)), lambda x: x, runs)
             # Follow ρ's optimal policy.
             policy = computed_once(over_lanes(partial(ActionTable.of, setup, t))(runs))
-            end = same_policy_until(actor, t, stop, MOST_STEPS)
+            end = same_policy_until(setup, t, stop, MOST_STEPS)
             walked = _follow(policy, truths, runs, t, end)
             # Update the posterior.
             return end, over_lanes(partial(absorb, setup, t, end, due))(runs, walked)

@@ -16,16 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gril_jax._core._compiling import Jitted, Program, jit
-from gril_jax._core._devices import Device
-from gril_jax._core._records import Array, Index
-from gril_jax._core._xla import GRAPHS, QUICK, Options, cpu_options
+from gril_jax._base._arrays import Array, Index
+from gril_jax._compiling._devices import Device
+from gril_jax._compiling._jit import Jitted, Program, jit
+from gril_jax._compiling._xla import GRAPHS, QUICK, Options, cpu_options
 from gril_jax._engine import _reference
 from gril_jax._engine._blocks import Shape
 from gril_jax._engine._choice import Work
-from gril_jax._engine._reference import Kernel, Run, Setup
+from gril_jax._engine._kernel import Kernel
+from gril_jax._engine._run import Run, Setup
+from gril_jax._fast._lanes import computed_once, move_axis
 from gril_jax._fast._loops import unrolled
-from gril_jax._fast._vectors import computed_once, move_axis
 
 METHODS = ("advance", "read", "start")  # the slowest to compile first
 _GPU_RATE = 2e9  # steps a second: about an H100's, for a kernel that takes them one by one
@@ -51,7 +52,8 @@ class Compiled(NamedTuple):
             turn = (size, *one.shape) if axis == 0 else (*one.shape, size)
             return jax.ShapeDtypeStruct((shape.turns, *turn), one.dtype, weak_type=one.weak_type)
 
-        leaves, one = jax.tree.leaves(setup), (run.stream, run.truth) if name == "start" else run
+        leaves = jax.tree.leaves(setup)
+        one = (run.stream, run.truth) if name == "start" else run
         arrays = {place: stacked(leaves[place], shape.strips) for place in own}
         block = jax.tree.map(lambda x: stacked(x, shape.width, self.run_axis), one)
         return self.functions[name].program(setup, arrays, block, np.zeros(3, np.int32))
@@ -85,7 +87,8 @@ def compiled(kernel: Kernel, device: Device, tuning: Tuning) -> Compiled:
         @functools.wraps(method, assigned=["__name__"])
         def block(setup: Setup, own: dict[int, Array], runs: Any, numbers: Array) -> Any:
             used, *t = numbers[: 1 + steps]
-            turns, in_place = len(jax.tree.leaves(runs)[0]), method == kernel.advance
+            turns = len(jax.tree.leaves(runs)[0])
+            in_place = method == kernel.advance
 
             if not (gives_runs or own):
                 shared = (x.for_reading(t[0], runs.stream.size) for x in setup.tallies)
@@ -94,8 +97,10 @@ def compiled(kernel: Kernel, device: Device, tuning: Tuning) -> Compiled:
             def taken(i: Index, runs: Any) -> Any:
                 runs = move_axis(_row(runs, i), kernel.run_axis, 0)  # the kernel moves it back
                 with unrolled(tuning.unrolled):
-                    found = turn(setup, _row(own, i), runs, *t)
-                return move_axis(found, 0, kernel.run_axis) if gives_runs else computed_once(found)
+                    result = turn(setup, _row(own, i), runs, *t)
+                return (
+                    move_axis(result, 0, kernel.run_axis) if gives_runs else computed_once(result)
+                )
 
             def take(i: Array, done: Any) -> Any:
                 put = partial(lax.dynamic_update_index_in_dim, index=i, axis=0)
@@ -158,6 +163,6 @@ def interpreted(
         run = _reference.start(setup, *run)
     for t in jnp.arange(first, stop, dtype=jnp.int32) if name == "advance" else ():
         run, resampled = _reference.resample_if_due(setup, run, t)
-        run, _ = _reference.step(setup, run, t, resampled)
+        run, _ = _reference.tallied_step(setup, run, t, resampled)
     values = _reference.read(setup, run, first) if name in ("read", "skim") else run
     return jax.tree.map(lambda x: jnp.asarray(x)[None, None], values)

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gril_jax._core._compiling import shapes_of
-from gril_jax._core._devices import Device, devices, devices_for, platform_traced_for
-from gril_jax._core._records import NEVER, HostSeries, Timeline, is_key, size_of, windows
+from gril_jax._base._arrays import NEVER, is_key, size_of
+from gril_jax._base._timelines import HostSeries, Timeline, windows
+from gril_jax._compiling._devices import Device, devices, devices_for, platform_traced_for
+from gril_jax._compiling._jit import shapes_of
 from gril_jax._engine._blocks import most_stacked
 from gril_jax._engine._choice import Choice, Work, choose
-from gril_jax._engine._reference import Run, Setup, start
+from gril_jax._engine._reference import start
+from gril_jax._engine._run import Run, Setup
 
 
 class Stack(NamedTuple):

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, UInt32
 
-from gril_jax._core._records import Array, Index
+from gril_jax._base._arrays import Array, Index
+from gril_jax._fast._lanes import computed_once
 from gril_jax._fast._loops import repeat
-from gril_jax._fast._vectors import computed_once, select
+from gril_jax._fast._vectors import select
 
-STATE_BITS, _COUNT_BITS = 4, 8
+STATE_BITS = 4
+_COUNT_BITS = 8
 MOST_STEPS = 2**_COUNT_BITS - 1  # of one walk, so that no count overflows
 
 
@@ -43,7 +45,8 @@ def count_edges(
 
     def walk(word: Array, live: Array, t: Array) -> Array:
         """The edges of the next steps, the first in the lowest bits. `word` has those before."""
-        edge, taken = word >> latest, jnp.zeros_like(word)
+        edge = word >> latest
+        taken = jnp.zeros_like(word)
         for k in range(per_word):
             after = step(_entry(arrivals, edge, STATE_BITS), t[k])
             edge = jnp.where(live[k] > 0, after, edge)
@@ -83,5 +86,6 @@ def _pack(numbers: Int[Array, "K N"], bits: int) -> UInt32[Array, "W N"]:
 def _entry(words: UInt32[Array, "W N"], k: UInt32[Array, " N"], bits: int) -> Array:
     """Each run's `numbers[k]`, where `words` is `_pack(numbers, bits)`."""
     each = 32 // bits
-    word, place = k >> (each.bit_length() - 1), k & (each - 1)
+    word = k >> (each.bit_length() - 1)
+    place = k & (each - 1)
     return (select(words, word) >> (place * bits)) & (2**bits - 1)

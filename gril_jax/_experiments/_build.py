@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 
 from gril_jax import agents, discounts, envs
-from gril_jax._core import _checks, _limits
-from gril_jax._core._checks import PYTHON_OBJECT
-from gril_jax._core._errors import InputError, inside, shown
+from gril_jax._base import _checks, _limits
+from gril_jax._base._checks import PYTHON_OBJECT
+from gril_jax._base._errors import InputError, inside, shown
 from gril_jax._study._experiment import KEYS, Experiment, Factory
 from gril_jax.metrics._protocol import Metric
 

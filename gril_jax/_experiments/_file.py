@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gril_jax._core._errors import InputError, shown, unknown
-from gril_jax._core._files import read_text
+from gril_jax._base._errors import InputError, shown, unknown
+from gril_jax._base._files import read_text
 
 _DEEPEST = 32
 _EXAMPLES = Path(__file__).with_name("examples")

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from gril_jax._core import _checks
-from gril_jax._core._checks import has_user_code
-from gril_jax._core._errors import InputError, inside, shown
+from gril_jax._base import _checks
+from gril_jax._base._checks import has_user_code
+from gril_jax._base._errors import InputError, inside, shown
 from gril_jax._experiments._build import build
 from gril_jax._experiments._file import assign, read_table
 from gril_jax._results._dataset import Values, described

@@ -7,12 +7,12 @@ import jax
 import xarray as xr
 
 import gril_jax
-from gril_jax._core._errors import InputError
-from gril_jax._core._settings import own_settings
+from gril_jax._base._errors import InputError
+from gril_jax._base._settings import own_settings
 from gril_jax._experiments._build import ENVIRONMENTS, class_of
 from gril_jax._results import _dataset
+from gril_jax._study._digests import family_digest
 from gril_jax._study._experiment import Experiment, assign
-from gril_jax._study._study import family_digest
 from gril_jax.agents import Random
 from gril_jax.envs._class import EnvironmentClass, RandomFamily
 

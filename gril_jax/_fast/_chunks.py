@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gril_jax._core._devices import on_gpu
-from gril_jax._core._records import Array, Index
+from gril_jax._base._arrays import Array, Index
+from gril_jax._compiling._devices import on_gpu
 
 Carry = TypeVar("Carry")
 

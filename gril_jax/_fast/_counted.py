@@ -16,10 +16,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int, Shaped
 
-from gril_jax._core._devices import on_gpu
-from gril_jax._core._records import Array, Index, Record, pick
+from gril_jax._base._arrays import Array, Index, pick
+from gril_jax._base._records import Record
+from gril_jax._compiling._devices import on_gpu
+from gril_jax._fast._elementary import exponential
+from gril_jax._fast._lanes import computed_once, runs_last
 from gril_jax._fast._random import Key
-from gril_jax._fast._vectors import across, computed_once, exponential, larger, runs_last
+from gril_jax._fast._vectors import across, larger
 from gril_jax._fast._weighted import WeightSums, draw_in_two_stages, in_groups, weight_terms
 
 _HOPELESS = -45  # a log-weight, less the largest. Below 2⁻⁶⁴ of the sum, a weight counts as 0
@@ -131,7 +134,8 @@ def _terms_skipping(rows: Array, counts: Float[Array, "C N"]) -> tuple[Array, Ar
         terms = (weight_terms(exponential(x, _HOPELESS), x) for x in jnp.split(logs, parts))
         return sum(terms, sums)
 
-    (tops, top), parts = _tops(rows, counts), math.gcd(rows.shape[2], 4)
+    tops, top = _tops(rows, counts)
+    parts = math.gcd(rows.shape[2], 4)
     none = jnp.zeros((rows.shape[2] // parts, len(top)), complex)
     return top, reduce(jnp.add, _over_groups(add, none, rows, counts, tops, top))
 

@@ -12,11 +12,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, UInt32
 
-from gril_jax._core._devices import on_gpu
-from gril_jax._core._records import Array, pick
-from gril_jax._fast import _vectors
+from gril_jax._base._arrays import Array, pick
+from gril_jax._compiling._devices import on_gpu
+from gril_jax._fast._elementary import exponential, polynomial
+from gril_jax._fast._lanes import computed_once, runs_last
 from gril_jax._fast._random import Halves, Key, box_muller, halves, units_of
-from gril_jax._fast._vectors import across, computed_once, polynomial, runs_last
+from gril_jax._fast._vectors import across
 
 _ATTEMPTS = 8
 _MOST_TOGETHER, _GROUP = 128, 16  # draws of one run that share their rounds
@@ -44,7 +45,7 @@ def dirichlet(key: Key, concentration: Float[Array, "*rows K"]) -> Float[Array, 
 def _dirichlet(key: Halves, rows: Float[Array, "R K N"]) -> Float[Array, "R K N"]:
     draws, shrink = (x.reshape(rows.shape) for x in _boosted(key, rows.reshape(-1, rows.shape[-1])))
     top = computed_once(across(jnp.maximum, shrink, 1))
-    weights = computed_once(draws * _vectors.exponential(shrink - top)).astype(float)
+    weights = computed_once(draws * exponential(shrink - top)).astype(float)
     return weights * computed_once(1 / across(jnp.add, weights, 1))
 
 
@@ -58,7 +59,8 @@ def _boosted(key: Halves, shape: Float[Array, "K N"]) -> tuple[Array, Array]:
 
 def by_all_attempts(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
     """Each draw's first attempt that is accepted. Attempt j of draw i has the number i + j K."""
-    place, draws = np.arange(len(shape), dtype=np.uint32)[:, None], shape - 1 / 3
+    place = np.arange(len(shape), dtype=np.uint32)[:, None]
+    draws = shape - 1 / 3
     for j in reversed(range(_ATTEMPTS)):
         tried = _attempt(units_of(key, place + j * len(shape)), shape, _accepts)
         draws = jnp.where(tried < 0, draws, tried)
@@ -82,7 +84,8 @@ def accepted(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
 def _by_masks(key: Halves, shape: Float[Array, "K N"]) -> Float[Array, "K N"]:
     """Attempt every draw. A word marks the failures among 32, and each round retries its first."""
     size, runs = shape.shape
-    place, lane = np.arange(size, dtype=np.uint32)[:, None], np.arange(runs, dtype=np.int32)[None]
+    place = np.arange(size, dtype=np.uint32)[:, None]
+    lane = np.arange(runs, dtype=np.int32)[None]
     draws = lax.optimization_barrier(_attempt(units_of(key, place), shape, _accepts))
     marks = (draws < 0).astype(jnp.uint32) << place % 32
     failed = jnp.stack([sum(jnp.unstack(marks[i : i + 32])) for i in range(0, size, 32)])
@@ -132,8 +135,8 @@ def _in_rounds(key: Halves, shape: Array, first: Array, apart: int, each: int) -
         numbers, wanted, waiting = computed_once((numbers, wanted, waiting[0]))
         original, fresh = computed_once(_attempt(units_of(key, numbers), wanted, _accepts))
         lacking = jnp.where(waiting > 1 - _ATTEMPTS, waiting - 1, wanted[0] - 1 / 3)
-        found = jnp.where(original < 0, jnp.where(fresh < 0, lacking, fresh), original)
-        draws = jnp.asarray(draws).at[at].set(found, mode="drop")
+        retried = jnp.where(original < 0, jnp.where(fresh < 0, lacking, fresh), original)
+        draws = jnp.asarray(draws).at[at].set(retried, mode="drop")
         return draws, last_failure(draws)
 
     numbers = first + apart * place.astype(np.uint32)

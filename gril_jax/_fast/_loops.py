@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gril_jax._core._devices import on_gpu
-from gril_jax._core._records import Index
+from gril_jax._base._arrays import Index
+from gril_jax._compiling._devices import on_gpu
 
 Carry = TypeVar("Carry")
 
@@ -27,7 +27,8 @@ def repeat(first: Index, end: Index, body: Callable[[Index, Carry], Carry], carr
     """`lax.fori_loop`, whose bounds may be traced."""
     if (size := _TURNS.value) == 1:
         return lax.fori_loop(first, end, body, carry)
-    body, rounds = jax.jit(body), lax.max(end - first, 0 * end) // size  # noqa: TID251  # traced once
+    body = jax.jit(body)  # noqa: TID251  # so that it is traced once
+    rounds = lax.max(end - first, 0 * end) // size
 
     def several(number: Index, carry: Carry) -> Carry:
         for k in range(size):

@@ -20,9 +20,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, UInt32, UInt64
 from numpy.typing import NDArray
 
-from gril_jax._core._records import Array, Index, Indices, pick
+from gril_jax._base._arrays import Array, Index, Indices, pick
 from gril_jax._fast import _vectors
-from gril_jax._fast._vectors import computed_once, polynomial, runs_last
+from gril_jax._fast._elementary import polynomial
+from gril_jax._fast._lanes import computed_once, runs_last
 
 Key: TypeAlias = Any  # any key that `jax.random` accepts; our own draws also take a `BareKey`
 Words: TypeAlias = UInt64[Array, "..."]
@@ -125,6 +126,11 @@ def uniform(key: Key) -> Float[Array, "..."]:
     return (bits(key).astype(float) * 2.0**20 + rest.astype(float) + 0.5) * 2.0**-52
 
 
+def coin(key: Key, chance: Array | float) -> Bool[Array, ""]:
+    """True with this `chance`."""
+    return computed_once(uniform(key) < chance)
+
+
 def is_word(key: Key) -> bool:
     """Whether the key is one 64-bit word, and JAX may now compute with those."""
     return bool(jax.enable_x64.value) and len(_bare(key)) == 2
@@ -173,7 +179,8 @@ def one_of(marked: Bool[Array, "*rows K"], key: Key = None) -> Int[Array, "*rows
         ranks = jnp.cumsum(ones)
         return jnp.sum(ranks <= below(key, ranks[-1]), dtype=jnp.int32)
     # Written out, it fuses. The total is summed the other way, or XLA would store each part of it.
-    before, total = itertools.accumulate(ones[:-1]), sum(list(ones)[::-1], jnp.int32(0))
+    before = itertools.accumulate(ones[:-1])
+    total = sum(list(ones)[::-1], jnp.int32(0))
     skipped = computed_once(below(key, computed_once(total)))
     return computed_once(sum(((x <= skipped).astype(jnp.int32) for x in before), jnp.int32(0)))
 
@@ -224,7 +231,8 @@ def normals(key: Key, *shape: int, deviation: float = 1.0) -> Float[Array, "..."
 
     def block(key: Halves) -> Array:
         """A radius and an angle give two draws. Each stage is stored, so none is done twice."""
-        key, places = computed_once(key), np.arange((size + 1) // 2, dtype=np.uint32)[:, None]
+        key = computed_once(key)
+        places = np.arange((size + 1) // 2, dtype=np.uint32)[:, None]
         first, second = computed_once(
             (next(units_of(key, places)), next(units_of(key[::-1], places)))
         )
@@ -249,7 +257,8 @@ def _halves_once(key: Key) -> Array:
 
 def box_muller(units: Iterator[Array], precision: Array | float) -> Array:
     """A normal draw of mean 0, from the next two `units`."""
-    radius, angle = jnp.sqrt(jnp.log(next(units)) / (-0.5 * precision)), 2 * next(units) - 1
+    radius = jnp.sqrt(jnp.log(next(units)) / (-0.5 * precision))
+    angle = 2 * next(units) - 1
     return radius * angle * polynomial(_SINE, angle**2)
 
 
@@ -264,7 +273,8 @@ def _words(key: Halves, number: UInt32[Array, "*K"]) -> Iterator[UInt32[Array, "
 
     It works in 32 bits, since one 64-bit number would halve the vectors of all that follows.
     """
-    left, right = key[1:], _mix(key[:1] + _mix(number + np.uint32(0x9E3779B9)))
+    left = key[1:]
+    right = _mix(key[:1] + _mix(number + np.uint32(0x9E3779B9)))
     while True:
         left, right = right, _mix(left + right)
         yield right

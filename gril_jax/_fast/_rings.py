@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gril_jax._core._records import Array, Index
-from gril_jax._fast._vectors import Own, Shared, as_laid_out
+from gril_jax._base._arrays import Array, Index
+from gril_jax._fast._lanes import Own, Shared, as_laid_out
 
 Ring: TypeAlias = Any  # a pytree of arrays, whose first axes have the length K
 

@@ -11,10 +11,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Complex, Float, Int
 
-from gril_jax._core._records import Array, Index, Real, pick
+from gril_jax._base._arrays import Array, Index, Real, pick
 from gril_jax._fast import _vectors
+from gril_jax._fast._elementary import exponential
+from gril_jax._fast._lanes import computed_once, runs_last
 from gril_jax._fast._random import Key, halves
-from gril_jax._fast._vectors import computed_once, exponential, runs_last
+from gril_jax._fast._vectors import from_top
 
 
 def draw_member(key: Key, log_weights: Float[Array, " M"]) -> Int[Array, ""]:
@@ -68,15 +70,16 @@ def _invert(unit: Real, weights: Float[Array, " K"]) -> Int[Array, ""]:
 
 def _invert_in_lanes(unit: Float[Array, " N"], weights: Float[Array, "K N"]) -> Int[Array, " N"]:
     unit, weights = computed_once((unit, weights))
-    size, weights = len(weights), weights.astype(float)
+    size = len(weights)
+    weights = weights.astype(float)
     if size > 16:
         before = np.tri(size + 1, size, -1) @ weights
         reached = (before[:-1] <= unit[None] * before[-1:]) & (weights > 0)
         return jnp.max(jnp.where(reached, jnp.arange(size, dtype=jnp.int32)[:, None], 0), axis=0)
     *sums, total = itertools.accumulate(jnp.unstack(weights))
     point = unit * total  # below the total, and never within the empty range of a weight of 0
-    found = sum((jnp.where(x <= point, 1.0, 0.0) for x in sums), jnp.zeros_like(unit))
-    return computed_once(found.astype(jnp.int32))
+    passed = sum((jnp.where(x <= point, 1.0, 0.0) for x in sums), jnp.zeros_like(unit))
+    return computed_once(passed.astype(jnp.int32))
 
 
 class WeightSums(NamedTuple):
@@ -103,3 +106,8 @@ def weight_terms(weights: Array, logs: Array) -> Complex[Array, "..."]:
     """w and w log w, as a complex number, so that one loop sums both."""
     finite = _vectors.larger(logs, jnp.full_like(logs, -1000))  # since 0 × −∞ is NaN
     return lax.complex(weights, weights * finite)
+
+
+def relative_weights(logs: Float[Array, " M"]) -> Float[Array, " M"]:
+    """Unnormalised posterior weights whose largest is 1, in float32 as the sampler draws them."""
+    return computed_once(exponential(computed_once(from_top(logs).astype(jnp.float32))))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from gril_jax._core._limits import power_of_two
-from gril_jax._core._threads import read_ahead
+from gril_jax._base._limits import power_of_two
+from gril_jax._base._threads import read_ahead
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import AXES, Notice, Shard
 from gril_jax._results._statistics._findings import with_findings

@@ -10,10 +10,10 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from gril_jax._core import _checks
-from gril_jax._core._columns import Column, minor_column
-from gril_jax._core._errors import InputError
-from gril_jax._core._limits import power_of_two
+from gril_jax._base import _checks
+from gril_jax._base._columns import Column, minor_column
+from gril_jax._base._errors import InputError
+from gril_jax._base._limits import power_of_two
 from gril_jax._results._migration import migrated_details
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from gril_jax._core import _checks
-from gril_jax._core._errors import InputError, inside, shown
+from gril_jax._base import _checks
+from gril_jax._base._errors import InputError, inside, shown
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import INPUTS, POINT, SUMS, Values
 

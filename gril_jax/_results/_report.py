@@ -13,7 +13,7 @@ import tomli_w
 import xarray as xr
 from matplotlib.figure import Figure
 
-from gril_jax._core._columns import Column
+from gril_jax._base._columns import Column
 from gril_jax._results import _tables
 from gril_jax._results._dataset import columns_in, details_of, experiment_of
 from gril_jax._results._figures._pages import page

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from gril_jax._core import _checks
-from gril_jax._core._columns import Column
-from gril_jax._core._errors import InputError, shown
+from gril_jax._base import _checks
+from gril_jax._base._columns import Column
+from gril_jax._base._errors import InputError, shown
 from gril_jax._results._dataset import columns_in, key_of, keys_of, nameable, points_of
 from gril_jax._results._statistics._intervals import REGRETS
 from gril_jax._results._statistics._summary import (

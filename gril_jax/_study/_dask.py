@@ -20,10 +20,10 @@ import jax
 import numpy as np
 
 import gril_jax
-from gril_jax._core._devices import devices
-from gril_jax._core._errors import InputError
-from gril_jax._core._limits import core_ids, cores, power_of_two
-from gril_jax._core._settings import own_settings
+from gril_jax._base._errors import InputError
+from gril_jax._base._limits import core_ids, cores, power_of_two
+from gril_jax._base._settings import own_settings
+from gril_jax._compiling._devices import devices
 from gril_jax._results._dataset import Shard
 from gril_jax._study import _execute
 from gril_jax._study._running import Job, Progress, Runner, steps_done

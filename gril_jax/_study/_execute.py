@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import xarray as xr
 
-from gril_jax._core._settings import own_settings
-from gril_jax._core._threads import alongside
+from gril_jax._base._settings import own_settings
+from gril_jax._base._threads import alongside
 from gril_jax._results._assembling import in_memory
 from gril_jax._results._dataset import Notice, Shard, cost_details
 from gril_jax._results._statistics._sums import RunSums

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gril_jax._core import _checks, _limits
-from gril_jax._core._checks import Settings, as_table, has_user_code, is_ours
-from gril_jax._core._errors import InputError, inside, shown
+from gril_jax._base import _checks, _limits
+from gril_jax._base._checks import Settings, as_table, has_user_code, is_ours
+from gril_jax._base._errors import InputError, inside, shown
 from gril_jax._engine._choice import CHOICES
 from gril_jax._fast import _random
 from gril_jax._results._dataset import TRUTHS
 from gril_jax.agents import Agent
-from gril_jax.agents._problem import Feedback
+from gril_jax.agents._protocol._problem import Feedback
 from gril_jax.discounts import Discount
 from gril_jax.discounts._discount import GAP_MASS, lookahead, plan_lookahead
 from gril_jax.envs._aligning import aligned
@@ -206,10 +206,7 @@ class Experiment:
         settings |= {str(place): factory.table for place, factory in self.factories.items()}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
         for made in self.classes.values():
-            drawn_from = [
-                x for x in made.recipe.values() if made.is_random and isinstance(x, np.ndarray)
-            ]
-            for tensor in (made.prior, *made.model.definition(), *drawn_from):
+            for tensor in made.definition():
                 digest.update(repr(tensor.shape).encode())
                 digest.update(np.ascontiguousarray(tensor).data)
         return digest.hexdigest()

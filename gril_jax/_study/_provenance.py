@@ -10,23 +10,27 @@ import xarray as xr
 from scipy.special import rel_entr
 
 import gril_jax
-from gril_jax._core._records import Index, windows
-from gril_jax._core._settings import own_settings
-from gril_jax._core._sparse import reachable
-from gril_jax._engine._reference import Setup
+from gril_jax._base._arrays import Index
+from gril_jax._base._settings import own_settings
+from gril_jax._base._sparse import reachable
+from gril_jax._base._timelines import windows
+from gril_jax._engine._run import Setup
 from gril_jax._fast._random import Key
 from gril_jax._results._dataset import Notice, notice_details, outline
 from gril_jax._results._statistics._intervals import FAR_LESS_LIKELY
+from gril_jax._study._digests import family_digest
 from gril_jax._study._experiment import Experiment, fixed_truths, possible_truths
-from gril_jax._study._study import Study, family_digest
+from gril_jax._study._study import Study
 from gril_jax.agents import Informed, Thompson
 from gril_jax.discounts import Epsilon
 from gril_jax.discounts._epochs import as_tolerance
-from gril_jax.envs._gaussian import Arms, FixedArms
-from gril_jax.envs._model import Form, Model, is_bandit
-from gril_jax.envs._pomdp_forms import Pomdps
-from gril_jax.envs._tabular import Mdps, Tabular
-from gril_jax.planning._plan import Planner, RewardUnits
+from gril_jax.envs._builders._gaussian import Arms, FixedArms
+from gril_jax.envs._class import RandomFamily
+from gril_jax.envs._forms._model import Form, Model, is_bandit
+from gril_jax.envs._forms._pomdp_forms import Pomdps
+from gril_jax.envs._forms._tabular import Mdps, Tabular
+from gril_jax.planning._plan import RewardUnits
+from gril_jax.planning._planner import Planner
 
 _ASSUMPTIONS = ("(a), positive weights", "(b), decreasing weights", "(c), a sublinear horizon")
 _MOST_SEARCHED = 2**13  # the most truths whose transition graphs are searched
@@ -48,8 +52,7 @@ def outline_of(
         informed, deterministic = study.informed_totals, _deterministic(study)
     details = {
         "class": {
-            **model.describe(),
-            **({"members": None} if experiment.truths.is_random else {}),
+            **experiment.truths.describe(),
             **({"ordinary_reward": RewardUnits.of(model).size} if isinstance(model, Form) else {}),
             **experiment.truths.facts,
         },
@@ -92,9 +95,7 @@ def versions() -> dict[str, str]:
 
 def _number_of_truths(experiment: Experiment) -> int | None:
     """How many members can be the truth for one label of `truth`. None for a random family."""
-    if experiment.truths.is_random:
-        return None
-    return int(np.count_nonzero(experiment.truths.prior)) if experiment.truth == "prior" else 1
+    return experiment.truths.possible_truths if experiment.truth == "prior" else 1
 
 
 def _knows_truth(study: Study, label: str) -> bool:
@@ -124,7 +125,7 @@ def _deterministic(study: Study) -> list[str]:
         return bool(random & set(map(id, jaxpr.outvars)))
 
     key = jax.eval_shape(jax.random.key, 0)
-    if study.experiment.truths.is_random:
+    if study.draws_truths:
         return []
     if isinstance(model, Tabular | Pomdps):  # these draw every outcome, even a certain one
         if model.least_probability(study.problem.truths) < 1 or np.any(model.initial % 1):
@@ -138,7 +139,7 @@ def _deterministic(study: Study) -> list[str]:
 def _lai_robbins(experiment: Experiment) -> dict[str, float]:
     """Σ gap / KL(arm ‖ best arm) for each truth of a finite class of Bernoulli or Gaussian arms."""
     environments, model = experiment.truths, experiment.truths.model
-    if environments.is_random:
+    if isinstance(environments, RandomFamily):
         return {}
     if isinstance(model, FixedArms):
         gaps = model.best[:, None] - model.means
@@ -167,7 +168,7 @@ def guarantees(experiment: Experiment) -> dict[str, str]:
     else:
         verdicts = zip(_ASSUMPTIONS, discount.assumptions, strict=True)
         shared += [f"assumption {name}" for name, met in verdicts if not met]
-    if experiment.truths.is_random:
+    if isinstance(experiment.truths, RandomFamily):
         shared += ["a countable class"]
     if isinstance(experiment.truths.model, Arms):
         shared += ["finitely many percepts, and bounded rewards"]
@@ -213,7 +214,11 @@ def _recoverable(experiment: Experiment) -> str | None:
         return None
     if form.episode_length:
         return "episodes start afresh and the horizon grows, so the class is recoverable"
-    if form.phases == 1 and not experiment.truths.is_random and len(truths) <= _MOST_SEARCHED:
+    if (
+        form.phases == 1
+        and not isinstance(experiment.truths, RandomFamily)
+        and len(truths) <= _MOST_SEARCHED
+    ):
         communicate = all(_communicates(form, member) for member in truths)
         return "the truths communicate and the horizon grows" if communicate else None
     return None

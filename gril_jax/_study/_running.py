@@ -11,15 +11,15 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from gril_jax._core._columns import Column
-from gril_jax._core._compiling import timed
-from gril_jax._core._errors import InputError
-from gril_jax._core._records import Array
-from gril_jax._core._settings import own_settings
-from gril_jax._core._threads import alongside
+from gril_jax._base._arrays import Array
+from gril_jax._base._columns import Column
+from gril_jax._base._errors import InputError
+from gril_jax._base._settings import own_settings
+from gril_jax._base._threads import alongside
+from gril_jax._compiling._jit import timed
 from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Checkpoints, Engine, Reading, State, compile_together
-from gril_jax._engine._reference import Setup
+from gril_jax._engine._run import Setup
 from gril_jax._results._dataset import Paused, Shard
 from gril_jax._results._statistics._sums import RunSums
 from gril_jax._study import _experiment, _study
@@ -57,7 +57,7 @@ class _Task:
             own[part, checkpoint][*map(slice, np.shape(values))] = values
         for run in np.flatnonzero(np.isnan(read.get("posterior_entropy", 0)))[:1]:
             experiment = self.study.experiment
-            truth = 0 if experiment.truths.is_random else self.truths[part][run]
+            truth = self.truths[part][run]
             raise InputError(
                 f"{self.title}: its posterior is NaN by step {experiment.checkpoints[checkpoint]:,}"
                 f", in a run of the truth {experiment.truths.names[truth]}. It may have refuted "
@@ -132,7 +132,7 @@ class Runner:
         }
         pending = tuple(Paused(agent) for agent in range(len(experiment.agents)))
         return Shard(
-            job, members - experiment.truths.is_random, metrics, pending=pending, is_kept=is_kept
+            job, experiment.truths.recorded(members), metrics, pending=pending, is_kept=is_kept
         )
 
     def _after(self, study: Study, shard: Shard, tasks: list[_Task], seconds: Array) -> Shard:
@@ -168,7 +168,7 @@ class Runner:
             if key not in self._engines:
                 self._engines[key] = list(Engine.for_each(setups, titles, work))
                 new += [engine for _, engine in self._engines[key]]
-            elif any(task.study.experiment.truths.is_random for task in group):
+            elif any(task.study.draws_truths for task in group):
                 for indices, engine in self._engines[key]:
                     engine.use([setups[i] for i in indices])
             stacks += [([group[i] for i in x], engine) for x, engine in self._engines[key]]

@@ -7,7 +7,7 @@ its runs. A shard that is not kept has only sums, so it serves only as a whole.
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gril_jax._core import _limits
+from gril_jax._base import _limits
 from gril_jax._results._assembling import Share
 from gril_jax._results._dataset import Shard
 from gril_jax._study._running import steps_done

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gril_jax._core._errors import InputError
+from gril_jax._base._errors import InputError
 from gril_jax._results._dataset import Notice, columns_of
 from gril_jax._results._statistics._sample import Sample
 from gril_jax._results._statistics._summary import for_stopping

@@ -16,8 +16,8 @@ import pandas as pd
 import xarray as xr
 
 import gril_jax
-from gril_jax._core._errors import DamagedError, InputError, inside, shown
-from gril_jax._core._limits import format_bytes
+from gril_jax._base._errors import DamagedError, InputError, inside, shown
+from gril_jax._base._limits import format_bytes
 from gril_jax._results import _dataset
 from gril_jax._results._assembling import Share, gather
 from gril_jax._results._basis import Basis

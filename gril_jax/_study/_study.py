@@ -1,113 +1,48 @@
 """An experiment made ready to run: its actors, its tallies, its sizes and its digest."""
 
-import hashlib
 import itertools
-import json
 import math
-import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Int
 
 import gril_jax
-from gril_jax._core import _checks, _limits
-from gril_jax._core._checks import as_table, has_user_code, is_ours
-from gril_jax._core._columns import Column
-from gril_jax._core._compiling import Program, afresh
-from gril_jax._core._devices import devices, traced_for
-from gril_jax._core._errors import InputError, inside
-from gril_jax._core._limits import power_of_two
-from gril_jax._core._records import Array, Index, is_built_in, key_as_data, size_of, windows
-from gril_jax._core._settings import own_settings
-from gril_jax._engine._reference import Kernel, Setup
+from gril_jax._base import _checks, _limits
+from gril_jax._base._arrays import Array, size_of
+from gril_jax._base._checks import has_user_code, is_ours
+from gril_jax._base._columns import Column
+from gril_jax._base._errors import InputError, inside
+from gril_jax._base._limits import power_of_two
+from gril_jax._base._settings import own_settings
+from gril_jax._base._timelines import windows
+from gril_jax._compiling._devices import devices
+from gril_jax._engine._run import Setup
 from gril_jax._results._basis import Basis
-from gril_jax._results._dataset import OPAQUE, Notice
+from gril_jax._results._dataset import Notice
 from gril_jax._results._statistics._sums import Pair, usual_pairs
 from gril_jax._study import _experiment
+from gril_jax._study._digests import Traced, digest_of, one_run, program_digest, traced_laws
 from gril_jax._study._experiment import Experiment
 from gril_jax._tallies import Tally
 from gril_jax.agents import Actor, Agent, Problem
-from gril_jax.agents._feedback import with_feedback
-from gril_jax.agents._problem import Preparation
-from gril_jax.agents._protocol import prepared
-from gril_jax.agents._thompson import followed_plan
+from gril_jax.agents._protocol._preparing import Preparation, prepared
+from gril_jax.agents._sampling._thompson import followed_plan
+from gril_jax.agents._wrappers._feedback import with_feedback
 from gril_jax.discounts._discount import Cycle
 from gril_jax.envs._aligning import InRange, can_refute_all, reader_for
-from gril_jax.envs._class import FiniteClass, finite_class
-from gril_jax.envs._model import Model
-from gril_jax.envs._priors import Law
-from gril_jax.envs._tabular import Tabular
+from gril_jax.envs._class import FiniteClass, RandomFamily
+from gril_jax.envs._forms._model import Model
+from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.metrics._protocol import Metric
 from gril_jax.metrics._registry import BUILT_IN, REFUTED, STANDARD, columns_for
 from gril_jax.metrics._regret import obstacle
 from gril_jax.planning._pomdps._solver import PomdpSolver
 from gril_jax.planning._solvers import TableSolver
 from gril_jax.planning._tabular._informed import planned_totals
-
-
-class Traced(NamedTuple):
-    """What a piece of the user's code contributes to a digest."""
-
-    program: str | None  # a hash, or None if the program does not show all that it does
-    leaves: list[Any]  # arrays and timelines
-
-
-def digest_of(settings: Any, parts: list[Traced], last: int) -> str:
-    """A hash that is the same in every process, or random if a program has no hash of its own."""
-    programs = [part.program or uuid.uuid4().hex for part in parts]
-    digest = hashlib.sha256(repr((settings, programs)).encode())
-    with own_settings():
-        for array in (x for part in parts for leaf in part.leaves for x in _over_time(leaf, last)):
-            digest.update(repr((array.shape, array.dtype.name)).encode() + array.tobytes())
-    return digest.hexdigest() + ("" if all(part.program for part in parts) else OPAQUE)
-
-
-def _over_time(leaf: Any, last: int) -> Iterator[np.ndarray]:
-    """An array, or the arrays of each of a timeline's windows up to step `last`."""
-    t = 1
-    while t <= last:
-        window, t = windows(leaf, t)
-        yield from (np.asarray(key_as_data(x)) for x in jax.tree.leaves(window))
-
-
-def _run(setup: Setup, origins: tuple[Array, Array], t: Index, stop: Index) -> Any:
-    """One run on the reference kernel. Every other kernel computes the same steps."""
-    kernel = Kernel()
-    block = kernel.advance(setup, kernel.start(setup, origins), t, stop)
-    return block, kernel.read(setup, block, stop)
-
-
-def _program(function: Callable[..., Any], *args: Any) -> str | None:
-    """A hash of the program, lowered for a CPU from shapes alone, so the same on any device."""
-
-    def like(x: Any) -> jax.ShapeDtypeStruct:
-        one = jax.typeof(x)
-        return jax.ShapeDtypeStruct(one.shape, one.dtype, weak_type=one.weak_type)
-
-    with traced_for("cpu"):
-        return Program(afresh(function), jax.tree.map(like, args), platform="cpu").digest
-
-
-def family_digest(family: FiniteClass) -> str | None:
-    """A hash of what decides the truths that a random family draws. None for a finite class."""
-    if not family.is_random:
-        return None
-    recipe = {k: x.tolist() if isinstance(x, np.ndarray) else x for k, x in family.recipe.items()}
-    with own_settings():
-        programs = [traced.program for traced in _traced_laws([family])]
-    text = json.dumps([as_table(recipe), programs], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _traced_laws(classes: Iterable[FiniteClass]) -> list[Traced]:
-    """The priors of those that are a user's parametric families."""
-    families = [made.family for made in classes if made.family and not is_built_in(made.family)]
-    return [Traced(_program(Law.draw, x.law, jax.random.key(0)), []) for x in families]
-
 
 SHARD_BYTES = 2**28  # of a shard's metrics, and of the state of the runs that advance together
 _GPU_SHARD_BYTES = 2**32  # of its metrics where a GPU computes them, if the host has the room
@@ -160,6 +95,7 @@ class Study:
         self.last = self.problem.last if ahead else experiment.steps  # the last step of a run
         for label, actor in self.actors.items() if experiment.feedback.is_late else ():
             self.setup_of(label, self.problem.model, actor, ())  # which may refuse the agent
+        self._sent_programs: list[str | None] = []  # of the user's code, once `plan_ahead` has run
         self.kept = experiment.keep_runs or experiment.runs  # runs below this one are kept
         self.shard_runs = self.shard_runs_on(devices()[0].platform)
         _limits.check_memory("the study", self.working_bytes, "use fewer checkpoints or members")
@@ -167,7 +103,8 @@ class Study:
     def _problem_of(
         self, environments: FiniteClass, truths: Int[np.ndarray, " T"] | None
     ) -> Problem:
-        given, possible = self.experiment, np.count_nonzero(environments.prior)
+        given = self.experiment
+        possible = np.count_nonzero(environments.prior)
         return Problem(
             environments,
             given.discount,
@@ -182,7 +119,8 @@ class Study:
 
     def setup_of(self, label: str, truths: Model, actor: Actor, tallies: Iterable[Tally]) -> Setup:
         """What an engine runs for the agent `label`, whose actor for these `truths` is `actor`."""
-        use, agent = self.preparations[label], self.experiment.agents[label]
+        use = self.preparations[label]
+        agent = self.experiment.agents[label]
         own = self.problem if agent.knows_truth else self.agents_problem
         reader = reader_for(own.model, self.problem.model)
         if use.relies_on_range and not reader and not is_ours(truths):
@@ -205,6 +143,11 @@ class Study:
         return columns if columns.isdisjoint(asked) else set()
 
     @property
+    def draws_truths(self) -> bool:
+        """Whether each run has a truth of its own, so that each shard has other setups."""
+        return isinstance(self.experiment.truths, RandomFamily)
+
+    @property
     def pairs(self) -> list[Pair]:
         """The agents whose differences are summed."""
         target = self.experiment.until
@@ -225,7 +168,8 @@ class Study:
     @property
     def class_bytes(self) -> int:
         """About the memory that its classes, their plans and the regret's comparator take."""
-        form, problems = self.problem.model, {self.problem, self.agents_problem}
+        form = self.problem.model
+        problems = {self.problem, self.agents_problem}
         states = getattr(form, "states", 1) * getattr(form, "phases", 1)
         comparator = 8 * len(self.experiment.checkpoints) * len(self.problem.truths) * states
         return comparator + sum(
@@ -249,18 +193,17 @@ class Study:
 
     def shard_runs_on(self, platform: str) -> int:
         """The most runs in a shard: a power of 2."""
-        experiment, size = self.experiment, self.run_bytes
-        together, room = _CPU_SHARD if platform == "cpu" else _GPU_SHARD, _shard_bytes(platform)
-        if experiment.truths.is_random:  # each run also brings a truth, and its comparator
-            model, states = self.problem.model, getattr(self.problem.model, "states", 1)
-            size += 16 * size_of(model) + 8 * len(experiment.checkpoints) * states
-            size += 16 * getattr(model, "episode_length", 0) * states * model.actions
+        experiment = self.experiment
+        size = self.run_bytes + experiment.truths.bytes_per_run(len(experiment.checkpoints))
+        together = _CPU_SHARD if platform == "cpu" else _GPU_SHARD
+        room = _shard_bytes(platform)
         return power_of_two(min(together // len(experiment.truth_names), room // size))
 
     @property
     def notices(self) -> list[Notice]:
         """What a reader of the result should know, as far as it is known before any run."""
-        environments, notices = self.experiment.environments, []
+        environments = self.experiment.environments
+        notices = []
         priors = {"the class": environments.prior} | {
             f"the prior of agents.{label}": use.prior
             for label, use in self.preparations.items()
@@ -316,16 +259,17 @@ class Study:
 
     def setups_for(self, streams: Array, members: Array) -> tuple[dict[str, Setup], Array]:
         """What each agent's engine runs, and each run's truth as an index into that."""
-        if not self.experiment.truths.is_random:
+        if not self.draws_truths:
             return self.setups, members
         size = max(min(self.shard_runs, self.experiment.runs), len(streams))  # one shape for all
-        setups = self._setups(*self.for_drawn(np.resize(streams, size)))
+        setups = self._setups(*self.for_runs(np.resize(streams, size)))
         return setups, np.arange(len(streams), dtype=np.int32)
 
-    def for_drawn(self, streams: Array) -> tuple[Problem, dict[str, Actor]]:
-        """The problem whose members a random family draws from `streams`, and the actors for it."""
-        assert self.experiment.truths.is_random
-        drawn = finite_class(self.experiment.truths.draw_truths(np.asarray(streams)), None, None)
+    def for_runs(self, streams: Array) -> tuple[Problem, dict[str, Actor]]:
+        """The problem that holds the truths of the runs with these `streams`, and its actors."""
+        drawn = self.experiment.truths.for_runs(np.asarray(streams))
+        if drawn is self.experiment.truths:
+            return self.problem, self.actors
         problem = self._problem_of(drawn, np.arange(len(streams), dtype=np.int32))
         agents = self.experiment.agents.items()
         return problem, self.actors | {k: x.prepare(problem) for k, x in agents if x.knows_truth}
@@ -356,7 +300,7 @@ class Study:
         """On a worker, refuse if the user's code traces to another program than it first did."""
         with own_settings():
             here = [x.program for x in self._trace_user_code()]
-        if here != [x.program for x in self._user_code]:
+        if here != self._sent_programs:
             raise InputError(
                 "your code computes something else on a worker than here. Give the workers the "
                 "same JAX, modules and data, and restart them after an edit"
@@ -369,16 +313,18 @@ class Study:
 
     def _trace_user_code(self) -> list[Traced]:
         """The user's programs and arrays. Ours are left out, since rounding varies by machine."""
-        experiment, problem, actors = self.experiment, self.problem, self.actors
+        experiment = self.experiment
+        problem = self.problem
+        actors = self.actors
         all_arrays = experiment.has_user_model
-        found = _traced_laws(experiment.classes.values())
+        traced_parts = traced_laws(experiment.classes.values())
         metrics = [x for x in self.metrics if x not in BUILT_IN or all_arrays]
         agents = [k for k, x in experiment.agents.items() if has_user_code(x) or all_arrays]
-        if experiment.truths.is_random and (metrics or agents):
-            problem, actors = self.for_drawn(
-                _experiment.assign(experiment, range(_PROBED_RUNS))[0][0]
-            )
-        origins, t = (np.zeros(1, np.uint64), np.zeros(1, np.int32)), np.int32(1)
+        if metrics or agents:
+            streams, _ = _experiment.assign(experiment, range(_PROBED_RUNS))
+            problem, actors = self.for_runs(streams[0])
+        origins = (np.zeros(1, np.uint64), np.zeros(1, np.int32))
+        t = np.int32(1)
         for label in actors if metrics else agents:
             actor = actors[label]
             # Built-in metrics call methods of a user's actor, so its program has them too.
@@ -389,9 +335,9 @@ class Study:
             plans = [] if all_arrays else [x.planner for x in (problem, self.agents_problem)]
             leaves = jax.tree.leaves(setup if all_arrays else own)
             with inside(f"agents.{label}"):
-                program = _program(_run, windows(setup, 1)[0], origins, t, t)
-            found.append(Traced(program, [x for x in leaves if id(x) not in map(id, plans)]))
-        return found
+                program = program_digest(one_run, windows(setup, 1)[0], origins, t, t)
+            traced_parts.append(Traced(program, [x for x in leaves if id(x) not in map(id, plans)]))
+        return traced_parts
 
     @cached_property
     def setups(self) -> dict[str, Setup]:
@@ -400,13 +346,15 @@ class Study:
     @cached_property
     def informed_totals(self) -> dict[str, Any] | None:
         """What `informed` would earn in a sample of the truths, if its policy never changes."""
-        experiment, problem, form = self.experiment, self.problem, self.problem.model
+        experiment = self.experiment
+        problem = self.problem
+        form = self.problem.model
         learners = [
             label
             for label, agent in experiment.agents.items()
             if self.preparations[label].discounts and agent.seeks_reward and not agent.knows_truth
         ]
-        if not learners or experiment.truths.is_random or experiment.truths.solver:
+        if not learners or self.draws_truths or experiment.truths.solver:
             return None
         if not isinstance(form, Tabular) or form.states == 1:  # where the horizon changes no action
             return None
@@ -429,15 +377,16 @@ class Study:
 
     def plan_ahead(self) -> None:
         """Make every plan now, so that copies of this study need not."""
-        _ = self._user_code  # for `check_copy`
-        with own_settings():
-            if not self.experiment.truths.is_random:
+        self._sent_programs = [x.program for x in self._user_code]
+        if not self.draws_truths:
+            with own_settings():
                 windows(self.setups, 1)
 
     def _setups(self, problem: Problem, actors: dict[str, Actor]) -> dict[str, Setup]:
         setups = {}
         for label, actor in actors.items():
-            tallies, self.user_columns[label] = [], []
+            tallies = []
+            self.user_columns[label] = []
             for metric, columns in zip(self.metrics, self._columns, strict=True):
                 if tally := _tally(metric, problem, actor):
                     tallies.append(tally)

@@ -11,23 +11,24 @@ import xarray as xr
 from jaxtyping import Float, Int
 from scipy.special import softmax, stdtrit
 
-from gril_jax._core import _checks, _limits
-from gril_jax._core._compiling import Retraced, jit
-from gril_jax._core._errors import InputError, shown
-from gril_jax._core._records import Array
-from gril_jax._core._settings import own_settings
+from gril_jax._base import _checks, _limits
+from gril_jax._base._arrays import Array
+from gril_jax._base._errors import InputError, shown
+from gril_jax._base._settings import own_settings
+from gril_jax._compiling._jit import Retraced, jit
 from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
-from gril_jax._engine._reference import Setup
+from gril_jax._engine._run import Setup
 from gril_jax._results._statistics._summary import summarise
 from gril_jax._study import _experiment
 from gril_jax._study._execute import Pool, complete, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._study import Study
 from gril_jax.agents import Thompson
-from gril_jax.agents._feedback import with_feedback
+from gril_jax.agents._wrappers._feedback import with_feedback
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
+from gril_jax.envs._class import RandomFamily
 from gril_jax.metrics._behaviour import Score
 from gril_jax.metrics._regret import Regret
 
@@ -145,7 +146,7 @@ def tune(
         )
     if experiment.truths is not experiment.environments:
         raise InputError("a prior is tuned on the class's own members, so it takes no truths")
-    if experiment.truths.is_random:
+    if isinstance(experiment.truths, RandomFamily):
         raise InputError("a prior is tuned over a finite class, and this is a random family")
     _checks.integer("runs", experiment.runs, 2, _limits.RUNS)
     iterations = _checks.integer("iterations", iterations, 1, 10**5)

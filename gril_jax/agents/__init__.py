@@ -1,21 +1,24 @@
 """The agents, the parts of a sampler, and the protocol for writing any other agent."""
 
-from gril_jax._core._records import static
-from gril_jax.agents._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
-from gril_jax.agents._context_tree import ContextTree
-from gril_jax.agents._contexts import ContextPsrl
-from gril_jax.agents._estimating import Rlsvi, Ucbvi, Ucrl2
-from gril_jax.agents._index import EpsilonGreedy, Gittins, KlUcb, LinUcb, Ucb1
-from gril_jax.agents._learner import Mdl, Optimistic
-from gril_jax.agents._members import Members
-from gril_jax.agents._model_free import BayesianQ, QLearning
-from gril_jax.agents._posterior import Posterior
-from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Agent, Pace
-from gril_jax.agents._sampler import Belief, Sampler, Schedule, Use
-from gril_jax.agents._schedules import Doubling, EveryStep, InEpochs, Return
-from gril_jax.agents._searching import Bayes, BayesExp, Greedy, Inq, KnowledgeSeeking
-from gril_jax.agents._thompson import (
+from gril_jax._base._records import static
+from gril_jax.agents import needs
+from gril_jax.agents._protocol._actor import Actor
+from gril_jax.agents._protocol._agent import Agent
+from gril_jax.agents._protocol._posterior import Posterior
+from gril_jax.agents._protocol._problem import Problem
+from gril_jax.agents._protocol._shortcuts import Counting, Pace, Pausing
+from gril_jax.agents._rivals._estimating import Rlsvi, Ucbvi, Ucrl2
+from gril_jax.agents._rivals._index import EpsilonGreedy, Gittins, KlUcb, LinUcb, Ucb1
+from gril_jax.agents._rivals._learner import Mdl, Optimistic
+from gril_jax.agents._rivals._model_free import BayesianQ, QLearning
+from gril_jax.agents._rivals._searching import Bayes, BayesExp, Greedy, Inq, KnowledgeSeeking
+from gril_jax.agents._sampling._conjugate import BetaArms, DirichletMdp, GaussianArms, LinearWeights
+from gril_jax.agents._sampling._context_tree import ContextTree
+from gril_jax.agents._sampling._contexts import ContextPsrl
+from gril_jax.agents._sampling._members import Members
+from gril_jax.agents._sampling._sampler import Belief, Sampler, Schedule, Use
+from gril_jax.agents._sampling._schedules import Doubling, EveryStep, InEpochs, Return
+from gril_jax.agents._sampling._thompson import (
     BetaThompson,
     Boss,
     GaussianThompson,
@@ -25,7 +28,7 @@ from gril_jax.agents._thompson import (
     Random,
     Thompson,
 )
-from gril_jax.agents._uses import BestArm, FollowPlan, Replan, TopTwo
+from gril_jax.agents._sampling._uses import BestArm, FollowPlan, Replan, TopTwo
 
 __all__ = [
     "Actor",
@@ -40,6 +43,7 @@ __all__ = [
     "Boss",
     "ContextPsrl",
     "ContextTree",
+    "Counting",
     "DirichletMdp",
     "Doubling",
     "EpsilonGreedy",
@@ -61,6 +65,7 @@ __all__ = [
     "Members",
     "Optimistic",
     "Pace",
+    "Pausing",
     "Posterior",
     "Problem",
     "Psrl",
@@ -77,5 +82,6 @@ __all__ = [
     "Ucbvi",
     "Ucrl2",
     "Use",
+    "needs",
     "static",
 ]

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import poch
 
-from gril_jax._core import _checks, _limits
-from gril_jax._core._checks import Settings, checked
-from gril_jax._core._errors import InputError, shown
+from gril_jax._base import _checks, _limits
+from gril_jax._base._checks import Settings, checked
+from gril_jax._base._errors import InputError, shown
 
 Reals: TypeAlias = NDArray[np.float64]
 

@@ -8,10 +8,11 @@ import numpy as np
 from jaxtyping import Int
 from numpy.typing import NDArray
 
-from gril_jax._core import _checks
-from gril_jax._core._checks import Settings, checked
-from gril_jax._core._errors import InputError, inside, shown
-from gril_jax._core._records import NEVER, Array, Formula
+from gril_jax._base import _checks
+from gril_jax._base._arrays import NEVER, Array
+from gril_jax._base._checks import Settings, checked
+from gril_jax._base._errors import InputError, inside, shown
+from gril_jax._base._timelines import Formula
 from gril_jax.discounts._discount import Discount, Reals
 
 StepNumbers: TypeAlias = NDArray[np.int64]

@@ -1,19 +1,24 @@
 """Classes of environments. Each `kind` of an experiment file is the function of that name."""
 
-from gril_jax.envs._arrays import bandits, machines, mdps, random_bandits, random_mdps
+from gril_jax.envs._builders._arrays import bandits, machines, mdps, random_bandits, random_mdps
+from gril_jax.envs._builders._functions import countable, from_function, from_history
+from gril_jax.envs._builders._gaussian import (
+    gaussian_bandits,
+    linear_bandits,
+    random_gaussian_bandits,
+)
+from gril_jax.envs._builders._gymnasium import gymnasium
+from gril_jax.envs._builders._parametric import custom, from_model, parametric
+from gril_jax.envs._builders._pomdps import pomdps
 from gril_jax.envs._class import EnvironmentClass
-from gril_jax.envs._domains import cheese_maze, kuhn_poker, line_maze, rock_paper_scissors
-from gril_jax.envs._functions import countable, from_function, from_history
-from gril_jax.envs._gaussian import gaussian_bandits, linear_bandits, random_gaussian_bandits
-from gril_jax.envs._gymnasium import gymnasium
-from gril_jax.envs._model import Forecast, Form, Model, Percept
-from gril_jax.envs._parametric import custom, from_model, parametric
-from gril_jax.envs._pomdps import pomdps
-from gril_jax.envs._problems import (
+from gril_jax.envs._files._writer import write_pomdp
+from gril_jax.envs._forms._model import Forecast, Form, Model, Percept
+from gril_jax.envs._named._domains import cheese_maze, kuhn_poker, line_maze, rock_paper_scissors
+from gril_jax.envs._named._mazes import gridworld
+from gril_jax.envs._named._problems import (
     chain,
     deep_sea,
     echo,
-    gridworld,
     heaven_hell,
     needle,
     one_best_arm,
@@ -24,7 +29,6 @@ from gril_jax.envs._problems import (
     trap,
     unlocking,
 )
-from gril_jax.envs._writer import write_pomdp
 
 __all__ = [
     "EnvironmentClass",

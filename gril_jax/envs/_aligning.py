@@ -12,15 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._core._errors import InputError, shown
-from gril_jax._core._overriding import is_plain
-from gril_jax._core._records import Array, Flag, Index, Real, Record, pick, static
+from gril_jax._base._arrays import Array, Flag, Index, Real, pick
+from gril_jax._base._errors import InputError, shown
+from gril_jax._base._overriding import is_plain
+from gril_jax._base._records import Record, static
+from gril_jax.envs._builders._gaussian import Arms, FreshArms
 from gril_jax.envs._class import FiniteClass, RandomFamily
-from gril_jax.envs._gaussian import Arms, FreshArms
-from gril_jax.envs._model import Form, Model, Percept, Percepts
-from gril_jax.envs._pomdp_forms import DensePomdps, Pomdps
-from gril_jax.envs._sparse_pomdps import SparsePomdps
-from gril_jax.envs._tabular import Layout, Machines, Mdps, stack_machines
+from gril_jax.envs._forms._model import Form, Model, Percept, Percepts
+from gril_jax.envs._forms._pomdp_forms import DensePomdps, Pomdps
+from gril_jax.envs._forms._sparse_pomdps import SparsePomdps
+from gril_jax.envs._forms._tabular import Layout, Machines, Mdps, stack_machines
 
 
 class Reader(Record, ABC):
@@ -93,7 +94,8 @@ class Matching(Reader):
         fits &= observations == percept.observation if self.reads_observation else True
         fits &= rewards == percept.reward if self.reads_reward else True
         outcome = jnp.argmax(fits).astype(jnp.int32)
-        seen, state = pick(observations, outcome), self._state(percept, pick(observations, outcome))
+        seen = pick(observations, outcome)
+        state = self._state(percept, pick(observations, outcome))
         reward = jnp.asarray(percept.reward if self.reads_reward else jnp.nan, float)
         return state, self._percept(outcome, seen, reward, state), jnp.any(fits)
 
@@ -117,7 +119,8 @@ def aligned(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteClass, Fin
         both = members.as_machines and truths.as_machines
         if members.model.name != truths.model.name or (both and not same):
             members, truths = (x.as_machines() if x.as_machines else x for x in (members, truths))
-    ours, theirs = members.model, truths.model
+    ours = members.model
+    theirs = truths.model
     _require_same("actions", ours.actions, theirs.actions)
     if "action" in members.labels and "action" in truths.labels:
         _require_same("as their actions", *(list(x.labels["action"]) for x in (members, truths)))
@@ -156,7 +159,8 @@ def reader_for(ours: Model, theirs: Model) -> Reader | None:
 
 def _able_to_read(members: FiniteClass, theirs: Model) -> FiniteClass:
     """The class, with an outcome for each percept of truths of another form."""
-    ours, listed = members.model, theirs.percepts() if isinstance(theirs, Form) else None
+    ours = members.model
+    listed = theirs.percepts() if isinstance(theirs, Form) else None
     if getattr(theirs, "allowed", None) is not None:
         raise InputError("they forbid some actions in some states, which the class cannot tell")
     if getattr(ours, "rewards_seen", True) and not getattr(theirs, "rewards_seen", True):
@@ -283,15 +287,18 @@ def _align_machines(members: FiniteClass, truths: FiniteClass) -> tuple[FiniteCl
         labels = made.labels["observation"] if named else range(len(rewards))
         return list(zip(labels, rewards, strict=True))
 
-    ours, theirs = percepts(members), percepts(truths)
+    ours = percepts(members)
+    theirs = percepts(truths)
     possible = np.flatnonzero(form.probs.any(axis=(0, 1, 2, 3)))
     _require_known("percept and reward", ours, [theirs[e] for e in possible])
     if ours == theirs:
         return members, truths
     if len(set(ours)) < len(ours) or len(set(theirs)) < len(theirs):
         raise InputError("some percepts print alike, so they cannot be paired with the class's")
-    shape, places = (*form.probs.shape[:-1], len(ours)), [ours.index(theirs[e]) for e in possible]
-    probs, after = np.zeros(shape), np.zeros(shape, np.int32)
+    shape = (*form.probs.shape[:-1], len(ours))
+    places = [ours.index(theirs[e]) for e in possible]
+    probs = np.zeros(shape)
+    after = np.zeros(shape, np.int32)
     probs[..., places] = form.probs[..., possible]
     after[..., places] = form.next_state[..., possible]
     rewards = np.ravel(members.form.outcome_rewards)

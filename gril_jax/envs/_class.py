@@ -6,16 +6,17 @@ import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gril_jax._core import _checks
-from gril_jax._core._checks import PerArm, is_ours
-from gril_jax._core._errors import InputError, shown
-from gril_jax.envs._model import Form, Model
-from gril_jax.envs._priors import Family
+from gril_jax._base import _checks
+from gril_jax._base._arrays import Array, size_of
+from gril_jax._base._checks import PerArm, is_ours
+from gril_jax._base._errors import InputError, shown
+from gril_jax.envs._forms._model import Form, Model
+from gril_jax.envs._forms._priors import Family
 
 P = ParamSpec("P")
 Made = TypeVar("Made", bound="EnvironmentClass")
@@ -79,8 +80,6 @@ class FiniteClass(EnvironmentClass):
     # Rebuilds `from_function`'s MDPs as machines.
     as_machines: Callable[[], "FiniteClass"] | None = None
 
-    is_random: ClassVar[bool] = False  # whether each run draws a truth that is not a member
-
     @property
     def form(self) -> Form:
         if not isinstance(self.model, Form):
@@ -91,21 +90,45 @@ class FiniteClass(EnvironmentClass):
     def for_study(self, reach: Reach, truth: Any) -> "FiniteClass":
         return self
 
-    def draw_truths(self, streams: NDArray[np.uint64]) -> Model:
-        """If the class `is_random`: a model with one member for each run's random stream."""
-        raise NotImplementedError
+    def for_runs(self, streams: NDArray[np.uint64]) -> "FiniteClass":
+        """The class that holds the truths of the runs with these random `streams`."""
+        return self
+
+    def recorded(self, members: NDArray[Any]) -> NDArray[Any]:
+        """What a result stores as the `members` that were the runs' truths."""
+        return members
+
+    @property
+    def possible_truths(self) -> int | None:
+        """How many a run can draw, or None if they are not countable."""
+        return int(np.count_nonzero(self.prior))
+
+    def bytes_per_run(self, checkpoints: int) -> int:
+        """About what a run's own truth takes, with its plan and its optimum."""
+        return 0
+
+    def describe(self) -> dict[str, Any]:
+        """Its form and sizes, for a result."""
+        return self.model.describe()
+
+    def definition(self) -> list[Array]:
+        """The arrays that tell it from any other class of the same recipe."""
+        return [self.prior, *self.model.definition()]
 
     def __len__(self) -> int:
         return len(self.names)
 
     @property
     def sizes(self) -> str:
-        model, counts = self.model, {} if self.is_random else {"member": len(self)}
-        if isinstance(model, Form) and model.states > 1:
-            counts["state"] = model.states
-        counts |= {"action": model.actions, "observation": getattr(model, "signals", 0)}
-        listed = [f"{n:,} {name}{'s' * (n > 1)}" for name, n in counts.items() if n]
-        return ", ".join(["a new member in each run"] * self.is_random + listed)
+        return ", ".join([_counted(len(self), "member"), *self._sizes_of_a_member])
+
+    @property
+    def _sizes_of_a_member(self) -> list[str]:
+        model = self.model
+        states = model.states if isinstance(model, Form) and model.states > 1 else 0
+        signals = getattr(model, "signals", 0)
+        counts = {"state": states, "action": model.actions, "observation": signals}
+        return [_counted(number, name) for name, number in counts.items() if number]
 
     def __repr__(self) -> str:
         return f"<{self.recipe['kind']}: {self.sizes}>"
@@ -120,19 +143,46 @@ class RandomFamily(FiniteClass):
     parameters: Callable[[NDArray[np.uint64]], dict[str, tuple[tuple[str, ...], Any]]]
     # Rebuilds a family of the user's for each study, since their code may read data that changes.
     remake: Callable[[], FiniteClass] | None = None
-    is_random = True
 
     @classmethod
     def of(cls, example: Model, **fields: Any) -> Self:
         return cls(example, np.ones(1), ("0",), **fields)
 
-    def draw_truths(self, streams: NDArray[np.uint64]) -> Model:
-        return self.sampler(streams)
+    def for_runs(self, streams: NDArray[np.uint64]) -> FiniteClass:
+        """A class with one member for each stream."""
+        return finite_class(self.sampler(streams), None, None)
+
+    def recorded(self, members: NDArray[Any]) -> NDArray[Any]:
+        return np.full_like(members, -1)
+
+    @property
+    def possible_truths(self) -> None:
+        return None
+
+    def bytes_per_run(self, checkpoints: int) -> int:
+        states = getattr(self.model, "states", 1)
+        plan = 16 * getattr(self.model, "episode_length", 0) * states * self.model.actions
+        return 16 * size_of(self.model) + plan + 8 * checkpoints * states
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"members": None}
+
+    def definition(self) -> list[Array]:
+        drawn_from = [x for x in self.recipe.values() if isinstance(x, np.ndarray)]
+        return super().definition() + drawn_from
+
+    @property
+    def sizes(self) -> str:
+        return ", ".join(["a new member in each run", *self._sizes_of_a_member])
 
     def for_study(self, reach: Reach, truth: Any) -> FiniteClass:
         if not (isinstance(truth, str) and truth == "prior"):
             raise InputError(f'truth is {shown(truth)}; a random family takes only "prior"')
         return self.remake() if self.remake else self
+
+
+def _counted(number: int, name: str) -> str:
+    return f"{number:,} {name}{'s' * (number > 1)}"
 
 
 def finite_class(model: Model, prior: ArrayLike | None, names: Sequence[str] | None) -> FiniteClass:
@@ -196,10 +246,10 @@ def _copy(key: str, value: Any) -> Any:
     """A setting that has passed its checks, as a float64 array or as plain Python."""
     if hasattr(value, "toarray"):  # it is sparse, and may be a matrix that stands for a vector
         value = value.toarray().ravel() if key in ("start", "prior") else value.toarray()
-    found = np.asarray(value)
-    if found.ndim and found.dtype.kind in "biuf":
-        return found.astype(np.float64)
-    return copy.deepcopy(found.tolist())
+    array = np.asarray(value)
+    if array.ndim and array.dtype.kind in "biuf":
+        return array.astype(np.float64)
+    return copy.deepcopy(array.tolist())
 
 
 def distinct_names(field: str, names: Any, count: int, of: str) -> list[str]:
@@ -207,9 +257,9 @@ def distinct_names(field: str, names: Any, count: int, of: str) -> list[str]:
     is_list = isinstance(names, list | tuple) or getattr(names, "ndim", None) == 1
     if not is_list or len(names) != count:
         raise InputError(f"{field} is {shown(names)}; it must list {count:,}, one for each {of}")
-    found: dict[str, int] = {}
+    places: dict[str, int] = {}
     for i, given in enumerate(names):
         name = _checks.label(f"{field}[{i}]", given)
-        if (first := found.setdefault(name, i)) != i:
+        if (first := places.setdefault(name, i)) != i:
             raise InputError(f"{field}[{i}] is {name!r}, as is {field}[{first}]; they must differ")
-    return list(found)
+    return list(places)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gril_jax._core._records import NEVER
-from gril_jax._core._sparse import reachable
+from gril_jax._base._arrays import NEVER
+from gril_jax._base._sparse import reachable
+from gril_jax.envs._builders._gaussian import FixedArms
 from gril_jax.envs._class import FiniteClass
-from gril_jax.envs._gaussian import FixedArms
-from gril_jax.envs._model import Model, is_bandit
-from gril_jax.envs._pomdp_forms import DensePomdps, Pomdps
-from gril_jax.envs._tabular import Mdps, Tabular
+from gril_jax.envs._forms._model import Model, is_bandit
+from gril_jax.envs._forms._pomdp_forms import DensePomdps, Pomdps
+from gril_jax.envs._forms._tabular import Mdps, Tabular
 
 Sketch: TypeAlias = dict[str, Any]  # its "kind" is "arms", "maze", "graph" or "sizes"
 
@@ -48,7 +48,8 @@ def arm_means(model: Model) -> np.ndarray | None:
 
 def sketch_of(made: FiniteClass, member: int, labels: Mapping[str, Any] | None = None) -> Sketch:
     """`labels` are by default the class's own."""
-    model, labels = made.model, made.labels if labels is None else labels
+    model = made.model
+    labels = made.labels if labels is None else labels
     actions = list(map(str, labels.get("action", range(model.actions))))
     hidden = {"is_hidden": isinstance(model, Pomdps)}
     if "maze" in labels:
@@ -91,12 +92,10 @@ def _branches(form: Tabular | Pomdps, member: int, labels: Mapping[str, Any]) ->
         phase, state, action, seen = where = np.nonzero(
             probs * (starts < NEVER)[:, None, None, None]
         )
-        after, reward, chance, since = (
-            next_state[where],
-            rewards[where],
-            probs[where],
-            starts[phase],
-        )
+        after = next_state[where]
+        reward = rewards[where]
+        chance = probs[where]
+        since = starts[phase]
     if len(state) > _MOST_BRANCHES:
         return []
     names = _worded("see", labels.get("observation", range(seen.max() + 1)))
@@ -124,7 +123,8 @@ def _graph(
         leaving[branch.state].append(branch)
     node_of = _alike(states, leaving) if merges else {x: i for i, x in enumerate(states)}
     firsts = {node: state for state, node in reversed(node_of.items())}
-    nodes, edges = [], defaultdict(list)
+    nodes = []
+    edges = defaultdict(list)
     for node, state in sorted(firsts.items()):
         is_alone = sum(x == node for x in node_of.values()) == 1
         name = str(names[state]) if is_alone and state < len(names) else ""
@@ -166,7 +166,8 @@ def _lines(
     phases: dict[tuple[int, int, str, float, float], list[int]] = defaultdict(list)
     for (since, action, after, percept, reward), chance in chances.items():
         phases[action, after, percept, reward, round(chance, 12)].append(since)
-    starts, takers = sorted({x.since for x in branches}), defaultdict(list)
+    starts = sorted({x.since for x in branches})
+    takers = defaultdict(list)
     for (action, after, percept, reward, chance), own in phases.items():
         takers[after, _outcome(chance, percept, reward) + _when(own, starts)].append(
             actions[action]

@@ -15,16 +15,17 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from gril_jax._core import _checks, _limits
-from gril_jax._core._compiling import jit
-from gril_jax._core._errors import InputError, inside, shown
-from gril_jax._core._records import Array, Index, windows
-from gril_jax._core._settings import own_settings
+from gril_jax._base import _checks, _limits
+from gril_jax._base._arrays import Array, Index
+from gril_jax._base._errors import InputError, inside, shown
+from gril_jax._base._settings import own_settings
+from gril_jax._base._timelines import windows
+from gril_jax._compiling._jit import jit
 from gril_jax._fast._random import Purpose, fold
 from gril_jax.agents import Agent, Problem
 from gril_jax.discounts import Discount
 from gril_jax.envs import EnvironmentClass
-from gril_jax.envs._model import Filter, Form
+from gril_jax.envs._forms._model import Filter, Form
 from gril_jax.measures._values import Brancher, Histories, Snapshot, mean_and_noise
 from gril_jax.planning import Plan
 from gril_jax.planning._plan import RewardUnits

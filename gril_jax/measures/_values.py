@@ -13,14 +13,15 @@ from jax import lax
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from gril_jax._core import _checks, _limits
-from gril_jax._core._compiling import jit, shapes_of, tuned_jit
-from gril_jax._core._errors import InputError, inside, shown
-from gril_jax._core._records import Array, Index, Real, pick, windows
-from gril_jax._core._settings import own_settings
+from gril_jax._base import _checks, _limits
+from gril_jax._base._arrays import Array, Index, Real, pick
+from gril_jax._base._errors import InputError, inside, shown
+from gril_jax._base._settings import own_settings
+from gril_jax._base._timelines import windows
+from gril_jax._compiling._jit import jit, shapes_of, tuned_jit
 from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
-from gril_jax._engine._reference import Run, Setup
+from gril_jax._engine._run import Run, Setup
 from gril_jax._engine._stacking import layout
 from gril_jax._fast._random import Purpose, fold, key_for, split
 from gril_jax._results._statistics._intervals import clopper_pearson
@@ -30,13 +31,13 @@ from gril_jax._study._experiment import Experiment, labelled
 from gril_jax._study._study import Study
 from gril_jax._tallies import Tally
 from gril_jax.agents import Agent, Informed, Problem
-from gril_jax.agents._protocol import largest_gap
+from gril_jax.agents._protocol._agent import largest_gap
 from gril_jax.discounts import Discount
 from gril_jax.discounts._discount import GAP_MASS, lookahead
 from gril_jax.discounts._epochs import StepWeights
 from gril_jax.envs import EnvironmentClass
-from gril_jax.envs._model import Form
-from gril_jax.envs._tabular import Tabular
+from gril_jax.envs._forms._model import Form
+from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.metrics._behaviour import PosteriorObserver
 from gril_jax.metrics._regret import DiscountedGap
 from gril_jax.planning import Plan

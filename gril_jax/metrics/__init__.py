@@ -1,6 +1,6 @@
 """Metrics of your own. The built-in ones are asked for by name."""
 
-from gril_jax._core._columns import Column
+from gril_jax._base._columns import Column
 from gril_jax._tallies import Step, Tally
 from gril_jax.metrics._protocol import Last, Metric, Sum, Until
 

@@ -9,25 +9,26 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float, Int
 
-from gril_jax._core._checks import is_ours
-from gril_jax._core._columns import Column, minor_column
-from gril_jax._core._errors import InputError
-from gril_jax._core._overriding import is_plain, overrides
-from gril_jax._core._records import NEVER, Array, Flag, Index, Real, pick, static
+from gril_jax._base._arrays import NEVER, Array, Flag, Index, Real, pick
+from gril_jax._base._checks import is_ours
+from gril_jax._base._columns import Column, minor_column
+from gril_jax._base._errors import InputError
+from gril_jax._base._overriding import is_plain, overrides
+from gril_jax._base._records import static
 from gril_jax._fast._vectors import count
 from gril_jax._fast._weighted import WeightSums
 from gril_jax._tallies import Absorbing, CountedSteps, Memory, Step, Tally, truth_slots
-from gril_jax.agents._context_tree import ContextTrees
-from gril_jax.agents._contexts import Representations, representation_weights
-from gril_jax.agents._particles import ParticleBelief
-from gril_jax.agents._posterior import Posterior, posteriors_in
-from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor
-from gril_jax.agents._sampler import OverMembers, Sampler
-from gril_jax.agents._thompson import Merger, followed_plan
+from gril_jax.agents._protocol._actor import Actor
+from gril_jax.agents._protocol._posterior import Posterior, posteriors_in
+from gril_jax.agents._protocol._problem import Problem
+from gril_jax.agents._sampling._context_tree import ContextTrees
+from gril_jax.agents._sampling._contexts import Representations, representation_weights
+from gril_jax.agents._sampling._particles import ParticleBelief
+from gril_jax.agents._sampling._sampler import OverMembers, Sampler
+from gril_jax.agents._sampling._thompson import Merger, followed_plan
 from gril_jax.discounts._discount import Cycle
-from gril_jax.envs._model import Form, Model, Percept, World, is_bandit, state_in
-from gril_jax.envs._tabular import Tabular
+from gril_jax.envs._forms._model import Form, Model, Percept, World, is_bandit, state_in
+from gril_jax.envs._forms._tabular import Tabular
 from gril_jax.metrics._protocol import BuiltIn, summed
 from gril_jax.planning._plan import Plan, RewardUnits
 from gril_jax.planning._pomdps._planner import PomdpPlanner
@@ -65,7 +66,7 @@ class Pulls(BuiltIn):
 class _Pulls(Absorbing):
     actions: int = static()
 
-    watches = True
+    needs_full_state = True
 
     def start(self, world: World) -> Int[Array, " A"]:
         return jnp.zeros(self.actions, jnp.int32)

@@ -9,21 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, UInt64
 
-from gril_jax._core._columns import Column
-from gril_jax._core._errors import InputError
-from gril_jax._core._records import Array, Index, Record
+from gril_jax._base._arrays import Array, Index
+from gril_jax._base._columns import Column
+from gril_jax._base._errors import InputError
+from gril_jax._base._records import Record
 from gril_jax._fast._random import Key, Purpose, key_for, split, word_of
+from gril_jax._fast._ties import best_action
 from gril_jax._tallies import Absorbing, CountedSteps, Memory, Step, Tally, arm_gap, require_arms
-from gril_jax.agents._conjugate import ArmTotals, Averages
-from gril_jax.agents._feedback import with_feedback
-from gril_jax.agents._index import PosteriorMeans, best_action
-from gril_jax.agents._members import member_arm_means
-from gril_jax.agents._posterior import posteriors_in
-from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor
-from gril_jax.agents._thompson import InformedActor
-from gril_jax.envs._model import Form, Model, Percept, World, is_bandit
-from gril_jax.envs._tabular import Mdps
+from gril_jax.agents._protocol._actor import Actor
+from gril_jax.agents._protocol._posterior import posteriors_in
+from gril_jax.agents._protocol._problem import Problem
+from gril_jax.agents._rivals._index import PosteriorMeans
+from gril_jax.agents._sampling._conjugate import ArmTotals, Averages
+from gril_jax.agents._sampling._members import member_arm_means
+from gril_jax.agents._sampling._thompson import InformedActor
+from gril_jax.agents._wrappers._feedback import with_feedback
+from gril_jax.envs._forms._model import Form, Model, Percept, World, is_bandit
+from gril_jax.envs._forms._tabular import Mdps
 from gril_jax.metrics._protocol import BuiltIn, shapes_at_a_step
 from gril_jax.planning._plan import MEMBER_SLACK
 
@@ -143,7 +145,7 @@ class _Judged(Tally):
     allowed: Bool[Array, "1 A"] | None
     ranking: _Ranking
 
-    watches = True
+    needs_full_state = True
 
     def start(self, world: World) -> _Seen:
         first = self.model.reset(np.int32(0), jax.random.key(0))[1]

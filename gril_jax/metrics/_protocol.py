@@ -12,18 +12,21 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Shaped
 
-from gril_jax._core import _checks
-from gril_jax._core._checks import Settings
-from gril_jax._core._columns import Column
-from gril_jax._core._compiling import afresh
-from gril_jax._core._errors import InputError, shown, tracing
-from gril_jax._core._records import NEVER, Array, Index, Timeline, static
+from gril_jax._base import _checks
+from gril_jax._base._arrays import NEVER, Array, Index
+from gril_jax._base._checks import Settings
+from gril_jax._base._columns import Column
+from gril_jax._base._errors import InputError, shown, tracing
+from gril_jax._base._records import static
+from gril_jax._base._timelines import Timeline
+from gril_jax._compiling._jit import afresh
 from gril_jax._fast._random import Key
 from gril_jax._tallies import Absorbing, CountedSteps, KahanSum, Memory, OutcomeCounts, Step, Tally
-from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Agent
-from gril_jax.envs._model import Model, World
-from gril_jax.envs._tabular import Mdps, Tabular, plain_mdps
+from gril_jax.agents._protocol._actor import Actor
+from gril_jax.agents._protocol._agent import Agent
+from gril_jax.agents._protocol._problem import Problem
+from gril_jax.envs._forms._model import Model, World
+from gril_jax.envs._forms._tabular import Mdps, Tabular, plain_mdps
 
 
 class Metric(Settings, ABC):

@@ -5,14 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gril_jax._core._overriding import offers
-from gril_jax._core._records import Array, Index, pick, static
+from gril_jax._base._arrays import Array, Index, pick
+from gril_jax._base._overriding import offers
+from gril_jax._base._records import static
 from gril_jax._tallies import Memory, Step, Tally
-from gril_jax.agents._conjugate import shows_arms
-from gril_jax.agents._contexts import representation_weights
-from gril_jax.agents._posterior import posteriors_in
-from gril_jax.agents._protocol import Actor
-from gril_jax.envs._model import World
+from gril_jax.agents._protocol._actor import Actor
+from gril_jax.agents._protocol._posterior import posteriors_in
+from gril_jax.agents._sampling._conjugate import shows_arms
+from gril_jax.agents._sampling._contexts import representation_weights
+from gril_jax.envs._forms._model import World
 from gril_jax.metrics._behaviour import representations_of
 
 
@@ -26,7 +27,7 @@ class Recorder(Tally):
     on_arms: bool = static(default=False)  # whether the truth has a mean for each arm
     hidden_states: int = static(default=0)  # of the members, if the truth is a POMDP among them
 
-    watches = True
+    needs_full_state = True
 
     def start(self, world: World) -> dict[str, Any]:
         whole = ("action", "drawn", "resampled")

@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from gril_jax._core import _checks
-from gril_jax._core._columns import Column
-from gril_jax._core._errors import InputError, inside, shown
-from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor
+from gril_jax._base import _checks
+from gril_jax._base._columns import Column
+from gril_jax._base._errors import InputError, inside, shown
+from gril_jax.agents._protocol._actor import Actor
+from gril_jax.agents._protocol._problem import Problem
 from gril_jax.metrics import _behaviour
 from gril_jax.metrics._best_arm import Recommendation
 from gril_jax.metrics._protocol import BuiltIn, Metric

@@ -21,21 +21,25 @@ from jax.tree_util import Partial
 from jaxtyping import Float, Int
 
 from gril_jax import _tallies
-from gril_jax._core._columns import Column, minor_column
-from gril_jax._core._errors import InputError
-from gril_jax._core._overriding import is_plain, overrides
-from gril_jax._core._records import NEVER, Array, Formula, Index, Real, Series, pick, static
-from gril_jax._fast._vectors import computed_once, exponential, from_top
+from gril_jax._base._arrays import NEVER, Array, Index, Real, pick
+from gril_jax._base._columns import Column, minor_column
+from gril_jax._base._errors import InputError
+from gril_jax._base._overriding import is_plain, overrides
+from gril_jax._base._records import static
+from gril_jax._base._timelines import Formula, Series
+from gril_jax._fast._lanes import computed_once
+from gril_jax._fast._weighted import relative_weights
 from gril_jax._tallies import Absorbing, AtCheckpoints, CountedSteps, KahanSum, Memory, Step, Tally
-from gril_jax.agents._problem import Problem
-from gril_jax.agents._protocol import Actor, Agent, largest_gap
-from gril_jax.agents._schedules import epochs_of
-from gril_jax.agents._thompson import InformedActor, followed_plan
+from gril_jax.agents._protocol._actor import Actor
+from gril_jax.agents._protocol._agent import Agent, largest_gap
+from gril_jax.agents._protocol._problem import Problem
+from gril_jax.agents._sampling._schedules import epochs_of
+from gril_jax.agents._sampling._thompson import InformedActor, followed_plan
 from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount
 from gril_jax.discounts._epochs import Epochs
 from gril_jax.envs._aligning import reader_for
-from gril_jax.envs._model import Model, World, is_bandit
-from gril_jax.envs._tabular import Mdps, plain_mdps
+from gril_jax.envs._forms._model import Model, World, is_bandit
+from gril_jax.envs._forms._tabular import Mdps, plain_mdps
 from gril_jax.metrics._protocol import BuiltIn, summed
 from gril_jax.planning._plan import Plan, RewardUnits
 from gril_jax.planning._tabular._comparator import Chains, own_totals
@@ -151,7 +155,7 @@ class ExpectedRegret(BuiltIn):
 
 def obstacle(problem: Problem, actor: Any) -> str | None:
     """Why `actor` can have no expected regret, or None if it can."""
-    if problem.environments.is_random or not plain_mdps(problem.model):
+    if problem.draws_truths or not plain_mdps(problem.model):
         return "it needs a finite class of MDPs or Bernoulli bandits as truths, without episodes"
     informed = is_plain(actor, InformedActor)
     if not informed and not (followed_plan(actor) and epochs_of(actor.schedule)):
@@ -258,10 +262,12 @@ class _Averaging(Absorbing):
 
     def resampled(self, epoch: _OpenEpoch, t: Index, memory: Memory) -> _OpenEpoch:
         logs, truth = memory.posterior.log_weights, epoch.truth
-        weights = _weights(logs)
+        weights = relative_weights(logs)
         if self.log_ratio is not None:
             truth = (
-                weights if self.same_prior else _weights(pick(logs, self.truths) + self.log_ratio)
+                weights
+                if self.same_prior
+                else relative_weights(pick(logs, self.truths) + self.log_ratio)
             )
         policies = weights.astype(float) @ self.groups
         before = epoch.before + self._term(epoch, self.last_epoch.at(t))
@@ -291,11 +297,6 @@ class _Averaging(Absorbing):
         else:
             each = pick(table, epoch.state) @ weights
         return jnp.sum(epoch.policies * each) / jnp.maximum(jnp.sum(weights), 1)
-
-
-def _weights(logs: Float[Array, " M"]) -> Float[Array, " M"]:
-    """Unnormalised posterior weights whose largest is 1, in float32 as the sampler draws them."""
-    return computed_once(exponential(computed_once(from_top(logs).astype(jnp.float32))))
 
 
 class ValueGap(BuiltIn):

@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from gril_jax._core._compiling import jit
-from gril_jax._core._records import Array, Index, Real, pick
-from gril_jax._core._settings import own_settings
+from gril_jax._base._arrays import Array, Index, Real, pick
+from gril_jax._base._settings import own_settings
+from gril_jax._compiling._jit import jit
 
 # The grid of retirement rewards. Like a posterior's deviation, it is finer near 0 and 1.
 _RETIREMENT = np.sin(np.linspace(0, np.pi / 2, 768)) ** 2

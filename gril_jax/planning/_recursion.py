@@ -13,8 +13,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from gril_jax._core._compiling import jit
-from gril_jax._core._records import Array, Index, Record, size_of
+from gril_jax._base._arrays import Array, Index, size_of
+from gril_jax._base._records import Record
+from gril_jax._compiling._jit import jit
 
 # These cover every period up to 4, 6, 7, 10, 12 and 15 steps.
 _STRIDES = np.array([12, 60, 420, 2520, 27720, 360360])

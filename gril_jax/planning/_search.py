@@ -11,31 +11,22 @@ import numpy as np
 from jax.scipy.special import xlogy
 from jaxtyping import Float, Int
 
-from gril_jax._core import _checks
-from gril_jax._core._checks import check_shape
-from gril_jax._core._compiling import jit
-from gril_jax._core._errors import InputError
-from gril_jax._core._records import (
-    NEVER,
-    Array,
-    Fixed,
-    Formula,
-    Index,
-    Piecewise,
-    Real,
-    Record,
-    Series,
-    pick,
-    static,
-)
+from gril_jax._base import _checks
+from gril_jax._base._arrays import NEVER, Array, Index, Real, pick
+from gril_jax._base._checks import check_shape
+from gril_jax._base._errors import InputError
+from gril_jax._base._records import Record, static
+from gril_jax._base._timelines import Fixed, Formula, Piecewise, Series
+from gril_jax._compiling._jit import jit
 from gril_jax._fast._random import Key, one_of
 from gril_jax._fast._vectors import argmax
 from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.envs._class import Effort
-from gril_jax.envs._model import Filter, Forecast, Form
-from gril_jax.envs._pomdp_forms import Joint, Pomdps
-from gril_jax.envs._tabular import MdpArrays, Tabular, plain_mdps
-from gril_jax.planning._plan import DEEPEST, Plan, Planner, RewardUnits
+from gril_jax.envs._forms._model import Filter, Forecast, Form
+from gril_jax.envs._forms._pomdp_forms import Joint, Pomdps
+from gril_jax.envs._forms._tabular import MdpArrays, Tabular, plain_mdps
+from gril_jax.planning._plan import Plan, RewardUnits
+from gril_jax.planning._planner import DEEPEST, Planner
 from gril_jax.planning._pomdps._dense_planner import DensePlanner
 from gril_jax.planning._pomdps._member import Member, Pomdp
 from gril_jax.planning._tabular._comparator import under_policy

@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import NDArray
 
-from gril_jax._core import _checks, _progress
-from gril_jax._core._errors import InputError, inside, shown
-from gril_jax._core._settings import own_settings
-from gril_jax.envs._class import Effort, EnvironmentClass, FiniteClass
-from gril_jax.envs._pomdp_forms import Pomdps
-from gril_jax.envs._pomdps import of_file
-from gril_jax.envs._tabular import Machines, Mdps, Tabular, among, stand_ins
+from gril_jax._base import _checks, _progress
+from gril_jax._base._errors import InputError, inside, shown
+from gril_jax._base._settings import own_settings
+from gril_jax.envs._builders._pomdps import of_file
+from gril_jax.envs._class import Effort, EnvironmentClass, FiniteClass, RandomFamily
+from gril_jax.envs._forms._pomdp_forms import Pomdps
+from gril_jax.envs._forms._tabular import Machines, Mdps, Tabular, among, stand_ins
 from gril_jax.planning._pomdps._search import Budget, Search
 from gril_jax.planning._pomdps._solver import PomdpSolver
 from gril_jax.planning._tabular import _planner
@@ -106,7 +106,7 @@ def solve(
 
 
 def _of_file(path: Path) -> tuple[Any, dict[str, Any], float | None, bool]:
-    from gril_jax.envs._cassandra import read  # needs lark
+    from gril_jax.envs._files._cassandra import read  # needs lark
 
     file = read(path)
     labels = {"state": file.states.labels, "action": file.actions.labels}
@@ -116,7 +116,7 @@ def _of_file(path: Path) -> tuple[Any, dict[str, Any], float | None, bool]:
 
 def _member(made: Any, member: int | str | None) -> Any:
     """One member of a class, as a form that has no others."""
-    if not isinstance(made, FiniteClass) or made.is_random:
+    if not isinstance(made, FiniteClass) or isinstance(made, RandomFamily):
         raise InputError(f"it is {shown(made)}; it must be a file's path, or a finite class")
     if member is None and len(made) > 1:
         names = shown(list(made.names))

@@ -7,17 +7,20 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.special import log_ndtr
 
-from gril_jax._core._records import Array, Flag, Index, Real, Series, pick
+from gril_jax._base._arrays import Array, Flag, Index, Real, pick
+from gril_jax._base._timelines import Series
 from gril_jax._fast._random import one_of
 from gril_jax.discounts._discount import Discount
 from gril_jax.discounts._epochs import StepWeights
+from gril_jax.envs._builders._gaussian import Arms, FixedArms, FreshArms
 from gril_jax.envs._class import FiniteClass
-from gril_jax.envs._gaussian import Arms, FixedArms, FreshArms
-from gril_jax.envs._model import Filter, World
-from gril_jax.envs._pomdp_forms import DensePomdps
-from gril_jax.envs._sparse_pomdps import SparsePomdps
-from gril_jax.envs._tabular import Tabular
-from gril_jax.planning._plan import Optimum, Plan, Planner, Solver
+from gril_jax.envs._forms._model import Filter, World
+from gril_jax.envs._forms._pomdp_forms import DensePomdps
+from gril_jax.envs._forms._sparse_pomdps import SparsePomdps
+from gril_jax.envs._forms._tabular import Tabular
+from gril_jax.planning._optimum import Optimum, Solver
+from gril_jax.planning._plan import Plan
+from gril_jax.planning._planner import Planner
 from gril_jax.planning._pomdps._solver import PomdpSolver
 from gril_jax.planning._tabular._comparator import episodic_optimum, optimum
 from gril_jax.planning._tabular._planner import LeadPlanner, TablePlanner

@@ -15,9 +15,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Complex, Float, Int
 
-from gril_jax._core._checks import is_ours
-from gril_jax._core._errors import InputError
-from gril_jax._core._records import Array, Index, Real, Record, pick, static
+from gril_jax._base._arrays import Array, Index, Real, pick
+from gril_jax._base._checks import is_ours
+from gril_jax._base._errors import InputError
+from gril_jax._base._records import Record, static
+from gril_jax._fast._lanes import computed_once, runs_last
 from gril_jax._fast._loops import written_out
 from gril_jax._fast._random import (
     Key,
@@ -31,8 +33,8 @@ from gril_jax._fast._random import (
     uniforms,
     word_of,
 )
-from gril_jax._fast._vectors import across, computed_once, count, larger, runs_last, times_vector
-from gril_jax.envs._model import Filter, Form
+from gril_jax._fast._vectors import across, count, larger, times_vector
+from gril_jax.envs._forms._model import Filter, Form
 from gril_jax.planning import _search
 from gril_jax.planning._search import LARGEST_TREE, Search, Utility
 

@@ -7,7 +7,7 @@ from scipy import stats
 
 import gril_jax as gril
 from gril_jax import agents as ag
-from gril_jax.agents._conjugate import Flips
+from gril_jax.agents._sampling._conjugate import Flips
 from gril_jax.discounts import ExpSqrt, Geometric
 from gril_jax.planning._gittins import gittins_indices
 from tests.support import assert_mean, random_mdps

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import gril_jax as gril
-from gril_jax._core._records import windows
+from gril_jax._base._timelines import windows
 from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
-from gril_jax._engine._reference import Setup
+from gril_jax._engine._run import Setup
 from gril_jax._experiments._build import AGENTS
 from gril_jax.agents import Problem
-from gril_jax.agents._protocol import lacking
+from gril_jax.agents._protocol._preparing import lacking
 from gril_jax.metrics._behaviour import _may_have_posterior
 from gril_jax.metrics._recording import Recorder
 from tests.support import random_machines

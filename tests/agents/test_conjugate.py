@@ -12,7 +12,7 @@ from scipy import integrate, optimize, special, stats
 
 import gril_jax as gril
 from gril_jax import agents as ag
-from gril_jax.agents import _index
+from gril_jax.agents._rivals import _index
 from gril_jax.discounts import ExpSqrt, Geometric
 from gril_jax.discounts._epochs import Epochs
 from gril_jax.envs import Percept
@@ -110,7 +110,7 @@ def test_a_drawn_mdp_gets_its_discounted_optimal_policy(discount, x64):
     means = np.sum(transitions * rewards, axis=-1)
     ranks = _sampled.tie_ranks(None, 4, 3)
     found = jax.vmap(lambda mdp: _sampled.optimal_policy(None, sweep, mdp, ranks, sweeps.rows))(
-        _sampled.Outlook(transitions, means)
+        _sampled.DrawnMdp(transitions, means)
     )
     for policy, member in zip(found, oracle.mdps(transitions, rewards), strict=True):
         q = oracle.optimal_q(member, oracle.Weights(discount[1]), 300)

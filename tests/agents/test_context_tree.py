@@ -12,7 +12,7 @@ import xarray as xr
 import gril_jax as gril
 from benchmarks.plain_trees import all_trees, context_tree
 from gril_jax import InputError, envs
-from gril_jax._core._compiling import jit
+from gril_jax._compiling._jit import jit
 from gril_jax.agents import ContextTree, Problem
 from gril_jax.discounts import ExpSqrt, Geometric
 from gril_jax.envs import Percept

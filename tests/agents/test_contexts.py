@@ -10,11 +10,11 @@ from scipy.special import gammaln, softmax
 
 import gril_jax as gril
 from benchmarks.plain_contexts import context_psrl, plan
-from gril_jax._core._compiling import jit
-from gril_jax._core._records import windows
+from gril_jax._base._timelines import windows
+from gril_jax._compiling._jit import jit
 from gril_jax.agents import ContextPsrl
 from gril_jax.discounts import ExpSqrt, Geometric
-from gril_jax.planning._tabular._sampled import Outlook
+from gril_jax.planning._tabular._sampled import DrawnMdp
 from tests.support import assert_mean
 
 USUAL = Geometric(0.6)
@@ -85,7 +85,7 @@ def test_it_plans_as_value_iteration_does(x64):
     replan = windows(ContextPsrl(depth=2).prepare(problem), 1)[0].use.plans[2]
 
     def policy(probs):
-        return replan.policy_for(Outlook(probs, probs @ rewards), 1, jax.random.key(0), mixes=True)
+        return replan.policy_for(DrawnMdp(probs, probs @ rewards), 1, jax.random.key(0), mixes=True)
 
     best = plan(laws, rewards, 0.95)
     np.testing.assert_array_equal(jit(jax.vmap(policy))(laws), best)

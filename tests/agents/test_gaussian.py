@@ -8,9 +8,9 @@ import pytest
 from scipy import stats
 
 import gril_jax as gril
+from gril_jax._fast._linear import regressed
 from gril_jax._fast._random import normals
 from gril_jax.agents import GaussianThompson, LinearThompson, LinUcb, Thompson
-from gril_jax.agents._conjugate import regressed
 from gril_jax.envs import gaussian_bandits, linear_bandits, random_gaussian_bandits
 from gril_jax.metrics import Last
 from gril_jax.planning._solvers import expected_maximum

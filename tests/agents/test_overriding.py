@@ -35,7 +35,7 @@ def passing_on(base, name):
 
 
 # An override of one of these offers that shortcut again.
-OFFERS = {"pace", "specialised", "epoch_end", "acts_by_policy"}
+OFFERS = {"pace", "specialised", "epoch_end", "counting", "acts_by_policy"}
 METHODS = [
     (part, name)
     for part, base in PARTS.items()
@@ -110,3 +110,17 @@ def test_a_subclass_may_offer_a_shortcut_again():
             return super().blank_draw()
 
     assert kernels(gril.simulate(RIVERS, thompson_with(belief=Named), **RUN)) == ["packed"]
+
+
+def test_a_belief_that_lags_catches_up_even_if_only_specialised_is_offered_again():
+    class Mine(ag.Sampler):
+        specialised = ag.Sampler.specialised
+
+        def checked(self, problem):
+            return self
+
+    made = gril.envs.echo(members=3)
+    assert type(chosen(thompson_with(sampler=Mine), made)[1].belief).__name__ == "Lagging"
+    assert_same_runs(
+        *(gril.simulate(made, thompson_with(sampler=x), **RUN) for x in (Mine, ag.Sampler))
+    )

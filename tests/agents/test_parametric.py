@@ -14,7 +14,7 @@ import gril_jax as gril
 from gril_jax._study._execute import Pool, complete, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax.agents import Informed, Thompson
-from gril_jax.agents._particles import ParticleBelief
+from gril_jax.agents._sampling._particles import ParticleBelief
 from gril_jax.envs import parametric
 from gril_jax.functional import Mdp
 from gril_jax.metrics import Last, Sum

@@ -16,6 +16,7 @@ from gril_jax import agents as ag
 from gril_jax._experiments._build import AGENTS
 from gril_jax._study._execute import prepare
 from gril_jax._study._experiment import Experiment
+from gril_jax.agents._protocol._preparing import prepared
 from gril_jax.discounts import Geometric
 from tests.support import Coins, assert_mean, assert_same_runs, classes_of_each_kind, random_mdps
 
@@ -128,9 +129,10 @@ def test_a_users_actor_that_says_so_gets_the_fast_walk():
         def act(self, memory, t, key):
             return None, 1
 
-        def pace(self):
-            return super().pace()._replace(absorbs=True)
+        def counting(self):
+            return Upstream()
 
+    class Upstream(ag.Counting):
         def action_in(self, memory, state, t, key):
             return 1
 
@@ -329,3 +331,27 @@ def test_best_arm_keeps_to_the_arms_that_exist():
 def test_parts_that_do_not_fit_say_so(belief, use, words):
     with pytest.raises(gril.InputError, match=words):
         gril.simulate(envs.chain(members=2), Assembled(belief, use), discount=USUAL, steps=4)
+
+
+def test_an_agents_own_needs_are_checked_and_named():
+    def few_actions(problem):
+        return None if problem.model.actions < 3 else "it needs under 3 actions"
+
+    class Picky(ag.Agent):
+        needs = (ag.needs.arms, few_actions)
+
+        def prepare(self, problem):
+            return ag.Random().prepare(problem)
+
+    assert gril.simulate(envs.bandits([0.1, 0.2]), Picky(), steps=2, runs=1).sizes["run"] == 1
+    with pytest.raises(gril.InputError, match=r"under 3 actions\. These agents serve .* ucb1"):
+        gril.simulate(envs.bandits([0.1, 0.2, 0.3]), Picky(), steps=2, runs=1)
+    with pytest.raises(gril.InputError, match="it needs a bandit"):
+        gril.simulate(envs.chain(members=2), Picky(), steps=2, runs=1)
+
+
+def test_what_one_agent_asks_of_a_problem_is_not_put_down_to_another():
+    problem = ag.Problem(envs.chain(members=2), Geometric(0.5), 9)
+    (_, first), (_, second) = (prepared(x, problem) for x in (ag.Thompson(), ag.Random()))
+    assert first.discounts and first.notes and first.prior is not None
+    assert not second.discounts and not second.notes and second.prior is None

@@ -7,8 +7,8 @@ from scipy.special import entr
 
 import gril_jax as gril
 from gril_jax.agents import Posterior, Thompson
-from gril_jax.agents._members import Counts
-from gril_jax.agents._protocol import Conditions
+from gril_jax.agents._protocol._shortcuts import Conditions
+from gril_jax.agents._sampling._members import Counts
 from gril_jax.discounts import Geometric
 from gril_jax.envs import Percept
 from tests.support import random_mdps

@@ -1,4 +1,4 @@
-"""Any agent, class and options either take the reference kernel's steps, or are refused clearly."""
+"""Any agent, on a class that it serves and with any options, takes the reference kernel's steps."""
 
 import dataclasses
 import random
@@ -9,7 +9,7 @@ import pytest
 import gril_jax as gril
 from gril_jax._experiments._build import AGENTS
 from gril_jax.agents import Problem
-from gril_jax.agents._protocol import lacking
+from gril_jax.agents._protocol._preparing import lacking
 from gril_jax.discounts import ExpSqrt, Finite, Geometric
 from tests.support import classes_of_each_kind
 
@@ -41,17 +41,23 @@ def combination(number):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("number", range(1, 36, 3))
-def test_a_combination_matches_the_reference_or_is_refused(number, request):
+def test_a_combination_matches_the_reference(number, request):
     agent, name, discount, metrics = combination(number)
     if CLASSES[name].model.stated_noise():  # unoptimised, a float32 log varies with the block
         request.getfixturevalue("optimised")
     run = {"discount": discount, "steps": 14, "runs": 4, "checkpoints": [5], "metrics": metrics}
-    try:
-        fast = gril.simulate(CLASSES[name], agent, **run)
-    except gril.InputError as error:
-        assert "it needs" in str(error)
-        return
+    fast = gril.simulate(CLASSES[name], agent, **run)
     plain = gril.simulate(CLASSES[name], agent, kernel="reference", **run)
     assert np.isfinite(fast["regret"]).all()
     for metric in (x for x in plain if "run" in plain[x].dims):
         np.testing.assert_allclose(fast[metric], plain[metric], rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", AGENTS)
+def test_an_agent_is_refused_on_a_class_that_lacks_what_it_needs(kind):
+    agent = AGENTS[kind]()
+    lacks = {name: lacking(agent, Problem(made, None, 1)) for name, made in CLASSES.items()}
+    assert not all(lacks.values())
+    for name in filter(lacks.get, lacks):
+        with pytest.raises(gril.InputError, match=r"it needs .* These agents serve this class: \w"):
+            gril.simulate(CLASSES[name], agent, discount=Geometric(0.6), steps=2, runs=1)

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gril_jax as gril
-from gril_jax._core._devices import devices
+from gril_jax._compiling._devices import devices
 from gril_jax._engine import _blocks
 from gril_jax._study import _study
 from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Geometric
-from gril_jax.planning import _plan
+from gril_jax.planning import _planner
 from tests.support import METRICS, assert_mean, assert_same_runs, in_subprocess, random_mdps, script
 
 
@@ -29,7 +29,7 @@ def test_blocks_shards_and_windows(monkeypatch):
     monkeypatch.setattr(_blocks, "block_shape", lambda *_: _blocks.Shape(3, 7))
     monkeypatch.setattr(_study.Study, "shard_runs_on", lambda *_: 33)
     monkeypatch.setattr(_study, "SHARD_BYTES", 1)
-    monkeypatch.setattr(_plan, "_WINDOW_BYTES", 1)
+    monkeypatch.setattr(_planner, "_WINDOW_BYTES", 1)
     assert_same_runs(plain, rivers())
 
 

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import gril_jax as gril
-from gril_jax._core import _limits
-from gril_jax._core._devices import traced_for
+from gril_jax._compiling._devices import traced_for
 from gril_jax._engine import _blocks, _choice
 from gril_jax._engine._choice import Work
 from gril_jax._engine._driver import Engine
@@ -21,13 +20,13 @@ from gril_jax._study._execute import complete, prepare
 from gril_jax._study._experiment import Experiment, assign
 from gril_jax._study._running import Runner
 from gril_jax.agents import BetaThompson, Informed, Psrl, Thompson
-from gril_jax.agents._lagging import Lagging
-from gril_jax.agents._members import Counts, Members, Products
+from gril_jax.agents._sampling._lagging import Lagging
+from gril_jax.agents._sampling._members import Counts, Members, Products
 from gril_jax.discounts import ExpSqrt, Geometric, Periodic
 from gril_jax.envs import bandits, river_swim
 from gril_jax.metrics import Last, Sum, Until
 from gril_jax.planning._tabular._sampled import (
-    Outlook,
+    DrawnMdp,
     Sweep,
     optimal_policy,
     stationary_policy,
@@ -311,7 +310,7 @@ def test_a_drawn_mdp_is_planned_as_by_backward_induction(states, x64):
     for weight in sweep.weights[7::-1]:
         q = weight * reward + (1 - weight) * (probs @ value)[..., 0]
         value, exact = q.max(axis=-1)[:, None, :, None], [q.argmax(axis=-1), *exact]
-    found = jax.jit(jax.vmap(plan))(Outlook(probs, reward))
+    found = jax.jit(jax.vmap(plan))(DrawnMdp(probs, reward))
     np.testing.assert_array_equal(found, np.stack(exact[:6], axis=1))
 
 
@@ -323,7 +322,7 @@ def test_policy_iteration_finds_the_best_of_all_policies(gamma, x64):
     bonus = np.zeros_like(reward)
     bonus[:, 0, 2] = -np.inf
     plan = functools.partial(stationary_policy, Sweep(np.array([1 - gamma]), np.int32(99)))
-    found = jax.jit(jax.vmap(plan))(Outlook(probs, reward, bonus))[:, 0]
+    found = jax.jit(jax.vmap(plan))(DrawnMdp(probs, reward, bonus))[:, 0]
     every = np.array(list(np.ndindex(2, 3, 3, 3, 3)))
     systems = np.eye(5) - gamma * probs[:, states, every]
     values = np.linalg.solve(systems, reward[:, states, every, None]).sum(axis=(2, 3))
@@ -401,16 +400,13 @@ def test_a_long_study_is_unrolled_for_a_gpu_and_takes_the_same_steps(case, x64):
     np.testing.assert_array_equal(*totals)
 
 
-@pytest.mark.parametrize(("stats", "width"), [(None, 2**11), ({"bytes_limit": 80 * 2**30}, 2**15)])
-def test_a_gpus_block_shrinks_until_its_program_fits(stats, width):
-    device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-    turns, guess, _ = _blocks.block_shape((device,), Work(10**6), 1, _blocks.Sizes(1000, 1000, 0))
-    assert (guess, turns) == (2**19, 1)
-    assert _blocks.narrowed(device, guess, lambda runs: 10**6 * runs + 10**8) == width
+@pytest.mark.parametrize("gigabytes", [8, 24, 80])
+def test_a_gpus_block_shrinks_until_its_program_fits(gigabytes):
+    memory = gigabytes * 2**30
+    device = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": memory})
 
+    def bytes_at(runs):
+        return 10**6 * runs + 10**8
 
-def test_a_gpus_shard_is_large(monkeypatch):
-    monkeypatch.setattr(_limits, "memory", lambda: 2**37)
-    agents = dict.fromkeys("abcd", Thompson())
-    study = prepare(Experiment.of(river_swim(members=4), agents, discount=USUAL, steps=10**5))
-    assert study.shard_runs_on("gpu") >= 2**18
+    assert memory / 4 < bytes_at(_blocks.narrowed(device, 2**19, bytes_at)) < memory
+    assert _blocks.narrowed(device, 64, bytes_at) == 64

@@ -14,7 +14,7 @@ import gril_jax as gril
 from gril_jax import agents as ag
 from gril_jax import envs
 from gril_jax._cli import app
-from gril_jax._core import _devices
+from gril_jax._compiling import _devices
 from gril_jax._engine import _blocks, _stacking
 from gril_jax._engine._driver import Engine
 from gril_jax._study import _execute

@@ -8,7 +8,7 @@ from gril_jax import InputError, envs
 from gril_jax.agents import Informed, Random, Thompson
 from gril_jax.discounts import ExpSqrt, Finite, Geometric
 from gril_jax.envs._class import Reach
-from gril_jax.envs._model import Percept
+from gril_jax.envs._forms._model import Percept
 from tests import oracle
 from tests.support import (
     METRICS,

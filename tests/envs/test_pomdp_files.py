@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import gril_jax as gril
 from gril_jax import InputError, envs
-from gril_jax.envs._cassandra import read, stacked
+from gril_jax.envs._files._cassandra import read, stacked
 from tests.support import random_mdps, random_pomdps
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "pomdp"
@@ -324,7 +324,7 @@ def test_an_error_among_such_lines_gives_its_own(tmp_path, old, new, words):
     ids=["unnamed", "plain", "cut", "large", "pomdpx"],
 )
 def test_packed_and_foreign_files_are_named(tmp_path, monkeypatch, name, content, words):
-    monkeypatch.setattr("gril_jax._core._limits.FILE_BYTES", 1000)
+    monkeypatch.setattr("gril_jax._base._limits.FILE_BYTES", 1000)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(gril.InputError, match=words):
         gril.planning.solve(tmp_path / name)

@@ -13,9 +13,10 @@ import gril_jax as gril
 from gril_jax import InputError, envs
 from gril_jax.agents import Informed, Thompson
 from gril_jax.discounts import Finite, Geometric, Periodic
-from gril_jax.envs import Percept, _pomdps
+from gril_jax.envs import Percept
+from gril_jax.envs._builders import _pomdps
 from gril_jax.envs._class import Effort
-from gril_jax.envs._pomdp_forms import HiddenState
+from gril_jax.envs._forms._pomdp_forms import HiddenState
 from gril_jax.planning._pomdps import _graph, _solver
 from gril_jax.planning._pomdps._dense_backups import DenseModel
 from gril_jax.planning._pomdps._solver import PomdpSolver
@@ -271,7 +272,7 @@ def test_what_cannot_fit_is_refused_before_planning(monkeypatch):
         gril.simulate(envs.pomdps(*lists), Informed(), discount=Finite(10**6), steps=10**6)
     regions = [[-1, -1, s, s // 250, 1] for s in range(3000)]
     blind = envs.pomdps(moves, regions, paid, rewards_seen=False)
-    monkeypatch.setattr("gril_jax._core._limits.memory", lambda: 10**8)
+    monkeypatch.setattr("gril_jax._base._limits.memory", lambda: 10**8)
     with pytest.raises(InputError, match=r"planning would need .* of memory"):
         gril.simulate(blind, Informed(), discount=Geometric(0.9), steps=10)
 

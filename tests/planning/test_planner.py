@@ -3,7 +3,7 @@ import pytest
 
 import gril_jax as gril
 from gril_jax.discounts import ExpSqrt, Geometric, Power
-from gril_jax.planning import _plan
+from gril_jax.planning import _planner
 from gril_jax.planning._tabular._planner import LeadPlanner, TablePlanner
 from tests import oracle
 from tests.discounts.test_discounts import TERMS
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 @pytest.mark.parametrize(("discount", "gamma"), TERMS)
 def test_every_window_matches_the_oracle(discount, gamma, monkeypatch):
-    monkeypatch.setattr(_plan, "_WINDOW_BYTES", 9 * 6 * 16)  # 16 steps
+    monkeypatch.setattr(_planner, "_WINDOW_BYTES", 9 * 6 * 16)  # 16 steps
     transitions, rewards = random_mdps(1, members=2)
     planner = TablePlanner(gril.envs.mdps(transitions, rewards).form, discount, 45)
     weights = oracle.Weights(gamma)
@@ -38,7 +38,7 @@ def test_ties_go_to_the_lowest_action_at_any_reward_offset():
 def test_close_arms_are_told_apart_when_a_step_weighs_almost_nothing():
     planner = TablePlanner(gril.envs.bandits([[0.5, 0.51]]).form, Power(1.1), 10**7)
     value = np.full((1, 1), 0.51)
-    _, plan = planner._sweep(value, planner._window_info(10**7, 1), 1)
+    plan = planner._sweep(value, planner._window_info(10**7, 1), 1).plan
     assert plan.action(0, 0, 10**7) == 1
 
 

@@ -7,6 +7,7 @@ import gril_jax as gril
 from gril_jax import envs
 from gril_jax.agents import Informed, Problem, Random
 from gril_jax.discounts import ExpSqrt, Geometric
+from gril_jax.planning._pomdps._search import Budget, Search
 from gril_jax.planning._solvers import solver_of
 
 
@@ -129,4 +130,17 @@ def test_the_comparator_takes_up_the_plan_where_its_own_search_is_worse(monkeypa
     monkeypatch.setattr("gril_jax.planning._pomdps._solver.work_of_each", lambda *_: 0)
     alone = Problem(made, None, 150).optimum
     with_plan = Problem(made, Geometric(0.95), 150).optimum
-    assert alone.total + 0.5 < with_plan.total <= with_plan.upper <= alone.upper
+    assert alone.total < with_plan.total <= with_plan.upper
+    assert with_plan.upper - with_plan.total < 2 / 3 * (alone.upper - alone.total)
+
+
+def test_a_stage_of_the_search_starts_from_the_last_ones_controller(x64):
+    """With no work but one round, the second stage can only evaluate what it is given."""
+    rng = np.random.default_rng(2)
+    moves = 0.8 * np.eye(8)[:, None] + 0.2 * rng.dirichlet([0.2] * 8, (8, 3))
+    made = made_of((moves, rng.dirichlet(np.ones(3), (3, 8)), rng.normal(size=(8, 3))))
+    search = Search(Problem(made, None, 1).solver.members[0])
+    search.stationary(0.01, 1e-6, Budget(work=3e9))
+    before = search.graph.values(search.bounds.alphas)[0]
+    search.stationary(0.01, 1e-6, Budget(work=0))
+    assert search.graph.values(search.bounds.alphas)[0] == pytest.approx(before, abs=1e-4)

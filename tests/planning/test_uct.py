@@ -8,8 +8,8 @@ import pytest
 
 import gril_jax as gril
 from gril_jax import InputError, envs
-from gril_jax._core._compiling import jit
-from gril_jax._core._xla import cpu_options
+from gril_jax._compiling._jit import jit
+from gril_jax._compiling._xla import cpu_options
 from gril_jax.agents import Bayes, BayesExp, Inq, KnowledgeSeeking
 from gril_jax.discounts import Geometric
 from gril_jax.planning import _search

@@ -16,10 +16,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from PIL import Image
 
-from gril_jax._core import _checks
-from gril_jax._core._errors import InputError, shown
-from gril_jax._core._files import write_whole
-from gril_jax._core._progress import is_watched, progress_bar
+from gril_jax._base import _checks
+from gril_jax._base._errors import InputError, shown
+from gril_jax._base._files import write_whole
+from gril_jax._base._progress import is_watched, progress_bar
 from gril_jax._results import _dataset
 from gril_jax._results._figures import _graphs
 from gril_jax._results._figures._pages import page

@@ -10,8 +10,8 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from gril_jax._core import _checks
-from gril_jax._core._errors import InputError
+from gril_jax._base import _checks
+from gril_jax._base._errors import InputError
 from gril_jax._results._figures import _graphs
 from gril_jax._results._figures._style import COLOURS, escaped, name_ticks, nth_pen, shortened
 
@@ -22,10 +22,10 @@ POSTERIOR: dict[str, Any] = {"cmap": "Blues", "norm": PowerNorm(0.5, 0, 1)}  # i
 
 def draw_class(figure: Figure, environments: Any, member: int | str | None) -> Figure:
     from gril_jax.envs import _sketches  # which loads JAX, as a stored result need not
-    from gril_jax.envs._class import Reach
+    from gril_jax.envs._class import RandomFamily, Reach
 
     made = environments.for_study(Reach(1, 1), "prior")
-    if made.is_random:
+    if isinstance(made, RandomFamily):
         raise InputError(
             f"the class has no members to draw ({made.sizes}); plot or animate a trace of one run"
         )

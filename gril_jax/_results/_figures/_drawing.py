@@ -17,8 +17,8 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
-from gril_jax._core._columns import Column
-from gril_jax._core._errors import InputError
+from gril_jax._base._columns import Column
+from gril_jax._base._errors import InputError
 from gril_jax._results._dataset import details_of, key_of, points_of
 from gril_jax._results._figures import _style
 from gril_jax._results._figures._style import DASHES, MORE_DASHES, AgentStyles

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from gril_jax._core import _checks
+from gril_jax._base import _checks
 from gril_jax._results._figures._style import escaped, nth_pen, shortened
 from gril_jax._results._statistics._summary import estimate
 

@@ -12,9 +12,9 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gril_jax._core import _checks
-from gril_jax._core._columns import Column
-from gril_jax._core._errors import InputError, shown
+from gril_jax._base import _checks
+from gril_jax._base._columns import Column
+from gril_jax._base._errors import InputError, shown
 from gril_jax._results import _dataset
 from gril_jax._results._figures import _drawing
 from gril_jax._results._figures._classes import draw_class

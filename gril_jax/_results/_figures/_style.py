@@ -17,9 +17,9 @@ from matplotlib.figure import Figure
 from matplotlib.mathtext import MathTextParser
 from matplotlib.rcsetup import cycler
 
-from gril_jax._core import _checks
-from gril_jax._core._errors import InputError, shown
-from gril_jax._core._files import write_whole
+from gril_jax._base import _checks
+from gril_jax._base._errors import InputError, shown
+from gril_jax._base._files import write_whole
 from gril_jax._results._tables import latex
 
 # Okabe and Ito's, and five more that stay at least as far apart (16 in CIELAB) under simulated

@@ -7,7 +7,7 @@ import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import betaincinv, stdtrit
 
-from gril_jax._core._columns import Column
+from gril_jax._base._columns import Column
 from gril_jax._results._dataset import details_of, notices_in
 from gril_jax._results._statistics._sums import Cells, PowerSums
 

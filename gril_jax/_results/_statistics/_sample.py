@@ -9,8 +9,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from gril_jax._core._limits import power_of_two
-from gril_jax._core._threads import read_ahead
+from gril_jax._base._limits import power_of_two
+from gril_jax._base._threads import read_ahead
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import AXES
 from gril_jax._results._statistics._intervals import Moments, StudyFacts

@@ -9,9 +9,9 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from gril_jax._core import _checks
-from gril_jax._core._columns import Column
-from gril_jax._core._errors import InputError, shown
+from gril_jax._base import _checks
+from gril_jax._base._columns import Column
+from gril_jax._base._errors import InputError, shown
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import AXES, Values
 from gril_jax._results._statistics import _intervals

@@ -14,8 +14,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from gril_jax._core._columns import Column
-from gril_jax._core._limits import cores
+from gril_jax._base._columns import Column
+from gril_jax._base._limits import cores
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import FORMAT_VERSION, SUMS, Shard
 

@@ -19,10 +19,10 @@ import pandas as pd
 import xarray as xr
 
 import gril_jax
-from gril_jax._core._checks import PYTHON_OBJECT
-from gril_jax._core._columns import Column
-from gril_jax._core._errors import InputError
-from gril_jax._core._files import atomic, flush
+from gril_jax._base._checks import PYTHON_OBJECT
+from gril_jax._base._columns import Column
+from gril_jax._base._errors import InputError
+from gril_jax._base._files import atomic, flush
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import OPAQUE
 from gril_jax._results._joining import as_cell

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from gril_jax._core._errors import InputError
+from gril_jax._base._errors import InputError
 
 _NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP}  # as some network file systems answer
 LEASE_SECONDS = 20.0

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from gril_jax._core._errors import DamagedError, InputError, shown
+from gril_jax._base._errors import DamagedError, InputError, shown
 from gril_jax._results import _dataset
 from gril_jax._results._assembling import Share
 from gril_jax._results._basis import Basis

@@ -23,8 +23,8 @@ import h5py
 import numpy as np
 import xarray as xr
 
-from gril_jax._core._errors import DamagedError, InputError, inside
-from gril_jax._core._limits import power_of_two
+from gril_jax._base._errors import DamagedError, InputError, inside
+from gril_jax._base._limits import power_of_two
 from gril_jax._results import _dataset
 from gril_jax._results._assembling import Share, completed, gather, in_memory
 from gril_jax._results._dataset import AXES, Notice, Shard

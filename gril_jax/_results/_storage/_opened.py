@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
-from gril_jax._core._errors import InputError
+from gril_jax._base._errors import InputError
 
 # The files that stay open at once: half of what a process may have.
 _MOST_HELD = os.sysconf("SC_OPEN_MAX") // 2 if hasattr(os, "sysconf") else 2**12

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gril_jax._core._errors import DamagedError
-from gril_jax._core._files import atomic
+from gril_jax._base._errors import DamagedError
+from gril_jax._base._files import atomic
 from gril_jax._results._basis import Basis
 from gril_jax._results._dataset import Paused, Shard
 from gril_jax._results._statistics._sums import PowerSums, RunSums

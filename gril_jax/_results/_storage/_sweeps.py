@@ -12,8 +12,8 @@ import pandas as pd
 import tomli_w
 import xarray as xr
 
-from gril_jax._core._columns import Column
-from gril_jax._core._errors import InputError
+from gril_jax._base._columns import Column
+from gril_jax._base._errors import InputError
 from gril_jax._results import _dataset
 from gril_jax._results._joining import join
 from gril_jax._results._migration import migrated_sweep

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import tomli_w
 
-from gril_jax._core._checks import PYTHON_OBJECT, has_user_code
-from gril_jax._core._errors import InputError
-from gril_jax._core._files import atomic
+from gril_jax._base._checks import PYTHON_OBJECT, has_user_code
+from gril_jax._base._errors import InputError
+from gril_jax._base._files import atomic
 from gril_jax._results._dataset import arrays_for
 
 _INLINE = 256  # the most entries of an array that is written into the experiment file itself

@@ -5,6 +5,7 @@ expected is always among them, so the policy earns the lower bound.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +14,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from gril_jax._core._records import Array, Index, Real, pick, static
-from gril_jax._core._sparse import offsets
-from gril_jax._fast._vectors import computed_once, only_if
-from gril_jax.envs._pomdp_forms import HiddenState
-from gril_jax.envs._sparse_pomdps import SparsePomdps
+from gril_jax._base._arrays import Array, Index, Real, pick
+from gril_jax._base._records import static
+from gril_jax._base._sparse import offsets
+from gril_jax._fast._lanes import computed_once, only_if
+from gril_jax._fast._ties import least_marked, near_the_top
+from gril_jax.envs._forms._pomdp_forms import HiddenState
+from gril_jax.envs._forms._sparse_pomdps import SparsePomdps
 from gril_jax.planning._plan import Plan
 from gril_jax.planning._pomdps._graph import Bounds, Graph
 from gril_jax.planning._pomdps._interpolation import largest_share
@@ -53,7 +56,8 @@ class Packing:
 
     def __init__(self, graphs: Sequence[Graph], states: int) -> None:
         """The class has so many `states`, of which the members may reach fewer."""
-        self.graphs, self._states = graphs, states
+        self.graphs = graphs
+        self._states = states
         members = [graph.member for graph in graphs]
         self.widest = int(max(x.width[1:].max() for x in members))
         columns = max(len(nodes) for graph in graphs for nodes in graph.nodes)
@@ -62,10 +66,14 @@ class Packing:
         holders = max(np.bincount(x.state[x.width[0] :]).max() for x in members)
         self.step_bytes = 8 * len(graphs) * int((cells + 2 * blocks) * columns)
         check_room(6.0 * self.step_bytes)
-        self._nodes, self._entries, layouts = [], [], []
+        self._nodes = []
+        self._entries = []
+        layouts = []
         for graph, member in zip(graphs, members, strict=True):
-            width, state = member.width[1:], member.pomdp.states[member.state[member.width[0] :]]
-            first, block = offsets(width)[:-1], np.repeat(np.arange(len(width)), width)
+            width = member.width[1:]
+            state = member.pomdp.states[member.state[member.width[0] :]]
+            first = offsets(width)[:-1]
+            block = np.repeat(np.arange(len(width)), width)
             nodes = np.array([np.resize(own, columns) for own in graph.nodes[1:]])
             entries = graph.first[nodes[block]] + (np.arange(len(state)) - first[block])[:, None]
             self._nodes.append(np.resize(nodes, (blocks, columns)))
@@ -129,8 +137,8 @@ class BlockPlan(Plan):
 
     def action(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Index:
         values, actions = self._alphas(member, pick(filter, member), self._slot(t))
-        good = values >= computed_once(self._least_tied(values, t))
-        return jnp.min(jnp.where(good, actions, self.form.actions - 1))
+        good = near_the_top(values, partial(self._least_tied, t=t))
+        return least_marked(good, actions, self.form.actions - 1)
 
     def tied(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Bool[Array, " A"]:
         """The first actions of the best α-vectors. Each earns at least the lower bound.
@@ -140,7 +148,7 @@ class BlockPlan(Plan):
         """
         belief = pick(filter, member)
         values, actions = self._alphas(member, belief, self._slot(t))
-        good = values >= computed_once(self._least_tied(values, t))
+        good = near_the_top(values, partial(self._least_tied, t=t))
         each = np.arange(self.form.actions)[:, None]
         tied: Array = jnp.any(good[None] & (each == actions[None]), axis=1)
         ties = jnp.append(pick(self.ties, member, self._parts(member, belief)[0]), True)
@@ -174,12 +182,13 @@ class BlockPlan(Plan):
 
     def _for_members(self, value: Callable[[Array, Array], Any], filter: Array, t: Index) -> Array:
         """`value` for each member, one at a time, to save memory in a search of many filters."""
-        found = lax.map(lambda x: value(*x), (jnp.arange(len(filter)), jnp.asarray(filter)))
-        return self._in_reward_units(found, t)
+        values = lax.map(lambda x: value(*x), (jnp.arange(len(filter)), jnp.asarray(filter)))
+        return self._in_reward_units(values, t)
 
     def _lookahead(self, member: Index, belief: Array, t: Index, action: Index) -> Real:
         """Q by the next step's lower bound, which is found only after the possible outcomes."""
-        joint, slot = self.form.joint, (self._slot(t) + 1) % len(self.values.alphas)
+        joint = self.form.joint
+        slot = (self._slot(t) + 1) % len(self.values.alphas)
         outcomes = jnp.arange(self.form.outcomes)
         possible = jax.vmap(lambda e: joint.terms(belief, member, action, e)[1].any())(outcomes)
         order = jnp.argsort(~possible)
@@ -215,7 +224,8 @@ class BlockPlan(Plan):
     def _width(self, member: Index, belief: Array, slot: Index) -> Real:
         """The distance between the bounds, in reward units. The upper one is the sawtooth's."""
         blocks, cells, parts = self._parts(member, belief)
-        own, start = PackedBounds(*(pick(x, slot, member) for x in self.values)), self.form.initial
+        own = PackedBounds(*(pick(x, slot, member) for x in self.values))
+        start = self.form.initial
         inside = np.arange(self.widest)[None] < pick(self.layout.width, member, blocks)[:, None]
         nodes = pick(self.layout.beliefs, member, cells) * inside[..., None]
         gains = largest_share(parts[..., None], nodes, 1) * pick(

@@ -7,13 +7,14 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Float
 
-from gril_jax._core import _limits
-from gril_jax._core._errors import InputError
-from gril_jax._core._records import Array
+from gril_jax._base import _limits
+from gril_jax._base._arrays import Array
+from gril_jax._base._errors import InputError
 from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.envs._class import Effort
-from gril_jax.envs._sparse_pomdps import SparsePomdps
+from gril_jax.envs._forms._sparse_pomdps import SparsePomdps
 from gril_jax.planning._plan import RewardUnits, WindowInfo
+from gril_jax.planning._planner import Swept
 from gril_jax.planning._pomdps._block_plan import BlockPlan, Packing
 from gril_jax.planning._pomdps._graph import Bounds, Graph
 from gril_jax.planning._pomdps._member import Member
@@ -36,7 +37,8 @@ class BlockPlanner(PomdpPlanner[BlockPlan]):
         effort: Effort,
     ) -> None:
         super().__init__(members, units, discount, steps, effort)
-        self.form, fewest = form, list(map(Graph, members))
+        self.form = form
+        fewest = list(map(Graph, members))
         self._lay_out(Packing(fewest, form.states).step_bytes, Cycle(1, 1))
         self.step_cost = _STEP_COST
         self._sweeps = self._sweeps if self.cycle else 2 * self.end
@@ -51,7 +53,8 @@ class BlockPlanner(PomdpPlanner[BlockPlan]):
     @cached_property
     def bound(self) -> float:
         """The largest gap between a member's bounds at its start."""
-        now, start = self.window(1)[0].values, self.form.initial
+        now = self.window(1)[0].values
+        start = self.form.initial
         gaps = np.sum((now.corners - now.start_alpha)[0] * start, axis=1) - now.start_gain[0]
         return float(self.units.size * max(gaps.max(), 0))
 
@@ -77,20 +80,18 @@ class BlockPlanner(PomdpPlanner[BlockPlan]):
         return packing
 
     @cached_property
-    def _repeating(self) -> BlockPlan:
+    def _repeating(self) -> Swept[BlockPlan]:
         assert self.cycle
         info = self._window_info(self.end, self.cycle.period)
         if self.cycle.period > 1:
-            return self._sweep(self._terminal, info, self.cycle.period)[1]
-        return self._plan([self._terminal], info)
+            return self._sweep(self._terminal, info, self.cycle.period)
+        return Swept(self._terminal, self._plan([self._terminal], info))
 
-    def _sweep(
-        self, values: list[Bounds], info: WindowInfo, steps: int
-    ) -> tuple[list[Bounds], BlockPlan]:
+    def _sweep(self, values: list[Bounds], info: WindowInfo, steps: int) -> Swept[BlockPlan]:
         each = [values] * (1 + len(info.weights) - steps)
         for weight in info.weights[:steps, None][::-1]:
             each.append(self._backed_up(each[-1], weight))
-        return each[-1], self._plan(each[::-1], info)
+        return Swept(each[-1], self._plan(each[::-1], info))
 
     def _plan(self, steps: list[list[Bounds]], info: WindowInfo) -> BlockPlan:
         packing = self._packing

@@ -67,7 +67,8 @@ class Chain(NamedTuple):
     ) -> tuple[Float[np.ndarray, " K"], float]:
         """`values` after up to so many backups, and how far all further ones can lower them."""
         for _ in range(sweeps):
-            before, values = values, self.backup(values, weight)
+            before = values
+            values = self.backup(values, weight)
             change = _beyond_rounding(values - before, values)
             if np.abs(change).max() <= 1e-9 * weight:
                 break
@@ -77,7 +78,8 @@ class Chain(NamedTuple):
         self, starts: Float[np.ndarray, " K"], weight: float, sweeps: int
     ) -> Float[np.ndarray, " K"]:
         """About the discounted number of visits to each state."""
-        visits, back = starts, self.moves.T
+        visits = starts
+        back = self.moves.T
         for _ in range(sweeps):
             visits = starts + (1 - weight) * (back @ visits)
         return visits
@@ -101,7 +103,8 @@ class Decisions(NamedTuple):
         self, upper: Float[np.ndarray, " N"], weight: float, sweeps: int, *, insist: bool = False
     ) -> Float[np.ndarray, " N"]:
         """A lower `upper` bound on the optimal values: by policy iteration, or else by `sweeps`."""
-        values, residual = upper, np.inf
+        values = upper
+        residual = np.inf
         for done in range(_MOST_POLICIES if insist or is_cheap_to_factorise(self.moves) else 3):
             for _ in range(min(2**done - 1, 256)):  # or a policy would gain one step of a corridor
                 values = row_max(self.q(values, weight))
@@ -110,7 +113,8 @@ class Decisions(NamedTuple):
                 break
             values = solved
             gain = _beyond_rounding(row_max(self.q(values, weight)) - values, values)
-            before, residual = residual, max(gain.max(), 0)
+            before = residual
+            residual = max(gain.max(), 0)
             upper = np.minimum(upper, values + residual / weight)
             if np.abs(gain).max() <= 1e-11 * weight or before <= residual < 1e-13:
                 return upper

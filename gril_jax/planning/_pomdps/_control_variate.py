@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._core._records import Array, Index, Real, pick
-from gril_jax._fast._vectors import across, belief_times, computed_once, larger
+from gril_jax._base._arrays import Array, Index, Real, pick
+from gril_jax._fast._lanes import computed_once
+from gril_jax._fast._vectors import across, belief_times, larger
 from gril_jax._tallies import AtCheckpoints, Memory, Step, Tally, truth_slots
-from gril_jax.envs._model import Model, World
-from gril_jax.planning._plan import Optimum, SummedRegret
+from gril_jax.envs._forms._model import Model, World
+from gril_jax.planning._optimum import Optimum, SummedRegret
 from gril_jax.planning._pomdps._dense_backups import over_reached
 
 _BIAS_VECTORS = 6  # the most α-vectors of the control variate h; each adds to the cost of a step
@@ -33,7 +34,8 @@ class BeliefOptimum(Optimum):
 
 def representatives(beliefs: Float[np.ndarray, "N S"], alphas: Float[np.ndarray, "N S"]) -> Array:
     """A few of `alphas`, chosen greedily so that their maximum is near that of all at `beliefs`."""
-    values, best = alphas @ beliefs.T, np.full(len(beliefs), -np.inf)
+    values = alphas @ beliefs.T
+    best = np.full(len(beliefs), -np.inf)
     taken: list[int] = []
     while len(taken) < _BIAS_VECTORS and np.max(values - best) > 1e-9:
         taken.append(np.maximum(values, best).sum(axis=1).argmax())
@@ -56,7 +58,8 @@ class BeliefRegret(SummedRegret):
         return super().start(world), jnp.zeros(())
 
     def update(self, count: Any, step: Step) -> Any:
-        ((received, smoothed), pending), slot = count, pick(self.slot, step.truth)
+        (received, smoothed), pending = count
+        slot = pick(self.slot, step.truth)
         mean = self.model.expected_reward(step.truth, step.world, step.t, step.action)
         before, after = (
             over_reached(x.belief, self.reached, slot) for x in (step.world, step.after)

@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from gril_jax._core._compiling import sized_jit
-from gril_jax._core._records import Array, Flag, Index, Real, pick
+from gril_jax._base._arrays import Array, Flag, Index, Real, pick
+from gril_jax._compiling._jit import sized_jit
 from gril_jax._fast._vectors import argmax
 from gril_jax.planning._plan import first_best, tie_slack
 from gril_jax.planning._pomdps._member import Pomdp
@@ -120,7 +120,8 @@ def sweep(
     """
 
     def back(done: Index, carry: tuple[DenseBounds, Any]) -> tuple[DenseBounds, Any]:
-        later, slot = carry[0], steps - 1 - done
+        later = carry[0]
+        slot = steps - 1 - done
         now, ties = _each_member(partial(backup, weight=weights[slot]), model, graph, later)
         write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
         return now, jax.tree.map(write, carry[1], (now, later.alphas, ties.any()))
@@ -138,9 +139,10 @@ def _each_member(function: Callable[..., Any], *batched: Any) -> Any:
 
 def _where_possible(function: Callable[[Array], Any], after: Array, nodes: int) -> Any:
     """Apply `function` to the rows of `after` in chunks, skipping those of probability 0."""
-    rows, size = after.reshape(-1, after.shape[-1]), max(_CHUNK // nodes, 32)
+    rows = after.reshape(-1, after.shape[-1])
+    size = max(_CHUNK // nodes, 32)
     if len(rows) <= 2 * size:
-        found = function(rows)
+        results = function(rows)
     else:
         possible = jnp.any(rows > 0, axis=-1)
         place = jnp.where(possible, jnp.cumsum(possible) - 1, len(rows) - jnp.cumsum(~possible))
@@ -151,5 +153,5 @@ def _where_possible(function: Callable[[Array], Any], after: Array, nodes: int) 
             return lax.cond(jnp.any(chunk > 0), function, lambda _: zeros, chunk)
 
         chunks = lax.map(on, packed.reshape(-1, size, rows.shape[1]))
-        found = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[place], chunks)
-    return jax.tree.map(lambda x: x.reshape(*after.shape[:-1], *x.shape[1:]), found)
+        results = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[place], chunks)
+    return jax.tree.map(lambda x: x.reshape(*after.shape[:-1], *x.shape[1:]), results)

@@ -8,9 +8,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from gril_jax._core._records import Array, Index, Real, pick, static
-from gril_jax._fast._vectors import across, argmax, computed_once
-from gril_jax.envs._pomdp_forms import HiddenState
+from gril_jax._base._arrays import Array, Index, Real, pick
+from gril_jax._base._records import static
+from gril_jax._fast._ties import least_marked, near_the_top
+from gril_jax._fast._vectors import across, argmax
+from gril_jax.envs._forms._pomdp_forms import HiddenState
 from gril_jax.planning._plan import Plan
 from gril_jax.planning._pomdps._dense_backups import DenseBounds, DenseModel, over_reached
 from gril_jax.planning._pomdps._interpolation import (
@@ -35,10 +37,8 @@ class DensePlan(Plan):
     def action(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Index:
         alphas, actions = (pick(x, self._slot(t), member) for x in self.now[:2])
         values = across(jnp.add, alphas * self._own(member, pick(filter, member))[None], 1)[:, 0]
-        values = computed_once(values)
-        good = values >= computed_once(self._least_tied(across(jnp.maximum, values, 0), t))
-        first = across(jnp.minimum, jnp.where(good, actions, self.model.reward.shape[1] - 1), 0)
-        return computed_once(first[0])
+        good = near_the_top(values, partial(self._least_tied, t=t))
+        return least_marked(good, actions, self.model.reward.shape[1] - 1)
 
     def tied(self, member: Index, filter: Float[Array, "M S"], t: Index) -> Bool[Array, " A"]:
         """The best actions by one step of lookahead. Each earns at least the lower bound."""
@@ -110,7 +110,8 @@ def interpolated(
     pivot: bool,
 ) -> Real:
     """The `upper` bound at `point`: by the sawtooth rule, or if it may `pivot` on the hull."""
-    corners, fits = upper[: len(point)], largest_share(jnp.asarray(point)[:, None], beliefs.T, 0)
+    corners = upper[: len(point)]
+    fits = largest_share(jnp.asarray(point)[:, None], beliefs.T, 0)
     sawtooth = corners @ point - jnp.max(fits * (beliefs @ corners - upper))
     if not pivot:
         return sawtooth

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from gril_jax._core import _limits
-from gril_jax._core._limits import power_of_two
-from gril_jax._core._records import Array
-from gril_jax._core._sparse import ranges
+from gril_jax._base import _limits
+from gril_jax._base._arrays import Array
+from gril_jax._base._limits import power_of_two
+from gril_jax._base._sparse import ranges
 from gril_jax.discounts._discount import Cycle, Discount
 from gril_jax.envs._class import Effort
 from gril_jax.planning._plan import RewardUnits, WindowInfo
+from gril_jax.planning._planner import Swept
 from gril_jax.planning._pomdps._dense_backups import (
     DenseBounds,
     DenseGraph,
@@ -65,8 +65,8 @@ class DensePlanner(PomdpPlanner[DensePlan]):
         sweeps = self._sweeps + 1000  # allow for the runs, which scan the α-vectors at every step
         self._most = most_beliefs(shape, 2 * effort.work * STANDARD_WORK / sweeps)
         _limits.check_memory("planning", _bytes(shape, self._most), "use fewer members or states")
-        self._model, self._reached = DenseModel.of(pomdps), reached_states(pomdps, states)
-        self._has_ties = False  # in the windows that have been planned
+        self._model = DenseModel.of(pomdps)
+        self._reached = reached_states(pomdps, states)
         self._lay_out(8 * len(members) * self._most * (2 * shape[-1] + 2), Cycle(1, 1))
 
     @cached_property
@@ -115,7 +115,8 @@ class DensePlanner(PomdpPlanner[DensePlan]):
         shares = np.zeros((*after.shape[:-1], _rounded(int(most))))
         places = np.zeros(shares.shape, np.int32)
         for m, (graph, nodes) in enumerate(zip(graphs, self._nodes, strict=True)):
-            mix, place = graph.mix.nodes, np.unique(nodes, return_index=True)[1]
+            mix = graph.mix.nodes
+            place = np.unique(nodes, return_index=True)[1]
             counts = np.diff(mix.indptr)
             row = np.repeat(np.arange(len(counts)), counts)
             outcome = graph.member.link_outcome[graph.row_link[row]]
@@ -141,28 +142,28 @@ class DensePlanner(PomdpPlanner[DensePlan]):
     def _backed_up(self, values: DenseBounds, weights: Float[Array, " W"]) -> DenseBounds:
         return sweep(self._model, self._graph, values, np.int32(len(weights)), weights)[0]
 
-    @cached_property
-    def _overall(self) -> dict[str, Any]:
-        _ = self._stored, self.cycle and self._repeating  # sweeping sets `_has_ties`
-        return {"has_ties": self._has_ties}
+    def _completed(self, plan: DensePlan) -> DensePlan:
+        return plan.replace(has_ties=self._survey.findings)
 
     @cached_property
-    def _repeating(self) -> DensePlan:
+    def _repeating(self) -> Swept[DensePlan]:
         assert self.cycle
-        info, bounds = self._window_info(self.end, self.cycle.period), self._terminal
+        info = self._window_info(self.end, self.cycle.period)
+        bounds = self._terminal
         if self.cycle.period > 1:
-            return self._sweep(bounds, info, self.cycle.period)[1]
-        self._has_ties |= bool(self._in_use(info, 1)[0] and any(map(np.any, self._steady_ties)))
+            return self._sweep(bounds, info, self.cycle.period)
+        has_ties = bool(self._in_use(info, 1)[0] and any(map(np.any, self._steady_ties)))
         now = jax.tree.map(lambda x: np.asarray(x)[None], _without_repeats(bounds))
-        return DensePlan(self._model, self._reached, self._beliefs, now, now.alphas, scale=info)
+        plan = DensePlan(self._model, self._reached, self._beliefs, now, now.alphas, scale=info)
+        return Swept(bounds, plan, has_ties)
 
-    def _sweep(
-        self, values: DenseBounds, info: WindowInfo, steps: int
-    ) -> tuple[DenseBounds, DensePlan]:
+    def _sweep(self, values: DenseBounds, info: WindowInfo, steps: int) -> Swept[DensePlan]:
+        """Its findings are whether any actions tie."""
         swept = sweep(self._model, self._graph, values, np.int32(steps), info.weights)
         values, (now, onward, ties) = swept
-        self._has_ties |= bool(np.any(np.asarray(ties)[self._in_use(info, steps)]))
-        return values, DensePlan(self._model, self._reached, self._beliefs, now, onward, scale=info)
+        has_ties = bool(np.any(np.asarray(ties)[self._in_use(info, steps)]))
+        plan = DensePlan(self._model, self._reached, self._beliefs, now, onward, scale=info)
+        return Swept(values, plan, has_ties)
 
 
 def _rounded(size: int) -> int:
@@ -173,7 +174,8 @@ def _rounded(size: int) -> int:
 
 def _without_repeats(bounds: DenseBounds) -> DenseBounds:
     """Drop repeated α-vectors, since a kernel scans them all at every step."""
-    alphas, actions = np.asarray(bounds.alphas), np.asarray(bounds.actions)
+    alphas = np.asarray(bounds.alphas)
+    actions = np.asarray(bounds.actions)
     kept = list(map(distinct, np.concatenate([alphas, actions[..., None]], axis=-1)))
     size = _rounded(max(map(len, kept)))
     places = np.arange(len(kept))[:, None], np.array([np.resize(own, size) for own in kept])

@@ -22,7 +22,7 @@ from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array, vstack
 from threadpoolctl import ThreadpoolController
 
-from gril_jax._core._sparse import offsets, ranges
+from gril_jax._base._sparse import offsets, ranges
 from gril_jax.planning._pomdps._chains import Chain, row_max
 from gril_jax.planning._pomdps._interpolation import (
     MOST_TO_PIVOT,
@@ -37,7 +37,8 @@ _MOST_BRANCHES = 2**21  # of a controller, that are put together at once
 _CHUNK = 2**17  # pairs of a point and a node compared at once, sized to fit the CPU's cache
 # Work is counted in multiply-adds. These are the costs of an entry of a sparse product, and of a
 # call of NumPy.
-ENTRY, CALL = 20, 40_000
+ENTRY = 20
+CALL = 40_000
 
 
 _libraries = functools.cache(ThreadpoolController)
@@ -105,7 +106,9 @@ class Patch(NamedTuple):
 
 class Graph:
     def __init__(self, member: Member) -> None:
-        self.member, widths, roots = member, member.width, len(member.starts)
+        self.member = member
+        widths = member.width
+        roots = len(member.starts)
         self._clear()
         self.corner = np.full(len(member.reward), -1)
         # The targets of several states. A point in any other is that block's one node.
@@ -129,7 +132,9 @@ class Graph:
         none = np.zeros(0, int)
         self.block, self.cell, self.beliefs = none, none, np.zeros(0)  # the last two are flat
         self.reward = np.zeros((0, self.member.reward.shape[1]))  # of each node and action
-        self.row_node, self.row_link, self.row_mass = none, none, np.zeros(0)
+        self.row_node = none
+        self.row_link = none
+        self.row_mass = np.zeros(0)
         self.near = none  # the node that each row's sawtooth uses
         self._row_mark = np.zeros(0)
         self._patches: dict[int, list[Patch]] = defaultdict(list)  # by block
@@ -137,7 +142,8 @@ class Graph:
 
     def moved_to(self, weights: Float[np.ndarray, " K"]) -> "Graph":
         """The same nodes with beliefs in proportion to `weights`. It has no upper bound."""
-        moved, sums = copy.copy(self), np.add.reduceat(weights, self.first[:-1])
+        moved = copy.copy(self)
+        sums = np.add.reduceat(weights, self.first[:-1])
         moved._clear()
         moved._append(self.block, weights / self.for_entries(sums))
         return moved
@@ -155,7 +161,8 @@ class Graph:
 
     def add(self, blocks: np.ndarray, beliefs: list[np.ndarray], most: int) -> np.ndarray:
         """Add up to `most` of the `beliefs` that are new. Returns the node of each, or −1."""
-        nodes, new = np.full(len(blocks), -1), list[int]()
+        nodes = np.full(len(blocks), -1)
+        new = list[int]()
         for i, (block, belief) in enumerate(zip(blocks.tolist(), beliefs, strict=True)):
             if (key := (block, _key(belief))) not in self._known and len(new) < most:
                 self._known[key] = len(self._known)
@@ -169,14 +176,18 @@ class Graph:
         return nodes
 
     def _append(self, blocks: np.ndarray, beliefs: np.ndarray) -> None:
-        member, widths = self.member, self.member.width
-        cells, first = ranges(member.first_cell[blocks], widths[blocks]), offsets(widths[blocks])
+        member = self.member
+        widths = self.member.width
+        cells = ranges(member.first_cell[blocks], widths[blocks])
+        first = offsets(widths[blocks])
         new = csr_array((beliefs, cells, first), (len(blocks), len(member.state)), copy=True)
         new.eliminate_zeros()
         after = (new @ member.any_move).tocoo()
-        link, links = member.link_of[after.col], len(member.target)
+        link = member.link_of[after.col]
+        links = len(member.target)
         keys, row = np.unique(after.row.astype(int) * links + link, return_inverse=True)
-        mass, target = np.bincount(row, after.data), member.target[keys % links]
+        mass = np.bincount(row, after.data)
+        target = member.target[keys % links]
 
         place = after.col - member.first_column[link]
         points = csr_array((after.data / mass[row], (row, place)), (len(keys), widths.max()))
@@ -189,19 +200,23 @@ class Graph:
 
         self.row_node = np.append(self.row_node, len(self) + keys // links)
         self.row_link = np.append(self.row_link, keys % links)
-        self.row_mass, self.near = np.append(self.row_mass, mass), np.append(self.near, target)
+        self.row_mass = np.append(self.row_mass, mass)
+        self.near = np.append(self.near, target)
         self._row_mark = np.append(self._row_mark, marks)
         self.row_target = member.target[self.row_link]
         self.row_action = member.link_action[self.row_link]
         self.row_choice = self.row_node * member.reward.shape[1] + self.row_action
         self.reward = np.vstack([self.reward, new @ member.reward[member.state]])
-        self.block, self.cell = np.append(self.block, blocks), np.append(self.cell, cells)
-        self.beliefs, self.first = np.append(self.beliefs, beliefs), offsets(widths[self.block])
+        self.block = np.append(self.block, blocks)
+        self.cell = np.append(self.cell, cells)
+        self.beliefs = np.append(self.beliefs, beliefs)
+        self.first = offsets(widths[self.block])
         counts = np.bincount(self.block, minlength=len(widths))
         self.nodes = np.split(np.argsort(self.block, kind="stable"), np.cumsum(counts)[:-1])
 
     def _add_points(self, block: int, rows: np.ndarray, points: csr_array) -> None:
-        patches, width = self._patches[block], self.member.width[block]
+        patches = self._patches[block]
+        width = self.member.width[block]
         if width > NARROW:
             for first in range(0, len(rows), _PATCH_ROWS):
                 own = points[first : first + _PATCH_ROWS]
@@ -225,7 +240,8 @@ class Graph:
     ) -> np.ndarray:
         """The vectors of some `nodes` over all states, with this value `outside` their blocks."""
         widths = np.diff(self.first)[nodes]
-        entries, rows = ranges(self.first[nodes], widths), np.repeat(np.arange(len(nodes)), widths)
+        entries = ranges(self.first[nodes], widths)
+        rows = np.repeat(np.arange(len(nodes)), widths)
         table = np.full((len(nodes), len(self.corner)), outside)
         table[rows, self.member.state[self.cell[entries]]] = flat[entries]
         return table
@@ -237,7 +253,8 @@ class Graph:
     def point(self, row: int) -> np.ndarray:
         if self.member.width[block := self.row_target[row]] == 1:
             return np.ones(1)
-        patches, point = self._patches[block], np.zeros(self.member.width[block])
+        patches = self._patches[block]
+        point = np.zeros(self.member.width[block])
         rows, states, points = patches[bisect_right(patches, row, key=lambda x: x.rows[0]) - 1]
         point[states] = points[np.searchsorted(rows, row)]
         return point
@@ -323,33 +340,42 @@ class Graph:
 
     @on_one_thread
     def choose(self, alphas: Float[np.ndarray, " K"], weight: float) -> Choice:
-        follow, lower = self.row_target.copy(), alphas[self.first[self.row_target]]
+        follow = self.row_target.copy()
+        lower = alphas[self.first[self.row_target]]
         for block, patches in self._patches.items():
             table = self.table(alphas, block)
             kept = distinct(table)  # most nodes share their α-vector with others
-            nodes, by_state = self.nodes[block][kept], np.ascontiguousarray(table[kept].T)
+            nodes = self.nodes[block][kept]
+            by_state = np.ascontiguousarray(table[kept].T)
             for patch in patches:
                 vectors = by_state[patch.states]
                 for rows, points in patch.in_chunks(len(nodes)):
                     values = points @ vectors
                     best = values.argmax(axis=1)
-                    follow[rows], lower[rows] = nodes[best], values[np.arange(len(best)), best]
+                    follow[rows] = nodes[best]
+                    lower[rows] = values[np.arange(len(best)), best]
         q = self.action_values(lower, weight)
         top = row_max(q)[:, None]
         return Choice(np.argmax(q >= top - 1e-14 * (1 + np.abs(top)), axis=1), follow, lower)
 
     def controller(self, choice: Choice) -> Controller:
         """After an outcome that its belief rules out, a node follows its block's first node."""
-        member, actions = self.member, self.for_entries(choice.actions)
-        usual, of_first = member.target.copy(), self.row_node < len(member.width)
+        member = self.member
+        actions = self.for_entries(choice.actions)
+        usual = member.target.copy()
+        of_first = self.row_node < len(member.width)
         usual[self.row_link[of_first]] = choice.follow[of_first]
         own = self.block * self.reward.shape[1] + choice.actions
-        first, count = member.first_link[own], np.diff(member.first_link)[own]
-        links, shift = ranges(first, count), offsets(count)[:-1] - first
-        follow, taken = usual[links], self.row_action == choice.actions[self.row_node]
+        first = member.first_link[own]
+        count = np.diff(member.first_link)[own]
+        links = ranges(first, count)
+        shift = offsets(count)[:-1] - first
+        follow = usual[links]
+        taken = self.row_action == choice.actions[self.row_node]
         follow[shift[self.row_node[taken]] + self.row_link[taken]] = choice.follow[taken]
 
-        rows, owners = self.cell * self.reward.shape[1] + actions, self.for_entries(shift)
+        rows = self.cell * self.reward.shape[1] + actions
+        owners = self.for_entries(shift)
         offset = self.first[follow] - member.first_column[links]
 
         def moves_from(entries: slice) -> csr_array:
@@ -393,20 +419,23 @@ class Graph:
 
     def interpolate(self, cost: Float[np.ndarray, " N"], informed: Float[np.ndarray, " S"]) -> None:
         """Set `mix` to combinations of a low `cost`. A state with no corner costs `informed`."""
-        count, cost = len(self), np.append(cost, informed)
+        count = len(self)
+        cost = np.append(cost, informed)
         corners = np.where(self.corner < 0, count + np.arange(len(informed)), self.corner)
         is_node = self.member.width[self.row_target] == 1
         sure = np.flatnonzero(is_node)
         parts = [(np.ones(len(sure)), sure, self.row_target[sure])]
         for block, patches in self._patches.items():
-            nodes, own = self.nodes[block], corners[self.member.blocks[block]]
+            nodes = self.nodes[block]
+            own = corners[self.member.blocks[block]]
             known = Known.of(nodes, self.table(self.beliefs, block), own, cost)
             for patch in patches:
                 parts += self._combinations(patch, known, is_node)
         shares, rows, columns = map(np.concatenate, zip(*parts, strict=True))
         whole = csr_array((shares, (rows, columns)), (len(is_node), len(cost)))
         whole.eliminate_zeros()
-        nodes, states = whole[:, :count], whole[:, count:]
+        nodes = whole[:, :count]
+        states = whole[:, count:]
         self.mix = Interpolation(nodes, states, is_node & (np.diff(states.indptr) == 0))
 
     def _combinations(
@@ -420,12 +449,14 @@ class Graph:
             twin = known.twins(points, self._row_mark[rows])
             is_node[rows] = (twin >= 0) | (np.count_nonzero(points, axis=1) == 1)
             yield np.ones(len(rows))[twin >= 0], rows[twin >= 0], twin[twin >= 0]
-            rows, points = rows[twin < 0], points[twin < 0]
+            rows = rows[twin < 0]
+            points = points[twin < 0]
             if may_pivot:
                 columns, shares, is_sound = known.hull(points)
                 own = np.repeat(rows[is_sound], shares.shape[1])
                 yield shares[is_sound].ravel(), own, columns[is_sound].ravel()
-                rows, points = rows[~is_sound], points[~is_sound]
+                rows = rows[~is_sound]
+                points = points[~is_sound]
             if len(rows):
                 self.near[rows], share, rest = known.sawtooth(points, self.near[rows])
                 i, j = np.nonzero(rest > 0)

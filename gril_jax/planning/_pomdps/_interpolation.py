@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from gril_jax._core._records import Array
+from gril_jax._base._arrays import Array
 
 MOST_TO_PIVOT = 16  # states. With more, too many pivots are needed to gain much
 ROUNDING = 3e-11  # beliefs that differ by no more count as equal
@@ -35,7 +35,8 @@ class Simplex(NamedTuple):
 
     @classmethod
     def of_corners(cls, points: Float[Array, "*rows W"]) -> "Simplex":
-        xp, width = points.__array_namespace__(), points.shape[-1]
+        xp = points.__array_namespace__()
+        width = points.shape[-1]
         nodes = xp.broadcast_to(xp.arange(width, dtype=xp.int32), points.shape)
         return cls(nodes, points, xp.broadcast_to(xp.eye(width), (*points.shape, width)))
 
@@ -131,13 +132,12 @@ class Known:
         for _ in range(_POWER.bit_length() - 1):
             inverse *= inverse
         useful, powers = self._powers
-        old, new = (
-            np.searchsorted(self.nodes, before),
-            useful[np.argmin(inverse @ powers.T, axis=1)],
-        )
+        old = np.searchsorted(self.nodes, before)
+        new = useful[np.argmin(inverse @ powers.T, axis=1)]
         kept, share = (largest_share(points, self.beliefs[x]) for x in (old, new))
         is_better = share * self.gain[new] >= kept * self.gain[old]
-        near, share = np.where(is_better, new, old), np.where(is_better, share, kept)
+        near = np.where(is_better, new, old)
+        share = np.where(is_better, share, kept)
         return self.nodes[near], share, points - share[:, None] * self.beliefs[near]
 
     @np.errstate(all="ignore")  # a pivot may be too small, which `gives` then shows
@@ -146,12 +146,14 @@ class Known:
     ) -> tuple[Int[np.ndarray, "R W"], Float[np.ndarray, "R W"], Bool[np.ndarray, " R"]]:
         """The nodes and shares of each point's cheapest combination, and whether it is sound."""
         known = np.append(self.corners, self.nodes)
-        beliefs, cost = np.vstack([np.eye(len(self.corners)), self.beliefs]), self.cost[known]
+        beliefs = np.vstack([np.eye(len(self.corners)), self.beliefs])
+        cost = self.cost[known]
         simplex = Simplex.of_corners(points)
         final = Simplex(simplex.nodes.copy(), points.copy(), simplex.inverse)
         # A belief with a state that the point lacks can have no share.
         lacking = None if points.all() else (points == 0) @ beliefs.T > 0
-        table, rows = np.vstack([beliefs.T, -cost]), np.arange(len(points))
+        table = np.vstack([beliefs.T, -cost])
+        rows = np.arange(len(points))
         for _ in range(simplex.most_pivots):
             gains = np.column_stack([simplex.plane(cost), np.ones(len(rows))]) @ table
             if lacking is not None:
@@ -161,7 +163,8 @@ class Known:
             if not len(rows := rows[goes_on]):
                 break
             simplex = Simplex(*(x[goes_on] for x in simplex)).entered(node[goes_on], beliefs)
-            final.nodes[rows], final.shares[rows] = simplex.nodes, simplex.shares
+            final.nodes[rows] = simplex.nodes
+            final.shares[rows] = simplex.shares
         return (
             known[final.nodes],
             np.asarray(final.shares),
@@ -176,6 +179,8 @@ class Known:
     def _powers(self) -> tuple[Int[np.ndarray, " K"], Float[np.ndarray, "K W"]]:
         """The nodes that have a gain, and their side of the product in `sawtooth`."""
         useful = np.union1d(0, np.flatnonzero(self.gain))
-        beliefs, gain = self.beliefs[useful], self.gain[useful]
-        scale, clipped = np.maximum(gain / max(gain.max(), 1e-300), 1e-4), beliefs.clip(1e-12)
+        beliefs = self.beliefs[useful]
+        gain = self.gain[useful]
+        scale = np.maximum(gain / max(gain.max(), 1e-300), 1e-4)
+        clipped = beliefs.clip(1e-12)
         return useful, np.where(beliefs > 0, clipped * (clipped / scale[:, None]) ** _POWER, 0)

@@ -14,10 +14,10 @@ from jaxtyping import Float, Int
 from scipy.sparse import coo_array, csr_array
 from scipy.sparse.csgraph import connected_components
 
-from gril_jax._core import _limits
-from gril_jax._core._records import Array
-from gril_jax._core._sparse import offsets, ranges, reachable
-from gril_jax.envs._pomdp_forms import Joint, Pomdps
+from gril_jax._base import _limits
+from gril_jax._base._arrays import Array
+from gril_jax._base._sparse import offsets, ranges, reachable
+from gril_jax.envs._forms._pomdp_forms import Joint, Pomdps
 from gril_jax.planning._plan import RewardUnits
 from gril_jax.planning._pomdps._chains import Decisions, row_max
 
@@ -35,13 +35,15 @@ class Pomdp(NamedTuple):
     def reachable(self) -> "Pomdp":
         """Without the states that no history leads to."""
         kept = reachable(self.joint.state, self.joint.after, self.starts.sum(axis=0) > 0)
-        joint, number = self.joint.take(kept[self.joint.state]), np.cumsum(kept) - 1
+        joint = self.joint.take(kept[self.joint.state])
+        number = np.cumsum(kept) - 1
         joint = joint._replace(state=number[joint.state], after=number[joint.after])
         return Pomdp(joint, self.reward[kept], self.starts[:, kept], self.states[kept])
 
 
 def pomdps_of(form: Pomdps, units: RewardUnits, members: Iterable[int]) -> list[Pomdp]:
-    rewards, starts = form.mean_of(units(form.outcome_rewards)), np.asarray(form.initial)
+    rewards = form.mean_of(units(form.outcome_rewards))
+    starts = np.asarray(form.initial)
     states = np.arange(form.states)
     return [
         Pomdp(form.joint_of(m), rewards[m], starts[m][None], states).reachable() for m in members
@@ -62,10 +64,13 @@ class Member:
 
     def __init__(self, pomdp: Pomdp, *, whole: bool = False) -> None:
         """If `whole`, each block has all states, so that an α-vector serves every belief."""
-        self.pomdp, self.reward, self.starts = pomdp, pomdp.reward, pomdp.starts
+        self.pomdp = pomdp
+        self.reward = pomdp.reward
+        self.starts = pomdp.starts
         states, actions = self.reward.shape
         joint = pomdp.joint.take(np.argsort(pomdp.joint.state, kind="stable"))
-        outcomes, roots = int(joint.outcome.max()) + 1, len(self.starts)
+        outcomes = int(joint.outcome.max()) + 1
+        roots = len(self.starts)
         self.floor = float(self.reward.min(axis=0).max())  # repeating one action earns so much
 
         # The underlying MDP. The rows of `_joint` are the possible (state, action, outcome).
@@ -79,7 +84,8 @@ class Member:
 
         percept = joint.action.astype(int) * outcomes + joint.outcome
         if whole:
-            self.blocks, target = [np.arange(states)] * (roots + 1), np.zeros_like(percept)
+            self.blocks = [np.arange(states)] * (roots + 1)
+            target = np.zeros_like(percept)
         else:
             classes = _visible_classes(joint.state, percept, joint.after, self.starts)
             blocks, target = _blocks(classes, joint.observation, joint.after)
@@ -87,17 +93,21 @@ class Member:
             strays = np.setdiff1d(np.flatnonzero(~self.starts.any(axis=0)), joint.after)
             self.blocks = [*map(np.flatnonzero, self.starts), *blocks, *strays[:, None]]
         self.width = np.array([len(block) for block in self.blocks])
-        self.first_cell, self.state = offsets(self.width), np.concatenate(self.blocks)
+        self.first_cell = offsets(self.width)
+        self.state = np.concatenate(self.blocks)
 
         # A copy of each state's branches for each of its cells.
         count = np.bincount(joint.state, minlength=states)
-        first, count = offsets(count)[self.state], count[self.state]
+        first = offsets(count)[self.state]
+        count = count[self.state]
         check_room(100 * float(count.sum()))
-        copy, cell = ranges(first, count), np.repeat(np.arange(len(count)), count)
+        copy = ranges(first, count)
+        cell = np.repeat(np.arange(len(count)), count)
         block = np.repeat(np.arange(len(self.width)), self.width)
         links, one, link = np.unique(block[cell] * actions * outcomes + percept[copy], True, True)
         self.target = roots + target[copy[one]]
-        self.link_action, self.link_outcome = links // outcomes % actions, links % outcomes
+        self.link_action = links // outcomes % actions
+        self.link_outcome = links % outcomes
         choices = np.arange(len(self.width) * actions + 1)
         self.first_link = np.searchsorted(links // outcomes, choices)
 
@@ -108,7 +118,8 @@ class Member:
         arrival = self.target[link] * states + joint.after[copy]
         place = np.searchsorted(block * states + self.state, arrival)
         column = self.first_column[link] + place - self.first_cell[self.target[link]]
-        probs, columns = joint.probability[copy], len(self.link_of)
+        probs = joint.probability[copy]
+        columns = len(self.link_of)
         row = cell * actions + joint.action[copy]
         self.moves = csr_array((probs, (row, column)), (len(block) * actions, columns))
         self.any_move = csr_array((probs, (cell, column)), (len(block), columns))
@@ -116,7 +127,8 @@ class Member:
 
     def within(self, block: int) -> Links:
         if block not in self._links:
-            actions, (start, stop) = self.reward.shape[1], self.first_cell[block : block + 2]
+            actions = self.reward.shape[1]
+            start, stop = self.first_cell[block : block + 2]
             links = np.arange(*self.first_link[[block * actions, (block + 1) * actions]])
             first, end = self.first_column[[links[0], links[-1] + 1]]
             columns = {

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from gril_jax._core import _progress
-from gril_jax._core._records import Array, Real
+from gril_jax._base import _progress
+from gril_jax._base._arrays import Array, Real
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
 from gril_jax.envs._class import Effort
-from gril_jax.planning._plan import Planner, RewardUnits, Window, tie_slack
+from gril_jax.planning._plan import RewardUnits, tie_slack
+from gril_jax.planning._planner import Planner, Window
 from gril_jax.planning._pomdps._graph import Bounds, Controller
 from gril_jax.planning._pomdps._member import Member
 from gril_jax.planning._pomdps._search import STANDARD_WORK, Budget, Room, Search
@@ -50,7 +51,8 @@ class PomdpPlanner(Planner[Window]):
     ) -> None:
         """`off_policy` says that the plan must also be good at beliefs that it does not lead to."""
         super().__init__(discount, steps, units)
-        self.members, self.effort = members, effort
+        self.members = members
+        self.effort = effort
         self._off_policy = off_policy or len(members) > 1
         self._work = work_of_each(len(members), effort)
         self._searches: dict[int, Search] = {}

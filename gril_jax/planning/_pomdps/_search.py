@@ -20,8 +20,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from gril_jax._core import _progress
-from gril_jax._core._sparse import ranges
+from gril_jax._base import _progress
+from gril_jax._base._sparse import ranges
 from gril_jax.planning._pomdps._chains import FEW_STATES, Chain, Decisions, row_max
 from gril_jax.planning._pomdps._graph import (
     CALL,
@@ -57,13 +57,15 @@ class Budget:
     """Allows rounds until `work` is spent or `seconds` have passed."""
 
     def __init__(self, *, work: float = math.inf, seconds: float = math.inf) -> None:
-        self._work, self._deadline = work, time.monotonic() + seconds
+        self._work = work
+        self._deadline = time.monotonic() + seconds
         self._spent = self._seconds_per_work = 0.0
 
     @contextmanager
     def spend(self, cost: Callable[[], float]) -> Iterator[None]:
         """Count the work within, whose `cost` is asked at its end, beside what it spends itself."""
-        began, before = time.monotonic(), self._spent
+        began = time.monotonic()
+        before = self._spent
         yield
         self._spent += cost()
         self._seconds_per_work = (time.monotonic() - began) / (self._spent - before)
@@ -102,7 +104,8 @@ class _Round(NamedTuple):
 class Search:
     def __init__(self, member: Member, *, off_policy: bool = False) -> None:
         """`off_policy` says that beliefs which the plan does not lead to matter too."""
-        self.graph, self.room = Graph(member), Room()
+        self.graph = Graph(member)
+        self.room = Room()
         self.bounds = self.graph.first_bounds()
         self.weight = math.nan  # the λ for which `bounds` hold
         self.gap = math.inf  # after the last round
@@ -117,15 +120,19 @@ class Search:
         """A copy, to be refined further for the beliefs that the start leads to."""
         member = self.graph.member
         search = copy.deepcopy(self, {id(member): member})
-        search._explore, search._roots = 0.0, len(member.starts)
+        search._explore = 0.0
+        search._roots = len(member.starts)
         return search
 
     def stationary(self, weight: float, precision: float, budget: Budget) -> None:
         """Refine for a geometric discount with λ = `weight`."""
-        graph, revealed = self.graph, self.graph.member.revealed_q(weight)
+        graph = self.graph
+        revealed = self.graph.member.revealed_q(weight)
         earlier = self._choice
-        self.bounds, self.weight = graph.first_bounds(revealed), weight
-        self._estimates, settled = self.bounds.upper, False
+        self.bounds = graph.first_bounds(revealed)
+        self.weight = weight
+        self._estimates = self.bounds.upper
+        settled = False
 
         def sweep_cost() -> float:
             """Of one sweep of each bound that makes no new choices."""
@@ -166,7 +173,9 @@ class Search:
         The underlying MDP bounds the later steps, so the first rounds sweep only a few. No round
         sweeps those that are discounted to well below `precision`.
         """
-        graph, member, self.weight = self.graph, self.graph.member, math.nan
+        graph = self.graph
+        member = self.graph.member
+        self.weight = math.nan
         last = np.flatnonzero(restarts)[-1]
         left = np.cumprod(1 - weights[last:]) * np.ptp(member.reward)
         steps_needed = min(last + 1 + int(np.sum(left > precision / 8)), len(weights))
@@ -178,16 +187,19 @@ class Search:
             if rounds.bit_count() == 1 and self._depth > 8:
                 self._lay_trail(revealed(), steps_needed, is_first=rounds <= 2)
             self._interpolate()
-            bounds, gap = graph.first_bounds(beyond(self._depth)), 0.0
+            bounds = graph.first_bounds(beyond(self._depth))
+            gap = 0.0
             steps: list[_Flow] = []
             total = np.zeros(len(graph))
             for t in reversed(range(self._depth)):
-                later, (bounds, choice) = bounds, graph.backup(bounds, weights[t])
+                later = bounds
+                bounds, choice = graph.backup(bounds, weights[t])
                 if t < _FLOW_STEPS:
                     steps.insert(0, self._step(later, choice, weights[t]))
                     total += bounds.upper
                 gap = max(gap, self._gap(bounds) * (restarts[t] > 0))
-            self.bounds, self._estimates = bounds, total / len(steps)
+            self.bounds = bounds
+            self._estimates = total / len(steps)
             self._depth = min(steps_needed, 2 * self._depth)
             return _Round(gap, self._gap_shares(steps, restarts), choice)
 
@@ -205,7 +217,9 @@ class Search:
         beliefs lead there too. So after the `_PULLS`, a try is greedy at the mean of those.
         Evaluating a try takes up to so much `work`.
         """
-        graph, weight, (alphas, _, upper, informed) = self.graph, self.weight, self.bounds
+        graph = self.graph
+        weight = self.weight
+        alphas, _, upper, informed = self.bounds
         starts = graph.beliefs * max(self._explore, 1e-3) / len(graph)
         first = graph.first[len(graph.member.starts)]
         starts[:first] = graph.beliefs[:first]
@@ -218,7 +232,8 @@ class Search:
         tried: list[tuple[float, Controller, np.ndarray]] = []
         while len(tried) < len(_PULLS) + _MOVES and not (tried and tried[-1][0] >= enough):
             if (number := len(tried)) < len(_PULLS):
-                at, ranked = graph, alphas + _PULLS[number] * graph.nearness()
+                at = graph
+                ranked = alphas + _PULLS[number] * graph.nearness()
             else:
                 before = tried[0 if number == len(_PULLS) else -1][1].chain
                 at = graph.moved_to(before.visits(starts, weight, sweeps(before, 2 / weight)))
@@ -237,7 +252,8 @@ class Search:
         They are over all the class's `states`. In one that cannot be reached they have the least
         reward of the others.
         """
-        graph, (flat, actions, *_) = self.graph, self.bounds
+        graph = self.graph
+        flat, actions, *_ = self.bounds
         kept = np.union1d(0, graph.choose(flat, weight).follow)
         kept = kept[: max(_MOST_ALPHA_ENTRIES // states, 1)]
         alphas = np.full((len(kept), states), graph.member.reward.min())
@@ -258,9 +274,12 @@ class Search:
         budget: Budget,
     ) -> None:
         """Add nodes and `solve` again, until the gap at the roots is within `precision`."""
-        graph, total, changed = self.graph, math.inf, False
+        graph = self.graph
+        total = math.inf
+        changed = False
         for rounds in itertools.count(1):
-            before, depth = total, self._depth
+            before = total
+            depth = self._depth
             with budget.spend(lambda: work() + graph.hull_cost()):
                 gap, shares, choice = solve(rounds)
             self.gap = max(gap, shares.sum() * self._explore)
@@ -272,7 +291,8 @@ class Search:
                 return
             total = float(np.sum(self.bounds.upper - graph.values(self.bounds.alphas)))
             more = int(min(max((_GROWTH - 1) * len(graph), 32), self.room.left(graph)))
-            added, changed = changed, self._expand(shares, choice, more) or depth < self._depth
+            added = changed
+            changed = self._expand(shares, choice, more) or depth < self._depth
             if not (changed or added) and total >= before * (1 - 1e-3):
                 return
 
@@ -290,7 +310,8 @@ class Search:
         is_first: bool,
     ) -> None:
         """Lay a trail, and back up along it. In a wide block, go on while that helps the start."""
-        graph, failures = self.graph, 0
+        graph = self.graph
+        failures = 0
 
         def cost_since(count: int) -> float:
             return 2 * graph.cost() * (1 - count / len(graph)) + 1000 * CALL
@@ -313,7 +334,8 @@ class Search:
 
         A part of a trail is of little use, so the first may take all the room that memory has.
         """
-        graph, count = self.graph, len(self.graph)
+        graph = self.graph
+        count = len(self.graph)
         room = Room(bytes=self.room.bytes).left(graph) if is_first else self.room.left(graph) / 2
         most = int(min(room, _TRAIL_NODES))
         stops = list(trail(graph.member, revealed, min(steps, 8 * most + 1), self._rng))
@@ -343,7 +365,9 @@ class Search:
 
     def _try(self, choice: Choice, sweeps: int) -> None:
         """Evaluate a controller. A node keeps the α-vector that is best at its belief."""
-        graph, weight, (best, actions, *_) = self.graph, self.weight, self.bounds
+        graph = self.graph
+        weight = self.weight
+        best, actions, *_ = self.bounds
         chain = graph.controller(choice).chain
 
         def earned(alphas: np.ndarray) -> Iterator[np.ndarray]:
@@ -366,7 +390,9 @@ class Search:
 
     def _tighten_informed(self, precision: float) -> bool:
         """Back the fast informed bound up, for a bounded work. Returns whether it has converged."""
-        member, informed, weight = self.graph.member, self.bounds.informed, self.weight
+        member = self.graph.member
+        informed = self.bounds.informed
+        weight = self.weight
         affordable = max(20, 1e10 / (20 * CALL + ENTRY * member.informed_cost))
         # In a narrow block, the hull of the nodes soon falls below this bound.
         wanted = _MOST_SWEEPS if member.width.max() > MOST_TO_PIVOT else 20
@@ -380,7 +406,9 @@ class Search:
 
     def _tighten_upper(self, sweeps: int) -> None:
         """The nodes make an MDP, once each row has chosen between `mix` and the informed bound."""
-        graph, weight, (*_, upper, informed) = self.graph, self.weight, self.bounds
+        graph = self.graph
+        weight = self.weight
+        *_, upper, informed = self.bounds
         upper = np.minimum(upper, row_max(graph.upper_values(self.bounds, weight)))
         ceiling = graph.ceiling(informed)
         is_mixed = graph.mix.is_node | (graph.mix.of(upper, informed) <= ceiling + 1e-14)
@@ -395,7 +423,8 @@ class Search:
 
     def _step(self, later: Bounds, choice: Choice, weight: float) -> _Flow:
         graph = self.graph
-        mixed, ceiling = graph.mix.of(later.upper, later.informed), graph.ceiling(later.informed)
+        mixed = graph.mix.of(later.upper, later.informed)
+        ceiling = graph.ceiling(later.informed)
         hopeful = graph.action_values(np.minimum(mixed, ceiling), weight).argmax(axis=1)
         taken = sum(graph.row_action == x[graph.row_node] for x in (hopeful, choice.actions)) / 2
         policy = (1 - self._explore) * taken + self._explore / graph.reward.shape[1]
@@ -407,19 +436,23 @@ class Search:
         return _Flow(reach * np.maximum(above - choice.lower, 0), reach * is_mixed)
 
     def _gap_shares(self, steps: list[_Flow], restarts: np.ndarray) -> Float[np.ndarray, " R"]:
-        graph, back = self.graph, self.graph.mix.nodes.T
-        visits, shares = np.zeros(len(graph)), np.zeros(len(graph.near))
+        graph = self.graph
+        back = self.graph.mix.nodes.T
+        visits = np.zeros(len(graph))
+        shares = np.zeros(len(graph.near))
         for (loss, flow), restart in zip(steps, restarts, strict=False):
             if restart:
                 visits[: len(graph.member.starts)] += restart
                 visits[: self._roots] += restart * self._explore / self._roots
             rows = visits[graph.row_node]
-            visits, shares = back @ (rows * flow), shares + rows * loss
+            visits = back @ (rows * flow)
+            shares = shares + rows * loss
         return shares
 
     def _expand(self, shares: Float[np.ndarray, " R"], choice: Choice, more: int) -> bool:
         """Make nodes of up to `more` rows with the largest shares. Returns whether any was new."""
-        graph, count = self.graph, len(self.graph)
+        graph = self.graph
+        count = len(self.graph)
         rows = np.argsort(-shares, kind="stable")[: 3 * more]
         rows = rows[shares[rows] > 1e-9 * shares.max()]
         beliefs = [self._trimmed(graph.point(row)) for row in rows]
@@ -444,7 +477,8 @@ class Search:
 
     def _extend(self, like: np.ndarray, upper: np.ndarray, estimates: np.ndarray) -> None:
         """Give the new nodes the α-vectors of the nodes that they are `like`, and upper bounds."""
-        first, (alphas, actions, _, informed) = self.graph.first, self.bounds
+        first = self.graph.first
+        alphas, actions, _, informed = self.bounds
         ceiling = row_max(self.graph.at_nodes(informed))[len(actions) :]
         self.bounds = self.bounds._replace(
             alphas=np.append(alphas, alphas[ranges(first[like], np.diff(first)[like])]),

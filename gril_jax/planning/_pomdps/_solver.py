@@ -8,15 +8,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from gril_jax._core import _progress
-from gril_jax._core._errors import InputError
-from gril_jax._core._records import Array
+from gril_jax._base import _progress
+from gril_jax._base._arrays import Array
+from gril_jax._base._errors import InputError
 from gril_jax.discounts._discount import Discount
+from gril_jax.envs._builders._pomdps import MOST_DENSE_STATES
 from gril_jax.envs._class import Effort
-from gril_jax.envs._pomdp_forms import DensePomdps, Pomdps
-from gril_jax.envs._pomdps import MOST_DENSE_STATES
-from gril_jax.envs._sparse_pomdps import SparsePomdps
-from gril_jax.planning._plan import Optimum, RewardUnits, Solver
+from gril_jax.envs._forms._pomdp_forms import DensePomdps, Pomdps
+from gril_jax.envs._forms._sparse_pomdps import SparsePomdps
+from gril_jax.planning._optimum import Optimum, Solver
+from gril_jax.planning._plan import RewardUnits
 from gril_jax.planning._pomdps._block_planner import BlockPlanner
 from gril_jax.planning._pomdps._control_variate import BeliefOptimum, representatives
 from gril_jax.planning._pomdps._dense_backups import DenseModel, reached_states
@@ -34,7 +35,10 @@ class PomdpSolver(Solver):
     def __init__(
         self, form: Pomdps, effort: Effort, discount: Discount | None = None, steps: int = 1
     ) -> None:
-        self.form, self.effort, self._discount, self._steps = form, effort, discount, steps
+        self.form = form
+        self.effort = effort
+        self._discount = discount
+        self._steps = steps
 
     @cached_property
     def units(self) -> RewardUnits:
@@ -71,7 +75,8 @@ class PomdpSolver(Solver):
 
     def optimum(self, truths: np.ndarray, checkpoints: np.ndarray) -> Optimum:
         """Each member is searched alone, so its bounds do not depend on which others are truths."""
-        totals, biases = [], []
+        totals = []
+        biases = []
         for truth in _progress.counted(truths.tolist(), "bounding the optimum"):
             totals.append((comparator := self._comparator(truth, checkpoints)).totals)
             if self._is_small:
@@ -83,7 +88,8 @@ class PomdpSolver(Solver):
         return self._with_biases(bounds, truths, biases) if biases else Optimum(*bounds)
 
     def _comparator(self, truth: int, checkpoints: np.ndarray) -> Comparator:
-        work, most = work_of_each(self.form.members, self.effort), math.inf
+        work = work_of_each(self.form.members, self.effort)
+        most = math.inf
         if self._is_small:
             most = most_beliefs(DenseModel.shape_for([self._pomdps[truth]]), work / 100)
         comparator = Comparator(self.members[truth], checkpoints, self.effort.precision, work, most)
@@ -104,8 +110,10 @@ class PomdpSolver(Solver):
         self, bounds: tuple[Any, Any], truths: np.ndarray, biases: Sequence[Array]
     ) -> BeliefOptimum:
         pomdps = [self._pomdps[truth] for truth in truths]
-        joint, reached = DenseModel.of(pomdps).joint, reached_states(pomdps, self.form.states)
-        vectors, states = max(map(len, biases)), joint.shape[-1]
+        joint = DenseModel.of(pomdps).joint
+        reached = reached_states(pomdps, self.form.states)
+        vectors = max(map(len, biases))
+        states = joint.shape[-1]
         repeated = (np.resize(x, (vectors, x.shape[1])) for x in biases)
         bias = np.stack([np.pad(x, [(0, 0), (0, states - x.shape[1])]) for x in repeated])
         return BeliefOptimum(*bounds, bias=bias, joint=joint, reached=reached)

@@ -20,7 +20,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.sparse import block_array, csr_array
 
-from gril_jax._core._records import Array, static
+from gril_jax._base._arrays import Array
+from gril_jax._base._records import static
 from gril_jax.planning._pomdps._chains import Decisions, row_max
 from gril_jax.planning._pomdps._graph import Bounds, Controller, Graph, on_one_thread
 from gril_jax.planning._pomdps._member import Member
@@ -52,8 +53,11 @@ class Comparator:
         work: float,
         most: float,
     ) -> None:
-        self._checkpoints, self._precision, self._work = checkpoints, precision, work
-        self._search, self._most = Search(member), most
+        self._checkpoints = checkpoints
+        self._precision = precision
+        self._work = work
+        self._search = Search(member)
+        self._most = most
         self._ahead = np.zeros(0)  # flat α-vectors for the sum of the steps that were searched
         self._least_cost = self._search.graph.cost()
         self.totals = Totals(*np.outer([-np.inf, np.inf], np.ones(len(checkpoints))))
@@ -66,8 +70,11 @@ class Comparator:
     @on_one_thread
     def search(self) -> None:
         """Until it is tight: for a usual horizon, for the last steps, and for the whole run."""
-        search, steps, precision = self._search, int(self._checkpoints[-1]), self._precision
-        last, controllers = min(steps, _SEARCHED), []
+        search = self._search
+        steps = int(self._checkpoints[-1])
+        precision = self._precision
+        last = min(steps, _SEARCHED)
+        controllers = []
         stages = [partial(search.finite, 1 / np.arange(last, 0, -1), np.ones(last))]
         if steps > last:
             horizons = min(steps, _USUAL_HORIZON), steps
@@ -92,7 +99,8 @@ class Comparator:
         """
         search = plan.continued()
         if not math.isnan(search.weight) and search.gap > self._precision:
-            cost, nodes = search.graph.cost(), len(search.graph)
+            cost = search.graph.cost()
+            nodes = len(search.graph)
             search.room = Room(cost + self._work / 100, nodes=nodes + self._most / 2)
             search.stationary(search.weight, self._precision, Budget(work=self._work))
             controllers = [*controllers, search.controller(self._precision, self._work / 16)[0]]
@@ -105,7 +113,8 @@ class Comparator:
 
     def values_ahead(self) -> tuple[Float[np.ndarray, "N S"], Float[np.ndarray, "N S"]]:
         """Its beliefs, and α-vectors for the sum of the steps that were searched."""
-        graph, steps = self._search.graph, min(int(self._checkpoints[-1]), _SEARCHED)
+        graph = self._search.graph
+        steps = min(int(self._checkpoints[-1]), _SEARCHED)
         if len(self._ahead) != len(graph.cell):
             self._sweep(graph, steps, [])
         nodes = np.arange(len(graph))
@@ -116,7 +125,8 @@ class Comparator:
         return Room(self._least_cost + share * spare, nodes=share * self._most)
 
     def _sweep(self, graph: Graph, in_full: int, controllers: Sequence[Controller]) -> None:
-        bounds, sums = graph.first_bounds(), np.zeros((2, in_full))
+        bounds = graph.first_bounds()
+        sums = np.zeros((2, in_full))
         for to_go in range(1, in_full + 1):
             bounds, _ = graph.backup(bounds, 1 / to_go)
             sums[:, to_go - 1] = to_go * graph.values(bounds.alphas)[0], to_go * bounds.upper[0]
@@ -143,8 +153,10 @@ class Comparator:
 
 def _interpolated(graph: Graph, last: Bounds, steps: Array) -> Float[np.ndarray, " C"]:
     """Upper bounds. States that have no corner have the underlying MDP's totals."""
-    by_choice, revealed = graph.by_choice(np.ones(len(graph.near), bool)), graph.member.revealed
-    nodes, states = by_choice @ graph.mix.nodes, by_choice @ graph.mix.states
+    by_choice = graph.by_choice(np.ones(len(graph.near), bool))
+    revealed = graph.member.revealed
+    nodes = by_choice @ graph.mix.nodes
+    states = by_choice @ graph.mix.states
     if not states.nnz:
         return _repeated(Decisions(graph.reward, nodes), last.upper, steps)
     moves = csr_array(block_array([[nodes, states], [None, revealed.moves]]))
@@ -158,7 +170,8 @@ def _through_nodes(graph: Graph, last: Bounds, steps: Array) -> Array | float:
     stays = graph.by_choice(~graph.mix.is_node).sum(axis=1) == 0
     while True:
         is_safe = stays.reshape(graph.reward.shape).any(axis=1)
-        before, stays = stays, stays & (moves @ (1.0 * ~is_safe) == 0)
+        before = stays
+        stays = stays & (moves @ (1.0 * ~is_safe) == 0)
         if np.array_equal(before, stays):
             break
     if not is_safe[0]:
@@ -188,7 +201,9 @@ def _repeated(
         return value + row_max(mdp.reward + change)
 
     start = np.ones(1) if start is None else start
-    recursion, sums, totals = Recursion(_OnHost(backup)), PartialSums.fresh(last[:, None]), []
+    recursion = Recursion(_OnHost(backup))
+    sums = PartialSums.fresh(last[:, None])
+    totals = []
     for more in np.diff(steps, prepend=0):
         sums = recursion.extend(sums, np.array([more]))
         totals.append(sums.offset[0] + start @ sums.value[: len(start), 0])

@@ -32,9 +32,12 @@ def trail(
     rng: np.random.Generator,
 ) -> Iterator[Stop]:
     """From a start, for up to so many `steps`, by the MDP's `q`. It waits for a rare move."""
-    block, actions = int(rng.integers(len(member.starts))), member.reward.shape[1]
+    block = int(rng.integers(len(member.starts)))
+    actions = member.reward.shape[1]
     belief = member.starts[block, member.blocks[block]]
-    place, met, stale = rng.choice(len(belief), p=belief / belief.sum()), set(), 0
+    place = rng.choice(len(belief), p=belief / belief.sum())
+    met = set()
+    stale = 0
     moves = member.moves
     for _ in range(steps):
         met.add(state := member.blocks[block][place])
@@ -44,11 +47,13 @@ def trail(
         # The truth draws a column of `moves`, which is a link and a place in its target.
         row = (member.first_cell[block] + place) * actions + action
         own = slice(moves.indptr[row], moves.indptr[row + 1])
-        columns, chances = moves.indices[own], moves.data[own].cumsum()
+        columns = moves.indices[own]
+        chances = moves.data[own].cumsum()
         column = columns[np.searchsorted(chances / chances[-1], rng.random(), side="right")]
         link = member.link_of[column]
 
-        links, first = member.within(block), member.first_column[link]
+        links = member.within(block)
+        first = member.first_column[link]
         block = int(member.target[link])
         belief = (links.arrivals @ belief)[first - links.first_column :][: member.width[block]]
         if not belief[place := column - first] > 0:  # it has underflowed
@@ -68,7 +73,9 @@ def backed_up(
     graph: Graph, bounds: Bounds, stops: Sequence[tuple[int, Stop]], weight: float
 ) -> Bounds:
     """The lower bound after a backup at each of the `stops` in turn. Each has its node."""
-    member, alphas, actions = graph.member, bounds.alphas.copy(), bounds.actions.copy()
+    member = graph.member
+    alphas = bounds.alphas.copy()
+    actions = bounds.actions.copy()
     tables = functools.cache(lambda block: np.asfortranarray(graph.table(alphas, block)))
     for node, (block, belief) in stops:
         own = member.within(block)
@@ -81,8 +88,10 @@ def backed_up(
             onward[columns] = tables(target)[best]
         later = (own.moves @ onward).reshape(len(belief), -1)
         plans = weight * member.reward[member.blocks[block]] + (1 - weight) * later
-        action, entries = np.argmax(belief @ plans), slice(*graph.first[node : node + 2])
+        action = np.argmax(belief @ plans)
+        entries = slice(*graph.first[node : node + 2])
         if graph.beliefs[entries] @ (plans[:, action] - alphas[entries]) > 0:
-            alphas[entries], actions[node] = plans[:, action], action
+            alphas[entries] = plans[:, action]
+            actions[node] = action
             tables(block)[np.searchsorted(graph.nodes[block], node)] = plans[:, action]
     return bounds._replace(alphas=alphas, actions=actions)

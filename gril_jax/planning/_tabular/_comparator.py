@@ -16,15 +16,16 @@ from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 
 from gril_jax import _tallies
-from gril_jax._core import _limits
-from gril_jax._core._compiling import sized_jit
-from gril_jax._core._records import Array, Index, Real, Series, pick
+from gril_jax._base import _limits
+from gril_jax._base._arrays import Array, Index, Real, pick
+from gril_jax._base._timelines import Series
+from gril_jax._compiling._jit import sized_jit
 from gril_jax._fast._vectors import counted_sum
 from gril_jax._tallies import AtCheckpoints, KahanSum, Memory, OutcomeCounts, Step, Tally
-from gril_jax.envs._model import Model, World
-from gril_jax.envs._tabular import Mdps, Tabular
+from gril_jax.envs._forms._model import Model, World
+from gril_jax.envs._forms._tabular import Mdps, Tabular
 from gril_jax.functional import one_step
-from gril_jax.planning._plan import Optimum, regret_columns
+from gril_jax.planning._optimum import Optimum, regret_columns
 from gril_jax.planning._recursion import Backup, PartialSums, Recursion
 from gril_jax.planning._tabular._planner import in_units
 
@@ -216,8 +217,8 @@ class EpisodicRegret(Tally):
         whole, part = (pick(self.episode.total, slot, steps) for steps in (length, taken))
         to_come = pick(self.episode.value, slot, length - taken, count.state)
         smoothed = jnp.where(2 * taken > length, whole - count.gaps - to_come, count.expected)
-        found = regret_columns(episodes * whole + part, count.received.value, smoothed)
-        return found | {"regret": count.closed + part - smoothed}
+        columns = regret_columns(episodes * whole + part, count.received.value, smoothed)
+        return columns | {"regret": count.closed + part - smoothed}
 
 
 class Chains(NamedTuple):
@@ -250,12 +251,12 @@ class Chains(NamedTuple):
         It has a row for each n in `lengths`, and each first state.
         """
         value = np.broadcast_to(last.T, self.reward.shape).ravel()
-        found, done = np.empty((len(lengths), len(last), *self.reward.shape[:-1])), 0
+        totals, done = np.empty((len(lengths), len(last), *self.reward.shape[:-1])), 0
         for i in np.argsort(lengths):
             for _ in range(lengths[i] - done):
                 value = self.reward.ravel() + self.moves @ value
-            found[i], done = np.moveaxis(value.reshape(self.reward.shape), -1, 0), lengths[i]
-        return found
+            totals[i], done = np.moveaxis(value.reshape(self.reward.shape), -1, 0), lengths[i]
+        return totals
 
 
 def under_policy(

@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
@@ -16,16 +17,17 @@ from jaxtyping import Bool, Float, Int, Integer, UInt8
 from scipy.sparse import csc_array, eye_array
 from scipy.sparse.linalg import splu
 
-from gril_jax._core._compiling import tuned_jit
-from gril_jax._core._overriding import is_plain
-from gril_jax._core._records import NEVER, Array, Index, Indices, Real, flat_index, pick
-from gril_jax._core._sparse import reachable
+from gril_jax._base._arrays import NEVER, Array, Index, Indices, Real, flat_index, pick
+from gril_jax._base._overriding import is_plain
+from gril_jax._base._sparse import reachable
+from gril_jax._compiling._jit import tuned_jit
 from gril_jax._fast._vectors import across
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount
-from gril_jax.envs._model import Filter, Model
-from gril_jax.envs._tabular import Machines, MdpArrays, Tabular, among, plain_mdps
+from gril_jax.envs._forms._model import Filter, Model
+from gril_jax.envs._forms._tabular import Machines, MdpArrays, Tabular, among, plain_mdps
 from gril_jax.functional import one_step
-from gril_jax.planning._plan import EPS, Plan, Planner, RewardUnits, WindowInfo
+from gril_jax.planning._plan import EPS, Plan, RewardUnits, WindowInfo
+from gril_jax.planning._planner import Planner, Swept
 
 _GROUP_OUTCOMES = 2**19  # solved at once, which bounds the memory of the LU factors
 
@@ -38,11 +40,15 @@ def iterate_policies(
     It starts from the policy that is greedy for `value`. Residuals are in extended precision, since
     otherwise a horizon of 10⁵ steps would cost five digits.
     """
-    phases, value = np.sum(np.asarray(form.switch_at) <= t, axis=-1), np.asarray(value)
-    tables, count = form.full_arrays(), min(form.probs.size // _GROUP_OUTCOMES + 1, form.members)
+    phases = np.sum(np.asarray(form.switch_at) <= t, axis=-1)
+    value = np.asarray(value)
+    tables = form.full_arrays()
+    count = min(form.probs.size // _GROUP_OUTCOMES + 1, form.members)
     groups = np.array_split(np.arange(form.members), count)
-    found = [_iterate(weight, value[x], *(table[x, phases[x]] for table in tables)) for x in groups]
-    value, change = map(np.concatenate, zip(*found, strict=True))
+    solved = [
+        _iterate(weight, value[x], *(table[x, phases[x]] for table in tables)) for x in groups
+    ]
+    value, change = map(np.concatenate, zip(*solved, strict=True))
     return value, change
 
 
@@ -52,7 +58,8 @@ def _iterate(
     probs, after, reward = tables
     members, states = np.ogrid[: len(value), : value.shape[1]]
     after = after + states.size * members[..., None, None]  # among the states of all members
-    now, later = weight * np.sum(probs * reward, axis=-1), 1 - np.longdouble(weight)
+    now = weight * np.sum(probs * reward, axis=-1)
+    later = 1 - np.longdouble(weight)
 
     def advantages(value: np.ndarray, rows: Any = ...) -> np.ndarray:
         """Q − V, from differences of V, since rows of probabilities sum to 1 only to rounding."""
@@ -60,25 +67,29 @@ def _iterate(
         rise = np.sum(probs[rows] * (value.ravel()[after[rows]] - own[..., None]), axis=-1)
         return now[rows] - weight * own + later * rise
 
-    found = np.asarray(value)
+    estimate = np.asarray(value)
     for _ in range(4 * math.isqrt(states.size)):  # each sweep saves about one solve, and is cheaper
-        found = np.max(
-            now + (1 - weight) * np.einsum("msab,msab->msa", probs, found.ravel()[after]), -1
+        estimate = np.max(
+            now + (1 - weight) * np.einsum("msab,msab->msa", probs, estimate.ravel()[after]), -1
         )
-    found = found.astype(np.longdouble)
-    policy = advantages(found).argmax(axis=-1)
+    estimate = estimate.astype(np.longdouble)
+    policy = advantages(estimate).argmax(axis=-1)
     for _ in range(20 + 2 * states.size):
         taken = members, states, policy
         solve = _linear_solver(float(later) * probs[taken], after[taken])
-        found = np.zeros_like(found)  # drops the rounding of an earlier policy's large penalties
+        estimate = np.zeros_like(
+            estimate
+        )  # drops the rounding of an earlier policy's large penalties
         for _ in range(3):
-            found += solve(advantages(found, taken).astype(float).ravel()).reshape(found.shape)
-        advantage = advantages(found)
-        better = advantage.max(axis=-1) > advantage[taken] + EPS / 2 * (1 + np.abs(found))
+            estimate += solve(advantages(estimate, taken).astype(float).ravel()).reshape(
+                estimate.shape
+            )
+        advantage = advantages(estimate)
+        better = advantage.max(axis=-1) > advantage[taken] + EPS / 2 * (1 + np.abs(estimate))
         if not better.any():
             break
         policy = np.where(better, advantage.argmax(axis=-1), policy)
-    return found.astype(float), np.abs(advantage.max(axis=-1)).astype(float)
+    return estimate.astype(float), np.abs(advantage.max(axis=-1)).astype(float)
 
 
 def _linear_solver(
@@ -88,7 +99,8 @@ def _linear_solver(
 
     It does not pivot, so a huge penalty adds no rounding to states that cannot reach it.
     """
-    size, possible = math.prod(shares.shape[:2]), shares.ravel() > 0
+    size = math.prod(shares.shape[:2])
+    possible = shares.ravel() > 0
     rows = np.repeat(np.arange(size), shares.shape[-1])[possible]
     moves = csc_array((shares.ravel()[possible], (rows, after.ravel()[possible])), (size, size))
     options = {"SymmetricMode": True}
@@ -127,7 +139,8 @@ class Backups(NamedTuple):
             (x if len(x) == 1 else jnp.take_along_axis(x, phases, 0, mode="promise_in_bounds"))[0]
             for x in self[1:]
         )
-        values, shared = lax.optimization_barrier(onward.T), next_state.shape[-1] == 1
+        values = lax.optimization_barrier(onward.T)
+        shared = next_state.shape[-1] == 1
         later = pick(values, next_state[..., 0]) if shared else pick(values, next_state, members)
         terms = probs * (weight * reward + (1 - weight) * later)
         return lax.optimization_barrier(across(jnp.add, terms, 0)[0])
@@ -150,7 +163,8 @@ def sweep(
 
     Also returns a `TablePlan`'s `onward`, `policy` and `ties` for the steps between.
     """
-    backups, allowed = Backups.of(form), getattr(form, "allowed", None)
+    backups = Backups.of(form)
+    allowed = getattr(form, "allowed", None)
 
     def back(done: Index, carry: tuple[Array, Any]) -> tuple[Array, Any]:
         slot = steps - 1 - done
@@ -161,7 +175,8 @@ def sweep(
         write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
         return best_of(q), jax.tree.map(write, carry[1], (value, _packed(good)))
 
-    shape, small = (len(weights), *value.shape), np.min_scalar_type(form.actions + 8)
+    shape = (len(weights), *value.shape)
+    small = np.min_scalar_type(form.actions + 8)
     firsts = np.arange(0, form.actions, 8, dtype=small)[None, None, None]  # of each byte's actions
     empty = jnp.zeros(shape), jnp.zeros((*shape[:2], form.states * firsts.size), jnp.uint8)
     start, (onward, best) = lax.fori_loop(0, steps, back, (value, empty))
@@ -197,7 +212,8 @@ def fixed_point(
     precision = min(5e-13, 5e-11 * weights[weights > 0].min())
     enough = max(precision / max(factor, 1), EPS * (1 + np.sqrt(form.probs.shape[-1]) / 2))
     most = min(most, int(600 * (factor + 1)))  # by then βⁿ < e⁻⁶⁰⁰, which erases any reward
-    done, rounds = 0, max(1, _SWEEPS_PER_CALL // len(weights))
+    done = 0
+    rounds = max(1, _SWEEPS_PER_CALL // len(weights))
     # Switch to policy iteration once sweeps have cost about as much as a dense solve would.
     patience = form.states**2 / (form.actions * form.probs.shape[-1]) - _COMPILE_SWEEPS
     solvable = len(weights) == 1 and form.episode_length == 0 and 1 < factor < 1e12
@@ -207,8 +223,9 @@ def fixed_point(
             solvable = False
             if np.all(change <= enough * (1 + np.abs(value))):
                 return value, (factor + 1) * (change + 2 * EPS * np.abs(value))
-        found = _rounds(form, value, np.int32(first), weights, rounds, enough)
-        (value, common, own), done = jax.device_get(found), done + rounds
+        outcome = _rounds(form, value, np.int32(first), weights, rounds, enough)
+        value, common, own = jax.device_get(outcome)
+        done = done + rounds
         settled = np.all(own <= enough * (1 + np.abs(value)), axis=-1, keepdims=True)
         if settled.all() or done >= most:
             own = np.where(settled, own, own.max(axis=-1, keepdims=True))
@@ -254,7 +271,8 @@ def states_met(form: MdpArrays, taken: Bool[np.ndarray, "M S A"]) -> Bool[np.nda
     """The states that each member can reach from its start by the `taken` actions."""
     member, _, state, _, _ = edges = np.nonzero((form.probs > 0) & taken[:, None, ..., None])
     after = np.broadcast_to(form.next_state, form.probs.shape)[edges]
-    starts, first = np.broadcast_to(form.initial > 0, taken.shape[:2]), member * form.states
+    starts = np.broadcast_to(form.initial > 0, taken.shape[:2])
+    first = member * form.states
     return reachable(first + state, first + after, starts.ravel()).reshape(starts.shape)
 
 
@@ -319,7 +337,8 @@ class TablePlan(Plan):
         return None if self.steps_to_change is None else pick(self.steps_to_change, self._slot(t))
 
     def _q(self, member: Index, world: Index, t: Index) -> Float[Array, " A"]:
-        mdp, weight = self.form.mdp(member, self.form.phase(member, t), world), self._weight(t)
+        mdp = self.form.mdp(member, self.form.phase(member, t), world)
+        weight = self._weight(t)
         places = flat_index(self.onward.shape, *self._row(member, t), 0) + mdp.next_state
         q = one_step(mdp._replace(next_state=places), self.onward.ravel(), weight, 1 - weight)
         return self.form.only_permitted(q, world)
@@ -329,12 +348,22 @@ class TablePlan(Plan):
         return self._slot(t), member
 
 
+@dataclass(frozen=True)
+class BestActions:
+    """Which actions are the best at some of the steps that were swept."""
+
+    optimal: Bool[np.ndarray, "M S A"]
+    ties: Int[np.ndarray, "N 3"]  # rows of a state, and two actions that tie in it
+
+    def __or__(self, other: "BestActions") -> "BestActions":
+        ties = np.unique(np.vstack([self.ties, other.ties]), axis=0)
+        return BestActions(self.optimal | other.optimal, ties)
+
+
 class TablePlanner(Planner[TablePlan]):
     def __init__(self, form: Tabular, discount: Discount, steps: int) -> None:
         self.form, units = in_units(form)
         super().__init__(discount, steps, units)
-        self._optimal = np.zeros((form.members, form.states, form.actions), bool)  # at some step
-        self._ties = np.zeros((0, 3), int)  # rows of a state, and two actions that tie in it
         size = (9 + -(-form.actions // 8)) * form.members * form.states
         self._lay_out(size, Cycle(form.last_switch, form.episode_length or 1))
 
@@ -342,8 +371,7 @@ class TablePlanner(Planner[TablePlan]):
     def bound(self) -> float:
         """The largest error at states that the policies reach, so penalties they avoid add none."""
         value, error = self._start_of_sweep
-        self._sweep_all()
-        met = states_met(self.form, self._optimal)
+        met = states_met(self.form, self._survey.findings.optimal)
         # V* lies between the least and the largest of the states' best mean rewards.
         if error is None:
             means = self.form.mean_of(self.form.reward)
@@ -353,18 +381,14 @@ class TablePlanner(Planner[TablePlan]):
         mass = self.discount.remaining(min(self.steps, self.end), max(self.end - self.steps, 0))
         return np.float64(self.units.size * mass * error[met].max())
 
-    @cached_property
-    def _overall(self) -> dict[str, Any]:
-        return {"bound": self.bound} | ({} if len(self._sweep_all()) else {"ties": None})
-
-    def _sweep_all(self) -> Int[np.ndarray, "N 3"]:
-        """Sweep every window once, which fills in `_optimal` and `_ties`. Returns the latter."""
-        _ = self._stored, self.cycle and self._repeating
-        return self._ties
+    def _completed(self, plan: TablePlan) -> TablePlan:
+        has_ties = len(self._survey.findings.ties) > 0
+        return plan.replace(bound=self.bound, ties=plan.ties if has_ties else None)
 
     def ties_matter(self, truths: Model) -> bool:
         """False if all tied actions have identical outcomes in every member and truth."""
-        ties, forms = self._sweep_all(), [plain_mdps(x) for x in (self.form, truths)]
+        ties = self._survey.findings.ties
+        forms = [plain_mdps(x) for x in (self.form, truths)]
         return len(ties) > 0 and not all(x and x.identical(*ties.T) for x in forms)
 
     @property
@@ -386,26 +410,33 @@ class TablePlanner(Planner[TablePlan]):
         value, _ = fixed_point(self.form, self.end, weights, min(sweeps // 10, 10**5) // period)
         return value, None
 
-    def _sweep(self, values: Array, info: WindowInfo, steps: int) -> tuple[Array, TablePlan]:
+    def _sweep(self, values: Array, info: WindowInfo, steps: int) -> Swept[TablePlan]:
         values, (onward, policy, best) = sweep(
             self.form, values, info.first, np.int32(steps), info.weights, self.units
         )
-        counted = self._in_use(info, steps)
-        for rows in _distinct(np.asarray(best)[counted & (info.has_mass > 0)]):
-            self._optimal |= _unpacked(rows, self.form.actions)
-        for rows in _distinct(np.asarray(best)[counted]):
-            self._note_ties(rows)
         periodic = self.cycle and self.cycle.period > 1
         rarely_changes = self.discount.assumptions.decreasing and not periodic
         holds = _steps_to_change(np.asarray(best)) if rarely_changes else None
-        return values, TablePlan(self.form, onward, policy, best, np.nan, holds, scale=info)
+        plan = TablePlan(self.form, onward, policy, best, np.nan, holds, scale=info)
+        return Swept(values, plan, self._best_actions(np.asarray(best), info, steps))
 
-    def _note_ties(self, best: UInt8[np.ndarray, "M S bytes"]) -> None:
-        member, state = np.nonzero(np.bitwise_count(best).sum(axis=-1) > 1)
-        tied = _unpacked(best[member, state], self.form.actions)
-        row, action = np.nonzero(tied)
-        found = np.column_stack([state[row], tied.argmax(axis=-1)[row], action])
-        self._ties = np.unique(np.vstack([self._ties, found]), axis=0)
+    def _best_actions(
+        self, best: UInt8[np.ndarray, "W M S bytes"], info: WindowInfo, steps: int
+    ) -> BestActions:
+        counted = self._in_use(info, steps)
+        any_step = np.bitwise_or.reduce(best[counted & (info.has_mass > 0)], axis=0)
+        ties = np.zeros((0, 3), int)
+        for at_a_step in _distinct(best[counted]):
+            ties = np.unique(np.vstack([ties, _ties_in(at_a_step, self.form.actions)]), axis=0)
+        return BestActions(_unpacked(any_step, self.form.actions), ties)
+
+
+def _ties_in(best: UInt8[np.ndarray, "M S bytes"], actions: int) -> Int[np.ndarray, "N 3"]:
+    """Rows of a state, its first best action, and each best action, where it has several."""
+    member, state = np.nonzero(np.bitwise_count(best).sum(axis=-1) > 1)
+    tied = _unpacked(best[member, state], actions)
+    row, action = np.nonzero(tied)
+    return np.column_stack([state[row], tied.argmax(axis=-1)[row], action])
 
 
 def _unpacked(best: UInt8[np.ndarray, "*rows bytes"], actions: int) -> Bool[np.ndarray, "*rows A"]:
@@ -453,11 +484,14 @@ class LeadPlanner(Planner[LeadPlan]):
     def __init__(self, form: Machines, discount: Discount, steps: int, group: Array) -> None:
         self.form, units = in_units(form)
         super().__init__(discount, steps, units)
-        self.end, self._group, self._longest = 1, group, _longest_lead(form, discount)
+        self.end = 1
+        self._group = group
+        self._longest = _longest_lead(form, discount)
         distinct = among(form, np.unique(group, return_index=True)[1])
         distinct = distinct.replace(switch_at=np.full_like(distinct.switch_at, self._longest + 1))
         self._shared = TablePlanner(distinct, discount, self._longest + 1)
-        self.bytes, self._reward_range = self._shared.bytes, form.reward_range()
+        self.bytes = self._shared.bytes
+        self._reward_range = form.reward_range()
 
     @classmethod
     def if_smaller(cls, form: Tabular, discount: Discount, steps: int) -> Self | None:
@@ -479,10 +513,10 @@ class LeadPlanner(Planner[LeadPlan]):
         return self._shared.bound + (high - low) * self.discount.remaining(1, self._longest)
 
     @cached_property
-    def _repeating(self) -> LeadPlan:
+    def _repeating(self) -> Swept[LeadPlan]:
         rows = self._shared.whole(self._longest + 1)
         tables = rows.onward, rows.policy, rows.ties, self.bound, None, self._group
-        return LeadPlan(self.form, *tables, scale=self._window_info(1, 1))
+        return Swept(None, LeadPlan(self.form, *tables, scale=self._window_info(1, 1)))
 
 
 def _longest_lead(form: Tabular, discount: Discount) -> int:

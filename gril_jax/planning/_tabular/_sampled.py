@@ -10,12 +10,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int, Integer
 
-from gril_jax._core._records import NEVER, Array, Index, Piecewise, Real, pick
+from gril_jax._base._arrays import NEVER, Array, Index, Real, pick
+from gril_jax._base._timelines import Piecewise
 from gril_jax._fast._chunks import over_chunks, rows_of, with_rows
+from gril_jax._fast._lanes import computed_once, runs_last
 from gril_jax._fast._linear import solve_dominant
 from gril_jax._fast._loops import repeat, scan
 from gril_jax._fast._random import Key, uniforms
-from gril_jax._fast._vectors import across, computed_once, runs_last
+from gril_jax._fast._vectors import across
 from gril_jax.discounts._discount import PLAN_MASS, Cycle, Discount, lookahead
 from gril_jax.discounts._epochs import Epochs
 from gril_jax.planning._plan import tie_slack
@@ -51,7 +53,7 @@ class DiscountedSweeps(Piecewise[Sweep]):
         return Sweep(weights, np.int32(depth)), NEVER if self.stationary else end
 
 
-class Outlook(NamedTuple):
+class DrawnMdp(NamedTuple):
     """An MDP as one run plans in it. Its rewards have a size of about 1."""
 
     probs: Float[Array, "S A B ..."]
@@ -83,7 +85,7 @@ def _action_of(rank: Array, actions: int) -> Int[Array, "..."]:
 def optimal_policy(
     next_state: Int[Array, "S A B"] | None,
     sweep: Sweep,
-    outlook: Outlook,
+    mdp: DrawnMdp,
     ranks: Int[Array, "S A"],
     rows: int,
     ceiling: float = math.inf,
@@ -97,11 +99,11 @@ def optimal_policy(
     much. Where the states mix, that is long before the sweep's `depth`.
     """
     induct = partial(_induct, rows, ceiling, may_lose)
-    if outlook.used is not None:  # each chunk gets its own last axis, or XLA would copy them all
-        return induct(next_state, sweep, outlook, ranks)[..., 0]
+    if mdp.used is not None:  # each chunk gets its own last axis, or XLA would copy them all
+        return induct(next_state, sweep, mdp, ranks)[..., 0]
     if next_state is None and len(ranks) > _FEW_STATES:  # one run's rows fill the vectors
-        return induct(next_state, sweep, *_as_one_run((outlook, ranks)))[..., 0]
-    return runs_last(induct, shared=2)(next_state, sweep, outlook, ranks)
+        return induct(next_state, sweep, *_as_one_run((mdp, ranks)))[..., 0]
+    return runs_last(induct, shared=2)(next_state, sweep, mdp, ranks)
 
 
 def _as_one_run(tables: Any) -> Any:
@@ -114,16 +116,16 @@ def _induct(
     may_lose: float | None,
     next_state: Array | None,
     sweep: Sweep,
-    outlook: Outlook,
+    mdp: DrawnMdp,
     ranks: Array,
 ) -> Integer[Array, "W S N"]:
     """`optimal_policy` for N runs, the last axis. All is float64: mixed widths are slow."""
-    (states, actions, *runs), used = outlook.reward.shape, outlook.used
+    (states, actions, *runs), used = mdp.reward.shape, mdp.used
     if used is None:
-        outlook, ranks = computed_once((outlook, ranks.astype(float)))
+        mdp, ranks = computed_once((mdp, ranks.astype(float)))
     is_used = used is None or np.arange(states)[:, None] < used
 
-    def expected(value: Float[Array, "S N"], part: Outlook) -> Float[Array, "R A N"]:
+    def expected(value: Float[Array, "S N"], part: DrawnMdp) -> Float[Array, "R A N"]:
         probs = part.probs
         if part.next_state is not None:
             return jnp.sum(probs * pick(value[:, 0], part.next_state), axis=2)
@@ -134,7 +136,7 @@ def _induct(
         return (probs.reshape(-1, states) @ value[:, 0]).reshape(part.reward.shape)
 
     def of_states(
-        value: jax.Array, k: Index, part: Outlook, ranks: Array
+        value: jax.Array, k: Index, part: DrawnMdp, ranks: Array
     ) -> tuple[jax.Array, Array]:
         weight = pick(sweep.weights, k)
         q = weight * part.reward + (1 - weight) * expected(value, part)
@@ -145,10 +147,10 @@ def _induct(
 
     def back(value: jax.Array, k: Index) -> tuple[jax.Array, Array]:
         if used is None:
-            return of_states(value, k, outlook, ranks)
+            return of_states(value, k, mdp, ranks)
 
         def fill(first: Index, size: int, done: Any) -> Any:
-            own = rows_of((outlook._replace(used=None), ranks), first, size)
+            own = rows_of((mdp._replace(used=None), ranks), first, size)
             return with_rows(done, first, of_states(value, k, *_as_one_run(own)))
 
         return over_chunks(fill, states, used, (value, jnp.zeros(value.shape, ranks.dtype)))
@@ -176,13 +178,13 @@ def _induct(
     return computed_once(best.astype(np.min_scalar_type(actions)))
 
 
-def stationary_policy(sweep: Sweep, outlook: Outlook) -> Int[Array, "1 S"]:
+def stationary_policy(sweep: Sweep, mdp: DrawnMdp) -> Int[Array, "1 S"]:
     """Policy iteration, where λ is constant and branch s leads to state s.
 
     Its time hardly depends on λ. After `depth` rounds it is at least as near as backward induction.
     """
-    weight, probs, states = sweep.weights[0], outlook.probs, np.arange(len(outlook.probs))
-    reward = weight * outlook.reward + (0 if outlook.bonus is None else outlook.bonus)
+    weight, probs, states = sweep.weights[0], mdp.probs, np.arange(len(mdp.probs))
+    reward = weight * mdp.reward + (0 if mdp.bonus is None else mdp.bonus)
 
     def improve(carry: tuple[Index, Array]) -> tuple[Index, Array]:
         left, policy = carry

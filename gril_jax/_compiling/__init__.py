@@ -1,0 +1,1 @@
+"""Devices, tracing and compiling, and the cache of compiled programs."""

@@ -1,1 +1,0 @@
-"""Records, timelines and random streams; checks, errors, limits and settings."""

@@ -1,0 +1,1 @@
+"""The agents that Thompson sampling is compared with."""

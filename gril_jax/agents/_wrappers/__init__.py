@@ -1,0 +1,1 @@
+"""Actors that stand around any other actor."""

@@ -1,0 +1,1 @@
+"""Build classes from arrays, functions, files and other libraries."""

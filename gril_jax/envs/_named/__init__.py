@@ -1,0 +1,1 @@
+"""The problems that have a name, such as RiverSwim and the tiger."""
