@@ -35,7 +35,7 @@ def test_an_old_result_gains_every_detail_and_changes_none(file, trio):
         assert gril.summarise(raw).equals(gril.summarise(result))
 
 
-@pytest.mark.parametrize("name", ["format-1", "result-0.6"])
+@pytest.mark.parametrize("name", ["format-1", "result-0.6", "result-0.8"])
 def test_a_stored_result_gives_the_means_that_were_written_beside_it(name):
     shared = ["agent", "metric", "t", "mean", "stderr", "runs"]
     with gril.load(STORED / name) as result:

@@ -135,6 +135,7 @@ def test_long_values_are_told_apart(trio):
         ("sweep-0.1", "discount.gamma"),
         ("sweep-0.2", "environments.means"),
         ("sweep-0.6", "feedback.delay"),
+        ("sweep-0.8", "agents.ucb1.constant"),
     ],
 )
 def test_a_stored_sweep_opens_lazily_and_whole(name, key, monkeypatch, tmp_path):
