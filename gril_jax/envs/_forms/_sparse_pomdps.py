@@ -17,6 +17,7 @@ from gril_jax._base._sparse import offsets, ranges
 from gril_jax._fast._elementary import logarithm
 from gril_jax._fast._lanes import computed_once
 from gril_jax._fast._random import Key, thresholds, uniform
+from gril_jax._fast._vectors import conditioned
 from gril_jax.envs._forms._assignments import Entries
 from gril_jax.envs._forms._model import Forecast, Percept, Percepts
 from gril_jax.envs._forms._pomdp_forms import HiddenState, Joint, Pomdps, number_percepts
@@ -196,9 +197,7 @@ class SparsePomdps(Pomdps):
     ) -> tuple[Float[Array, "M S"], Float[Array, " M"]]:
         def of(belief: Array, member: Index) -> tuple[Array, Array]:
             after = self.joint.times(belief, member, action, outcome)
-            likelihood = computed_once(jnp.sum(after))
-            predicted = self.transitions.times(belief, member, action)
-            return jnp.where(likelihood > 0, after / likelihood, predicted), likelihood
+            return conditioned(after, self.transitions.times(belief, member, action))
 
         return jax.vmap(of)(filter, jnp.arange(self.members))
 
