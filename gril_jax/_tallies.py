@@ -101,8 +101,9 @@ class Tally(Record, ABC):
     What it carries from step to step is its *count*, which may be any pytree of arrays.
     """
 
-    # Whether it tells identical actions apart, or reads a refuted member's state. Kernels may skip
-    # both unless some tally does. A user's tally is assumed to.
+    # A built-in tally must set this if it reads `step.action`, or a refuted member's state. Unless
+    # some tally does, an agent takes the first of identical actions in place of a random one, and
+    # stops following refuted members. A user's tally is assumed to need both.
     needs_full_state: ClassVar[bool] = False
     may_be_skimmed: ClassVar[bool] = False  # whether `Kernel.skim` leaves it unread
 

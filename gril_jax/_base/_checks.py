@@ -208,7 +208,9 @@ PYTHON_OBJECT = "python_object"  # in a table, the key that names an object that
 def checked(default: Any, check: Callable[..., Any], *limits: Any, **options: Any) -> Any:
     """A field of `Settings`, which is replaced by `check(name, value, *limits, **options)`.
 
-    If its default is None, a value of None is left as it is.
+    If its default is None, a value of None is left as it is. Every other value enters a study's
+    digest, so a setting that is added within a version must default to None, or folders that were
+    begun without it will not resume.
     """
 
     def apply(name: str, value: Any) -> Any:

@@ -177,7 +177,7 @@ def guarantees(experiment: Experiment) -> dict[str, str]:
         shared += ["a sufficient condition for recoverability"]
     found = {}
     for label, agent in experiment.agents.items():
-        if type(agent) is Thompson and not (agent.epoch_length or agent.schedule):
+        if isinstance(agent, Thompson) and agent.is_algorithm_1:
             missing = ", and ".join(shared + _missing_for_optimality(agent, experiment, truths))
         elif type(agent) is Informed:
             missing = ", and ".join(shared)

@@ -30,7 +30,7 @@ from gril_jax._study._experiment import Experiment
 from gril_jax._tallies import Tally
 from gril_jax.agents import Actor, Agent, Problem
 from gril_jax.agents._protocol._preparing import Preparation, prepared
-from gril_jax.agents._sampling._thompson import followed_plan
+from gril_jax.agents._sampling._thompson import follows_posterior_draws
 from gril_jax.agents._wrappers._feedback import with_feedback
 from gril_jax.discounts._discount import Cycle
 from gril_jax.envs._aligning import InRange, can_refute_all, reader_for
@@ -254,7 +254,7 @@ class Study:
         if "expected_regret" in self.columns or self.experiment.truth != "prior":
             return False
         with own_settings():
-            samplers = (x for x in self.actors.values() if followed_plan(x))
+            samplers = (x for x in self.actors.values() if follows_posterior_draws(x))
             return any(obstacle(self.problem, actor) is None for actor in samplers)
 
     def setups_for(self, streams: Array, members: Array) -> tuple[dict[str, Setup], Array]:

@@ -1,4 +1,7 @@
-"""The agents, the parts of a sampler, and the protocol for writing any other agent."""
+"""The agents, the parts of a sampler, and the protocol for writing any other agent.
+
+An experiment file can name every agent in `__all__`, by its `kind`.
+"""
 
 from gril_jax._base._records import static
 from gril_jax.agents import needs

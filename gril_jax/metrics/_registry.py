@@ -1,4 +1,4 @@
-"""The built-in metrics, and what users may give as `metrics`."""
+"""The built-in metrics, and what users may give as `metrics`. A new one goes in `BUILT_IN`."""
 
 import re
 from collections.abc import Collection, Sequence

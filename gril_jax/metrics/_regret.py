@@ -34,7 +34,7 @@ from gril_jax.agents._protocol._actor import Actor
 from gril_jax.agents._protocol._agent import Agent, largest_gap
 from gril_jax.agents._protocol._problem import Problem
 from gril_jax.agents._sampling._schedules import epochs_of
-from gril_jax.agents._sampling._thompson import InformedActor, followed_plan
+from gril_jax.agents._sampling._thompson import InformedActor, follows_posterior_draws
 from gril_jax.discounts._discount import GAP_MASS, Cycle, Discount
 from gril_jax.discounts._epochs import Epochs
 from gril_jax.envs._aligning import reader_for
@@ -158,8 +158,8 @@ def obstacle(problem: Problem, actor: Any) -> str | None:
     if problem.draws_truths or not plain_mdps(problem.model):
         return "it needs a finite class of MDPs or Bernoulli bandits as truths, without episodes"
     informed = is_plain(actor, InformedActor)
-    if not informed and not (followed_plan(actor) and epochs_of(actor.schedule)):
-        return "it serves informed, and thompson in epochs"
+    if not informed and not (follows_posterior_draws(actor) and epochs_of(actor.schedule)):
+        return "it serves informed, and thompson in epochs with its own posterior and policies"
     if getattr(actor.use.plan, "cycle", None) != Cycle(1, 1):
         return "it needs a geometric discount, so that the members have a few fixed policies"
     if not informed:
@@ -261,14 +261,14 @@ class _Averaging(Absorbing):
         return _OpenEpoch(jnp.zeros(()), world, jnp.zeros(self.groups.shape[1]), truth)
 
     def resampled(self, epoch: _OpenEpoch, t: Index, memory: Memory) -> _OpenEpoch:
-        logs, truth = memory.posterior.log_weights, epoch.truth
+        logs = memory.posterior.log_weights
         weights = relative_weights(logs)
-        if self.log_ratio is not None:
-            truth = (
-                weights
-                if self.same_prior
-                else relative_weights(pick(logs, self.truths) + self.log_ratio)
-            )
+        if self.log_ratio is None:
+            truth = epoch.truth
+        elif self.same_prior:
+            truth = weights
+        else:
+            truth = relative_weights(pick(logs, self.truths) + self.log_ratio)
         policies = weights.astype(float) @ self.groups
         before = epoch.before + self._term(epoch, self.last_epoch.at(t))
         return _OpenEpoch(before, memory.place, policies / jnp.sum(policies), truth)

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,13 +8,16 @@ from scipy.special import entr
 
 import gril_jax as gril
 from gril_jax.agents import Posterior, Thompson
+from gril_jax.agents._protocol import _posterior
 from gril_jax.agents._protocol._shortcuts import Conditions
 from gril_jax.agents._sampling._members import Counts
 from gril_jax.discounts import Geometric
 from gril_jax.envs import Percept
 from tests.support import random_mdps
 
-ON_A_CPU = Conditions(None, cheap_draws=False, refutable=False, well_specified=True, watched=False)
+ON_A_CPU = Conditions(
+    None, cheap_draws=False, refutable=False, well_specified=True, metrics_need_full_state=False
+)
 
 
 @given(st.integers(0, 10**6))
@@ -104,3 +108,30 @@ def test_the_posteriors_metrics_at_any_number_of_members(members):
     weights = means ** steps[:, None] / np.sum(means ** steps[:, None], axis=1, keepdims=True)
     np.testing.assert_allclose(found["posterior_truth"], weights[:, -1], rtol=1e-11)
     np.testing.assert_allclose(found["posterior_entropy"], entr(weights).sum(axis=1), atol=1e-11)
+
+
+def with_miss_counts(prior):
+    return _posterior.with_miss_counts(Posterior(jnp.log(jnp.array(prior)), None))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda logs: logs / 2,
+        lambda logs: logs.at[0].set(-np.inf),
+        lambda logs: jnp.logaddexp(logs, -3.0),  # which revives the refuted member
+    ],
+)
+def test_an_edit_to_the_log_weights_counts_where_all_members_can_be_refuted(edit, x64):
+    first, second = jnp.log(jnp.array([[0.9, 0.3, 0.0], [0.2, 0.5, 0.7]]))
+    posterior = with_miss_counts([0.5, 0.3, 0.2]).times(first)
+    logs = edit(posterior.log_weights)
+    found = posterior.replace(log_weights=logs).times(second)
+    np.testing.assert_allclose(found.weights, jax.nn.softmax(logs + second), rtol=1e-12)
+
+
+def test_a_constant_added_to_the_log_weights_does_not_favour_the_last_to_be_refuted(x64):
+    first, second = jnp.log(jnp.array([[0.1, 0.0], [0.0, 0.4]]))
+    posterior = with_miss_counts([0.5, 0.5]).times(first)
+    found = posterior.replace(log_weights=posterior.log_weights + 7).times(second)
+    np.testing.assert_allclose(found.weights, [0.2, 0.8], rtol=1e-12)

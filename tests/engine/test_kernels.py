@@ -25,6 +25,7 @@ from gril_jax.agents._sampling._members import Counts, Members, Products
 from gril_jax.discounts import ExpSqrt, Geometric, Periodic
 from gril_jax.envs import bandits, river_swim
 from gril_jax.metrics import Last, Sum, Until
+from gril_jax.metrics._registry import BUILT_IN
 from gril_jax.planning._tabular._sampled import (
     DrawnMdp,
     Sweep,
@@ -279,6 +280,23 @@ def test_conformance(case, optimised):
             np.testing.assert_allclose(result[metric], reference[metric], rtol=1e-9, atol=1e-9)
         if case != "fresh features":  # whose rewards are sums, in one order or another
             np.testing.assert_array_equal(result["total_reward"], reference["total_reward"])
+
+
+@pytest.mark.parametrize("metric", [x for x in BUILT_IN if not x.standard], ids=lambda x: x.name)
+def test_no_metric_sees_that_identical_actions_are_not_drawn_among(metric):
+    """A tally that reads actions must say `needs_full_state`. Each is asked for alone."""
+    twins = bandits([[0.7, 0.7, 0.2], [0.3, 0.3, 0.6]])
+    if metric.name == "learning_time":
+        moves, rewards = random_mdps(0, members=2)
+        twins = gril.envs.mdps(moves[:, :, [0, 0, 1]], rewards[:, :, [0, 0, 1]], episode_length=4)
+    run = {"discount": USUAL, "steps": 40, "runs": 16, "metrics": [metric.COLUMNS[0].name]}
+    experiment = Experiment.of(twins, Thompson(), **run)
+    default, reference = (
+        complete(prepare(dataclasses.replace(experiment, kernel=name)), _execute.Pool())
+        for name in ("auto", "reference")
+    )
+    for name in (x for x in default if "run" in default[x].dims):
+        np.testing.assert_allclose(default[name], reference[name], rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from scipy.optimize import linprog
 
 import gril_jax as gril
 from gril_jax.agents import Informed, Thompson
+from gril_jax.agents._sampling._members import Members
 from gril_jax.discounts import ExpSqrt, Geometric, Periodic
 from gril_jax.planning._pomdps._dense_plan import interpolated
 from gril_jax.planning._pomdps._interpolation import Known
@@ -128,6 +129,19 @@ def test_loose_plans_say_so_and_still_bound():
     assert (informed["mean"] <= 4 * informed["stderr"] + 1e-9).all()
     assert result["largest_draw_gap"].max() >= result["draw_gap"].max() > 1e-3
     assert '"mean_draw_gap"' in result.attrs["details"]
+
+
+def test_a_belief_that_learns_in_its_own_way_keeps_its_draw_gap():
+    class Tempered(Members):
+        def learn(self, knowledge, evidence):
+            return knowledge.times(evidence / 2)
+
+    class Wary(Thompson):
+        def belief_in(self, problem):
+            return Tempered(problem.model, problem.environments.prior)
+
+    run = {"discount": Geometric(0.9), "steps": 20, "runs": 4}
+    assert gril.simulate(gril.envs.tiger(members=2), Wary(), **run)["draw_gap"].notnull().all()
 
 
 def test_plans_cover_beliefs_that_other_members_lead_to():

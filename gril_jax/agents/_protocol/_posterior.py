@@ -28,6 +28,16 @@ class Misses(NamedTuple):
     def log_weights(self) -> Float[Array, " M"]:
         return jnp.where(self.number == jnp.min(self.number), self.rest, -jnp.inf)
 
+    def agreeing_with(self, log_weights: Float[Array, " M"]) -> "Misses":
+        """These misses, with the changes that a belief has made to their `log_weights`."""
+        fewest = jnp.min(self.number)
+        leads = (self.number == fewest) | (log_weights > -jnp.inf)
+        # `log_weights` are only up to a constant, and `rest` must stay comparable among all.
+        shift = jnp.max(self.log_weights) - jnp.max(log_weights)
+        return Misses(
+            jnp.where(leads, fewest, self.number), jnp.where(leads, log_weights + shift, self.rest)
+        )
+
     def after(self, log_likelihood: Float[Array, " M"]) -> "Misses":
         missed = log_likelihood == -jnp.inf
         number = self.number + (missed & (self.number < NEVER))
@@ -63,7 +73,7 @@ class Posterior(Record):
             )
         if self._misses is None:
             return self.replace(log_weights=self.log_weights + log_likelihood)
-        misses = self._misses.after(log_likelihood)
+        misses = self._misses.agreeing_with(self.log_weights).after(log_likelihood)
         return self.replace(log_weights=misses.log_weights, _misses=misses)
 
     @property

@@ -90,22 +90,32 @@ class Thompson(Bayesian):
         super().__post_init__()
         check_timing(schedule=self.schedule, epsilon=self.epsilon, epoch_length=self.epoch_length)
 
+    @property
+    def is_algorithm_1(self) -> bool:
+        """Whether the paper's theorems are about it. A result's `guarantees` rest on this."""
+        return type(self) is Thompson and not (self.epoch_length or self.schedule)
+
     def prepare(self, problem: Problem) -> Sampler:
         belief = self.belief_in(problem)  # `Members`, which `specialised` may turn into `Counts`
         schedule = schedule_for(problem, self.schedule, self.epsilon, self.epoch_length)
         if problem.draws_truths:
             return Sampler(belief, schedule, _acting_on(belief, schedule, problem, self))
         cut = problem.environments.facts.get("cut")  # if these are the first of infinitely many
-        if cut and not overrides(self, Thompson, "prepare"):
+        if cut and is_plain(belief, Members) and not overrides(self, Thompson, "prepare"):
             problem.note(cut_bound=cut["bound"])
         return Sampler(belief, schedule, FollowPlan(problem.plan, self.random_ties))
 
 
 def followed_plan(actor: Actor) -> Plan | None:
-    """If `actor` is Thompson sampling on a finite class, on any schedule: the members' plan."""
-    if is_plain(actor, Sampler) and is_plain(actor.belief, Members):
+    """If `actor` draws members of a finite class and follows their policies: the members' plan."""
+    if is_plain(actor, Sampler) and isinstance(actor.belief, Members):
         return actor.use.plan if is_plain(actor.use, FollowPlan) else None
     return None
+
+
+def follows_posterior_draws(actor: Any) -> bool:
+    """Whether it is Thompson sampling on a finite class, by Bayes' rule, on any schedule."""
+    return followed_plan(actor) is not None and is_plain(actor.belief, Members)
 
 
 def _acting_on(
