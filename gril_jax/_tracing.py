@@ -41,6 +41,7 @@ from gril_jax.metrics._recording import Recorder, stated_law
 
 _LONGEST = 10**6  # the most steps of a trace
 _CELLS = 2**25  # the most steps × members of the posterior, or × actions or hidden states
+_MOST_OPTIMA = 1000  # a trace of up to so many steps has the optimum's total at each
 _PAGE = 256  # steps that are recorded on the device at once
 _REPEATS = 10_000  # of a draw, which give a standard error of at most 0.005
 _SURE_STEPS = 10_000  # on arms, a trace of up to so many steps always has those repeats
@@ -144,11 +145,13 @@ class _Tracer(NamedTuple):
     hidden_states: int
 
     def optimum(self) -> np.ndarray | None:
-        """The truth's largest totals, at the steps that an animation shows. Elsewhere NaN."""
+        """The truth's largest totals. A long trace has them at an animation's steps, or NaN."""
         made, experiment = self.problem.environments, self.study.experiment
         if has_arm_means(made.model) or not self.problem.solver:
             return None
-        steps, totals = frame_steps(self.until), np.full(self.until, np.nan)
+        is_long = self.until > _MOST_OPTIMA
+        steps = frame_steps(self.until) if is_long else np.arange(1, self.until + 1)
+        totals = np.full(self.until, np.nan)
         own = Problem(
             made, None, experiment.steps, truths=np.asarray(self.members), checkpoints=steps
         )

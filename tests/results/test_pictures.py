@@ -1,6 +1,7 @@
 """Pictures of classes and of measures, and animations."""
 
 import html
+import itertools
 import re
 
 import matplotlib.pyplot as plt
@@ -41,6 +42,18 @@ def test_a_machine_is_drawn_as_its_smallest_graph():
     visits = {f"visit: {x}" for x in ("80% nectar, +1", "20% nothing", "10% nectar, +1")}
     found = texts_in(gril.plot(flowers(), member="b"))
     assert found == nodes | visits | {"visit: 90% nothing", "wait: nothing"}
+
+
+def test_no_label_of_an_inventory_covers_another():
+    def inventory(_, stock, order):
+        left = [max(min(stock + order, 4) - demand, 0) for demand in range(3)]
+        return [(1 / 3, x, 2 * sold - order - x / 10, x) for sold, x in enumerate(left)]
+
+    figure = gril.plot(envs.from_function(inventory, [0], start=2, actions=3))
+    figure.draw_without_rendering()
+    boxes = [text.get_window_extent() for text in figure.axes[0].texts]
+    assert len(boxes) > 20
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
 
 
 def test_an_edge_says_from_when_it_holds():

@@ -19,6 +19,9 @@ def test_a_trace_is_the_run_that_the_study_counted(made):
     np.testing.assert_allclose(
         trace["reward"].cumsum("t")[:, study["t"] - 1], study["total_reward"]
     )
+    np.testing.assert_allclose(
+        trace["realised_regret"].sel(t=study["t"]), study["realised_regret"], atol=1e-8
+    )
     posterior = trace["posterior"].sel(member=trace.attrs["truth"], t=study["t"])
     np.testing.assert_allclose(posterior, study["posterior_truth"], atol=1e-12)
     thompson = trace.sel(agent="thompson")
@@ -34,7 +37,10 @@ def test_a_trace_is_saved_and_drawn(tmp_path):
     assert set(table["action"]) == {"α", "β"}
     np.testing.assert_allclose(table.filter(like="posterior")[:30].sum(axis=1), 1, atol=1e-7)
     assert (tmp_path / "trace.png").stat().st_size > 10_000
-    assert "$x^{" in [ax.get_title() for ax in gril.plot(trace).axes]
+    axes = gril.plot(trace).axes
+    assert "$x^{" in [ax.get_title() for ax in axes]
+    (first,) = (k for k, ax in enumerate(axes) if ax.get_ylabel() == "realised\nregret")
+    assert axes[first].get_ylim() == axes[first + 1].get_ylim()
     plt.close("all")
 
 

@@ -1,6 +1,7 @@
 """Pictures of a class, and of the one member in which a run takes place."""
 
 import math
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def draw_class(figure: Figure, environments: Any, member: int | str | None) -> F
         raise InputError(
             f"the class has no members to draw ({made.sizes}); plot or animate a trace of one run"
         )
-    if isinstance(member, str):
+    if member is not None and not isinstance(member, Integral):
         member = made.names.index(_checks.choice("member", member, made.names))
     every = np.arange(len(made))
     chosen = every if member is None else every[[_checks.integer("member", member, 0, every[-1])]]
@@ -55,7 +56,7 @@ def draw_class(figure: Figure, environments: Any, member: int | str | None) -> F
         if any(0 < len(x.get("nodes", ())) < len(x.get("node_of", ())) for x in sketches.values()):
             title += "\nStates that act alike are one node, and those out of reach are left out."
         if len(shown) < len(chosen):
-            title += f"\n{len(shown)} members are shown; choose another with member."
+            title += f"\n{len(shown)} members are shown. To see another, give its name as member."
     else:
         figure.set_size_inches(6, 1.6)
         draw_sizes(figure.subplots())

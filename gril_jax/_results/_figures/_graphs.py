@@ -1,15 +1,17 @@
 """Draw the graph of a member: its states, and edges with actions, chances and rewards."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import networkx as nx
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.bezier import BezierSegment
 from matplotlib.patches import ConnectionStyle, FancyArrowPatch, Patch
 
 from gril_jax._results._figures._style import COLOURS, escaped, shortened
 
-EDGE_INCHES = 2.6  # that leave room for an edge's text
+_EDGE_INCHES = 2.6, 3.2, 4.0  # lengths that may leave room for the edges' text
+_FONT = 8  # points
 _MOST_LINES, _EDGE_LINES = 64, 4  # of text: in a whole graph, and on one edge
 _BOW, _LOOP = 0.13, 0.36  # how far an edge and a loop reach out, in edges' lengths
 _MARGIN = np.array([0.75, 0.5])
@@ -38,14 +40,22 @@ def has_text(sketch: dict[str, Any]) -> bool:
 
 def inches(sketch: dict[str, Any]) -> np.ndarray:
     """The width and the height at which its text has room."""
-    extent = np.ptp(layout(sketch), axis=0) + 2 * _MARGIN
-    return np.asarray(extent * (EDGE_INCHES if has_text(sketch) else 0.7))
+    places = layout(sketch)
+    unit = _edge_inches(sketch, places) if has_text(sketch) else 0.7
+    return np.asarray(unit * (np.ptp(places, axis=0) + 2 * _MARGIN))
+
+
+def _edge_inches(sketch: dict[str, Any], places: np.ndarray) -> float:
+    """The shortest length of an edge at which every label has room, or else the longest."""
+    edges = _edges(sketch, places)
+    roomy = (x for x in _EDGE_INCHES if _labels(edges, places, _FONT / 72 / x)[1] == 0)
+    return next(roomy, _EDGE_INCHES[-1])
 
 
 def draw_graph(ax: Axes, sketch: dict[str, Any], scale: float = 1.0) -> np.ndarray:
     """Returns the nodes' places. `scale` is the share of its `inches` that it has."""
     places, written = layout(sketch), has_text(sketch) and scale > 0.45
-    font = max(8 * min(scale, 1), 5)
+    font = max(_FONT * min(scale, 1), 5)
     boxes = [
         ax.annotate(
             escaped(shortened(node["name"], 20)).replace(" ", "\n", 1),
@@ -62,25 +72,19 @@ def draw_graph(ax: Axes, sketch: dict[str, Any], scale: float = 1.0) -> np.ndarr
         ).get_bbox_patch()
         for node, place in zip(sketch["nodes"], places, strict=True)
     ]
-    for tail, head, lines in sketch["edges"]:
-        if tail == head:
-            others = [
-                b if a == tail else a for a, b, _ in sketch["edges"] if (a == tail) != (b == tail)
-            ]
-            curve, anchor, outward = _loop(places[tail], places[others])
-        else:
-            curve, anchor, outward = _bow(places[tail], places[head])
-        _draw_edge(ax, curve, boxes[tail], boxes[head])
-        if written:
-            more = [f"and {len(lines) - _EDGE_LINES + 1} more"] * (len(lines) > _EDGE_LINES)
-            text = [*(shortened(x, 44) for x in lines[: _EDGE_LINES - len(more)]), *more]
-            side = np.where(abs(outward) > 0.6, np.sign(outward), 0).astype(int)
+    edges = _edges(sketch, places)
+    for edge, (tail, head, _) in zip(edges, sketch["edges"], strict=True):
+        _draw_edge(ax, edge.curve, boxes[tail], boxes[head])
+    if written:
+        letter = font / 72 / (scale * _edge_inches(sketch, places))
+        for edge, (x, y) in zip(edges, _labels(edges, places, letter)[0], strict=True):
             ax.text(
-                anchor[0],
-                anchor[1],
-                escaped("\n".join(text)),
-                ha=("center", "left", "right")[side[0]],
-                va=("center", "bottom", "top")[side[1]],
+                x,
+                y,
+                escaped("\n".join(edge.lines)),
+                ha="center",
+                va="center",
+                multialignment="left",
                 fontsize=font,
                 bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.75, "pad": 0.5},
                 zorder=2,
@@ -101,16 +105,75 @@ def draw_graph(ax: Axes, sketch: dict[str, Any], scale: float = 1.0) -> np.ndarr
     return places
 
 
-def _bow(tail: np.ndarray, head: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """An edge's four control points, the place of its text, and the way in which it bends."""
+class _Edge(NamedTuple):
+    curve: np.ndarray  # four control points
+    outward: np.ndarray  # the way in which it bends
+    lines: list[str]
+
+
+def _edges(sketch: dict[str, Any], places: np.ndarray) -> list[_Edge]:
+    edges = []
+    for tail, head, lines in sketch["edges"]:
+        if tail == head:
+            others = [
+                b if a == tail else a for a, b, _ in sketch["edges"] if (a == tail) != (b == tail)
+            ]
+            curve, outward = _loop(places[tail], places[others])
+        else:
+            curve, outward = _bow(places[tail], places[head])
+        more = [f"and {len(lines) - _EDGE_LINES + 1} more"] * (len(lines) > _EDGE_LINES)
+        text = [*(shortened(x, 44) for x in lines[: _EDGE_LINES - len(more)]), *more]
+        edges.append(_Edge(curve, outward, text))
+    return edges
+
+
+def _labels(edges: list[_Edge], places: np.ndarray, letter: float) -> tuple[np.ndarray, float]:
+    """The centre of each edge's label, and the area that labels cover of other things.
+
+    A label goes beside its edge if there is room, and otherwise on it. `letter` is the font's size.
+    """
+    lines = np.array([[max(map(len, x.lines), default=0), len(x.lines)] for x in edges])
+    halves = letter * (lines * [0.29, 0.6] + 0.25)
+    spots = np.array([_spots(edge, half) for edge, half in zip(edges, halves, strict=True)])
+    strokes = np.array([_along(edge.curve, np.linspace(0, 1, 40)) for edge in edges])
+    centres, covered = spots[:, 0].copy(), np.zeros(len(edges))
+    for k in [*range(len(edges))] * 4:  # each label in turn takes its best spot
+        others = np.arange(len(edges)) != k
+        hidden = _overlap(spots[k], halves[k], centres[others], halves[others])
+        hidden += _overlap(spots[k], halves[k], places, letter * np.array([2.5, 1.5]))
+        crossed = _overlap(spots[k], halves[k], strokes[others].reshape(-1, 2), letter / 4)
+        best = np.argmin(20 * hidden + crossed + np.arange(len(hidden)) * letter**2 / 20)
+        centres[k], covered[k] = spots[k, best], hidden[best] + crossed[best]
+    return centres, float(covered.sum())
+
+
+def _spots(edge: _Edge, half: np.ndarray) -> np.ndarray:
+    """Where the centre of a label may go, the best first. `half` is half of its size."""
+    on_edge = _along(edge.curve, np.array([0.5, 0.42, 0.58, 0.34, 0.66, 0.26, 0.74]))
+    side = np.where(abs(edge.outward) > 0.6, np.sign(edge.outward), 0)
+    return np.concatenate([on_edge + side * half, on_edge])
+
+
+def _along(curve: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    return np.asarray(BezierSegment(curve)(shares))
+
+
+def _overlap(spots: np.ndarray, half: np.ndarray, centres: np.ndarray, halves: Any) -> np.ndarray:
+    """For a box at each of the `spots`: the area that it shares with the boxes at `centres`."""
+    lows = np.maximum(spots[:, None] - half, centres - halves)
+    highs = np.minimum(spots[:, None] + half, centres + halves)
+    return np.asarray((highs - lows).clip(0).prod(axis=-1).sum(axis=1))
+
+
+def _bow(tail: np.ndarray, head: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An edge's four control points, and the way in which it bends."""
     length = np.linalg.norm(along := head - tail)
     left = np.array([-along[1], along[0]]) / length
     lift = _BOW * length * left
-    curve = np.array([tail, tail + along / 3 + lift, head - along / 3 + lift, head])
-    return curve, (tail + head) / 2 + 0.75 * lift + 0.02 * left, left
+    return np.array([tail, tail + along / 3 + lift, head - along / 3 + lift, head]), left
 
 
-def _loop(place: np.ndarray, neighbours: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _loop(place: np.ndarray, neighbours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The same for a loop, which points away from the node's `neighbours`."""
     angles = np.pi / 2 + np.arange(8) * np.pi / 4
     ways = np.column_stack([np.cos(angles), np.sin(angles)])
@@ -118,7 +181,7 @@ def _loop(place: np.ndarray, neighbours: np.ndarray) -> tuple[np.ndarray, np.nda
     way = ways[np.argmin(np.max(ways @ towards.T, axis=1, initial=-1).round(1))]
     wide = 0.5 * np.array([-way[1], way[0]])
     curve = place + _LOOP * np.array([0 * way, way + wide, way - wide, 0 * way])
-    return curve, place + (0.75 * _LOOP + 0.02) * way, way
+    return curve, way
 
 
 def _draw_edge(ax: Axes, curve: np.ndarray, tail: Patch | None, head: Patch | None) -> None:

@@ -81,7 +81,8 @@ class Panels(NamedTuple):
                 _DRAWN_BY[name](ax, run)
             else:
                 _draw_series(ax, run, name)
-            ax.set_ylabel(name * named)
+            is_realised = name == "regret" and "regret" not in run
+            ax.set_ylabel(("realised\nregret" if is_realised else name) * named)
         starts = run["t"][run["resampled"] & ~run["resampled"].all()] - 0.5  # unless all are
         for ax in axes if len(starts) <= _LINES else axes[:1]:
             top = 1 if len(starts) <= _LINES else 0.02
@@ -142,6 +143,11 @@ def draw_trace(figure: Figure, trace: xr.Dataset) -> Figure:
             draw_scene(figure.add_subplot(maps[column]), run)(run.sizes["t"] - 1)
         image = panels.draw(axes, run, named=column == 0)
         axes[0].set_title(shortened(str(run["agent"].item())), parse_math=False)
+    for name, row in zip(panels.heights, grid, strict=True):
+        if name in ("reward", "regret"):  # on one scale, so that agents can be compared
+            limits = [ax.get_ylim() for ax in row]
+            for ax in row:
+                ax.set_ylim(np.min(limits), np.max(limits))
     if image:
         figure.colorbar(image, ax=grid[0], label="posterior", ticks=[0, 0.1, 0.5, 1], pad=0.01)
     title = f"{title_of(trace)}\n{panels.key(trace)}".strip()

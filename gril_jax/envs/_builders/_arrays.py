@@ -179,6 +179,8 @@ def mdps(
     episode_length: int | None = None,
     prior: ArrayLike | None = None,
     names: Sequence[str] | None = None,
+    state_names: Sequence[str] | None = None,
+    action_names: Sequence[str] | None = None,
 ) -> FiniteClass:
     """MDPs on shared states and actions. The agent sees the next state and the reward.
 
@@ -199,6 +201,8 @@ def mdps(
             back to `start`. Plans and the discount run on across episodes.
         prior: `[M]` non-negative weights; uniform by default.
         names: one for each member; by default their indices.
+        state_names: the same for the states,
+        action_names: and for the actions. Pictures, traces and plans use them.
     """
     if transitions is None and probs is None:
         raise InputError("transitions is missing; give that, or probs with next_state")
@@ -207,7 +211,7 @@ def mdps(
     if rewards is None:
         raise InputError("rewards is missing")
     rest: Any = {"start": start, "episode_length": episode_length, "prior": prior, "names": names}
-    rest["allowed"] = allowed
+    rest |= {"allowed": allowed, "state_names": state_names, "action_names": action_names}
     if _holds_sparse(transitions):
         probs, next_state = _from_sparse(transitions)
         if not _holds_sparse(rewards):
@@ -231,7 +235,16 @@ def mdps(
     paid = _with_four_axes("rewards", rewards, layouts, table.shape, mask)
     form = from_branches(table, after, paid, _initial(start, table.shape[1]))
     form = form if mask is None or mask.all() else form.replace(allowed=mask)
-    return finite_class(in_episodes(form, episode_length), prior, names)
+    made = finite_class(in_episodes(form, episode_length), prior, names)
+    labels: dict[str, list[str]] = {}
+    if state_names is not None:
+        states = _class.distinct_names("state_names", state_names, form.states, "state")
+        labels |= {"state": states, "observation": states}
+    if action_names is not None:
+        labels["action"] = _class.distinct_names(
+            "action_names", action_names, form.actions, "action"
+        )
+    return dataclasses.replace(made, labels=labels)
 
 
 @kind

@@ -38,6 +38,8 @@ def from_model(
     episode_length: int | None = None,
     prior: ArrayLike | None = None,
     names: Sequence[str] | None = None,
+    state_names: Sequence[str] | None = None,
+    action_names: Sequence[str] | None = None,
 ) -> FiniteClass:
     """An MDP for each row of `parameters`.
 
@@ -62,6 +64,7 @@ def from_model(
     probs = np.stack(tables[0])
     tables = []
     rest: Any = {"start": start, "episode_length": episode_length, "prior": prior, "names": names}
+    rest |= {"state_names": state_names, "action_names": action_names}
     with inside("the model"):
         return mdps(rewards=reward, probs=probs, next_state=next_state, allowed=allowed, **rest)
 
