@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gril_jax._base._errors import InputError
+from gril_jax._base._errors import InputError, inside
 
 if TYPE_CHECKING:
     from gril_jax._experiments._sweep import ExperimentFile
+    from gril_jax.envs import EnvironmentClass
 
 
 def option(metavar: str, help: str, *names: str) -> Any:
@@ -47,11 +48,30 @@ def read(file: Path | None, example: str | None, changes: list[str] | None) -> "
     from gril_jax._experiments._file import example_path
     from gril_jax._experiments._sweep import ExperimentFile
 
+    if file is not None and (inner := file / "experiment.toml").is_file():
+        raise InputError(f"{file} is a folder; the file of its experiment is {inner}")
     if file is not None and example is None:
         return ExperimentFile.read(file, str(file), changes or ())
     if example is not None and file is None:
         return ExperimentFile.read(example_path(example), f"example {example}", changes or ())
     raise InputError("give either an experiment FILE or --example NAME; see `gril examples`")
+
+
+def is_experiment(path: Path) -> bool:
+    return path.suffix.lower() == ".toml" and not path.is_dir()
+
+
+def class_in(file: Path) -> tuple["EnvironmentClass", float | None]:
+    """An experiment file's class, and its γ if it has one."""
+    from gril_jax._experiments._build import class_of
+    from gril_jax._experiments._file import read_table
+
+    with inside(file):
+        return class_of(read_table(file), file.parent)
+
+
+def name_or_index(typed: str | None) -> int | str | None:
+    return int(typed) if typed and typed.isdecimal() and len(typed) < 20 else typed
 
 
 def printable(text: object) -> str:

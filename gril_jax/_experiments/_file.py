@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,18 +39,24 @@ def read_table(path: Path, changes: Sequence[str] = ()) -> dict[str, Any]:
 
 def assign(table: dict[str, Any], key: str, value: Any) -> None:
     """Set the dotted `key`, making any tables on the way."""
-    try:
-        nested = _parsed(f"{key} = 0")
-    except tomllib.TOMLDecodeError:
-        nested = {}
-    while len(nested) == 1:
-        ((part, nested),) = nested.items()
-        if not isinstance(nested, dict):
-            table[part] = value
-            return
+    *tables, last = parts_of(key)
+    for part in tables:
         table = table.setdefault(part, {})
         if not isinstance(table, dict):
             raise InputError(f"cannot set {shown(key)}: {part} is {shown(table)}, not a table")
+    table[last] = value
+
+
+def parts_of(key: str) -> list[str]:
+    """The names in a dotted key, as TOML reads it."""
+    parts = []
+    with suppress(tomllib.TOMLDecodeError):
+        nested = _parsed(f"{key} = 0")
+        while len(nested) == 1:
+            ((part, nested),) = nested.items()
+            parts.append(part)
+            if not isinstance(nested, dict):
+                return parts
     raise InputError(f"{shown(key)} is not a dotted key, such as discount.gamma")
 
 

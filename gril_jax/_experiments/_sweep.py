@@ -14,7 +14,7 @@ from gril_jax._base import _checks
 from gril_jax._base._checks import has_user_code
 from gril_jax._base._errors import InputError, inside, shown
 from gril_jax._experiments._build import build
-from gril_jax._experiments._file import assign, read_table
+from gril_jax._experiments._file import assign, parts_of, read_table
 from gril_jax._results._dataset import Values, described
 from gril_jax._results._joining import as_cell, check_size
 from gril_jax._results._storage._folder import OPAQUE_CAUSE, is_opaque
@@ -41,8 +41,10 @@ class ExperimentFile(NamedTuple):
     def read(cls, path: Path, title: str, changes: Sequence[str]) -> "ExperimentFile":
         with inside(title):
             table = read_table(path, changes)
-            swept = _swept(table.pop("sweep", {}))
-        return cls(path, title, table, *swept)
+            lists, names, together = _swept(table.pop("sweep", {}))
+            for change, key in itertools.product(changes, lists):
+                _refuse_undone(change.partition("=")[0], key)
+        return cls(path, title, table, lists, names, together)
 
     def default_out(self, digest: str, suffix: str = "") -> Path:
         return Path("results") / f"{self.path.stem}-{digest[:8]}{suffix}"
@@ -120,6 +122,16 @@ class ExperimentFile(NamedTuple):
         table = _absolute(self.table | {"sweep": self.lists}, "", self.path.parent.absolute())
         table["sweep"] |= {k: x for k in ("names", "together") if (x := getattr(self, k))}
         return table
+
+
+def _refuse_undone(changed: str, swept: str) -> None:
+    """A sweep's values replace those of the file, so they would undo a --set of the same key."""
+    parts = parts_of(swept)
+    if parts_of(changed)[: len(parts)] == parts:
+        raise InputError(
+            f"--set changes {changed.strip()}, and the sweep sets {swept} at each point. To change "
+            f"the sweep, write --set 'sweep.{json.dumps(swept, ensure_ascii=False)}=[…]'"
+        )
 
 
 def _swept(table: Any) -> tuple[dict[str, list[Any]], dict[str, list[str]], list[list[str]]]:

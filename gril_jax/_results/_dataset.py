@@ -324,8 +324,8 @@ def key_of(dimension: str) -> str:
 
 
 def nameable(result: xr.Dataset) -> list[str]:
-    """What a figure or a table can give a label to: the agents, and the swept keys."""
-    return [*agents_of(result), *map(key_of, keys_of(result))]
+    """What a figure or a table can give a label to: agents, swept keys and metrics."""
+    return [*agents_of(result), *map(key_of, keys_of(result)), *columns_in(result)]
 
 
 def keys_of(result: xr.Dataset) -> list[str]:

@@ -13,7 +13,7 @@ import xarray as xr
 from gril_jax._base import _checks
 from gril_jax._base._columns import Column
 from gril_jax._base._errors import InputError, shown
-from gril_jax._results._dataset import columns_in, key_of, keys_of, nameable, points_of
+from gril_jax._results._dataset import SUMS, columns_in, key_of, keys_of, nameable, points_of
 from gril_jax._results._statistics._intervals import REGRETS
 from gril_jax._results._statistics._summary import (
     Baseline,
@@ -130,6 +130,7 @@ def table(
     metrics: Sequence[str] | None = None,
     labels: Mapping[str, str] | None = None,
     baseline: Baseline | None = None,
+    by_agent: bool = False,
 ) -> str:
     """Each agent's means at the last checkpoint, as `mean [low, high]` with a 95% interval.
 
@@ -138,8 +139,9 @@ def table(
             each point.
         format: "markdown", or "latex" for a `tabular` that needs the package booktabs.
         metrics: the columns; by default those that `gril run` prints.
-        labels: what to call agents or swept keys. They may hold maths between dollar signs.
+        labels: what to call agents, swept keys or metrics. They may hold maths between dollars.
         baseline: as in `compare`. The cells are then paired differences from it.
+        by_agent: whether each agent has columns of its own, in place of rows.
     """
     style = FORMATS[_checks.choice("format", format, FORMATS)]
     keys, columns = keys_of(result), columns_in(result)
@@ -152,6 +154,8 @@ def table(
     metrics = _metrics(rows, metrics, columns)
     rows = rows[rows["metric"].isin([*metrics, "total_reward"])]
     comments, kept = [caption(rows, metrics)], _kept_note(rows, metrics)
+    if baseline is not None and rests_on_kept_runs(rows, result):
+        kept = f"differences of the {_span(rows['runs'])} runs that were kept"
     # Metrics that rest on the kept runs alone share a row with the others.
     same_row = [x for x in (*keys, "agent", "baseline") if x in rows]
     rows = rows.assign(runs=rows.groupby(same_row)["runs"].transform("max"))
@@ -168,9 +172,35 @@ def table(
         for row in found.rows
     ]
     titles = {key: named[key_of(key)] for key in keys if key_of(key) in named}
+    titles |= {_heading(x): named[x] for x in metrics if x in named}
     header = [titles.get(x, style.text(x)) for x in found.header]
+    written = TextTable(header, cells, found.labels)
+    if by_agent:
+        written = _agents_across(written, about.index("agent"))
     notes = [DOUBT] * found.has_doubts + [style.text(f"With {kept}")] * bool(kept)
-    return style.table(header, cells, found.labels, comments, notes)
+    return style.table(*written, comments, notes)
+
+
+def _agents_across(long: TextTable, place: int) -> TextTable:
+    """The same with a column for each agent and metric. Its agents are in the column `place`."""
+    about = [k for k in range(long.labels) if k != place]
+    metrics = long.header[long.labels :]
+    agents = list(dict.fromkeys(row[place] for row in long.rows))
+    cells: dict[tuple[str, ...], dict[str, list[str]]] = {}
+    for row in long.rows:
+        cells.setdefault(tuple(row[k] for k in about), {})[row[place]] = row[long.labels :]
+    blank = [""] * len(metrics)
+    rows = [
+        [*labels, *(cell for agent in agents for cell in own.get(agent, blank))]
+        for labels, own in cells.items()
+    ]
+    titles = agents if len(metrics) == 1 else [f"{x}: {y}" for x in agents for y in metrics]
+    return TextTable([*(long.header[k] for k in about), *titles], rows, len(about))
+
+
+def rests_on_kept_runs(rows: pd.DataFrame, result: xr.Dataset) -> bool:
+    """Whether the `rows` all leave out the runs that `result` holds only as sums."""
+    return SUMS[0] in result and int(rows["runs"].max()) <= result.sizes["run"]
 
 
 def _label_columns(rows: pd.DataFrame, keys: list[str], baseline: Baseline | None) -> list[str]:
@@ -237,9 +267,12 @@ def wide(rows: pd.DataFrame, about: list[str], metrics: Sequence[str] | None = N
                 for key, x in zip(about, labels, strict=True)
             )
             body.append([*texts, *(cells.get(metric, "") for metric in shown)])
-    titles = (re.sub(r"^[^[]+", lambda name: name[0].replace("_", " "), x) for x in shown)
-    header = [*("steps" if x == "t" else x for x in about), *titles]
+    header = [*("steps" if x == "t" else x for x in about), *map(_heading, shown)]
     return TextTable(header, body, len(about))
+
+
+def _heading(metric: str) -> str:
+    return re.sub(r"^[^[]+", lambda name: name[0].replace("_", " "), metric)
 
 
 def caption(rows: pd.DataFrame, metrics: Sequence[str]) -> str:

@@ -115,6 +115,9 @@ def _batches(
             batch, taken = [], 0
         batch.append((title, study, out))
         taken += share
+        if taken >= 1:  # now, since asking for the next study announces it
+            yield batch
+            batch, taken = [], 0
     yield batch
 
 

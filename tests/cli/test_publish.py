@@ -96,3 +96,70 @@ def test_a_table_is_printed_where_only_ascii_is_known(cli, console, printed, mon
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw, "ascii", write_through=True))
     assert cli("table", SWEEP, "--label", "thompson=ε").status == 0
     assert printed in raw.getvalue()
+
+
+def test_an_experiment_file_is_drawn_as_its_class_with_its_own_names(cli):
+    Path("pump.toml").write_text(
+        '[environments]\nkind = "mdps"\ntransitions = [[[[0, 1]], [[1, 0]]]]\n'
+        'rewards = [[1], [0]]\nnames = ["only"]\n'
+        'state_names = ["fresh", "worn"]\naction_names = ["pump"]'
+    )
+    assert cli("plot", "pump.toml", "--member", "only", "--out", "a.svg").status == 0
+    svg = Path("a.svg").read_text(encoding="utf-8")
+    assert all(f"<!-- {x} -->" in svg for x in ("fresh", "worn", "pump: +1", "member only"))
+
+
+@pytest.mark.parametrize("stored", ["result-0.8", "sweep-0.8"])
+@pytest.mark.parametrize("command", ["trace", "tune-prior"])
+def test_only_runs_take_the_place_of_runs(cli, command, stored):
+    shutil.copytree(STORED / stored, "study")
+    before = {x: x.read_bytes() for x in Path("study").rglob("*") if x.is_file()}
+    done = cli(command, "--example", "bandit", "--out", "study", "--overwrite")
+    assert done.status == 2 and "holds the runs of a study" in done.err
+    assert before == {x: x.read_bytes() for x in before}
+
+
+def test_a_folder_in_place_of_a_file_is_pointed_to_its_experiment(cli):
+    assert str(SWEEP / "experiment.toml") in cli("trace", SWEEP).err
+
+
+SWEPT = """steps = 20
+runs = 64
+keep_runs = 8
+environments = { kind = "random_bandits" }
+agents = { ucb1 = {}, random = {} }
+sweep = { "environments.arms" = [2, 3, 4, 8, 16, 32] }
+"""
+
+
+@pytest.mark.parametrize("key", ["environments.arms", 'environments . "arms"'])
+def test_a_change_that_the_sweep_would_undo_is_refused(cli, key):
+    Path("a.toml").write_text(SWEPT)
+    refusal = cli("check", "a.toml", "--set", f"{key}=5")
+    advice = re.search(r"--set '(.*)'", refusal.err)[1].replace("…", "5")
+    assert refusal.status == 2
+    assert re.findall(r"arms = (\d+)", cli("check", "a.toml", "--set", advice).out) == ["5"]
+
+
+def test_a_sweep_goes_to_a_figure_and_a_table_with_agents_side_by_side(cli):
+    Path("a.toml").write_text(SWEPT)
+    assert cli("run", "a.toml", "--out", "a", "--no-plot").status == 0
+
+    def cells(*options):
+        lines = cli("table", "a", "--metric", "regret", *options).out.splitlines()
+        return [x.strip("| ").split(" | ") for x in lines if x.startswith("|")]
+
+    header, _, *long = cells("--label", "regret=$R$")
+    assert header == ["environments.arms", "agent", "$R$"]
+    header, _, *wide = cells("--by-agent")
+    assert header == ["environments.arms", "ucb1", "random"]
+    assert long == [[row[0], header[k], row[k]] for row in wide for k in (1, 2)]
+    for baseline, is_of_kept in ("environments.arms=2", True), ("ucb1", False):
+        text = cli("table", "a", "--metric", "regret", "--baseline", baseline).out
+        assert ("the 8 runs that were kept" in text) == is_of_kept
+
+    with gril.load("a") as sweep:
+        (ax,) = gril.plot(sweep, against="environments.arms", labels={"regret": "$R$"}).axes
+    assert ax.get_ylabel() == "$R$"
+    assert [x for x in ax.get_xticks() if 2 <= x <= 32] == [2, 5, 10, 20]
+    plt.close("all")

@@ -57,7 +57,7 @@ def test_a_baseline_draws_the_paired_differences(trio):
     ax = gril.plot(trio.sel(agent=["thompson", "random"]), baseline="thompson").axes[0]
     apart = trio["regret"].sel(agent="random") - trio["regret"].sel(agent="thompson")
     np.testing.assert_allclose(ax.lines[0].get_ydata(), apart.mean(["truth", "run"]))
-    assert ax.get_ylabel().replace("\n", " ") == "Bayesian regret less that of thompson"
+    assert ax.get_ylabel().replace("\n", " ") == "Bayesian regret, less that of thompson"
 
 
 def test_the_users_style_comes_first(trio):

@@ -12,10 +12,11 @@ import pandas as pd
 import xarray as xr
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from gril_jax._base._columns import Column
 from gril_jax._base._errors import InputError
@@ -323,6 +324,17 @@ def _scale_y(ax: Axes, rows: pd.DataFrame, chart: Chart, scale: str | None) -> N
         ax.set_ylim(clear.min() / 1.5, 1.3 * np.fmax(rows["high"].max(), clear.max()))
     if scale in ("log", "symlog") and apart:
         ax.yaxis.set_minor_locator(NullLocator())  # they take half of a figure's time
+    if scale == "log":
+        _tick_short_log(ax.yaxis)
+
+
+def _tick_short_log(axis: Axis) -> None:
+    """Within three decades the powers of ten are too few to read by, so mark 1, 2 and 5."""
+    low, high = axis.get_view_interval()
+    if 5 * low <= high < 1000 * low:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=20))
+        axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
+        axis.set_minor_locator(NullLocator())
 
 
 def _scale_x(ax: Axes, rows: pd.DataFrame, chart: Chart, scale: str | None) -> None:
@@ -347,6 +359,8 @@ def _scale_x(ax: Axes, rows: pd.DataFrame, chart: Chart, scale: str | None) -> N
         ax.xaxis.set_major_locator(FixedLocator(values.tolist()))
         ax.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
         ax.xaxis.set_minor_locator(NullLocator())
+    elif scale == "log" and chart.is_swept and rows["x"].max() < 100 * rows["x"].min():
+        _tick_short_log(ax.xaxis)
     elif scale == "log" and is_wide:
         ax.xaxis.set_minor_locator(NullLocator())
     elif ax.get_xscale() == "linear" and (rows["x"] % 1 == 0).all():

@@ -30,7 +30,7 @@ from gril_jax._results._figures._style import (
 from gril_jax._results._figures._traces import draw_trace
 from gril_jax._results._statistics._intervals import REGRETS
 from gril_jax._results._statistics._summary import Baseline, compare, only_metric, summarise, tails
-from gril_jax._results._tables import checked_labels
+from gril_jax._results._tables import checked_labels, rests_on_kept_runs
 
 _BOUNDED = {"beta_thompson", "gaussian_thompson", "kl_ucb", "ucb1"}  # by Lai and Robbins
 
@@ -129,7 +129,8 @@ def plot(
             the runs, for a truth that is not the worst case.
         lai_robbins: on Bernoulli or Gaussian bandits, also draw Σ gap / KL(arm ‖ best) × ln t.
             It is the asymptotic lower bound for an agent that does well on all such bandits.
-        labels: what to call agents, or the key of `against`. They may hold maths between dollars.
+        labels: what to call agents, the key of `against`, or the metric, whose label is the whole
+            title of the y axis. They may hold maths between dollars.
         colors: matplotlib colours for some of the agents.
         xscale: "linear", "log" or "symlog". By default linear growth is a straight line.
         yscale: the same. By default it is linear, unless curves settle far apart.
@@ -238,8 +239,9 @@ def _chart(
             whose = f"of {styles.name(baseline)}"
         else:
             whose = f"at {escaped(shortened(_dataset.described(dict(baseline)), 60))}"
-        chart = chart._replace(ylabel=f"{chart.ylabel}\nless that {whose}", is_difference=True)
-    return chart
+        whose += f", in {rows['runs'].max():,} runs" * rests_on_kept_runs(rows, result)
+        chart = chart._replace(ylabel=f"{chart.ylabel},\nless that {whose}", is_difference=True)
+    return chart._replace(ylabel=styles.labels.get(metric, chart.ylabel))
 
 
 def _column(result: xr.Dataset, metric: str) -> Column:

@@ -141,12 +141,13 @@ def commit_sweep(
 def commit_trace(
     out: Path, digest: str, compute: Callable[[], xr.Dataset], *, overwrite: bool
 ) -> xr.Dataset:
-    """Claim `out`, and write a trace there. It never replaces its experiment's result."""
+    """Claim `out`, and write a trace there."""
     from matplotlib.figure import Figure  # slow to import
 
     from gril_jax._results._figures._traces import draw_trace, tabulate
 
-    with claim(out, f"trace of {digest}", overwrite=overwrite) as folder:
+    names = "trace.csv", "trace.png"
+    with claim(out, f"trace of {digest}", overwrite=overwrite, names=names) as folder:
         trace = compute()
         with folder.staged() as stage:
             _text.write_csv(tabulate(trace), stage / "trace.csv")
@@ -255,7 +256,7 @@ def claim(
 ) -> Iterator[Folder]:
     """Lock a folder for what has this `identity`, before any long work. Nothing is removed yet.
 
-    `names` are the files that will be written.
+    `names` are the files that will be written. Only runs may take the place of runs.
     """
     with locked(path) as check_lock:
         _move_in(path)
@@ -263,7 +264,14 @@ def claim(
         folder = Folder(path, identity, written, check_lock)
         other_work = any(place != folder.shard_folder for place in (path / _WORK).glob("*"))
         in_use = set(written) - {_WORK} or other_work
-        if in_use and owner != identity and not overwrite:
+        is_another = in_use and owner != identity
+        has_runs = _holds_result(path) or any((path / _WORK).glob("[0-9a-f]*/*.npz"))
+        if is_another and has_runs and not {RESULT, SWEEP} & set(names):
+            raise InputError(
+                f"{path} holds the runs of a study, which this would replace; choose another "
+                f"folder, such as {path / 'more'}"
+            )
+        if is_another and not overwrite:
             if owner and is_opaque(identity):
                 raise occupied(path, f"another experiment, or this one. {OPAQUE_CAUSE}")
             raise occupied(path, "another experiment" if owner else f"a damaged {_MANIFEST}")
@@ -271,6 +279,10 @@ def claim(
         if not in_use or (owner == identity and not _manifest(path)):
             folder._record(sorted(set(written) - {_WORK}))
         yield folder
+
+
+def _holds_result(path: Path) -> bool:
+    return (path / RESULT).exists() or (path / SWEEP).exists()
 
 
 def identity_of(digest: str, part: Sequence[int] | None, runs: int | None = None) -> str:
@@ -325,8 +337,7 @@ def _manifest(path: Path) -> tuple[str | None, list[str]] | None:
         return None, []
     except (ValueError, KeyError, TypeError, IsADirectoryError) as error:
         begins_as_ours = b'{"digest": "'.startswith(text.strip(b"\0")[:12])
-        has_result = (path / RESULT).exists() or (path / SWEEP).exists()
-        if isinstance(error, ValueError) and (begins_as_ours or has_result):
+        if isinstance(error, ValueError) and (begins_as_ours or _holds_result(path)):
             return None
         raise InputError(f"{path / _MANIFEST} is not gril's; choose another folder") from None
 
