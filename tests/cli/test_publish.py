@@ -160,6 +160,10 @@ def test_a_sweep_goes_to_a_figure_and_a_table_with_agents_side_by_side(cli):
 
     with gril.load("a") as sweep:
         (ax,) = gril.plot(sweep, against="environments.arms", labels={"regret": "$R$"}).axes
+        key = "environments.arms"
+        panels = gril.plot(sweep, baseline={key: 2}, labels={key: "$K$"})
+    assert panels.axes[0].get_title() == "$K$ = 3"
+    assert "less that at $K$ = 2" in panels.get_supylabel()
     assert ax.get_ylabel() == "$R$"
     assert [x for x in ax.get_xticks() if 2 <= x <= 32] == [2, 5, 10, 20]
     plt.close("all")

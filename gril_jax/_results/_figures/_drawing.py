@@ -54,14 +54,19 @@ def is_bayesian(result: xr.Dataset) -> bool:
 
 
 def over_steps(
-    summary: pd.DataFrame, metric: str, column: Column, keys: Sequence[str], bayesian: bool
+    summary: pd.DataFrame,
+    metric: str,
+    column: Column,
+    keys: Sequence[str],
+    bayesian: bool,
+    labels: Mapping[str, str],
 ) -> Chart:
     """The metric against the step, with a panel for each point of a sweep."""
     rows = _rows(summary, metric, keys)
     keys = [key for key in keys if rows[key].nunique() > 1]
     truths = _told_apart(rows["truth"], "truth ", _MOST_TRUTHS)
     variant = (_entries(rows, metric) + ", " + truths).str.strip(", ")
-    rows = rows.assign(x=rows["t"], panel=_titles(rows, keys), variant=variant)
+    rows = rows.assign(x=rows["t"], panel=_titles(rows, keys, labels), variant=variant)
     if (panels := rows["panel"].nunique()) > MOST_PANELS:
         raise InputError(
             f"{panels:,} points are too many for a panel each, and the limit is {MOST_PANELS}; "
@@ -82,7 +87,8 @@ def against(
     column: Column,
     keys: Sequence[str],
     key: str,
-    bayesian: bool = False,
+    bayesian: bool,
+    labels: Mapping[str, str],
 ) -> Chart:
     """Each point's last checkpoint against `key`, for the truth with the largest mean."""
     point = [*keys, "agent"]
@@ -100,13 +106,13 @@ def against(
     if any(isinstance(value, str | bool) for value in x.tolist()):
         ticks = _style.short_labels(x.tolist(), 36)
         x = x.map({value: i for i, value in enumerate(ticks)})
-    others = _titles(rows, [x for x in keys if x != key and rows[x].nunique() > 1])
+    others = _titles(rows, [x for x in keys if x != key and rows[x].nunique() > 1], labels)
     entries, panel = _entries(rows, metric), pd.Series("", rows.index)
     if rows["agent"].nunique() > 1 and others.nunique() <= MOST_PANELS:
         panel, others = others, panel
     variant = (entries + ", " + others).str.strip(", ")
     rows = rows.assign(x=x.astype(float), panel=panel, variant=variant, truth="")
-    label = _style.escaped(_style.shortened(key_of(key), 60))
+    label = labels.get(key_of(key), _style.escaped(_style.shortened(key_of(key), 60)))
     texts = list(map(_style.escaped, ticks.values()))
     return Chart(rows, column, label, title, False, ticks=texts, is_swept=True)
 
@@ -144,13 +150,14 @@ def _told_apart(names: pd.Series, prefix: str = "", most: float = math.inf) -> p
     return names.map(labels if 1 < len(labels) <= most else lambda _: "").astype(str)
 
 
-def _titles(rows: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
+def _titles(rows: pd.DataFrame, keys: Sequence[str], labels: Mapping[str, str]) -> pd.Series:
     """Each row's swept values as a title: "gamma = 0.9" for a number, and a word as it is."""
-    ends, titles = [key.rpartition(".")[2] for key in keys], pd.Series("", rows.index, dtype=str)
+    ends = [key.rpartition(".")[2] for key in keys]
+    titles = pd.Series("", rows.index, dtype=str)
     for key, end in zip(keys, ends, strict=True):
-        name = end if ends.count(end) == 1 else key
+        name = labels.get(key_of(key), _style.escaped(end if ends.count(end) == 1 else key))
         texts: dict[Any, str] = {
-            value: _style.escaped(text if isinstance(value, str) else f"{name} = {text}")
+            value: _style.escaped(text) if isinstance(value, str) else f"{name} = {text}"
             for value, text in _style.short_labels(rows[key].tolist(), 30).items()
         }
         titles += (", " if key != keys[0] else "") + rows[key].map(texts).astype(str)

@@ -44,7 +44,7 @@ def standard_figures(result: xr.Dataset, summary: pd.DataFrame) -> dict[str, Fig
     for metric in _dataset.figure_names(columns.values()):
         column = columns["regret" if metric == PER_STEP else metric]
         chart = _drawing.over_steps(
-            bounded if metric in REGRETS else summary, metric, column, [], bayesian
+            bounded if metric in REGRETS else summary, metric, column, [], bayesian, labels={}
         )
         # A first look must show every curve, so those that end far apart get logarithmic axes.
         charts[metric] = chart._replace(grows=chart.grows and not _drawing.spread(chart.rows)[2])
@@ -60,7 +60,7 @@ def sweep_figures(
         for number, key in enumerate(keys, 1):
             slug = re.sub(r"[^A-Za-z0-9_]+", "_", _dataset.key_of(key))[:60]
             charts[f"{column.name}_by_{number}_{slug}"] = _drawing.against(
-                summary, column.name, column, keys, key
+                summary, column.name, column, keys, key, bayesian=False, labels={}
             )
     return _drawn(charts, summary["agent"].unique().tolist())
 
@@ -129,7 +129,7 @@ def plot(
             the runs, for a truth that is not the worst case.
         lai_robbins: on Bernoulli or Gaussian bandits, also draw Σ gap / KL(arm ‖ best) × ln t.
             It is the asymptotic lower bound for an agent that does well on all such bandits.
-        labels: what to call agents, the key of `against`, or the metric, whose label is the whole
+        labels: what to call agents, swept keys, or the metric, whose label is the whole
             title of the y axis. They may hold maths between dollars.
         colors: matplotlib colours for some of the agents.
         xscale: "linear", "log" or "symlog". By default linear growth is a straight line.
@@ -222,26 +222,33 @@ def _chart(
             )
     bayesian = _drawing.is_bayesian(result)
     if against is None:
-        chart = _drawing.over_steps(rows, metric, column, keys, bayesian)
+        chart = _drawing.over_steps(rows, metric, column, keys, bayesian, styles.labels)
     elif not keys:
         raise InputError("against names a swept key, and this result is not a sweep")
     else:
         key = {_dataset.key_of(name): name for name in keys}.get(against, against)
         _checks.choice("swept key", key, keys)
-        chart = _drawing.against(rows, metric, column, keys, key, bayesian)
-        chart = chart._replace(xlabel=styles.labels.get(_dataset.key_of(key), chart.xlabel))
+        chart = _drawing.against(rows, metric, column, keys, key, bayesian, styles.labels)
     if quantiles is not None:
         some = f" of {result.sizes['run']:,} runs" * (_dataset.SUMS[0] in result)
         low, high = quantiles
         chart = chart._replace(ylabel=f"{chart.ylabel}, quantiles {low:g} to {high:g}{some}")
     if baseline is not None:
-        if isinstance(baseline, str):
-            whose = f"of {styles.name(baseline)}"
-        else:
-            whose = f"at {escaped(shortened(_dataset.described(dict(baseline)), 60))}"
+        whose = _whose(baseline, styles)
         whose += f", in {rows['runs'].max():,} runs" * rests_on_kept_runs(rows, result)
         chart = chart._replace(ylabel=f"{chart.ylabel},\nless that {whose}", is_difference=True)
     return chart._replace(ylabel=styles.labels.get(metric, chart.ylabel))
+
+
+def _whose(baseline: Baseline, styles: AgentStyles) -> str:
+    """As "of thompson" for an agent, or "at gamma = 0.9" for a point of a sweep."""
+    if isinstance(baseline, str):
+        return f"of {styles.name(baseline)}"
+    values = {
+        styles.labels.get(key, escaped(key)): escaped(shortened(str(value), 30))
+        for key, value in baseline.items()
+    }
+    return f"at {_dataset.described(values)}"
 
 
 def _column(result: xr.Dataset, metric: str) -> Column:
