@@ -59,5 +59,6 @@ def test_an_agent_is_refused_on_a_class_that_lacks_what_it_needs(kind):
     lacks = {name: lacking(agent, Problem(made, None, 1)) for name, made in CLASSES.items()}
     assert not all(lacks.values())
     for name in filter(lacks.get, lacks):
-        with pytest.raises(gril.InputError, match=r"it needs .* These agents serve this class: \w"):
+        with pytest.raises(gril.InputError, match=r"These agents serve this class: \w") as refusal:
             gril.simulate(CLASSES[name], agent, discount=Geometric(0.6), steps=2, runs=1)
+        assert lacks[name] in str(refusal.value)
