@@ -44,7 +44,7 @@ def main() -> None:
             mean = float(totals(steps).mean())
             seconds[steps] = time.perf_counter() - began
         rate = JOB.runs * (30_000 - 300) / (seconds[30_000] - seconds[300])
-        print(f"{name:10} {rate / 1e6:8,.0f} M steps/s, mean total reward {mean:,.1f}", flush=True)
+        print(f"{name:10} {rate / 1e6:8,.1f} M steps/s, mean total reward {mean:,.1f}", flush=True)
 
 
 if __name__ == "__main__":
