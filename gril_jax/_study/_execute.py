@@ -4,7 +4,7 @@ import math
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, reduce
 from itertools import chain
 from typing import Any, NamedTuple
@@ -53,6 +53,21 @@ class Display(NamedTuple):
     # Given the number of steps to take, it yields the function that is told of those done.
     bar: Callable[[int], AbstractContextManager[Progress]] = lambda _: nullcontext(lambda _: None)
     tell: Callable[[str], None] = lambda _: None  # is given each forecast of `until`
+
+    def also_calling(self, call: Callable[[], object]) -> "Display":
+        """The same display, which also makes this `call` whenever steps are done."""
+
+        @contextmanager
+        def bar(steps: int) -> Iterator[Progress]:
+            with self.bar(steps) as show:
+
+                def progress(done: int) -> None:
+                    show(done)
+                    call()
+
+                yield progress
+
+        return self._replace(bar=bar)
 
 
 def prepare(experiment: Experiment, twin: Study | None = None) -> Study:

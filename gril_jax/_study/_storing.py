@@ -24,7 +24,7 @@ from gril_jax._results._basis import Basis
 from gril_jax._results._dataset import Shard, details_of, metrics_of
 from gril_jax._results._statistics._sample import Sample
 from gril_jax._results._statistics._sums import RunSums, held_by
-from gril_jax._results._storage._folder import Folder, claim, file_names, identity_of
+from gril_jax._results._storage._folder import Folder, claim, file_names, identity_of, load_drawing
 from gril_jax._results._storage._netcdf import (
     RESULT,
     open_result,
@@ -148,7 +148,8 @@ def _opened(study: Study, out: Path, options: StoreOptions) -> Iterator["ShardFi
 def _completed(sink: "ShardFiles", options: StoreOptions) -> Stored:
     """Compute what the folder lacks, and publish its files."""
     study, folder, earlier = sink.study, sink.folder, sink.earlier
-    runs, notices = compute(study, sink.wanted, sink, options.pool, options.display)
+    display = options.display.also_calling(load_drawing) if options.plots else options.display
+    runs, notices = compute(study, sink.wanted, sink, options.pool, display)
     more: dict[str, Any] = {"part": options.part} if options.part else {}
     smaller, kept = None, sink.kept_of(runs)
     if len(runs) < len(sink.earlier_runs):

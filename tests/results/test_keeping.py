@@ -5,6 +5,7 @@ import errno
 import fcntl
 import pickle
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
@@ -14,7 +15,8 @@ import pytest
 
 import gril_jax as gril
 from gril_jax._results._storage import _locking, _merging, _opened
-from gril_jax._study._execute import Pool, prepare
+from gril_jax._study import _storing
+from gril_jax._study._execute import Display, Pool, prepare
 from gril_jax._study._experiment import Experiment
 from gril_jax._study._storing import Part, StoreOptions, store
 from gril_jax.planning._solvers import PomdpSolver
@@ -30,6 +32,22 @@ def stored(out, runs=8, gap=0.3, made=None, **options):
 
 def regrets(result):
     return result["regret"].to_numpy()
+
+
+@pytest.mark.parametrize("plots", [True, False])
+def test_the_figures_code_loads_beside_the_steps_and_only_for_plots(tmp_path, monkeypatch, plots):
+    events = []
+
+    @contextmanager
+    def bar(steps):
+        yield events.append
+
+    monkeypatch.setattr(_storing, "load_drawing", lambda: events.append("load"))
+    arms = gril.envs.bandits([0.9, 0.6])
+    study = prepare(Experiment.of(arms, gril.agents.Random(), steps=20, runs=8))
+    store(study, tmp_path, StoreOptions(Pool(), plots=plots, display=Display(bar)))
+    assert ("load" in events) == (tmp_path / "regret.png").exists() == plots
+    assert sum(steps for steps in events if steps != "load") == 20 * 8
 
 
 def test_an_open_result_outlives_its_folder(tmp_path):

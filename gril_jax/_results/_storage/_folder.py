@@ -10,10 +10,10 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 import xarray as xr
@@ -31,6 +31,8 @@ from gril_jax._results._statistics._summary import summary_of, usual_differences
 from gril_jax._results._storage import _netcdf, _sweeps, _text
 from gril_jax._results._storage._locking import locked
 from gril_jax._results._storage._netcdf import RESULT, SWEEP
+
+Drawing: TypeAlias = Callable[[xr.Dataset, pd.DataFrame], dict[str, Any]]  # figures, by name
 
 _MANIFEST = "gril.json"
 _WORK = "unfinished"  # the subfolder for shards, and for files that are still being written
@@ -156,12 +158,19 @@ def commit_trace(
 
 
 @functools.cache
-def _drawing() -> Callable[[xr.Dataset, pd.DataFrame], dict[str, Any]]:
-    """What draws a result's figures. It is slow to load, so that happens while runs are written."""
-    from gril_jax._results._figures import _plots
+def load_drawing() -> Future[Drawing]:
+    """Start to load what draws a result's figures, in another thread.
 
-    _plots.warm_up()
-    return _plots.standard_figures
+    That keeps Python busy for half a second, so it is best done while the kernels run.
+    """
+
+    def load() -> Drawing:
+        from gril_jax._results._figures import _plots
+
+        _plots.warm_up()
+        return _plots.standard_figures
+
+    return ThreadPoolExecutor(1).submit(load)
 
 
 class Folder:
@@ -177,8 +186,8 @@ class Folder:
 
     def publish(self, write: Callable[[Path], Sample], *, plots: bool = True) -> pd.DataFrame:
         """Make the folder's files from the result.nc that `write` writes. Returns the summary."""
-        with self.staged() as stage, ThreadPoolExecutor(2) as spare:
-            drawing = spare.submit(_drawing) if plots else None
+        with self.staged() as stage, ThreadPoolExecutor(1) as spare:
+            drawing = load_drawing() if plots else None
             sample = write(stage / RESULT)
             flushing = spare.submit(flush, stage / RESULT)
             result, summary = sample.result, summary_of(sample)
