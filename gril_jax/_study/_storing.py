@@ -70,6 +70,11 @@ class StoreOptions(NamedTuple):
     part: Part | None = None
     display: Display = Display()
 
+    @property
+    def while_computing(self) -> Display:
+        """The display, which at the first steps also starts to load what the plots need."""
+        return self.display.also_calling(load_drawing) if self.plots else self.display
+
 
 class Stored(NamedTuple):
     summary: pd.DataFrame  # of the folder's result
@@ -92,7 +97,8 @@ def store_each(
                 with inside(title):
                     sinks[title] = folders.enter_context(_opened(study, out, options))
             if len(sinks) > 1:
-                fill_together({k: (x, x.wanted) for k, x in sinks.items()}, options.display)
+                wanted = {title: (sink, sink.wanted) for title, sink in sinks.items()}
+                fill_together(wanted, options.while_computing)
             for title, sink in sinks.items():
                 with inside(title):
                     stored = _completed(sink, options)
@@ -148,8 +154,7 @@ def _opened(study: Study, out: Path, options: StoreOptions) -> Iterator["ShardFi
 def _completed(sink: "ShardFiles", options: StoreOptions) -> Stored:
     """Compute what the folder lacks, and publish its files."""
     study, folder, earlier = sink.study, sink.folder, sink.earlier
-    display = options.display.also_calling(load_drawing) if options.plots else options.display
-    runs, notices = compute(study, sink.wanted, sink, options.pool, display)
+    runs, notices = compute(study, sink.wanted, sink, options.pool, options.while_computing)
     more: dict[str, Any] = {"part": options.part} if options.part else {}
     smaller, kept = None, sink.kept_of(runs)
     if len(runs) < len(sink.earlier_runs):

@@ -50,6 +50,18 @@ def test_the_figures_code_loads_beside_the_steps_and_only_for_plots(tmp_path, mo
     assert sum(steps for steps in events if steps != "load") == 20 * 8
 
 
+def test_it_also_loads_beside_studies_that_run_together(tmp_path, monkeypatch):
+    loads = []
+    monkeypatch.setattr(_storing, "load_drawing", lambda: loads.append("load"))
+    arms, agent = gril.envs.bandits([0.9, 0.6]), gril.agents.Random()
+    points = [
+        (name, prepare(Experiment.of(arms, agent, steps=20, runs=8, seed=seed)), tmp_path / name)
+        for seed, name in enumerate("ab")
+    ]
+    assert len(list(_storing.store_each(points, StoreOptions(Pool())))) == 2
+    assert loads
+
+
 def test_an_open_result_outlives_its_folder(tmp_path):
     first = stored(tmp_path / "a")
     before, twin = regrets(first), copy.deepcopy(first)
