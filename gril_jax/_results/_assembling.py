@@ -1,15 +1,15 @@
 """Put a result together from its shards: the runs that it keeps, the sums of all, and findings."""
 
 import json
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from gril_jax._base._limits import power_of_two
-from gril_jax._base._threads import read_ahead
+from gril_jax._base._threads import alongside, read_ahead
 from gril_jax._results import _dataset
 from gril_jax._results._dataset import AXES, Notice, Shard
 from gril_jax._results._statistics._findings import with_findings
@@ -26,50 +26,55 @@ class Share(NamedTuple):
     counted: Shard | None  # runs, or their sums, to add to the sums of all
 
 
-def gather(
-    outline: xr.Dataset, shares: Iterable[Share], keep: Callable[[Shard], None]
-) -> RunSums | None:
-    """Give each kept shard to `keep`, and add up the sums. The next share is read meanwhile."""
-    columns, until = _dataset.columns_of(outline), _dataset.experiment_of(outline).get("until", {})
-    pairs = usual_pairs(outline["agent"].to_numpy().tolist(), until.get("baseline"))
+class Total:
+    """The sums of a result's runs, which are added in their order.
 
-    numbers = sum(math.prod(column.shape) for column in columns.values())
-    numbers *= math.prod(outline.sizes[axis] for axis in AXES if axis != "run")
-
-    def summed() -> Iterator[tuple[Shard | None, list[RunSums]]]:
-        for kept, groups in _in_groups(shares, power_of_two(_GROUP // numbers)):
-            yield kept, [RunSums.of(group, columns, pairs) for group in groups]
-
-    total = None
-    for kept, each in read_ahead(summed()):
-        if kept:
-            keep(kept)
-        for sums in each:
-            total = total + sums if total else sums
-    return total
-
-
-def _in_groups(shares: Iterable[Share], size: int) -> Iterator[tuple[Shard | None, list[Shard]]]:
-    """Each share's kept shard, and the groups of counted runs that it completes.
-
-    Groups end at the multiples of `size`, so that no digit depends on where shards end. A shard
-    that has only sums is a group of its own.
+    They are summed in groups that end at the multiples of one size, so that no digit depends on
+    where shards end. A shard that has only sums is a group of its own.
     """
-    waiting: list[Shard] = []
 
-    def ended() -> list[Shard]:
-        parts, waiting[:] = waiting[:], []
-        return [_joined(parts)] if parts else []
+    def __init__(self, outline: xr.Dataset) -> None:
+        self._columns = _dataset.columns_of(outline)
+        baseline = _dataset.experiment_of(outline).get("until", {}).get("baseline")
+        self._pairs = usual_pairs(outline["agent"].to_numpy().tolist(), baseline)
+        self._group_runs = power_of_two(_GROUP // _dataset.numbers_per_run(outline))
+        self._group: list[Shard] = []  # the parts of the one that has not ended
+        self._sums: RunSums | None = None
 
-    for kept, counted in shares:
-        groups = [*ended(), counted] if counted and counted.sums else []
-        left = counted.runs if counted and not counted.sums else range(0)
-        while counted and left:
-            waiting.append(counted.cut(own := left[: size - left.start % size]))
-            groups += ended() if own.stop % size == 0 else []
+    def add(self, counted: Shard) -> None:
+        if counted.sums:
+            self._end_group()
+            self._group.append(counted)
+            self._end_group()
+            return
+        left, size = counted.runs, self._group_runs
+        while left:
+            own = left[: size - left.start % size]
+            self._group.append(counted.cut(own))
+            if own.stop % size == 0:
+                self._end_group()
             left = left[len(own) :]
-        yield kept, groups
-    yield None, ended()
+
+    def sums(self) -> RunSums | None:
+        """Once every run is added."""
+        self._end_group()
+        return self._sums
+
+    def _end_group(self) -> None:
+        if self._group:
+            sums = RunSums.of(_joined(self._group), self._columns, self._pairs)
+            self._sums = self._sums + sums if self._sums else sums
+            self._group = []
+
+
+def gather(shares: Iterable[Share], total: Total, keep: Callable[[Shard], None]) -> None:
+    """Give each kept shard to `keep`, while another thread adds the counted runs to `total`."""
+    with alongside() as then:
+        for kept, counted in read_ahead(shares):
+            if counted:
+                then(partial(total.add, counted))
+            if kept:
+                keep(kept)
 
 
 def _joined(shards: list[Shard]) -> Shard:
@@ -89,10 +94,12 @@ def _joined(shards: list[Shard]) -> Shard:
 def in_memory(outline: xr.Dataset, shares: Iterable[Share]) -> tuple[Sample, list[Notice]]:
     """The result with its sums, and the notices that its runs lead to."""
     shards: list[Shard] = []
-    sums = gather(outline, shares, shards.append)
+    total = Total(outline)
+    gather(shares, total, shards.append)
     kept = _joined(shards)
     variables = {name: (_dataset.axes_of(outline, name), x) for name, x in kept.metrics.items()}
-    return completed(outline.assign(variables | {"member": (AXES[1:3], kept.member)}), sums)
+    result = outline.assign(variables | {"member": (AXES[1:3], kept.member)})
+    return completed(result, total.sums())
 
 
 def completed(result: xr.Dataset, sums: RunSums | None) -> tuple[Sample, list[Notice]]:

@@ -1,6 +1,7 @@
 """The layout of a result, and of a sweep's."""
 
 import json
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -184,6 +185,12 @@ def metrics_of(result: xr.Dataset) -> list[str]:
 
 def columns_of(result: xr.Dataset) -> dict[str, Column]:
     return {x["name"]: Column(**x) for x in details_of(result)["metrics"]}
+
+
+def numbers_per_run(outline: xr.Dataset) -> int:
+    """Of all metrics, agents, truths and checkpoints."""
+    entries = sum(math.prod(column.shape) for column in columns_of(outline).values())
+    return entries * math.prod(outline.sizes[axis] for axis in AXES if axis != "run")
 
 
 def axes_of(result: xr.Dataset, name: str) -> tuple[str, ...]:

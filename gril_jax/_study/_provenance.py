@@ -70,13 +70,19 @@ def outline_of(
         "versions": versions(),
         "family": family_digest(experiment.truths),
         "searched": study.basis.searched,
-        "metrics": [column._asdict() for column in study.columns.values()],
         **more,
     }
     levels = np.unique(experiment.truths.prior)
     has_rare = np.any((levels[:-1] > 0) & (FAR_LESS_LIKELY * levels[:-1] <= levels[1:]))
     if experiment.truth == "prior" and has_rare:  # intervals are in doubt if no run draws those
         details["prior"] = experiment.truths.prior.tolist()
+    return layout_of(study, runs, **details)
+
+
+def layout_of(study: Study, runs: range, **details: Any) -> xr.Dataset:
+    """The outline as far as it is known before any run: only the metrics join these `details`."""
+    experiment = study.experiment
+    details["metrics"] = [column._asdict() for column in study.columns.values()]
     labels = (np.array(list(x), dtype=object) for x in (experiment.agents, experiment.truth_names))
     axes = [*labels, np.asarray(runs), experiment.checkpoints]
     return outline(

@@ -5,6 +5,7 @@ its runs. A shard that is not kept has only sums, so it serves only as a whole.
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from gril_jax._base import _limits
@@ -36,7 +37,7 @@ class Missing(NamedTuple):
 
 
 class Sink:
-    """Keeps a study's shards in memory. `_storing.ShardFiles` keeps them in a folder."""
+    """Keeps a study's shards in memory. `ShardFiles` keeps them in a folder."""
 
     resumable = False  # whether it also wants unfinished shards now and then
 
@@ -54,16 +55,13 @@ class Sink:
     def get(self, piece: Piece) -> Shard:
         return self._shards[piece]
 
-    def _save(self, piece: Piece, shard: Shard) -> None:
-        self._shards[piece] = shard
-
     def _delete(self, piece: Piece) -> None:
         del self._shards[piece]
 
     def put(self, shard: Shard) -> None:
         """Add a shard, in place of any earlier state of it."""
         piece = self.piece_of(shard)
-        self._save(piece, shard)
+        self._shards[piece] = shard
         self.costs = {k: x for k, x in self.costs.items() if k[:2] != piece[:2] or k.is_stored}
         self.costs[piece] = shard.without_runs()
 
@@ -107,6 +105,12 @@ class Sink:
         """The same for those of the `runs` that are kept."""
         pieces = (piece for piece in self.costs if piece.is_kept)
         return {piece: own for own, piece in _chain(self.kept_of(runs), pieces, runs.stop) if piece}
+
+    def finished(self, runs: range) -> dict[Piece, range]:
+        """The same at any time, as far as the first run that is missing."""
+        pieces = (piece for piece in self.costs if piece.is_kept and not piece.steps_left)
+        links = takewhile(lambda link: link[1], _chain(self.kept_of(runs), pieces, runs.stop))
+        return {piece: own for own, piece in links if piece}
 
     def used(self, runs: range) -> list[Shard]:
         """The costs of the shards that make up a result of these `runs`."""

@@ -1,46 +1,32 @@
 """Compute an experiment into a folder, going on from whatever the folder holds."""
 
-import math
 import re
 import shutil
-import time
 import warnings
-from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
-import gril_jax
-from gril_jax._base._errors import DamagedError, InputError, inside, shown
+from gril_jax._base._errors import InputError, inside, shown
 from gril_jax._base._limits import format_bytes
 from gril_jax._results import _dataset
-from gril_jax._results._assembling import Share, gather
-from gril_jax._results._basis import Basis
-from gril_jax._results._dataset import Shard, details_of, metrics_of
+from gril_jax._results._assembling import Share, Total, gather
+from gril_jax._results._dataset import details_of
 from gril_jax._results._statistics._sample import Sample
-from gril_jax._results._statistics._sums import RunSums, held_by
-from gril_jax._results._storage._folder import Folder, claim, file_names, identity_of, load_drawing
-from gril_jax._results._storage._netcdf import (
-    RESULT,
-    open_result,
-    open_verified,
-    stored_shards,
-    write_result,
-)
-from gril_jax._results._storage._shards import read_shard, write_shard
+from gril_jax._results._storage._drafts import write_result
+from gril_jax._results._storage._folder import claim, file_names, identity_of, load_drawing
+from gril_jax._results._storage._netcdf import RESULT, open_verified
 from gril_jax._study._execute import Display, Pool, compute, fill_together, notify, result_in
 from gril_jax._study._provenance import outline_of, versions
-from gril_jax._study._sink import Piece, Sink
+from gril_jax._study._shard_files import ShardFiles, check_disk
 from gril_jax._study._study import Study
 
 # Each holds a lock, and perhaps a result, as open files. A process on macOS may have only 256.
 _MOST_TOGETHER = 96
-UNSAVED_SECONDS = 10.0  # from a study's start, in which finished shards wait in memory
 _LARGE = 10**9  # bytes of a result, from which a study says what it will write
 
 
@@ -128,13 +114,13 @@ def _batches(
 
 
 @contextmanager
-def _opened(study: Study, out: Path, options: StoreOptions) -> Iterator["ShardFiles"]:
+def _opened(study: Study, out: Path, options: StoreOptions) -> Iterator[ShardFiles]:
     """The study's folder, locked, with what it holds of the study."""
     experiment, part, overwrite = study.experiment, options.part, options.overwrite
     wanted = part.runs(experiment.runs) if part else range(experiment.runs)
     study.kept = max(study.kept, wanted.start + 1)  # a result has at least one run of its own
     size = len(wanted[: study.kept - wanted.start]) * study.run_bytes
-    _check_disk(out, study.run_bytes if experiment.until else size)
+    check_disk(out, study.run_bytes if experiment.until else size)
     identity = identity_of(study.digest, part, experiment.runs)
     names = file_names(study.columns.values()) + [f"{key}.npz" for key in experiment.classes]
     with (
@@ -151,7 +137,7 @@ def _opened(study: Study, out: Path, options: StoreOptions) -> Iterator["ShardFi
         yield sink
 
 
-def _completed(sink: "ShardFiles", options: StoreOptions) -> Stored:
+def _completed(sink: ShardFiles, options: StoreOptions) -> Stored:
     """Compute what the folder lacks, and publish its files."""
     study, folder, earlier = sink.study, sink.folder, sink.earlier
     runs, notices = compute(study, sink.wanted, sink, options.pool, options.while_computing)
@@ -173,8 +159,9 @@ def _completed(sink: "ShardFiles", options: StoreOptions) -> Stored:
             pieces = [
                 x for x in sink.costs if x.is_stored and sink.earlier_kept == sink.earlier_runs
             ]
-            shares = (Share(None, sink.get(piece)) for piece in pieces)
-            return Sample(open_verified(path), gather(earlier, shares, lambda _: None))
+            total = Total(earlier)
+            gather((Share(None, sink.get(piece)) for piece in pieces), total, lambda _: None)
+            return Sample(open_verified(path), total.sums())
         details = more | _dataset.cost_details(
             sink.used(runs), [] if earlier is None else [earlier]
         )
@@ -182,9 +169,11 @@ def _completed(sink: "ShardFiles", options: StoreOptions) -> Stored:
             details["versions"] = _dataset.joint_versions(
                 [details_of(earlier)["versions"], versions()]
             )
-        sample, findings = write_result(
-            outline_of(study, kept, notices, **details), sink.shares(runs), path
-        )
+        outline = outline_of(study, kept, notices, **details)
+        if sink.draft:
+            sample, findings = sink.draft.finish(outline, path)
+        else:
+            sample, findings = write_result(outline, sink.shares(runs), path)
         notify(findings)
         return sample
 
@@ -196,168 +185,3 @@ def _completed(sink: "ShardFiles", options: StoreOptions) -> Stored:
         smaller = _dataset.without_sums(whole).isel(run=slice(len(runs)))
         smaller.set_close(whole.close)
     return Stored(summary, smaller)
-
-
-class ShardFiles(Sink):
-    """A folder's runs: those of its earlier result, and an .npz for each later shard."""
-
-    resumable = True
-
-    def __init__(self, study: Study, folder: Folder, wanted: range, overwrite: bool) -> None:
-        super().__init__(study)
-        self.folder, self.wanted, self.path = folder, wanted, folder.shard_folder
-        self.earlier = _earlier_result(folder, study, wanted, overwrite)
-        self.earlier_kept = self.earlier_runs = range(0)
-        self._saves_from = -math.inf if self._files() else time.monotonic() + UNSAVED_SECONDS
-        if self.earlier is not None:
-            self._list_earlier(self.earlier)
-        for runs, is_kept in self._files():
-            if runs.start in wanted:
-                self._list_file(runs, is_kept, overwrite)
-
-    def _list_earlier(self, earlier: xr.Dataset) -> None:
-        self.earlier_kept = self.earlier_runs = _dataset.runs_of(earlier)
-        self.study.kept = max(self.study.kept, self.earlier_kept.stop)  # no stored run is deleted
-        costless = Shard(range(0), np.empty((0, 0), np.int32), {})  # its details have the costs
-        for runs in _dataset.pieces_of(earlier, self.study.shard_runs):
-            self.costs[Piece(runs, True, is_stored=True)] = costless
-        if sums := held_by(earlier):
-            self.earlier_runs = sums.runs
-            if self._suffice(sums):
-                self.costs[Piece(sums.runs, False, is_stored=True)] = costless
-
-    def _list_file(self, runs: range, is_kept: bool, overwrite: bool) -> None:
-        """A file that fails its checksums is deleted."""
-        file = self._file(runs, is_kept)
-        try:
-            shard, basis = read_shard(file, runs)
-        except DamagedError:
-            warnings.warn(f"{file} is damaged, and is computed again", stacklevel=2)
-            file.unlink()
-            return
-        if unlike := basis.difference(self.study.basis):
-            if not overwrite:
-                raise _cannot_go_on(self.path, unlike)
-            file.unlink()
-        elif self._suffice(shard.sums) if shard.sums else self._needed() <= shard.metrics.keys():
-            self.costs[self.piece_of(shard)] = shard.without_runs()
-
-    def _needed(self) -> set[str]:
-        return self.study.columns.keys() - self.study.skimmed
-
-    def _suffice(self, sums: RunSums) -> bool:
-        """Whether they have all that this study sums, which another `until` may change."""
-        return self._needed() <= sums.own.keys() and set(self.study.pairs) <= set(sums.pairs)
-
-    def check_room(self, runs: int) -> None:
-        _check_disk(self.folder.path, (runs - len(self.earlier_kept)) * self.study.run_bytes)
-
-    def get(self, piece: Piece) -> Shard:
-        if not piece.is_stored:
-            return self._shards.get(piece) or read_shard(self._file(*piece[:2]), piece.runs)[0]
-        assert self.earlier is not None
-        if sums := not piece.is_kept and held_by(self.earlier):
-            return _dataset.shard_with(sums)
-        return _dataset.shard_of(self.earlier, piece.runs, self.study.columns)
-
-    def _save(self, piece: Piece, shard: Shard) -> None:
-        """A study that ends within seconds writes its runs only once, into its result."""
-        self._shards[piece] = shard
-        held = sum(len(x.runs) for x in self._shards if x.is_kept) * self.study.run_bytes
-        if shard.pending or held > self.study.held_bytes or time.monotonic() > self._saves_from:
-            self._write_held()
-
-    def _write_held(self) -> None:
-        self._saves_from = -math.inf
-        for piece in list(self._shards):
-            self.folder.check_lock()
-            self.path.mkdir(parents=True, exist_ok=True)
-            write_shard(self._shards[piece], self.study.basis, self._file(*piece[:2]))
-            del self._shards[piece]
-
-    def _delete(self, piece: Piece) -> None:
-        if not self._shards.pop(piece, None):
-            self._file(*piece[:2]).unlink()
-
-    def close(self) -> None:
-        with suppress(OSError, InputError):  # shards are left only after another error
-            self._write_held()
-        if self.earlier is not None:
-            self.earlier.close()
-
-    def clear(self, done: range) -> None:
-        """Remove the shards whose runs are all among those `done`, and what a kill left."""
-        for runs, is_kept in self._files():
-            if runs.start in done and runs[-1] in done:
-                self._file(runs, is_kept).unlink()
-        for partial in self.path.glob(".*.partial"):
-            partial.unlink()
-        self._shards.clear()
-
-    def _files(self) -> list[tuple[range, bool]]:
-        """Each file's runs, and whether those are kept."""
-        names = (re.fullmatch(r"(runs|sums)-(\d+)-(\d+)\.npz", x.name) for x in self.path.glob("*"))
-        return [(range(int(x[2]), int(x[3]) + 1), x[1] == "runs") for x in names if x]
-
-    def _file(self, runs: range, is_kept: bool) -> Path:
-        return self.path / f"{'runs' if is_kept else 'sums'}-{runs.start}-{runs[-1]}.npz"
-
-
-def _earlier_result(
-    folder: Folder, study: Study, wanted: range, overwrite: bool
-) -> xr.Dataset | None:
-    """The folder's result, if it is intact and holds the first of the runs that are wanted."""
-    file = folder.path / RESULT
-    if not file.exists():
-        return None
-    try:
-        with open_result(file) as stored:
-            _check_fit(stored, study, wanted, file)
-            deque(stored_shards(stored), maxlen=0)
-    except DamagedError:
-        warnings.warn(f"{file} is damaged, and is computed again", stacklevel=2)
-        return None
-    except InputError:
-        if not overwrite:
-            raise
-        return None
-    return open_verified(file)
-
-
-def _check_fit(stored: xr.Dataset, study: Study, wanted: range, file: Path) -> None:
-    """Refuse a stored result that is not the beginning of the study's."""
-    experiment, basis = study.experiment, Basis.of(details_of(stored))
-    fits = (
-        stored.attrs["digest"] == study.digest
-        and basis.gril_jax == gril_jax.__version__
-        and np.array_equal(stored["run"], wanted.start + np.arange(stored.sizes["run"]))
-        and stored["agent"].to_numpy().tolist() == list(experiment.agents)
-        and stored["truth"].to_numpy().tolist() == list(experiment.truth_names)
-        and np.array_equal(stored["t"], experiment.checkpoints)
-        and {*metrics_of(stored), "member"} == {*study.columns, "member"} <= set(stored)
-    )
-    if not fits:
-        raise InputError(
-            f"{file} is a selection of this experiment, or from another version of gril_jax, so it "
-            "cannot be extended; choose another folder, or replace it with --overwrite"
-        )
-    adds = Sample(stored).runs < len(wanted) or stored["run"][-1] < min(study.kept, wanted.stop) - 1
-    if adds and (unlike := basis.difference(study.basis)):
-        raise _cannot_go_on(file, unlike)
-
-
-def _cannot_go_on(stored: Path, unlike: str) -> InputError:
-    return InputError(
-        f"the runs in {stored} and those that would be added are made with {unlike}. To start "
-        "afresh, choose another folder, or give --overwrite"
-    )
-
-
-def _check_disk(out: Path, size: int) -> None:
-    """Refuse a result of `size` bytes that cannot fit. Its shards may be on the disk already."""
-    free = shutil.disk_usage(next(x for x in (out, *out.absolute().parents) if x.exists())).free
-    if size > free:
-        raise InputError(
-            f"the result would need {format_bytes(size)} in {out}, and {format_bytes(free)} is "
-            "free; set keep_runs, or use fewer checkpoints"
-        )

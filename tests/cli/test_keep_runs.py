@@ -9,8 +9,8 @@ import pytest
 
 import gril_jax as gril
 from gril_jax._results import _assembling
-from gril_jax._results._storage import _netcdf
-from gril_jax._study import _execute, _running, _storing, _study
+from gril_jax._results._storage import _drafts
+from gril_jax._study import _execute, _running, _shard_files, _storing, _study
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -88,7 +88,7 @@ def test_a_metric_of_the_posterior_that_was_asked_for_counts_all_runs(whole):
 
 @pytest.mark.parametrize("in_memory", [True, False])
 def test_the_folder_has_the_same_and_does_not_grow(in_memory, whole, tmp_path, monkeypatch):
-    monkeypatch.setattr(_netcdf, "_SMALL", 2**21 if in_memory else 0)
+    monkeypatch.setattr(_drafts, "_SMALL", 2**21 if in_memory else 0)
     study(keep_runs=KEPT, out=tmp_path / "a").close()
     study(5 * RUNS, keep_runs=KEPT, out=tmp_path / "b").close()
     with gril.load(tmp_path / "a") as result:
@@ -181,7 +181,7 @@ def test_an_interruption_loses_no_finished_shard(
 
 
 def test_shards_reach_the_disk_while_a_longer_study_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(_storing, "UNSAVED_SECONDS", 0)
+    monkeypatch.setattr(_shard_files, "UNSAVED_SECONDS", 0)
     compute, seen = _running.Runner.compute, []
 
     def looking(*arguments):

@@ -26,7 +26,8 @@ from gril_jax._results._storage._sweeps import point_of
 from gril_jax._simulate import open_pool
 from gril_jax._study import _dask, _execute, _running, _study
 from gril_jax._study._execute import complete, prepare
-from gril_jax._study._storing import ShardFiles, StoreOptions, store
+from gril_jax._study._shard_files import ShardFiles
+from gril_jax._study._storing import StoreOptions, store
 from gril_jax.planning._solvers import TableSolver
 
 FILE = """\
@@ -144,7 +145,7 @@ def test_a_full_disk_at_saved_states(plain, cli, computed, monkeypatch):
 KILLED = """
 import os, signal
 from gril_jax import _cli
-from gril_jax._study._storing import ShardFiles
+from gril_jax._study._shard_files import ShardFiles
 from gril_jax._study import _study
 from gril_jax._study import _execute
 _study._CPU_SHARD, _execute.SAVE_SECONDS, put = 16, 0, ShardFiles.put

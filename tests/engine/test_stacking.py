@@ -18,7 +18,7 @@ from gril_jax._compiling import _devices
 from gril_jax._engine import _blocks, _stacking
 from gril_jax._engine._driver import Engine
 from gril_jax._study import _execute
-from gril_jax._study._storing import ShardFiles
+from gril_jax._study._shard_files import ShardFiles
 from gril_jax.discounts import ExpSqrt, Geometric
 from tests.agents.test_parts import Given
 from tests.support import assert_same_runs

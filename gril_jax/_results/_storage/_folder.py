@@ -35,8 +35,8 @@ from gril_jax._results._storage._netcdf import RESULT, SWEEP
 Drawing: TypeAlias = Callable[[xr.Dataset, pd.DataFrame], dict[str, Any]]  # figures, by name
 
 _MANIFEST = "gril.json"
-_WORK = "unfinished"  # the subfolder for shards, and for files that are still being written
-_READY = f"{_WORK}/ready"  # whole files that are on their way into the folder
+WORK = "unfinished"  # the subfolder for shards, and for files that are still being written
+_READY = f"{WORK}/ready"  # whole files that are on their way into the folder
 _NAMES = (RESULT, "summary.csv", "differences.csv", "experiment.toml", "environments.npz")
 OPAQUE_CAUSE = (
     "Its code calls the host, as jax.pure_callback and jax.debug.print do, or a compiled library, "
@@ -182,7 +182,7 @@ class Folder:
         self.path, self.identity, self._written = path, identity, written
         self.check_lock = check_lock
         name = hashlib.sha256(f"{identity} {gril_jax.__version__}".encode()).hexdigest()
-        self.shard_folder = path / _WORK / name[:16]
+        self.shard_folder = path / WORK / name[:16]
 
     def publish(self, write: Callable[[Path], Sample], *, plots: bool = True) -> pd.DataFrame:
         """Make the folder's files from the result.nc that `write` writes. Returns the summary."""
@@ -207,16 +207,16 @@ class Folder:
 
     def add(self, name: str, write: Callable[[Path], None]) -> None:
         """Add a file to those that gril wrote. The next `staged` removes it with the others."""
-        self._record([*sorted(set(self._written) - {_WORK, name}), name])
+        self._record([*sorted(set(self._written) - {WORK, name}), name])
         with atomic(self.path / name) as partial:
             write(partial)
 
     def tidy(self) -> None:
         """Remove other experiments' shards, and the folders of unfinished work that are empty."""
-        for place in (self.path / _WORK).glob("*"):
+        for place in (self.path / WORK).glob("*"):
             if place != self.shard_folder:
                 shutil.rmtree(place, ignore_errors=True)
-        for place in (self.shard_folder, self.path / _WORK):
+        for place in (self.shard_folder, self.path / WORK):
             with suppress(OSError):
                 place.rmdir()
 
@@ -228,7 +228,7 @@ class Folder:
         all on the disk the change is sure: if this process dies, the next one completes it.
         """
         self.check_lock()
-        stage = self.path / _WORK / "stage"
+        stage = self.path / WORK / "stage"
         shutil.rmtree(stage, ignore_errors=True)
         stage.mkdir(parents=True)
         try:
@@ -245,16 +245,16 @@ class Folder:
             except KeyboardInterrupt:
                 _move_in(self.path)
                 raise
-            self._written = [*names, _WORK]
+            self._written = [*names, WORK]
         finally:
             shutil.rmtree(stage, ignore_errors=True)
         self.tidy()
 
     def _listing(self, names: list[str]) -> str:
-        return json.dumps({"digest": self.identity, "files": [*names, _WORK]})
+        return json.dumps({"digest": self.identity, "files": [*names, WORK]})
 
     def _record(self, names: list[str]) -> None:
-        self._written = [*names, _WORK]
+        self._written = [*names, WORK]
         with atomic(self.path / _MANIFEST) as partial:
             partial.write_text(self._listing(names))
 
@@ -271,10 +271,10 @@ def claim(
         _move_in(path)
         owner, written = _manifest(path) or _recovered_manifest(path, names)
         folder = Folder(path, identity, written, check_lock)
-        other_work = any(place != folder.shard_folder for place in (path / _WORK).glob("*"))
-        in_use = set(written) - {_WORK} or other_work
+        other_work = any(place != folder.shard_folder for place in (path / WORK).glob("*"))
+        in_use = set(written) - {WORK} or other_work
         is_another = in_use and owner != identity
-        has_runs = _holds_result(path) or any((path / _WORK).glob("[0-9a-f]*/*.npz"))
+        has_runs = _holds_result(path) or any((path / WORK).glob("[0-9a-f]*/*.npz"))
         if is_another and has_runs and not {RESULT, SWEEP} & set(names):
             raise InputError(
                 f"{path} holds the runs of a study, which this would replace; choose another "
@@ -284,9 +284,9 @@ def claim(
             if owner and is_opaque(identity):
                 raise occupied(path, f"another experiment, or this one. {OPAQUE_CAUSE}")
             raise occupied(path, "another experiment" if owner else f"a damaged {_MANIFEST}")
-        _refuse_foreign_files(path, [*names, _WORK], written)
+        _refuse_foreign_files(path, [*names, WORK], written)
         if not in_use or (owner == identity and not _manifest(path)):
-            folder._record(sorted(set(written) - {_WORK}))
+            folder._record(sorted(set(written) - {WORK}))
         yield folder
 
 
@@ -340,7 +340,7 @@ def _manifest(path: Path) -> tuple[str | None, list[str]] | None:
     text = b""
     try:
         manifest = json.loads(text := (path / _MANIFEST).read_bytes())
-        here = {file.name for file in path.iterdir()} | {_WORK}
+        here = {file.name for file in path.iterdir()} | {WORK}
         return manifest["digest"], [name for name in manifest["files"] if name in here]
     except FileNotFoundError:
         return None, []
@@ -371,7 +371,7 @@ def _recovered_manifest(path: Path, names: Sequence[str]) -> tuple[str | None, l
                 ]
                 names += ["truths.npz"] * ("truths" in experiment)
     found = [name for name in dict.fromkeys(names) if (path / name).is_file()]
-    return identity, [*found, _WORK]
+    return identity, [*found, WORK]
 
 
 def _refuse_foreign_files(path: Path, names: list[str], written: list[str]) -> None:

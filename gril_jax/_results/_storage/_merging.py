@@ -19,6 +19,7 @@ from gril_jax._results._basis import Basis
 from gril_jax._results._statistics._sample import Sample
 from gril_jax._results._statistics._sums import held_by
 from gril_jax._results._storage import _netcdf
+from gril_jax._results._storage._drafts import write_result
 from gril_jax._results._storage._folder import (
     OPAQUE_CAUSE,
     commit_result,
@@ -63,7 +64,7 @@ def _merge_results(parts: Sequence[Path], out: Path, overwrite: bool, plots: boo
         shares = chain.from_iterable(_shares(result, kept) for result in results)
 
         def write(path: Path) -> Sample:
-            return _netcdf.write_result(outline, shares, path)[0]
+            return write_result(outline, shares, path)[0]
 
         return commit_result(out, outline, write, runs, overwrite=overwrite, plots=plots)
 

@@ -1,4 +1,4 @@
-"""Write result.nc, whole or a shard at a time, and open it.
+"""Write a result.nc that is whole in memory, and open one.
 
 A result.nc has a CRC-32 after the end of its HDF5 data, where other readers ignore it. It is in the
 file itself, so that no copy or kill can separate the two.
@@ -6,29 +6,22 @@ file itself, so that no copy or kill can separate the two.
 
 import atexit
 import io
-import itertools
-import math
 import os
 import struct
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import h5netcdf
-import h5py
-import numpy as np
 import xarray as xr
 
 from gril_jax._base._errors import DamagedError, InputError, inside
-from gril_jax._base._limits import power_of_two
 from gril_jax._results import _dataset
-from gril_jax._results._assembling import Share, completed, gather, in_memory
-from gril_jax._results._dataset import AXES, Notice, Shard
-from gril_jax._results._statistics._sample import Sample
+from gril_jax._results._dataset import Shard
 from gril_jax._results._storage._opened import OpenedFile, Reader
 
 _SIGNATURE, _TAG = b"\x89HDF\r\n\x1a\n", b"gril-crc"
@@ -146,9 +139,6 @@ def deferring_errors(path: Path, mode: str) -> Iterator[ErrorDeferringFile]:
 
 
 RESULT, SWEEP = "result.nc", "sweep.json"
-_SMALL = 2**21  # numbers of a result that is put together in memory, and written at once
-_CHUNK = 2**14  # numbers that are stored, and checked, together
-_CHUNK_ENTRIES = 64  # the most along a metric's own axis, such as the actions of `pulls`
 _readers: weakref.WeakValueDictionary[int, h5netcdf.File] = weakref.WeakValueDictionary()
 
 
@@ -219,68 +209,15 @@ def stored_shards(result: xr.Dataset) -> Iterator[Shard]:
 
 
 def write_netcdf(result: xr.Dataset, path: Path) -> None:
-    _write_hdf5(result, path)
+    write_hdf5(result, path)
     append_checksum(path)
 
 
-def _write_hdf5(result: xr.Dataset, path: Path) -> None:
+def write_hdf5(result: xr.Dataset, path: Path) -> None:
+    """The file without its checksum."""
     packed = {
         f"environments_{key}": {"zlib": True, "complevel": 1} for key in _dataset.arrays_of(result)
     }
     summed = {name: {"fletcher32": True} for name in _dataset.metrics_of(result)}
     with deferring_errors(path, "w+") as file:
         result.drop_encoding().to_netcdf(file, engine="h5netcdf", encoding=packed | summed)
-
-
-def write_result(
-    outline: xr.Dataset, shares: Iterable[Share], path: Path
-) -> tuple[Sample, list[Notice]]:
-    """Fill `outline` with shards that cover its runs. Also gives the notices that they lead to."""
-    columns = _dataset.columns_of(outline)
-    numbers = sum(math.prod(column.shape) for column in columns.values())
-    if numbers * math.prod(outline.sizes[axis] for axis in AXES) <= _SMALL:
-        sample, notices = in_memory(outline, shares)
-        write_netcdf(sample.result, path)
-        return sample, notices
-    _write_hdf5(outline, path)
-    with deferring_errors(path, "r+") as disk, h5py.File(disk, "r+") as raw:
-        with h5netcdf.File(raw, "r+") as file:
-            for name in columns:
-                _create(file, name, _dataset.axes_of(outline, name), np.float64)
-            _create(file, "member", AXES[1:3], np.int32)
-        stored, first = {name: raw[name] for name in (*columns, "member")}, int(outline["run"][0])
-
-        def keep(shard: Shard) -> None:
-            disk.check()
-            _put(shard, stored, slice(shard.runs.start - first, shard.runs.stop - first))
-
-        sums = gather(outline, shares, keep)
-    with open_verified(path) as result:
-        sample, notices = completed(result, sums)
-        added = sample.result.drop_vars(result.variables.keys() - {"agent", "truth", "t"})
-    with deferring_errors(path, "r+") as disk:
-        added.drop_encoding().drop_vars(["agent", "truth", "t"]).to_netcdf(
-            disk, "a", engine="h5netcdf"
-        )
-    append_checksum(path)
-    return Sample(open_verified(path), sums), notices
-
-
-def _put(shard: Shard, stored: dict[str, h5py.Dataset], place: slice) -> None:
-    """Write a shard's runs a row of the file's chunks at a time, which HDF5 does fastest."""
-    stored["member"][:, place] = shard.member
-    for name, values in shard.metrics.items():
-        step = stored[name].chunks[3]
-        for agent, c in itertools.product(range(len(values)), range(0, values.shape[3], step)):
-            stored[name][agent, :, place, c : c + step] = values[agent, :, :, c : c + step]
-
-
-def _create(file: h5netcdf.File, name: str, axes: tuple[str, ...], dtype: Any) -> None:
-    """A variable that is chunked for reading one checkpoint at a time."""
-    sizes = {axis: dimension.size for axis, dimension in file.dimensions.items()}
-    chunk = {"agent": 1} | {x: min(sizes[x], _CHUNK_ENTRIES) for x in axes if x not in AXES}
-    for axis in ("run", "truth", "t"):
-        room = _CHUNK // math.prod(chunk.values()) // (sizes["truth"] if axis == "run" else 1)
-        chunk[axis] = min(sizes[axis], power_of_two(room))
-    chunks = tuple(chunk[axis] for axis in axes)
-    file.create_variable(name, axes, dtype, chunks=chunks, fletcher32=True)
