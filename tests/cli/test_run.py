@@ -250,3 +250,13 @@ def test_a_spreadsheet_as_truths_runs_again_from_its_result(cli):
     assert cli("solve", "first/experiment.toml", "--member", "1", "--out", "plan.npz").status == 0
     with np.load("plan.npz") as plan:
         np.testing.assert_allclose(plan["q"], [[1.0, 1.2]])
+
+
+def test_a_results_figures_do_not_wait_for_the_library_of_graphs():
+    script = """
+import sys
+from gril_jax._results._storage._folder import load_drawing
+load_drawing().result()
+assert "matplotlib" in sys.modules and "networkx" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import networkx as nx
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.bezier import BezierSegment
@@ -19,6 +18,8 @@ _MARGIN = np.array([0.75, 0.5])
 
 def layout(sketch: dict[str, Any]) -> np.ndarray:
     """The nodes' places, about 1 apart. The graph lies flat, and starts on the left."""
+    import networkx as nx  # slow to import, and a result's own figures have no graph
+
     graph = nx.Graph([(tail, head) for tail, head, _ in sketch["edges"] if tail != head])
     graph.add_nodes_from(range(count := len(sketch["nodes"])))
     if count == 1:
