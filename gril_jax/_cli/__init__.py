@@ -29,8 +29,7 @@ for command in COMMANDS:
 
 def main() -> None:
     """Exit with 0 on success, 2 for bad input, and 1 otherwise."""
-    gc.set_threshold(200_000)  # importing and tracing make many objects, and little garbage
-    atexit.register(gc.freeze)
+    _collect_garbage_rarely()
     _ready_jaxs_cache()
     _print_any_text()
     warnings.showwarning = lambda message, *_, **__: say(f"note: {message}")
@@ -47,6 +46,13 @@ def main() -> None:
             raise
         say("interrupted")
         sys.exit(1)
+
+
+def _collect_garbage_rarely() -> None:
+    """Importing and tracing make half a million objects and little garbage, so it starts late."""
+    gc.set_threshold(750_000)
+    gc.callbacks.append(lambda *_: gc.set_threshold(200_000))  # old figures are large garbage
+    atexit.register(gc.freeze)
 
 
 def _print_any_text() -> None:
